@@ -1,0 +1,1 @@
+"""Model files. Every format is read into one Checkpoint."""

@@ -1,0 +1,115 @@
+"""A model from any source: its config, its vocabulary, and named tensors read on demand."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from bonsai_mlx.errors import ModelError
+from bonsai_mlx.formats.config import Config
+from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
+from bonsai_mlx.formats.names import TensorSpec, tensor_specs
+from bonsai_mlx.formats.quantize import recognize
+from bonsai_mlx.formats.vocabulary import Vocabulary
+
+# Our name for each sampling default, which is also generation_config.json's, and its GGUF key.
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """A stored tensor. `read` gives a vector as a matrix of one row."""
+
+    shape: tuple[int, ...]
+    kind: Kind
+    layout: str  # What the file's format calls this way of storing it.
+    read: Callable[[], Matrix]
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True, repr=False)
+class Checkpoint:
+    path: Path
+    config: Config
+    vocabulary: Vocabulary
+    tensors: Mapping[str, Tensor]
+    sampling: Mapping[str, float] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if len(self.vocabulary.tokens) > self.config.vocabulary:
+            raise ModelError(
+                f"{self.path} has {len(self.vocabulary.tokens):,} tokens, "
+                f"but an embedding of only {self.config.vocabulary:,} rows."
+            )
+
+    @property
+    def name(self) -> str:
+        return self.path.absolute().name.removesuffix(".gguf")
+
+    def matrix(self, name: str) -> Matrix:
+        """Read a tensor, refusing infinity and NaN, which would spread to every logit."""
+        matrix = self.tensors[name].read()
+        exponent = {Kind.F32: 0x7F80_0000, Kind.BF16: 0x7F80}.get(matrix.kind, 0x7C00)
+        parts = (c.data for c in matrix.chunks()) if matrix.kind.dense else [matrix.scales]
+        for floats in parts:
+            if (floats.view(f"u{floats.itemsize}") & exponent).max() == exponent:
+                raise ModelError(f"{self.path} is damaged: {name} holds infinity or NaN.")
+        return matrix
+
+    def loaded_size(self) -> int:
+        """Bytes that the weights will take, judging by one matrix whether loading packs them."""
+        sample = recognize(self.tensors["blk.0.ffn_down"].read()[:64])
+        total = 0
+        for name, tensor in self.tensors.items():
+            packs = sample and name.startswith("blk.") and len(tensor.shape) == 2
+            total += (sample.matrix.kind if sample and packs else tensor.kind).size(tensor.weights)
+        return total
+
+    def vector(self, name: str) -> Floats:
+        return np.array(self.matrix(name).floats()[0])
+
+
+def select_tensors(
+    config: Config, stored: Mapping[str, Tensor], key: Callable[[TensorSpec], str], source: Path
+) -> dict[str, Tensor]:
+    """Give stored tensors our names, checking that they are exactly those that `config` implies."""
+    left, selected = dict(stored), {}
+    for spec in tensor_specs(config):
+        if key(spec) not in left:
+            raise ModelError(f"{source} lacks the tensor {key(spec)}.")
+        tensor = selected[spec.name] = left.pop(key(spec))
+        if tensor.shape != spec.shape:
+            raise ModelError(
+                f"{source}: {key(spec)} has shape {list(tensor.shape)}, "
+                f"but the model's settings imply {list(spec.shape)}."
+            )
+    if left:
+        raise ModelError(
+            f"{source} has the tensor {min(left)!r}, which is no part of a plain "
+            f"{config.architecture} model. This variant is not supported."
+        )
+    return selected
+
+
+def sampling_defaults(fields: Fields, keys: Mapping[str, str]) -> dict[str, float]:
+    """Read the model's own sampling settings, passing over any that no sampler could use."""
+    defaults: dict[str, float] = {}
+    for name, key in keys.items():
+        value = fields.find(key, float)
+        highest = 1 if name.endswith("_p") else 1e6
+        if value is not None and 0 <= value <= highest and (value or name != "repetition_penalty"):
+            # Six digits undo GGUF's float32, so that both formats give one value.
+            defaults[name] = int(value) if name == "top_k" else float(f"{value:.6g}")
+    return defaults

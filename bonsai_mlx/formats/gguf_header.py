@@ -1,0 +1,130 @@
+"""The GGUF container: its keys and its table of tensors."""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bonsai_mlx.errors import ModelError
+from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.mapping import check_complete, file_size, map_bytes
+
+MAGIC = b"GGUF"
+ALIGNMENT = 32
+U32, I32, F32, BOOL, STRING, ARRAY = 4, 5, 6, 7, 8, 9
+SCALARS = dict(zip((0, 1, 2, 3, U32, I32, F32, BOOL, 10, 11, 12), "BbHhIif?Qqd", strict=True))
+
+_MAX_ENTRIES = 1 << 16
+_MAX_ITEMS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    shape: tuple[int, ...]  # Outermost first, as in NumPy.
+    type_id: int
+    offset: int  # From the start of the data.
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Header:
+    path: Path
+    file_size: int
+    fields: Fields
+    entries: list[Entry]
+    alignment: int
+    data_start: int
+
+
+class _Cursor:
+    """Reads values in order. Each count is checked against the file before it is believed."""
+
+    def __init__(self, path: Path, data: memoryview) -> None:
+        self.path, self.data, self.at = path, data, 0
+
+    def damaged(self, what: str) -> ModelError:
+        return ModelError(
+            f"{self.path} is damaged: {what} near byte {self.at:,}. Download or convert it again."
+        )
+
+    def take(self, size: int) -> memoryview:
+        check_complete(self.path, len(self.data), self.at + size)
+        self.at += size
+        return self.data[self.at - size : self.at]
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{code}", self.take(count * struct.calcsize(code)))
+
+    def count(self, code: str, limit: int) -> int:
+        count: int = self.numbers(code)[0]
+        if count > limit:
+            raise self.damaged(f"a count of {count:,}")
+        return count
+
+    def strings(self, count: int) -> list[str]:
+        # A vocabulary has 300,000 of these, so the loop is kept free of calls of our own.
+        data, at, unpack, strings = self.data, self.at, struct.Struct("<Q").unpack_from, []
+        try:
+            for _ in range(count):
+                start = at + 8
+                at = start + unpack(data, at)[0]
+                if at > len(data):
+                    break
+                strings.append(str(data[start:at], "utf-8"))
+        except struct.error:
+            at += 8
+        except UnicodeDecodeError:
+            raise self.damaged("text that is not UTF-8") from None
+        self.take(at - self.at)
+        return strings
+
+    def values(self, type_id: int, count: int) -> list[Any]:
+        if type_id == STRING:
+            return self.strings(count)
+        if type_id not in SCALARS:
+            raise self.damaged(f"a value of type {type_id}")
+        return list(self.numbers(SCALARS[type_id], count))
+
+    def value(self) -> Any:
+        (type_id,) = self.numbers("I")
+        if type_id == ARRAY:
+            return self.values(self.numbers("I")[0], self.count("Q", _MAX_ITEMS))
+        return self.values(type_id, 1)[0]
+
+    def entry(self) -> Entry:
+        (name,) = self.strings(1)
+        shape = self.numbers("Q", self.count("I", 4))[::-1]
+        return Entry(name, shape, self.numbers("I")[0], self.numbers("Q")[0])
+
+
+def read_header(path: Path) -> Header:
+    size = file_size(path)
+    cursor = _Cursor(path, map_bytes(path, 0, size).data)
+    if cursor.data[:4] != MAGIC:
+        raise ModelError(f"{path} is not a GGUF file: {_describe(bytes(cursor.data[:64]))}.")
+    _, version = cursor.numbers("I", 2)
+    if version not in (2, 3):
+        raise ModelError(f"{path} is GGUF version {version}; versions 2 and 3 are supported.")
+
+    tensors, keys = cursor.count("Q", _MAX_ENTRIES), cursor.count("Q", _MAX_ENTRIES)
+    fields = Fields({cursor.strings(1)[0]: cursor.value() for _ in range(keys)}, path)
+    entries = [cursor.entry() for _ in range(tensors)]
+    alignment = fields.get("general.alignment", int, ALIGNMENT)
+    if alignment < 1:
+        raise cursor.damaged(f"an alignment of {alignment}")
+    return Header(path, size, fields, entries, alignment, cursor.at + -cursor.at % alignment)
+
+
+def _describe(start: bytes) -> str:
+    if not start:
+        return "it is empty"
+    if start.lstrip().startswith(b"<"):
+        return "it is a web page, saved by a download that failed"
+    if start.startswith(b"version https://git-lfs"):
+        return "it is a Git LFS pointer; run `git lfs pull`"
+    return f"it starts with {start[:4]!r}. For safetensors, give the checkpoint's folder"

@@ -1,0 +1,152 @@
+"""A weight matrix in memory: one form for each kind of weight, whatever file it came from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+
+_CHUNK_WEIGHTS = 1 << 19  # Small enough for NumPy's temporaries to stay in cache.
+
+
+class Kind(Enum):
+    """Each value is (label, weights that share a scale, bits per weight)."""
+
+    BINARY = ("1-bit", 128, 1)  # Lowest bit first; clear is -1 and set is +1.
+    TERNARY = ("ternary", 128, 2)  # Lowest pair first; 0, 1, 2 are -1, 0, +1.
+    INT4 = ("Q4_0", 32, 4)  # Low nibbles are weights 0-15 and high ones 16-31, plus 8.
+    INT8 = ("Q8_0", 32, 8)
+    F16 = ("F16", 1, 16)
+    BF16 = ("BF16", 1, 16)  # Held as uint16, since NumPy has no such type.
+    F32 = ("F32", 1, 32)
+
+    def __init__(self, label: str, group: int, bits: int) -> None:
+        self.label, self.group, self.bits = label, group, bits
+        self.dense = group == 1
+        self.low_bit = bits <= 2
+
+    def size(self, weights: int) -> int:
+        """Bytes that this many weights take, with their scales."""
+        return weights * self.bits // 8 + (0 if self.dense else weights // self.group * 2)
+
+
+DTYPES = {Kind.F16: np.float16, Kind.BF16: np.uint16, Kind.F32: np.float32}
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Dense: `data` is [rows, columns]. Packed: it is bytes [rows, groups, bytes per group].
+
+    Either array may be a strided view of a mapped file.
+    """
+
+    kind: Kind
+    data: NDArray[Any]
+    scales: NDArray[np.float16]  # [rows, groups]; no groups if dense
+
+    @classmethod
+    def dense(cls, values: NDArray[Any]) -> "Matrix":
+        kind = next(kind for kind, dtype in DTYPES.items() if values.dtype == dtype)
+        return cls(kind, values, np.empty((len(values), 0), np.float16))
+
+    @classmethod
+    def pack(cls, kind: Kind, integers: NDArray[np.int8], scales: NDArray[np.float16]) -> "Matrix":
+        """The inverse of `integers`."""
+        groups = np.ascontiguousarray(integers).reshape(len(integers), -1, kind.group)
+        data: NDArray[Any]
+        match kind:
+            case Kind.BINARY:
+                data = np.packbits(groups > 0, axis=-1, bitorder="little")
+            case Kind.TERNARY:
+                # The product gathers the low two bits of four bytes into the top byte.
+                data = ((groups + 1).view(np.uint32) * 0x01041040 >> 24).astype(np.uint8)
+            case Kind.INT4:
+                nibbles = (groups + 8).view(np.uint8)
+                data = nibbles[..., :16] | nibbles[..., 16:] << 4
+            case _:
+                data = groups.view(np.uint8)
+        return cls(kind, data, scales)
+
+    @property
+    def rows(self) -> int:
+        return len(self.data)
+
+    @property
+    def columns(self) -> int:
+        return int(self.data.shape[1]) * self.kind.group
+
+    def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> "Matrix":
+        return Matrix(self.kind, self.data[rows], self.scales[rows])
+
+    def chunks(self) -> Iterator["Matrix"]:
+        """Yield runs of rows, so that a pass over a large matrix needs little memory."""
+        step = max(1, _CHUNK_WEIGHTS // self.columns)
+        return (self[start : start + step] for start in range(0, self.rows, step))
+
+    def integers(self) -> NDArray[np.int8]:
+        """Return a packed matrix's weights before scaling, [rows, columns]."""
+        match self.kind:
+            case Kind.BINARY:
+                values = unpack_codes(self.data, 1) * 2 - 1
+            case Kind.TERNARY:
+                values = unpack_codes(self.data, 2) - 1
+            case Kind.INT4:
+                values = np.concatenate([self.data & 15, self.data >> 4], axis=-1).view(np.int8) - 8
+            case _:
+                values = self.data.view(np.int8)
+        return values.reshape(self.rows, self.columns)
+
+    def floats(self) -> Floats:
+        """Return the exact weights, [rows, columns]."""
+        if self.kind is Kind.BF16:
+            return (self.data.astype(np.uint32) << 16).view(np.float32)
+        if self.kind.dense:
+            return self.data.astype(np.float32)
+        return self.integers() * self.scales.astype(np.float32).repeat(self.kind.group, axis=1)
+
+    def widened(self, kind: Kind) -> "Matrix":
+        """Return the same weights as a kind that can hold them all."""
+        if kind is self.kind:
+            return self
+        if kind is Kind.F32:
+            return Matrix.dense(self.floats())
+        repeats = self.kind.group // kind.group
+        return stack(
+            [Matrix.pack(kind, c.integers(), c.scales.repeat(repeats, 1)) for c in self.chunks()]
+        )
+
+
+def unpack_codes(data: NDArray[np.uint8], bits: int) -> NDArray[np.int8]:
+    """Split the bytes of the last axis into codes of 1, 2 or 4 bits, lowest first."""
+    table = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    words = table.astype(np.int8).view(f"u{8 // bits}")[:, 0]
+    return np.ascontiguousarray(words[data]).view(np.int8)
+
+
+def has_code_three(data: NDArray[np.uint8]) -> bool:
+    """Whether any two-bit code is 3. The last axis must be a multiple of 8 adjacent bytes."""
+    words = data.view(np.uint64)
+    return bool(np.bitwise_or.reduce(words & words >> 1, axis=None) & 0x5555_5555_5555_5555)
+
+
+def common_kind(matrices: Sequence[Matrix]) -> Kind:
+    """Return the narrowest kind that holds all of these exactly."""
+    kinds = {matrix.kind for matrix in matrices}
+    if len(kinds) > 1 and any(kind.dense for kind in kinds):
+        return Kind.F32
+    return max(kinds, key=lambda kind: kind.bits)
+
+
+def stack(matrices: Sequence[Matrix]) -> Matrix:
+    """Join matrices by rows."""
+    if len(matrices) == 1:
+        return matrices[0]
+    kind = common_kind(matrices)
+    parts = [matrix.widened(kind) for matrix in matrices]
+    return Matrix(
+        kind, np.concatenate([p.data for p in parts]), np.concatenate([p.scales for p in parts])
+    )

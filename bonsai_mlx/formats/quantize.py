@@ -1,0 +1,131 @@
+"""Floats to packed weights: without loss where they are 1-bit or ternary, or by rounding."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.formats.matrix import Floats, Kind, Matrix, stack
+
+GROUP = Kind.TERNARY.group
+
+# PrismML's ternary checkpoints hold a few groups whose magnitudes are one bfloat16 step apart.
+TOLERANCE = 0.02
+_FP16_MAX = 65504
+
+
+class Recognized(NamedTuple):
+    matrix: Matrix
+    uneven_groups: int
+
+
+def recognize(matrix: Matrix) -> Recognized | None:
+    """Pack a matrix whose weights are really 1-bit or ternary; return None for any other."""
+    if matrix.kind.low_bit:
+        return Recognized(matrix, 0)
+    if matrix.columns % GROUP:
+        return None
+    parts, uneven_groups = [], 0
+    for chunk in matrix.chunks():
+        signs, scales, deviation = _signs(chunk)
+        if not np.all((deviation <= TOLERANCE * scales) & (scales <= _FP16_MAX)):
+            return None
+        uneven_groups += int(np.count_nonzero(deviation))
+        binary = np.count_nonzero(signs) == np.count_nonzero(scales) * GROUP
+        parts.append(_pack(Kind.BINARY if binary else Kind.TERNARY, signs, scales, chunk.rows))
+    return Recognized(stack(parts), uneven_groups)
+
+
+def as_binary(matrix: Matrix) -> Matrix | None:
+    """Return low-bit weights as 1-bit ones, unless some group mixes zeros with other weights."""
+    if matrix.kind is Kind.BINARY:
+        return matrix
+    parts = []
+    for chunk in matrix.chunks():
+        signs, scales = chunk.integers().reshape(-1, GROUP), chunk.scales.ravel()
+        scales = np.where(signs.any(axis=1), scales, 0)
+        if not signs[scales != 0].all():
+            return None
+        parts.append(_pack(Kind.BINARY, signs, scales, chunk.rows))
+    return stack(parts)
+
+
+def round_to(kind: Kind, matrix: Matrix) -> Matrix:
+    """Round to a packed kind, whose group must divide the row. The weights must be finite."""
+    rounder = {
+        Kind.BINARY: _round_binary,
+        Kind.TERNARY: _round_ternary,
+        Kind.INT4: _round_int4,
+        Kind.INT8: _round_int8,
+    }[kind]
+    return stack(
+        [_pack(kind, *rounder(c.floats().reshape(-1, kind.group)), c.rows) for c in matrix.chunks()]
+    )
+
+
+def relative_error(original: Matrix, rounded: Matrix) -> float:
+    """Root-mean-square difference, as a share of the original's root mean square."""
+    error = total = 0.0
+    for a, b in zip(original.chunks(), rounded.chunks(), strict=True):
+        weights = a.floats().astype(np.float64)
+        error += np.square(weights - b.floats()).sum()
+        total += np.square(weights).sum()
+    return float(np.sqrt(error / total)) if total else 0.0
+
+
+def _pack(
+    kind: Kind, integers: NDArray[np.generic], scales: NDArray[np.generic], rows: int
+) -> Matrix:
+    halves = np.clip(scales, -_FP16_MAX, _FP16_MAX).astype(np.float16)
+    return Matrix.pack(kind, integers.astype(np.int8).reshape(rows, -1), halves.reshape(rows, -1))
+
+
+def _signs(chunk: Matrix) -> tuple[NDArray[np.int8], Floats, Floats]:
+    """Per group: round(w / d), d = max|w|, and the furthest that a weight is from its level."""
+    dense = chunk if chunk.kind.dense else chunk.widened(Kind.F32)
+    # A float's bits order like its magnitude, and NumPy is far quicker on integers than on halves.
+    bits = dense.data.view(f"i{dense.data.itemsize}").reshape(-1, GROUP)
+    magnitudes = bits & np.iinfo(bits.dtype).max
+    peaks = magnitudes.max(axis=1, keepdims=True)
+    nonzero = magnitudes != 0
+    signs = nonzero.view(np.int8) * (1 - 2 * (bits < 0).view(np.int8))
+    scales = Matrix.dense(peaks.view(dense.data.dtype)).floats()[:, 0]
+
+    deviation = np.zeros_like(scales)
+    uneven = np.flatnonzero((nonzero & (magnitudes != peaks)).any(axis=1))
+    weights, d = Matrix.dense(bits[uneven].view(dense.data.dtype)).floats(), scales[uneven, None]
+    with np.errstate(invalid="ignore"):  # Infinity and NaN fail the caller's comparisons.
+        signs[uneven] = np.rint(weights / d)
+        deviation[uneven] = np.abs(weights - signs[uneven] * d).max(axis=1)
+    return signs, scales, deviation
+
+
+def _round_binary(groups: Floats) -> tuple[Floats, Floats]:
+    return np.where(groups >= 0, np.float32(1), np.float32(-1)), np.abs(groups).mean(axis=1)
+
+
+def _round_ternary(groups: Floats) -> tuple[Floats, Floats]:
+    """The threshold of ternary weight networks, which leaves a truly ternary group as it is."""
+    magnitudes = np.abs(groups)
+    kept = magnitudes > 0.7 * magnitudes.mean(axis=1, keepdims=True)
+    scales = (magnitudes * kept).sum(axis=1) / np.maximum(kept.sum(axis=1), 1)
+    return np.sign(groups) * kept, scales
+
+
+def _reciprocal(scales: Floats) -> Floats:
+    result: Floats = np.divide(1, scales, out=np.zeros_like(scales), where=np.abs(scales) > 1e-30)
+    return result[:, None]
+
+
+def _round_int8(groups: Floats) -> tuple[Floats, Floats]:
+    """llama.cpp's Q8_0, which rounds ties away from zero."""
+    scales = np.abs(groups).max(axis=1) / 127
+    scaled = groups * _reciprocal(scales)
+    whole = np.trunc(scaled)
+    return whole + np.trunc(2 * (scaled - whole)), scales
+
+
+def _round_int4(groups: Floats) -> tuple[Floats, Floats]:
+    """llama.cpp's Q4_0, which maps the largest weight, with its sign, to -8."""
+    scales = groups[np.arange(len(groups)), np.abs(groups).argmax(axis=1)] / -8
+    return np.minimum(np.trunc(groups * _reciprocal(scales) + 8.5), 15) - 8, scales

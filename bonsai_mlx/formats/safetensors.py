@@ -1,0 +1,75 @@
+"""The safetensors container, as one file or as shards listed in an index."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.errors import ModelError
+from bonsai_mlx.files import parse_json
+from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.mapping import check_complete, file_size, inside, map_bytes
+
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+
+_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16, "U32": np.uint32}
+_MAX_HEADER = 100_000_000  # The format's own limit.
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    start: int
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * np.dtype(_DTYPES[self.dtype]).itemsize
+
+    def read(self) -> NDArray[Any]:
+        """Map the tensor as [rows, columns]. BF16 comes as uint16."""
+        raw = map_bytes(self.path, self.start, self.size)
+        return raw.view(_DTYPES[self.dtype]).reshape(-1, self.shape[-1])
+
+
+def read_entries(folder: Path) -> dict[str, Entry]:
+    if (folder / SINGLE).exists():
+        return _read_file(folder / SINGLE)
+    if not (folder / INDEX).exists():
+        raise ModelError(f"{folder} holds no weights: it has neither {SINGLE} nor {INDEX}.")
+    shards = Fields.read(folder / INDEX).section("weight_map")
+    entries: dict[str, Entry] = {}
+    for name in sorted({shards.get(tensor, str) for tensor in shards.values}):
+        entries |= _read_file(inside(folder, name, shards.source))
+    return entries
+
+
+def _read_file(path: Path) -> dict[str, Entry]:
+    size = file_size(path)
+    length = int.from_bytes(map_bytes(path, 0, 8).tobytes(), "little")
+    if length > _MAX_HEADER:
+        raise ModelError(f"{path} is not a safetensors file. Download it again.")
+    text = map_bytes(path, 8, length).tobytes()
+    header = Fields(parse_json(text, f"The header of {path}", ModelError), path)
+
+    entries = {}
+    for name in sorted(header.values.keys() - {"__metadata__"}):
+        fields = header.section(name)
+        dtype, shape = fields.get("dtype", str), tuple(fields.items("shape", int))
+        if dtype not in _DTYPES:
+            raise ModelError(
+                f"{path}: {name} has type {dtype}, which is not supported. "
+                "Supported types are F32, F16, BF16 and MLX's packed U32."
+            )
+        offsets = fields.items("data_offsets", int)
+        if len(offsets) != 2 or offsets[0] < 0 or not 1 <= len(shape) <= 4 or min(shape) < 1:
+            raise ModelError(f"{path} is damaged: {name} has no valid shape or place.")
+        entries[name] = entry = Entry(path, 8 + length + offsets[0], dtype, shape)
+        if offsets[1] - offsets[0] != entry.size:
+            raise ModelError(f"{path} is damaged: the shape of {name} does not match its size.")
+    check_complete(path, size, max((e.start + e.size for e in entries.values()), default=0))
+    return entries

@@ -1,0 +1,69 @@
+"""Which of three layouts a GGUF means by tensor type 42. Its name never tells."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from bonsai_mlx.errors import ModelError
+from bonsai_mlx.formats.blocks import Q2_0, Q2_0_LEGACY, TQ2_0_G128, Layout
+from bonsai_mlx.formats.gguf_header import Entry, Header
+from bonsai_mlx.formats.mapping import check_complete, map_bytes
+from bonsai_mlx.formats.matrix import has_code_three
+
+TYPE_ID = 42
+LAYOUTS = {layout.name.lower(): layout for layout in (Q2_0, Q2_0_LEGACY, TQ2_0_G128)}
+
+# OxiBonsai up to 0.2.3 writes the first key, and later versions the second.
+OXIBONSAI_MARKERS = dict.fromkeys(
+    ("general.quantization_version", "oxibonsai.quant_format"), "TQ2_0_G128"
+)
+
+
+def detect(header: Header, override: str | None) -> Layout:
+    """Decide by the tensors' extents, then by OxiBonsai's markers, then by the bytes themselves."""
+    entries = [entry for entry in header.entries if entry.type_id == TYPE_ID]
+    layouts = [layout for layout in LAYOUTS.values() if _fits(header, entries, layout)]
+    if override:
+        layouts = [layout for layout in layouts if layout is LAYOUTS[override]]
+    if not layouts:
+        raise ModelError(
+            f"{header.path} is damaged: the sizes of its ternary tensors fit "
+            f"{f'another layout than {override}' if override else 'no known layout'}."
+        )
+    if len(layouts) == 1:
+        return layouts[0]
+    marked = any(header.fields.values.get(key) == mark for key, mark in OXIBONSAI_MARKERS.items())
+    if marked and TQ2_0_G128 in layouts:
+        return TQ2_0_G128
+
+    last = max(entries, key=lambda entry: entry.offset)
+    end = header.data_start + last.offset + min(layout.size(last.weights) for layout in layouts)
+    check_complete(header.path, header.file_size, end)
+    sample = entries[:: max(1, len(entries) // 8)]
+    plausible = [one for one in layouts if all(_plausible(header, e, one) for e in sample)]
+    if len(plausible) != 1:
+        raise ModelError(
+            f"Cannot tell which ternary layout {header.path} uses; it may be damaged. If you know, "
+            f"name it with --layout {' or '.join(layout.name.lower() for layout in layouts)}."
+        )
+    return plausible[0]
+
+
+def _fits(header: Header, entries: list[Entry], layout: Layout) -> bool:
+    offsets = sorted(entry.offset for entry in header.entries)
+    following = dict(pairwise(offsets))
+    for entry in entries:
+        if not entry.shape or entry.shape[-1] % layout.group:
+            return False
+        end = entry.offset + layout.size(entry.weights)
+        if not 0 <= following.get(entry.offset, end) - end < header.alignment:
+            return False
+    return True
+
+
+def _plausible(header: Header, entry: Entry, layout: Layout) -> bool:
+    """Misread, scale bytes show up as code 3, and code bytes as negative scales."""
+    size = min(layout.size(entry.weights), 1024 * layout.block_bytes)
+    raw = map_bytes(header.path, header.data_start + entry.offset, size)
+    codes, scales = layout.split(raw.reshape(-1, layout.block_bytes))
+    return not has_code_three(codes) and bool(np.all(np.isfinite(scales) & (scales >= 0)))

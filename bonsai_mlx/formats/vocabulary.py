@@ -1,0 +1,183 @@
+"""A tokenizer's data, and its spelling in tokenizer.json and in GGUF keys."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bonsai_mlx.errors import ModelError
+from bonsai_mlx.files import read_text
+from bonsai_mlx.formats.fields import Fields
+
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
+
+
+class PreTokenizer(NamedTuple):
+    """Text is split by each pattern in turn before its bytes are merged."""
+
+    patterns: tuple[str, ...]
+    nfc: bool = False
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_QWEN2 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_DIGIT = r"\p{N}"
+PRE_TOKENIZERS = {
+    "qwen2": PreTokenizer((_QWEN2,), nfc=True),
+    "smollm": PreTokenizer((_DIGIT, _GPT2)),
+    "gpt-2": PreTokenizer((_GPT2,)),
+}
+
+
+@dataclass(frozen=True, repr=False)
+class Vocabulary:
+    """A byte-level BPE vocabulary. A token's index is its id, and a merge's index its rank."""
+
+    tokens: list[str]
+    types: list[int]
+    merges: list[str]  # "left right"
+    pre_tokenizer: str
+    end_ids: list[int]
+    bos_id: int | None
+    add_bos: bool
+    chat_template: str | None
+
+
+def from_gguf(fields: Fields) -> Vocabulary:
+    model = fields.get("tokenizer.ggml.model", str)
+    pre = fields.get("tokenizer.ggml.pre", str, "gpt-2")
+    if model != "gpt2" or pre not in PRE_TOKENIZERS:
+        raise _unsupported(fields.source, f"{model}/{pre}")
+    tokens = fields.items("tokenizer.ggml.tokens", str)
+    ends = (fields.find(f"tokenizer.ggml.{name}_token_id", int) for name in ("eos", "eot", "eom"))
+    vocabulary = Vocabulary(
+        tokens=tokens,
+        types=fields.items("tokenizer.ggml.token_type", int),
+        merges=fields.items("tokenizer.ggml.merges", str, []),
+        pre_tokenizer=pre,
+        end_ids=[end for end in ends if end is not None],
+        bos_id=fields.find("tokenizer.ggml.bos_token_id", int),
+        add_bos=fields.get("tokenizer.ggml.add_bos_token", bool, False),
+        chat_template=fields.find("tokenizer.chat_template", str),
+    )
+    return _checked(vocabulary, fields.source)
+
+
+def to_gguf(vocabulary: Vocabulary, size: int) -> dict[str, object]:
+    """llama.cpp wants a token for each of the embedding's `size` rows."""
+    spare = range(len(vocabulary.tokens), size)
+    keys = {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": vocabulary.pre_tokenizer,
+        "tokenizer.ggml.tokens": vocabulary.tokens + [_filler(index) for index in spare],
+        "tokenizer.ggml.token_type": vocabulary.types + [UNUSED] * len(spare),
+        "tokenizer.ggml.merges": vocabulary.merges,
+        "tokenizer.ggml.bos_token_id": vocabulary.bos_id,
+        "tokenizer.ggml.add_bos_token": vocabulary.add_bos,
+        "tokenizer.chat_template": vocabulary.chat_template,
+    }
+    for name, end in zip(("eos", "eot", "eom"), vocabulary.end_ids, strict=False):
+        keys[f"tokenizer.ggml.{name}_token_id"] = end
+    return {key: value for key, value in keys.items() if value is not None}
+
+
+def from_json(path: Path, size: int) -> Vocabulary:
+    """Read a tokenizer.json and the files beside it, for an embedding of `size` rows."""
+    fields = Fields.read(path)
+    settings = Fields.read(path.with_name("tokenizer_config.json"), optional=True)
+    model = fields.section("model")
+    added = [Fields(token, path) for token in fields.get("added_tokens", list, [])]
+    pre_tokenizer = _pre_tokenizer(fields)
+
+    ids = model.get("vocab", dict) | {t.get("content", str): t.get("id", int) for t in added}
+    if not all(type(index) is int and 0 <= index < size for index in ids.values()):
+        raise ModelError(f"{path} has token ids outside the model's {size:,}: is it this model's?")
+    by_id = {index: token for token, index in ids.items()}
+    count = max(by_id, default=-1) + 1
+    types = [NORMAL if index in by_id else UNUSED for index in range(count)]
+    for token in added:
+        control = token.find("special", bool) or token.get("content", str).startswith("<|")
+        types[ids[token.get("content", str)]] = CONTROL if control else USER_DEFINED
+
+    ends = [ids.get(_token_text(settings, "eos_token"))]
+    for name in ("generation_config.json", "config.json"):
+        listed = Fields.read(path.with_name(name), optional=True).values.get("eos_token_id")
+        ends += listed if isinstance(listed, list) else [listed]
+    vocabulary = Vocabulary(
+        tokens=[by_id.get(index) or _filler(index) for index in range(count)],
+        types=types,
+        merges=[_merge(pair) for pair in model.get("merges", list)],
+        pre_tokenizer=pre_tokenizer,
+        end_ids=list(dict.fromkeys(end for end in ends if type(end) is int and end < count)),
+        bos_id=ids.get(_token_text(settings, "bos_token")),
+        add_bos=settings.get("add_bos_token", bool, False),
+        chat_template=_chat_template(settings),
+    )
+    return _checked(vocabulary, path)
+
+
+def _filler(index: int) -> str:
+    return f"[PAD{index}]"
+
+
+def _merge(pair: Any) -> str:
+    return f"{pair[0]} {pair[1]}" if type(pair) is list and len(pair) == 2 else str(pair)
+
+
+def _token_text(settings: Fields, key: str) -> str | None:
+    if isinstance(settings.values.get(key), dict):
+        return settings.section(key).find("content", str)
+    return settings.find(key, str)
+
+
+def _chat_template(settings: Fields) -> str | None:
+    path = settings.source.with_name("chat_template.jinja")
+    if path.exists():
+        return read_text(path, ModelError)
+    if isinstance(settings.values.get("chat_template"), list):
+        named = (Fields(item, settings.source) for item in settings.values["chat_template"])
+        return next(
+            (t.get("template", str) for t in named if t.find("name", str) == "default"), None
+        )
+    return settings.find("chat_template", str)
+
+
+def _pre_tokenizer(fields: Fields) -> str:
+    """Recognize a tokenizer.json's splitting rules as one of the sets that GGUF has a name for."""
+    pre = fields.section("pre_tokenizer")
+    steps = [Fields(step, fields.source) for step in pre.get("pretokenizers", list, [pre.values])]
+    patterns: list[object] = []
+    for step in steps:
+        match step.values:
+            case {"type": "Split", "pattern": {"Regex": pattern}}:
+                patterns.append(pattern)
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(_DIGIT)
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                patterns += [_GPT2] * step.get("use_regex", bool, True)
+            case _:
+                patterns.append(None)
+    model = fields.section("model").get("type", str, "BPE")
+    for name, known in PRE_TOKENIZERS.items():
+        if model == "BPE" and tuple(patterns) == known.patterns:
+            return name
+    raise _unsupported(fields.source, f"{model} with other splitting rules")
+
+
+def _unsupported(source: Path, found: str) -> ModelError:
+    return ModelError(
+        f"{source} has a tokenizer ({found}) that is not supported. "
+        f"bonsai-mlx reads byte-level BPE as in {', '.join(PRE_TOKENIZERS)}."
+    )
+
+
+def _checked(vocabulary: Vocabulary, source: Path) -> Vocabulary:
+    count = len(vocabulary.tokens)
+    if len(vocabulary.types) != count or not all(0 <= kind < 8 for kind in set(vocabulary.types)):
+        raise ModelError(f"{source} is damaged: its token types do not match its {count:,} tokens.")
+    for index in (*vocabulary.end_ids, vocabulary.bos_id or 0):
+        if not 0 <= index < count:
+            raise ModelError(f"{source} is damaged: it names token {index:,} of {count:,}.")
+    return vocabulary

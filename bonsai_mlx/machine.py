@@ -1,0 +1,60 @@
+"""What this machine offers the process: cores and memory."""
+
+import math
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+_CPUS, _CGROUP = Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+@cache
+def sysctl(name: str) -> str:
+    """Return a macOS system value, or "" if there is none."""
+    if sys.platform != "darwin":
+        return ""
+    command = ["/usr/sbin/sysctl", "-n", name]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def performance_cores() -> int:
+    """Count the fast physical cores that this process may use. Slow ones only make others wait."""
+    if sys.platform == "linux":
+        return _linux_cores(os.sched_getaffinity(0), _CPUS, _CGROUP)
+    return int(
+        sysctl("hw.perflevel0.physicalcpu") or sysctl("hw.physicalcpu") or os.cpu_count() or 1
+    )
+
+
+def _linux_cores(allowed: set[int], cpus: Path, cgroup: Path) -> int:
+    # Intel lists its efficiency cores; Arm gives each core a capacity.
+    fast = allowed - _cpu_list(_read(cpus.parent.parent / "cpu_atom/cpus")) or allowed
+    capacity = {cpu: int(_read(cpus / f"cpu{cpu}/cpu_capacity") or 1) for cpu in fast}
+    fast = {cpu for cpu in fast if 2 * capacity[cpu] > max(capacity.values())}
+    cores = len({_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in fast})
+
+    quota, _, period = _read(cgroup / "cpu.max").partition(" ")
+    quota = quota or _read(cgroup / "cpu/cpu.cfs_quota_us")
+    period = period or _read(cgroup / "cpu/cpu.cfs_period_us")
+    return min(cores, math.ceil(int(quota) / int(period))) if quota.isdigit() else cores
+
+
+def _cpu_list(text: str) -> set[int]:
+    ranges = (part.split("-") for part in text.split(",") if part)
+    return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
+
+
+def memory() -> int:
+    """Bytes of memory in the machine, or in the container if that has less."""
+    limits = (_read(_CGROUP / name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
