@@ -1,0 +1,147 @@
+"""The arithmetic that every same-bits backend must reproduce, in plain NumPy.
+
+Floats are float32. Every sum starts at +0 and has one fixed order, which depends on no batch size,
+thread count or vector width. docs/determinism.md gives the reasons.
+"""
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bonsai_mlx.backends.step import PAGE
+from bonsai_mlx.formats.matrix import Floats
+
+GROUP = 32  # Activations that share a scale.
+RUN = 256  # Columns that are summed before they join a row's total.
+
+f32 = np.float32
+
+
+def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Floats:
+    """a * b + c, rounded once.
+
+    The product is exact in float64, but the sum would round there and again to float32. Moving
+    an inexact sum to its odd neighbour makes the second rounding the right one.
+    """
+    product, addend = np.multiply(a, b, dtype=np.float64), np.asarray(c, np.float64)
+    total = product + addend
+    part = total - product
+    error = (product - (total - part)) + (addend - part)
+    bits = total.view(np.int64)
+    odd = (bits - (error * total < 0)) | (error != 0)
+    result: Floats = odd.view(np.float64).astype(f32)
+    return result
+
+
+def inverse(x: Floats) -> Floats:
+    return np.divide(f32(1), x)
+
+
+def chain(a: Floats, b: Floats) -> Floats:
+    """a @ b, each sum being one chain of fma in ascending order."""
+    total = np.zeros((*a.shape[:-1], b.shape[-1]), f32)
+    for i in range(a.shape[-1]):
+        total = fma(a[..., i, None], b[..., i, None, :], total)
+    return total
+
+
+def tree_sum(x: Floats) -> Floats:
+    """Sum the last axis by adding its upper half to its lower half until one value is left."""
+    while (half := x.shape[-1] // 2) > 0:
+        x = x[..., :half] + x[..., half:]
+    return x
+
+
+def exp(x: Floats) -> Floats:
+    """e^x for x <= 0, within 3e-7. It is 0 below -40, so that no subnormal arises."""
+    live = x >= -40
+    x = np.where(live, x, f32(0))
+    n = np.rint(x * f32(1.44269504))
+    r = fma(n, f32(2.12194440e-4), fma(n, f32(-0.693359375), x))
+    series = np.full_like(x, f32(1 / 720))
+    for factorial in (120, 24, 6, 2, 1, 1):
+        series = fma(series, r, f32(1 / factorial))
+    return np.where(live, np.ldexp(series, n.astype(np.int32)), f32(0))
+
+
+def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
+    size = x.shape[-1]
+    squares = np.zeros((*x.shape[:-1], 128), f32)
+    for start in range(0, size, 128):
+        part = x[..., start : start + 128]
+        squares[..., : part.shape[-1]] = fma(part, part, squares[..., : part.shape[-1]])
+    return x * inverse(np.sqrt(tree_sum(squares) / f32(size) + f32(epsilon))) * gain
+
+
+def quantize(x: Floats) -> tuple[Floats, Floats]:
+    """Return whole numbers within +-127 [tokens, groups, 32], and their scales [tokens, groups]."""
+    groups = x.reshape(len(x), x.shape[1] // GROUP, GROUP)
+    peak = np.abs(groups).max(axis=-1)
+    peak[peak < 2.0**-60] = 0
+    factor = np.divide(127, peak, out=np.zeros_like(peak), where=peak != 0)
+    return np.rint(groups * factor[..., None]), peak / 127
+
+
+def packed_product(x: Floats, integers: NDArray[np.int8], scales: Floats) -> Floats:
+    """x @ weights.T, for weights [rows, groups, 32] with scales [rows, groups]."""
+    values, value_scales = quantize(x)
+    total = np.zeros((len(x), len(integers)), f32)
+    groups = range(values.shape[1])
+    for first in groups[:: RUN // GROUP]:
+        run = np.zeros_like(total)
+        for g in groups[first : first + RUN // GROUP]:
+            dot = values[:, g] @ integers[:, g].T.astype(f32)  # Small integers: exact in any order.
+            run = fma(scales[:, g] * dot, value_scales[:, g, None], run)
+        total += run
+    return total
+
+
+def dense_product(x: Floats, weights: Floats) -> Floats:
+    total = np.zeros((len(x), len(weights)), f32)
+    for start in range(0, x.shape[1], RUN):
+        total += chain(x[:, start : start + RUN], weights[:, start : start + RUN].T)
+    return total
+
+
+def swiglu(gate: Floats, up: Floats) -> Floats:
+    e = exp(-np.abs(gate))
+    result: Floats = np.where(gate >= 0, gate, gate * e) / (e + f32(1)) * up
+    return result
+
+
+def rotate(x: Floats, rotations: Floats) -> Floats:
+    """RoPE for x [tokens, heads, head_dim]. Element i is paired with i + head_dim / 2."""
+    a, b = np.split(x, 2, axis=-1)
+    cosine, sine = np.split(rotations[:, None], 2, axis=-1)
+    return np.concatenate([fma(a, cosine, -(b * sine)), fma(a, sine, b * cosine)], axis=-1)
+
+
+def to_half(x: Floats) -> NDArray[np.float16]:
+    return np.clip(x, -65504, 65504).astype(np.float16)
+
+
+def attention(
+    queries: Floats, positions: NDArray[np.int32], keys: Floats, values: Floats
+) -> Floats:
+    """Queries [KV heads, n, head_dim] at positions [n], over keys [KV heads, length, head_dim].
+
+    Each page of keys gets a softmax of its own, and the pages are merged in order.
+    """
+    queries = queries * (1 / np.sqrt(f32(queries.shape[-1])))
+    result = np.zeros_like(queries)
+    peak = np.full((*queries.shape[:-1], 1), -np.inf, f32)
+    total = np.zeros_like(peak)
+    for start in range(0, keys.shape[1], PAGE):
+        rows = positions >= start
+        visible = np.arange(start, start + PAGE) <= positions[rows, None]
+        scores = chain(queries[:, rows], keys[:, start : start + PAGE].swapaxes(1, 2))
+        scores = np.where(visible, scores, f32(-np.inf))
+        page_peak = scores.max(axis=-1, keepdims=True)
+        weights = exp(scores - page_peak)
+        page_result = chain(weights, values[:, start : start + PAGE])
+
+        new_peak = np.maximum(peak[:, rows], page_peak)
+        old, new = exp(peak[:, rows] - new_peak), exp(page_peak - new_peak)
+        total[:, rows] = fma(tree_sum(weights), new, total[:, rows] * old)
+        result[:, rows] = fma(page_result, new, result[:, rows] * old)
+        peak[:, rows] = new_peak
+    return result * inverse(total)

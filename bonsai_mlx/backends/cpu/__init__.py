@@ -1,0 +1,1 @@
+"""The CPU backend: C kernels in tiers that are chosen at run time."""

@@ -1,0 +1,37 @@
+"""The C extension; see csrc/ops.h. Each function raises ValueError for a wrong size or index."""
+
+from typing import Any, NewType
+
+from numpy.typing import NDArray
+
+Device = NewType("Device", object)
+Program = NewType("Program", object)
+
+GROUP_BYTES: int
+
+def tiers() -> list[str]:
+    """The tiers that this processor can run, fastest first."""
+
+def device(tier: str, threads: int, /) -> Device:
+    """Start a pool of threads, which ends when the result is dropped."""
+
+def pack(
+    device: Device, kind: int, codes: NDArray[Any], scales: NDArray[Any], panels: NDArray[Any], /
+) -> None:
+    """Fill `panels` from codes and scales, each given as bytes [rows, blocks, bytes]."""
+
+def program(ops: tuple[tuple[Any, ...], ...], capacity: int, /) -> Program:
+    """Check ops for steps of up to `capacity` tokens, and hold on to their buffers."""
+
+def run(
+    device: Device,
+    program: Program,
+    ids: NDArray[Any],
+    positions: NDArray[Any],
+    first_pages: NDArray[Any],
+    outputs: NDArray[Any],
+    rotations: NDArray[Any],
+    pages: tuple[NDArray[Any], ...],
+    /,
+) -> None:
+    """Run one step without the GIL. Ctrl-C interrupts it."""

@@ -1,0 +1,16 @@
+// Every kernel, compiled for the tier that includes this file.
+#pragma once
+
+#include "vector.h"
+#include "panels.h"
+#include "rows.h"
+#include "products.h"
+#include "matmul.h"
+#include "attention.h"
+
+#define TIER(name)                                                                                 \
+    {                                                                                              \
+        name, pack, {                                                                              \
+            embed, norm, quantize, matmul, swiglu, rotate, attend, select_rows                     \
+        }                                                                                          \
+    }

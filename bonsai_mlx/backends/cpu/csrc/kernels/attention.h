@@ -1,0 +1,157 @@
+// Causal attention over KV pages. Each page is one block of an online softmax, merged in order.
+#pragma once
+
+INLINE half *keys_of(const op *o, const step *s, size_t token, size_t page, size_t kv_head) {
+    uint8_t *start = s->pages[(size_t)s->first_pages[token] + page];
+    return (half *)(start + (o->layer * o->kv_heads + kv_head) * head_bytes(o));
+}
+
+// Normalizes a head if it has a gain, then turns each pair (x[i], x[i + head_dim / 2]).
+INLINE void rotate_head(const op *o, const float *x, const float *gain, const float *rotation,
+                        float *y) {
+    float normalized[MAX_HEAD];
+    if (gain) normalize(x, gain, o->epsilon, o->head_dim, normalized);
+    const float *restrict from = gain ? normalized : x;
+    size_t pairs = o->head_dim / 2;
+    for (size_t i = 0; i < pairs; i++) {
+        float a = from[i], b = from[i + pairs], cosine = rotation[i], sine = rotation[i + pairs];
+        y[i] = __builtin_fmaf(a, cosine, -(b * sine));
+        y[i + pairs] = __builtin_fmaf(a, sine, b * cosine);
+    }
+}
+
+INLINE void to_halves(const float *x, size_t count, half *y) {
+    for (size_t i = 0; i < count; i += LANES)
+        store_halves(y + i, -maximum(-maximum(load(x + i), splat(-65504)), splat(-65504)));
+}
+
+// An item is one token of one KV head. Tokens vary fastest, since they share lines of the keys.
+KERNEL void rotate(const op *o, const step *s, size_t begin, size_t end) {
+    size_t size = o->head_dim, shared = o->heads / o->kv_heads;
+    float scale = 1 / __builtin_sqrtf((float)size);
+    for (size_t item = begin; item < end; item++) {
+        size_t kv_head = item / s->tokens, token = item % s->tokens;
+        const float *x =
+            (const float *)o->input + token * padded((o->heads + 2 * o->kv_heads) * size);
+        const float *rotation = s->rotations + token * size;
+        for (size_t head = kv_head * shared; head < (kv_head + 1) * shared; head++) {
+            float *query = (float *)o->output + token * padded(o->heads * size) + head * size;
+            rotate_head(o, x + head * size, o->weights, rotation, query);
+            for (size_t i = 0; i < size; i += LANES) store(query + i, load(query + i) * scale);
+        }
+
+        size_t position = (size_t)s->positions[token], slot = position % PAGE;
+        half *keys = keys_of(o, s, token, position / PAGE, kv_head), rounded[MAX_HEAD];
+        float key[MAX_HEAD];
+        rotate_head(o, x + (o->heads + kv_head) * size, o->extra, rotation, key);
+        to_halves(key, size, rounded);
+        for (size_t i = 0; i < size; i++) keys[i * PAGE + slot] = rounded[i];
+        to_halves(x + (o->heads + o->kv_heads + kv_head) * size, size, keys + (PAGE + slot) * size);
+    }
+}
+
+// Queries of one sequence and one KV head, with their softmax so far.
+typedef struct {
+    float queries[MAX_QUERIES][MAX_HEAD], results[MAX_QUERIES][MAX_HEAD];
+    float peaks[MAX_QUERIES], totals[MAX_QUERIES];
+    size_t lengths[MAX_QUERIES]; // Keys that each may see.
+} softmax;
+
+// Turns a block's scores into weights relative to its own peak. Returns their sum.
+INLINE float weigh(float scores[PAGE], size_t visible, float *peak) {
+    for (size_t i = visible; i < PAGE; i++) scores[i] = -__builtin_inff();
+    vfloat v[PAGE / LANES], peaks = load(scores);
+    for (int i = 1; i < PAGE / LANES; i++) peaks = maximum(peaks, load(scores + i * LANES));
+    *peak = peaks[0];
+    for (int i = 1; i < LANES; i++) *peak = peaks[i] > *peak ? peaks[i] : *peak;
+    for (int i = 0; i < PAGE / LANES; i++)
+        store(scores + i * LANES, v[i] = exponential(load(scores + i * LANES) - *peak));
+    return tree_sum(v, PAGE / LANES);
+}
+
+INLINE void merge(softmax *m, size_t row, size_t size, float peak, float total,
+                  const float *result) {
+    float before = m->peaks[row], gap = exponential(splat(-__builtin_fabsf(before - peak)))[0];
+    float old_share = peak > before ? gap : 1, new_share = peak > before ? 1 : gap;
+    m->peaks[row] = peak > before ? peak : before;
+    m->totals[row] = __builtin_fmaf(total, new_share, m->totals[row] * old_share);
+    for (size_t i = 0; i < size; i += LANES) {
+        float *sum = &m->results[row][i];
+        store(sum, fused(load(result + i), splat(new_share), load(sum) * old_share));
+    }
+}
+
+// Takes `rows` queries, from `first`, through the block of keys that begins at position `start`.
+INLINE void attend_block(int rows, softmax *m, size_t first, size_t size, const half *keys,
+                         size_t start) {
+    size_t visible[4], most = 0, vectors = (size_t)chain_vectors(rows);
+    for (int r = 0; r < rows; r++) {
+        visible[r] = min_size(PAGE, m->lengths[first + r] - min_size(start, m->lengths[first + r]));
+        most = visible[r] > most ? visible[r] : most;
+    }
+    if (!most) return;
+
+    float scores[4][PAGE], results[4][MAX_HEAD], peaks[4], totals[4];
+    for (size_t key = 0; key < most; key += vectors * LANES)
+        chains(rows, (int)vectors, size, m->queries[first], MAX_HEAD, F16, keys + key, PAGE,
+               &scores[0][key], PAGE, false);
+    for (int r = 0; r < rows; r++) totals[r] = weigh(scores[r], visible[r], &peaks[r]);
+
+    const half *values = keys + PAGE * size;
+    size_t at = 0;
+    for (; at + vectors * LANES <= size; at += vectors * LANES)
+        chains(rows, (int)vectors, most, scores[0], PAGE, F16, values + at, size, &results[0][at],
+               MAX_HEAD, false);
+    for (; at < size; at += LANES)
+        chains(rows, 1, most, scores[0], PAGE, F16, values + at, size, &results[0][at], MAX_HEAD,
+               false);
+    for (int r = 0; r < rows; r++)
+        if (visible[r]) merge(m, first + r, size, peaks[r], totals[r], results[r]);
+}
+
+// Query `n` of a KV head is head `n % shared` among those that share it, of token `n / shared`.
+INLINE size_t query_offset(const op *o, size_t kv_head, size_t n) {
+    size_t shared = o->heads / o->kv_heads;
+    return n / shared * padded(o->heads * o->head_dim) +
+           (kv_head * shared + n % shared) * o->head_dim;
+}
+
+KERNEL void attend_sequence(const op *o, const step *s, size_t kv_head, size_t first,
+                            size_t count) {
+    size_t size = o->head_dim, shared = o->heads / o->kv_heads, longest = 0;
+    softmax m;
+    for (size_t r = 0; r < count; r++) {
+        const float *query = (const float *)o->input + query_offset(o, kv_head, first + r);
+        memcpy(m.queries[r], query, size * sizeof(float));
+        memset(m.results[r], 0, size * sizeof(float));
+        m.peaks[r] = -__builtin_inff();
+        m.totals[r] = 0;
+        m.lengths[r] = (size_t)s->positions[(first + r) / shared] + 1;
+        longest = m.lengths[r] > longest ? m.lengths[r] : longest;
+    }
+    for (size_t start = 0; start < longest; start += PAGE) {
+        const half *keys = keys_of(o, s, first / shared, start / PAGE, kv_head);
+        size_t r = 0;
+        for (; r + 4 <= count; r += 4) attend_block(4, &m, r, size, keys, start);
+        for (; r + 2 <= count; r += 2) attend_block(2, &m, r, size, keys, start);
+        for (; r < count; r++) attend_block(1, &m, r, size, keys, start);
+    }
+    for (size_t r = 0; r < count; r++) {
+        float *y = (float *)o->output + query_offset(o, kv_head, first + r);
+        for (size_t i = 0; i < size; i += LANES)
+            store(y + i, load(&m.results[r][i]) * (1 / m.totals[r]));
+    }
+}
+
+KERNEL void attend(const op *o, const step *s, size_t begin, size_t end) {
+    size_t shared = o->heads / o->kv_heads, queries = s->tokens * shared;
+    size_t each = queries_per_item(o, s), items = ceil_div(queries, each);
+    for (size_t item = begin; item < end; item++) {
+        size_t first = item % items * each, last = min_size(first + each, queries);
+        for (size_t n = first + 1; n <= last; n++) {
+            if (n < last && s->first_pages[n / shared] == s->first_pages[first / shared]) continue;
+            attend_sequence(o, s, item / items, first, n - first);
+            first = n;
+        }
+    }
+}

@@ -1,0 +1,101 @@
+// Vector arithmetic that the kernels share. Nothing here assumes any alignment.
+#pragma once
+
+// Adding this to a float of modest size rounds it to an integer, which lands in the low bits.
+#define ROUNDER 12582912.0f
+
+INLINE vfloat splat(float x) {
+    return x - (vfloat){0};
+}
+
+INLINE vfloat load(const float *from) {
+    vfloat v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE vbyte load_bytes(const uint8_t *from) {
+    vbyte v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE vfloat load_dense(kind k, const void *from, size_t index) {
+    if (k == F32) return load((const float *)from + index);
+    return k == F16 ? load_halves((const half *)from + index)
+                    : load_bfloats((const uint16_t *)from + index);
+}
+
+INLINE void store(float *to, vfloat v) {
+    memcpy(to, &v, sizeof v);
+}
+INLINE void store_bytes(uint8_t *to, vbyte v) {
+    memcpy(to, &v, sizeof v);
+}
+
+INLINE vfloat pick(vint mask, vfloat yes, vfloat no) {
+    return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
+}
+
+// e^x for x <= 0, the same in every backend. It is 0 below -40, so no subnormal ever arises.
+INLINE vfloat exponential(vfloat x) {
+    vint live = x >= -40.0f;
+    x = (vfloat)((vint)x & live);
+    vfloat shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
+    vfloat r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
+    const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1, 1};
+    vfloat sum = splat(1.0f / 720);
+    UNROLL
+    for (int i = 0; i < 6; i++) sum = fused(sum, r, splat(taylor[i]));
+    vfloat power = (vfloat)((((vint)shifted + 127) & 255) << 23);
+    return (vfloat)((vint)(sum * power) & live);
+}
+
+// Adds the upper half of the values to the lower half until one is left. Overwrites `v`.
+INLINE float tree_sum(vfloat *v, int vectors) {
+    UNROLL
+    for (int n = vectors / 2; n; n /= 2)
+        for (int i = 0; i < n; i++) v[i] += v[i + n];
+    float lanes[LANES];
+    store(lanes, v[0]);
+    UNROLL
+    for (int n = LANES / 2; n; n /= 2)
+        for (int i = 0; i < n; i++) lanes[i] += lanes[i + n];
+    return lanes[0];
+}
+
+// out[r][c] = the chain over i < count of fma(a[r][i], b[i][c], .), for `vectors` vectors of c.
+// It is both products of attention, and the dense matrix product. With `add`, out gains the chain.
+INLINE void chains(int rows, int vectors, size_t count, const float *a, size_t a_stride, kind k,
+                   const void *b, size_t b_stride, float *out, size_t out_stride, bool add) {
+    vfloat sums[4][4] = {0};
+    for (size_t i = 0; i < count; i++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++) {
+            vfloat column = load_dense(k, b, i * b_stride + v * LANES);
+            UNROLL
+            for (int r = 0; r < rows; r++)
+                sums[r][v] = fused(splat(a[r * a_stride + i]), column, sums[r][v]);
+        }
+    }
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        UNROLL
+        for (int v = 0; v < vectors; v++) {
+            float *to = out + r * out_stride + v * LANES;
+            store(to, add ? load(to) + sums[r][v] : sums[r][v]);
+        }
+    }
+}
+
+// How many vectors `chains` can keep in registers for each of `rows` rows.
+INLINE int chain_vectors(int rows) {
+    return rows > 2 && REGISTERS < 32 ? 2 : 4;
+}
+
+// Compilers regroup long integer sums into trees, whose partial results spill. This stops them.
+#ifdef VECTOR_REGISTER
+#define IN_REGISTERS(a, b) __asm__("" : "+" VECTOR_REGISTER(a), "+" VECTOR_REGISTER(b))
+#else
+#define IN_REGISTERS(a, b) (void)0
+#endif

@@ -1,0 +1,272 @@
+// The Python binding. Python owns all memory; every size and index is checked here, before a
+// kernel sees it. _native.pyi describes the functions.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "run.h"
+
+enum { MAX_THREADS = 1024, MAX_TOKENS = 1 << 16 };
+static const double SIGNAL_INTERVAL = 0.05; // Seconds between looks at Ctrl-C.
+
+static bool require(bool condition, const char *problem) {
+    if (!condition && !PyErr_Occurred()) PyErr_SetString(PyExc_ValueError, problem);
+    return condition;
+}
+
+// Buffers that are held until they are released together.
+typedef struct {
+    Py_buffer *views;
+    size_t count;
+} loans;
+
+static bool loans_init(loans *l, size_t capacity) {
+    *l = (loans){calloc(capacity + 1, sizeof(Py_buffer)), 0};
+    return l->views || PyErr_NoMemory();
+}
+
+static void loans_release(loans *l) {
+    while (l->count) PyBuffer_Release(&l->views[--l->count]);
+    free(l->views);
+}
+
+// Points `*to` at a contiguous buffer of at least `bytes`. None will do if no bytes are needed.
+static bool borrow(loans *l, PyObject *object, size_t bytes, int flags, void *to) {
+    void *pointer = NULL;
+    if (object != Py_None || bytes) {
+        Py_buffer *view = &l->views[l->count];
+        if (PyObject_GetBuffer(object, view, flags)) return false;
+        l->count++;
+        pointer = view->buf;
+        if (!require((size_t)view->len >= bytes, "a buffer is too small") ||
+            !require(!bytes || (uintptr_t)pointer % sizeof(float) == 0, "a buffer is misaligned"))
+            return false;
+    }
+    memcpy(to, &pointer, sizeof pointer);
+    return true;
+}
+
+// A tier with its threads.
+typedef struct {
+    const tier *tier;
+    pool *pool;
+    bool busy;
+} device;
+
+static void device_free(PyObject *capsule) {
+    device *d = PyCapsule_GetPointer(capsule, "device");
+    pool_destroy(d->pool);
+    free(d);
+}
+
+// The GIL guards `busy`, and `busy` guards the pool while the GIL is released.
+static device *device_claim(PyObject *capsule) {
+    device *d = PyCapsule_GetPointer(capsule, "device");
+    if (!d || !require(!d->busy, "the device is in use by another thread")) return NULL;
+    d->busy = true;
+    return d;
+}
+
+static PyObject *py_tiers(PyObject *module, PyObject *unused) {
+    const tier *tiers[MAX_TIERS];
+    supported_tiers(tiers);
+    PyObject *names = PyList_New(0);
+    for (const tier **t = tiers; *t && names; t++) {
+        PyObject *name = PyUnicode_FromString((*t)->name);
+        if (!name || PyList_Append(names, name)) Py_CLEAR(names);
+        Py_XDECREF(name);
+    }
+    return names;
+}
+
+static PyObject *py_device(PyObject *module, PyObject *args) {
+    const char *name;
+    Py_ssize_t threads;
+    if (!PyArg_ParseTuple(args, "sn", &name, &threads)) return NULL;
+    const tier *tiers[MAX_TIERS], **t = tiers;
+    supported_tiers(tiers);
+    while (*t && strcmp((*t)->name, name)) t++;
+    if (!require(*t, "this processor lacks the tier") ||
+        !require(threads >= 1 && threads <= MAX_THREADS, "the thread count is out of range"))
+        return NULL;
+
+    device *d = malloc(sizeof *d);
+    if (!d) return PyErr_NoMemory();
+    *d = (device){.tier = *t, .pool = pool_create((size_t)threads)};
+    if (d->pool) return PyCapsule_New(d, "device", device_free);
+    free(d);
+    return PyErr_Format(PyExc_OSError, "cannot start %zd threads", threads);
+}
+
+// Borrows bytes [rows, blocks, `bytes`], of which only the last axis need be contiguous.
+static Py_buffer *borrow_blocks(loans *l, PyObject *object, size_t bytes) {
+    Py_buffer *v = &l->views[l->count];
+    if (PyObject_GetBuffer(object, v, PyBUF_STRIDES)) return NULL;
+    l->count++;
+    bool fits =
+        v->ndim == 3 && v->itemsize == 1 && (size_t)v->shape[2] == bytes && v->strides[2] == 1;
+    return require(fits, "blocks have the wrong shape") ? v : NULL;
+}
+
+static bool describe_packing(loans *l, PyObject *codes, PyObject *scales, PyObject *panels,
+                             packing *m) {
+    Py_buffer *c = borrow_blocks(l, codes, code_bytes(m->kind));
+    Py_buffer *s = !c || is_dense(m->kind) ? c : borrow_blocks(l, scales, sizeof(half));
+    if (!s || !require(s->shape[0] == c->shape[0] && s->shape[1] == c->shape[1],
+                       "scales do not match codes"))
+        return false;
+    m->rows = (size_t)c->shape[0];
+    m->columns = (size_t)c->shape[1] * block_columns(m->kind);
+    m->codes = c->buf;
+    m->scales = s->buf;
+    for (int i = 0; i < 2; i++) {
+        m->code_strides[i] = c->strides[i];
+        m->scale_strides[i] = s->strides[i];
+    }
+    op use = {.type = EMBED, .kind = m->kind, .rows = m->rows, .columns = m->columns};
+    return require(op_is_valid(&use), "the matrix has an unusable shape") &&
+           borrow(l, panels, op_extents(&use, 0).weights, PyBUF_WRITABLE, &m->panels);
+}
+
+static PyObject *py_pack(PyObject *module, PyObject *args) {
+    PyObject *capsule, *codes, *scales, *panels;
+    unsigned k;
+    loans l;
+    if (!PyArg_ParseTuple(args, "OIOOO", &capsule, &k, &codes, &scales, &panels) ||
+        !require(k < KINDS, "no such kind") || !loans_init(&l, 3))
+        return NULL;
+    packing m = {.kind = (kind)k};
+    device *d = describe_packing(&l, codes, scales, panels, &m) ? device_claim(capsule) : NULL;
+    if (d) {
+        Py_BEGIN_ALLOW_THREADS
+        run_packing(d->pool, d->tier, &m);
+        Py_END_ALLOW_THREADS
+        d->busy = false;
+    }
+    loans_release(&l);
+    return d ? Py_NewRef(Py_None) : NULL;
+}
+
+// Ops with their buffers, and what they ask of a step.
+typedef struct {
+    op *ops;
+    size_t count, capacity;
+    size_t vocabulary, head_dim, page_bytes;
+    loans loans;
+} program;
+
+static void program_free(PyObject *capsule) {
+    program *p = PyCapsule_GetPointer(capsule, "program");
+    loans_release(&p->loans);
+    free(p->ops);
+    free(p);
+}
+
+static bool add_op(program *p, PyObject *fields) {
+    op *o = &p->ops[p->count++];
+    PyObject *input, *weights, *extra, *output;
+    if (!PyArg_Parse(fields, "(IOOOOInnnnnnf)", &o->type, &output, &input, &weights, &extra,
+                     &o->kind, &o->rows, &o->columns, &o->heads, &o->kv_heads, &o->head_dim,
+                     &o->layer, &o->epsilon))
+        return false;
+    o->weights = weights == Py_None ? NULL : weights; // Placeholders: only presence matters yet.
+    o->extra = extra == Py_None ? NULL : extra;
+    if (!require(op_is_valid(o), "an op has an unusable shape")) return false;
+
+    extents needs = op_extents(o, p->capacity);
+    if (o->type == EMBED) p->vocabulary = min_size(p->vocabulary, o->rows);
+    if (o->type == ROTATE && o->head_dim > p->head_dim) p->head_dim = o->head_dim;
+    if (needs.page > p->page_bytes) p->page_bytes = needs.page;
+    return borrow(&p->loans, input, needs.input, PyBUF_SIMPLE, &o->input) &&
+           borrow(&p->loans, weights, needs.weights, PyBUF_SIMPLE, &o->weights) &&
+           borrow(&p->loans, extra, needs.extra, PyBUF_SIMPLE, &o->extra) &&
+           borrow(&p->loans, output, needs.output, PyBUF_WRITABLE, &o->output);
+}
+
+static PyObject *py_program(PyObject *module, PyObject *args) {
+    PyObject *ops;
+    Py_ssize_t capacity;
+    if (!PyArg_ParseTuple(args, "O!n", &PyTuple_Type, &ops, &capacity) ||
+        !require(capacity >= 1 && capacity <= MAX_TOKENS, "the capacity is out of range"))
+        return NULL;
+    size_t count = (size_t)PyTuple_Size(ops);
+    program *p = malloc(sizeof *p);
+    if (!p) return PyErr_NoMemory();
+    *p = (program){calloc(count + 1, sizeof(op)), .capacity = (size_t)capacity,
+                   .vocabulary = INT32_MAX};
+    PyObject *capsule = PyCapsule_New(p, "program", program_free);
+    bool ok = capsule && (p->ops || PyErr_NoMemory()) && loans_init(&p->loans, 4 * count);
+    for (size_t i = 0; ok && i < count; i++) ok = add_op(p, PyTuple_GetItem(ops, (Py_ssize_t)i));
+    if (!ok) Py_CLEAR(capsule);
+    return capsule;
+}
+
+static bool step_is_valid(const program *p, const step *s, size_t pages) {
+    bool ok = true;
+    for (size_t t = 0; t < s->tokens; t++)
+        ok &= (size_t)s->ids[t] < p->vocabulary && s->positions[t] >= 0 && s->first_pages[t] >= 0 &&
+              (size_t)s->first_pages[t] + (size_t)s->positions[t] / PAGE < pages;
+    for (size_t i = 0; i < s->output_count; i++) ok &= (size_t)s->outputs[i] < s->tokens;
+    return require(ok, "a token, position or output is out of range");
+}
+
+static bool run_program(PyObject *capsule, const program *p, step *s) {
+    device *d = device_claim(capsule);
+    if (!d) return false;
+    size_t next = 0;
+    while (next < p->count && PyErr_CheckSignals() == 0) {
+        Py_BEGIN_ALLOW_THREADS
+        double pause = monotonic_seconds() + SIGNAL_INTERVAL;
+        do run_op(d->pool, d->tier, &p->ops[next++], s);
+        while (next < p->count && monotonic_seconds() < pause);
+        Py_END_ALLOW_THREADS
+    }
+    d->busy = false;
+    return next == p->count;
+}
+
+static PyObject *py_run(PyObject *module, PyObject *args) {
+    PyObject *capsule, *recorded, *ids, *positions, *first_pages, *outputs, *rotations, *pages;
+    if (!PyArg_ParseTuple(args, "OOOOOOOO!", &capsule, &recorded, &ids, &positions, &first_pages,
+                          &outputs, &rotations, &PyTuple_Type, &pages))
+        return NULL;
+    const program *p = PyCapsule_GetPointer(recorded, "program");
+    size_t page_count = (size_t)PyTuple_Size(pages);
+    step s = {.tokens = (size_t)PyObject_Length(ids),
+              .output_count = (size_t)PyObject_Length(outputs)};
+    loans l;
+    if (PyErr_Occurred() ||
+        !require(s.tokens <= p->capacity && s.output_count <= s.tokens, "the step is too large") ||
+        !loans_init(&l, 5 + page_count))
+        return NULL;
+
+    uint8_t **starts = calloc(page_count + 1, sizeof *starts);
+    size_t bytes = s.tokens * sizeof(int32_t);
+    bool ok = (starts || PyErr_NoMemory()) && borrow(&l, ids, bytes, PyBUF_SIMPLE, &s.ids) &&
+              borrow(&l, positions, bytes, PyBUF_SIMPLE, &s.positions) &&
+              borrow(&l, first_pages, bytes, PyBUF_SIMPLE, &s.first_pages) &&
+              borrow(&l, outputs, s.output_count * sizeof(int32_t), PyBUF_SIMPLE, &s.outputs) &&
+              borrow(&l, rotations, bytes * p->head_dim, PyBUF_SIMPLE, &s.rotations);
+    for (size_t i = 0; ok && i < page_count; i++)
+        ok = borrow(&l, PyTuple_GetItem(pages, (Py_ssize_t)i), p->page_bytes, PyBUF_WRITABLE,
+                    &starts[i]);
+    s.pages = starts;
+    ok = ok && step_is_valid(p, &s, page_count) && run_program(capsule, p, &s);
+    loans_release(&l);
+    free(starts);
+    return ok ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyMethodDef functions[] = {
+    {"tiers", py_tiers, METH_NOARGS, NULL}, {"device", py_device, METH_VARARGS, NULL},
+    {"pack", py_pack, METH_VARARGS, NULL},  {"program", py_program, METH_VARARGS, NULL},
+    {"run", py_run, METH_VARARGS, NULL},    {NULL, NULL, 0, NULL},
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", .m_methods = functions};
+    PyObject *module = PyModule_Create(&definition);
+    if (module && PyModule_AddIntConstant(module, "GROUP_BYTES", sizeof(group))) Py_CLEAR(module);
+    return module;
+}

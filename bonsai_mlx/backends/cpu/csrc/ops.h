@@ -1,0 +1,131 @@
+// The contract between a recorded forward pass and the kernels that run it.
+//
+// A pass is a list of ops, and each op is a number of independent items. A kernel computes the
+// range of items that it is given: it allocates nothing and starts no threads. No float sum is
+// ever split between items or vector lanes, so neither threads nor vector width can change a bit.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+    GROUP = 32,     // Activations that share a scale.
+    RUN = 256,      // Columns that are summed before they join a row's total.
+    PANEL = 64,     // Rows that are interleaved in memory. Rows of floats are padded to it.
+    PAGE = 64,      // Positions in a KV page, which is also attention's block.
+    SLICE = 512,    // Columns in one item of an elementwise op.
+    MAX_HEAD = 256, // The largest head size.
+    MAX_QUERIES = 32,
+};
+
+typedef uint16_t half;
+
+typedef enum { BINARY, TERNARY, INT4, INT8, F16, BF16, F32, KINDS } kind;
+
+// A group of activations, quantized to int8.
+typedef struct {
+    // For each four activations, their 16 signed sums plus 512, as a low and a high 5-bit digit.
+    uint8_t tables[GROUP / 4][2][16];
+    int8_t values[GROUP];
+    float scale;
+    int32_t sum;
+    int32_t padding[2];
+} group;
+
+typedef enum { EMBED, NORM, QUANTIZE, MATMUL, SWIGLU, ROTATE, ATTEND, SELECT, OP_TYPES } op_type;
+
+// `input` and `output` hold a row for each token.
+//
+//           input           weights      extra      output
+// EMBED     -               panels       -          columns
+// NORM      columns         gain         -          columns
+// QUANTIZE  columns         -            -          groups
+// MATMUL    groups, floats  panels       rows, 0    rows      input @ weights.T + extra
+// SWIGLU    2 * columns     -            -          columns
+// ROTATE    q, k, v         q gain, 0    k gain, 0  q         stores k and v in their page
+// ATTEND    q               -            -          q's size
+// SELECT    columns         -            -          columns   keeps the step's outputs
+typedef struct {
+    op_type type;
+    kind kind;
+    size_t rows, columns;
+    size_t heads, kv_heads, head_dim;
+    size_t layer;
+    float epsilon;
+    const void *input, *weights, *extra;
+    void *output;
+} op;
+
+// A page is [layer][KV head][keys, values]. Keys are [head_dim][PAGE] and values [PAGE][head_dim],
+// so that attention's lanes hold keys for the scores and dimensions for the result.
+typedef struct {
+    size_t tokens; // Becomes `output_count` once SELECT has run.
+    size_t output_count;
+    size_t threads;
+    const int32_t *ids, *positions, *outputs;
+    const int32_t *first_pages; // For each token, where its sequence starts in `pages`.
+    const float *rotations;     // [token][cosines, sines][head_dim / 2]
+    uint8_t *const *pages;
+} step;
+
+// A matrix as a file has it: each row is `columns / block_columns(kind)` blocks.
+typedef struct {
+    kind kind;
+    size_t rows, columns;
+    const uint8_t *codes, *scales;
+    ptrdiff_t code_strides[2], scale_strides[2];
+    uint8_t *panels;
+} packing;
+
+typedef struct {
+    const char *name;
+    void (*pack)(const packing *, size_t begin, size_t end); // Its items are panels.
+    void (*kernels[OP_TYPES])(const op *, const step *, size_t begin, size_t end);
+} tier;
+
+// Lists the tiers that this processor can run, fastest first, and ends the list with NULL.
+enum { MAX_TIERS = 5 };
+void supported_tiers(const tier *tiers[MAX_TIERS]);
+
+static inline size_t min_size(size_t a, size_t b) {
+    return a < b ? a : b;
+}
+static inline size_t ceil_div(size_t a, size_t b) {
+    return (a + b - 1) / b;
+}
+static inline size_t padded(size_t width) {
+    return ceil_div(width, PANEL) * PANEL;
+}
+
+static inline bool is_dense(kind k) {
+    return k >= F16;
+}
+static inline size_t block_columns(kind k) {
+    return is_dense(k) ? 1 : k <= TERNARY ? 128 : GROUP;
+}
+
+static inline size_t code_bytes(kind k) {
+    return k == F32 ? 4 : is_dense(k) ? 2 : k == BINARY || k == INT4 ? 16 : 32;
+}
+
+// A panel is a series of blocks. Each has its rows' scales, unless it is dense, then their codes.
+static inline size_t block_bytes(kind k) {
+    return PANEL * (code_bytes(k) + (is_dense(k) ? 0 : sizeof(half)));
+}
+
+static inline size_t panel_bytes(kind k, size_t columns) {
+    return columns / block_columns(k) * block_bytes(k);
+}
+
+// Bytes that one KV head of one layer takes in a page.
+static inline size_t head_bytes(const op *o) {
+    return 2 * PAGE * o->head_dim * sizeof(half);
+}
+
+// An item of ATTEND is this many queries of one KV head: as many as leave every thread some work.
+static inline size_t queries_per_item(const op *o, const step *s) {
+    size_t queries = MAX_QUERIES;
+    while (queries > 1 && s->tokens * o->heads < queries * s->threads) queries /= 2;
+    return queries;
+}

@@ -1,0 +1,57 @@
+"""What a backend provides. The architecture is written once, over these few coarse operations."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol, TypeVar
+
+from bonsai_mlx.backends.step import Indexes, Step
+from bonsai_mlx.formats.matrix import Floats, Matrix
+
+Array = TypeVar("Array")  # Floats: [tokens, features], or a norm's gain.
+Input = TypeVar("Input")  # An Array on its way into a matrix product.
+Weight = TypeVar("Weight")  # A matrix in the backend's own layout.
+Weight_contra = TypeVar("Weight_contra", contravariant=True)
+
+
+class Ops(Protocol[Array, Input, Weight_contra]):
+    """The operations of one step. A backend may run them at once, or record them to run later."""
+
+    def embed(self, table: Weight_contra) -> Array:
+        """Return the table's row for each of the step's tokens."""
+
+    def rms_norm(self, x: Array, gain: Array) -> Input: ...
+
+    def linear(self, x: Input, weight: Weight_contra, *, add: Array | None = None) -> Array:
+        """Return x @ weight.T + add."""
+
+    def attend(self, qkv: Array, layer: int, gains: tuple[Array, Array] | None) -> Input:
+        """Normalize q and k by their gains, rotate them, store k and v, and attend causally."""
+
+    def swiglu(self, x: Input, gate_up: Weight_contra) -> Input:
+        """Return silu(gate(x)) * up(x), where gate's rows come before up's."""
+
+    def select_outputs(self, x: Array) -> Array:
+        """Keep the rows whose logits the step asks for."""
+
+
+Forward = Callable[[Ops[Array, Input, Weight]], Array]
+
+# Starts a prepared step on its token ids, and returns a function that waits for its logits.
+Launch = Callable[[Indexes], Callable[[], Floats]]
+
+
+class Backend(Protocol[Array, Input, Weight]):
+    """Holds one model's weights and KV pages. A page is made when a step first names it."""
+
+    name: str
+    step_tokens: int  # The most that one step may hold.
+    asynchronous: bool  # Whether Python is free between a launch and its wait.
+
+    def matrix(self, parts: Sequence[Matrix]) -> Weight:
+        """Take in matrices that multiply the same input, joined by rows."""
+
+    def vector(self, values: Floats) -> Array: ...
+
+    def prepare(self, step: Step, forward: Forward[Array, Input, Weight]) -> Launch:
+        """Do all that needs no token ids. Launching any step voids other prepared ones."""
+
+    def copy_page(self, source: int, target: int) -> None: ...

@@ -1,0 +1,1 @@
+"""The architecture, its weights, and its RoPE tables."""

@@ -1,0 +1,47 @@
+"""A model's weights on a backend: spans and token ids go in, and logits come out."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from bonsai_mlx.backends.protocol import Backend, Launch
+from bonsai_mlx.backends.step import Span, Step
+from bonsai_mlx.formats.checkpoint import Checkpoint
+from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.model.rope import Rope
+from bonsai_mlx.model.weights import load_weights
+
+
+class Network:
+    def __init__(self, checkpoint: Checkpoint, backend: Backend[Any, Any, Any]) -> None:
+        self.config = checkpoint.config
+        self.backend = backend
+        self.rope = Rope(checkpoint.config)
+        self.weights = load_weights(checkpoint, backend)
+        self._ahead: tuple[object, Launch] | None = None
+
+    def run(self, spans: Sequence[Span], ids: Sequence[int], then: Sequence[Span] = ()) -> Floats:
+        """Return the logits that the spans ask for. `then` is a guess at the next call's spans.
+
+        The guess is prepared while a GPU is busy with this step, and costs nothing if it is wrong.
+        """
+        wait = self._prepared(spans)(np.array(ids, np.int32))
+        if then and self.backend.asynchronous:
+            self._ahead = _key(then), self._prepared(then)
+        return wait()
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._ahead = None
+        self.backend.copy_page(source, target)
+
+    def _prepared(self, spans: Sequence[Span]) -> Launch:
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead[0] == _key(spans):
+            return ahead[1]
+        return self.backend.prepare(Step.of(spans, self.rope), self.weights.forward)
+
+
+def _key(spans: Sequence[Span]) -> object:
+    return threading.current_thread(), tuple(spans)  # MLX ties a lazy graph to its thread.

@@ -1,0 +1,41 @@
+"""Qwen3, written once for every backend. Llama is the same without the norms on q and k."""
+
+from dataclasses import dataclass
+from typing import Generic
+
+from bonsai_mlx.backends.protocol import Array, Input, Ops, Weight
+
+
+@dataclass(frozen=True, eq=False)
+class Layer(Generic[Array, Weight]):
+    index: int
+    attn_norm: Array
+    qkv: Weight
+    qk_norms: tuple[Array, Array] | None
+    attn_output: Weight
+    ffn_norm: Array
+    gate_up: Weight
+    ffn_down: Weight
+
+    def forward(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
+        qkv = ops.linear(ops.rms_norm(x, self.attn_norm), self.qkv)
+        attended = ops.attend(qkv, self.index, self.qk_norms)
+        x = ops.linear(attended, self.attn_output, add=x)
+
+        hidden = ops.swiglu(ops.rms_norm(x, self.ffn_norm), self.gate_up)
+        return ops.linear(hidden, self.ffn_down, add=x)
+
+
+@dataclass(frozen=True, eq=False)
+class Qwen3(Generic[Array, Weight]):
+    embedding: Weight
+    layers: list[Layer[Array, Weight]]
+    output_norm: Array
+    head: Weight
+
+    def forward(self, ops: Ops[Array, Input, Weight]) -> Array:
+        """Return logits [outputs, vocabulary] for the step that `ops` is bound to."""
+        x = ops.embed(self.embedding)
+        for layer in self.layers:
+            x = layer.forward(ops, x)
+        return ops.linear(ops.rms_norm(ops.select_outputs(x), self.output_norm), self.head)
