@@ -1,0 +1,48 @@
+"""Run PrismML's 1-bit and ternary Bonsai models straight from their packed weights."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from bonsai_mlx.errors import BackendError, BonsaiError, ContextLengthError, InputError, ModelError
+
+if TYPE_CHECKING:
+    from bonsai_mlx.api import Model, load
+    from bonsai_mlx.engine.reply import Piece, Reply
+    from bonsai_mlx.text.parser import ToolCall
+    from bonsai_mlx.text.tokenizer import Tokenizer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "BonsaiError",
+    "ContextLengthError",
+    "InputError",
+    "Model",
+    "ModelError",
+    "Piece",
+    "Reply",
+    "Tokenizer",
+    "ToolCall",
+    "load",
+]
+
+# Imported at first use, so that `bonsai-mlx --help` need not wait for NumPy.
+_HOMES = {
+    "Model": "api",
+    "load": "api",
+    "Piece": "engine.reply",
+    "Reply": "engine.reply",
+    "Tokenizer": "text.tokenizer",
+    "ToolCall": "text.parser",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

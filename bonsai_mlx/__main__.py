@@ -1,0 +1,3 @@
+from bonsai_mlx.cli.main import main
+
+main()

@@ -1,0 +1,108 @@
+"""The flags that commands share. Each is a Python keyword of the same name."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from bonsai_mlx.cli.settings import PREFIX
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def setting(*names: str, **details: Any) -> Callable[[Command], Command]:
+    """An option that a BONSAI_* variable can set too. Left out, it is None."""
+    name = next(name for name in names if name.startswith("--")).split("/")[0]
+    variable = PREFIX + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(*names, cls=_Setting, envvar=variable, **{"default": None, **details})
+
+
+class _Setting(click.Option):
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        value = self.resolve_envvar_value(ctx)
+        return [value] if value and self.multiple else super().value_from_envvar(ctx)
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        if ctx and self.name and ctx.get_parameter_source(self.name) is ParameterSource.ENVIRONMENT:
+            return f"{self.envvar} (from the environment or .env)"
+        return super().get_error_hint(ctx)
+
+
+class Group:
+    """A decorator that adds several options, and can pick their values out again."""
+
+    def __init__(self, *members: Callable[[Any], Any]) -> None:
+        self._members = members
+
+    def __call__(self, command: Command) -> Command:
+        for member in reversed(self._members):
+            command = member(command)
+        return command
+
+    def pick(self, values: dict[str, Any]) -> dict[str, Any]:
+        names = [str(p.name) for p in click.command()(self(lambda: None)).params]
+        given = {name: values[name] for name in names if values[name] not in (None, ())}
+        return {name: value for name, value in given.items() if name not in _outranked(given)}
+
+
+def _outranked(given: dict[str, Any]) -> Iterable[str]:
+    """A preset given as a flag beats its settings where they come from variables."""
+    source = click.get_current_context().get_parameter_source
+    if "preset" not in given or source("preset") is not ParameterSource.COMMANDLINE:
+        return ()
+    names = ("temperature", "top_k", "top_p")
+    return [name for name in names if source(name) is ParameterSource.ENVIRONMENT]
+
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+repairs = Group(
+    setting("--tokenizer", metavar="FILE", help="A tokenizer.json, for a model that has none."),
+    setting(
+        "--layout",
+        metavar="NAME",
+        help="What GGUF type 42 means, if the file leaves it open: q2_0, q2_0_legacy, tq2_0_g128.",
+    ),
+)
+source = Group(
+    setting(
+        "-m",
+        "--model",
+        metavar="MODEL",
+        default="ternary-1.7b",
+        show_default=True,
+        help="A GGUF file, a checkpoint folder, or demo.",
+    ),
+    repairs,
+)
+threads = setting("--threads", type=int, metavar="N", help="[default: the performance cores]")
+resources = Group(
+    setting("--backend", metavar="NAME", help="auto (the default), cpu, cpu:TIER or reference."),
+    threads,
+    setting("-c", "--context", type=int, metavar="N", help="[default: the model's, or what fits]"),
+)
+model = Group(source, resources)
+
+sampling = Group(
+    setting(
+        "-n", "--max-tokens", type=int, metavar="N", help="The longest reply.  [default: 2048]"
+    ),
+    setting(
+        "--temperature", "--temp", type=float, help="0 is greedy.  [default: the model's, or 0.5]"
+    ),
+    setting("--top-k", type=int, metavar="N", help="0 is off.  [default: the model's, or 20]"),
+    setting("--top-p", type=float, help="1 is off.  [default: the model's, or 0.85]"),
+    setting(
+        "--min-p", type=float, help="Drop tokens with less than this share of the best's odds."
+    ),
+    setting("--repetition-penalty", type=float, help="For the last 64 tokens; 1 is off."),
+    setting("--presence-penalty", type=float, help="For each token that the reply has used."),
+    setting("--frequency-penalty", type=float, help="For each use of a token in the reply."),
+    setting("--seed", type=int, metavar="N", help="Makes a sampled reply repeatable."),
+    setting("--stop", multiple=True, help="End the reply before this text. Repeatable."),
+    setting("--preset", metavar="NAME", help="greedy, precise, balanced, creative or code."),
+    setting("--ignore-eos", is_flag=True, help="Go on past the model's end token."),
+    setting("--system", help="A system message."),
+    setting("--think/--no-think", help="Reason first, if the model can.  [default: the model's]"),
+)

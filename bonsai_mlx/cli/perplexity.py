@@ -1,0 +1,54 @@
+"""bonsai-mlx perplexity"""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bonsai_mlx.cli import console, options
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.files import read_text
+
+
+@click.command()
+@click.argument("file", type=Path)
+@options.model
+@click.option("--window", type=click.IntRange(2), default=512, show_default=True, metavar="N")
+@options.as_json
+def perplexity(file: Path, window: int, as_json: bool, **given: Any) -> None:
+    """Score a text; lower is better.
+
+    The text is cut into windows of N tokens, and each token but a window's first is predicted from
+    those before it in its window.
+    """
+    text = read_text(file)
+    from bonsai_mlx.engine.sampler import log_probabilities
+    from bonsai_mlx.loading import load_engine
+
+    engine = load_engine(**options.model.pick(given))
+    ids, window = engine.codec.encode(engine.codec.shield(text)), min(window, engine.context)
+    if len(ids) < 2:
+        raise InputError(f"{file} has {len(ids)} tokens; scoring needs at least 2.")
+
+    losses = []
+    with console.progress("Scoring") as progress:
+        for start in range(0, len(ids) - 1, window):
+            part = ids[start : start + window]
+
+            def take(position: int, logits: Any, part: list[int] = part) -> None:
+                losses.append(-float(log_probabilities(logits)[part[position + 1]]))
+
+            engine.score(part[:-1], take)
+            progress(start + len(part), len(ids))
+
+    loss = math.fsum(losses) / len(losses)
+    result = math.exp(min(loss, 700))
+    if as_json:
+        console.write_json(
+            {"perplexity": result, "loss": loss, "tokens": len(losses), "window": window}
+        )
+    else:
+        console.write(
+            f"Perplexity {result:.3f} over {len(losses):,} tokens, in windows of {window:,}"
+        )

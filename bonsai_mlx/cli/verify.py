@@ -1,0 +1,77 @@
+"""bonsai-mlx verify"""
+
+from itertools import zip_longest
+from typing import Any
+
+import click
+
+from bonsai_mlx.cli import console, options
+from bonsai_mlx.errors import BonsaiError
+
+_SMALL = 100_000_000  # Weights that the reference gets through in a few seconds a token.
+
+
+@click.command()
+@click.argument("prompt", default="What is the capital of France?")
+@options.source
+@click.option(
+    "--backend", "names", multiple=True, metavar="NAME", help="Compare these. Repeatable."
+)
+@click.option("--reference", is_flag=True, help="Run the reference too, however large the model.")
+@click.option("-n", "--max-tokens", default=16, show_default=True, metavar="N")
+@click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@options.threads
+@options.as_json
+def verify(
+    prompt: str,
+    names: tuple[str, ...],
+    reference: bool,
+    max_tokens: int,
+    raw: bool,
+    threads: int | None,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Check that every backend gives the same logits, byte for byte.
+
+    It decodes greedily on metal and on every CPU tier here, and on the reference if the model is
+    small. It exits with 1 if any of them differ.
+    """
+    from bonsai_mlx import Model
+    from bonsai_mlx.formats.sources import open_checkpoint
+    from bonsai_mlx.loading import start_engine
+    from bonsai_mlx.selection import same_bits_backends
+
+    checkpoint = open_checkpoint(**options.source.pick(given))
+    backends = list(names) or same_bits_backends(checkpoint)
+    small = sum(tensor.weights for tensor in checkpoint.tensors.values()) <= _SMALL
+    if reference or (small and not names):
+        backends.append("reference")
+    if len(backends) < 2:
+        raise BonsaiError("There are not two backends to compare. Add --reference or a --backend.")
+
+    replies = []
+    for backend in backends:
+        console.note(f"Running {backend}", dim=True)
+        replies.append(
+            Model(start_engine(checkpoint, backend=backend, threads=threads)).generate(
+                prompt, max_tokens=max_tokens, temperature=0, raw=raw, fingerprint=True
+            )
+        )
+    first = replies[0]
+    odd = next((reply for reply in replies if reply.logits_sha256 != first.logits_sha256), None)
+    if as_json:
+        hashes = {reply.backend: reply.logits_sha256 for reply in replies}
+        console.write_json({"identical": not odd, "text": first.text, "logits_sha256": hashes})
+    else:
+        console.write(f"{first.text}\n")
+        console.write_table((reply.backend, reply.logits_sha256) for reply in replies)
+    if odd:
+        pairs = enumerate(zip_longest(first.token_ids, odd.token_ids), 1)
+        split = next((f"the text parts at token {n}" for n, (a, b) in pairs if a != b), None)
+        raise BonsaiError(
+            f"The logits of {odd.backend} differ from those of {first.backend}; "
+            f"{split or 'the text is the same'}."
+        )
+    if not as_json:
+        console.write(f"\nIdentical: {first.generated_tokens} tokens on {len(replies)} backends.")

@@ -1,0 +1,1 @@
+"""From token ids to replies: scheduling, KV pages and sampling."""

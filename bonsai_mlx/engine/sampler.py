@@ -1,0 +1,95 @@
+"""The one sampler. With no libm and no stateful generator, a seed means the same everywhere."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.backends.arithmetic import exp
+from bonsai_mlx.engine.sampling import Sampling
+from bonsai_mlx.errors import ModelError
+from bonsai_mlx.formats.matrix import Floats
+
+REPETITION_WINDOW = 64  # The most recent tokens, the prompt's included, as in llama.cpp.
+
+Ids = NDArray[np.intp]
+
+
+class Sampler:
+    """Bias and penalties, then the mask, top-k, top-p, min-p and temperature."""
+
+    def __init__(self, settings: Sampling, prompt_length: int) -> None:
+        self._settings, self._prompt_length = settings, prompt_length
+        self._seed = int.from_bytes(os.urandom(8)) if settings.seed is None else settings.seed
+
+    def choose(
+        self, logits: Floats, tokens: Sequence[int], allowed: NDArray[np.bool_] | None = None
+    ) -> int:
+        """Pick what follows `tokens`. Ties go to the lowest id."""
+        s = self._settings
+        logits = self._adjusted(logits, tokens)
+        if allowed is not None:
+            logits = np.where(allowed, logits, np.float32(-np.inf))
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):  # argmax finds a NaN if there is one.
+            raise ModelError("The model's logits are not finite: its weights are probably damaged.")
+        if s.temperature < 1e-6 or s.top_k == 1:
+            return best
+
+        ids = top_ids(logits, s.top_k) if s.top_k else self._likely_ids(logits, best)
+        gaps = logits[ids] - logits[best]
+        odds, tempered = exp(np.stack([gaps, gaps / np.float32(s.temperature)]))
+        kept = int(np.count_nonzero(odds >= s.min_p))
+        if s.top_p < 1:
+            mass = odds.cumsum(dtype=np.float64)
+            kept = min(kept, int(mass.searchsorted(s.top_p * mass[-1])) + 1)
+        mass = tempered[:kept].cumsum(dtype=np.float64)
+        return int(ids[mass.searchsorted(self._uniform(len(tokens)) * mass[-1], side="right")])
+
+    def _likely_ids(self, logits: Floats, best: int) -> Ids:
+        """With no top-k, leave out only tokens whose odds are under e^-24 at either temperature."""
+        floor = logits[best] - 24 * max(1, self._settings.temperature)
+        return _ranked(logits, np.flatnonzero(logits >= floor))
+
+    def _adjusted(self, logits: Floats, tokens: Sequence[int]) -> Floats:
+        s = self._settings
+        if s.logit_bias or s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty:
+            logits = logits.copy()
+        if s.logit_bias:
+            logits[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), np.float32)
+        if s.repetition_penalty != 1:
+            recent = list(set(tokens[-REPETITION_WINDOW:]))
+            seen, penalty = logits[recent], s.repetition_penalty
+            logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if s.presence_penalty or s.frequency_penalty:
+            reply = np.array(tokens[self._prompt_length :], np.intp)
+            used, counts = np.unique(reply, return_counts=True)
+            logits[used] -= s.presence_penalty + s.frequency_penalty * counts
+        return logits
+
+    def _uniform(self, position: int) -> float:
+        """A number in [0, 1) that depends on the seed and the position alone."""
+        digest = hashlib.blake2b(f"{self._seed} {position}".encode(), digest_size=8).digest()
+        return (int.from_bytes(digest) >> 11) / 2**53
+
+
+def top_ids(logits: Floats, count: int) -> Ids:
+    """Return the ids of the `count` largest logits, best first."""
+    # Each of the best `count` blocks holds a logit of at least this floor, so few others pass it.
+    peaks = np.maximum.reduceat(logits, np.arange(0, len(logits), 1024))
+    pool = peaks if count <= len(peaks) else logits
+    rank = max(len(pool) - count, 0)
+    return _ranked(logits, np.flatnonzero(logits >= np.partition(pool, rank)[rank]))[:count]
+
+
+def _ranked(logits: Floats, ids: Ids) -> Ids:
+    return ids[np.argsort(-logits[ids], kind="stable")]
+
+
+def log_probabilities(logits: Floats) -> NDArray[np.float64]:
+    """For reports only: NumPy's exp and log may differ between systems in the last place."""
+    gaps = logits.astype(np.float64) - logits.max()
+    result: NDArray[np.float64] = gaps - np.log(np.exp(gaps).sum())
+    return result

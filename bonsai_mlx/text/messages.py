@@ -1,0 +1,67 @@
+"""OpenAI-style messages, checked and put into the one form that chat templates understand.
+
+Templates drop in silence what they do not know, such as list content or a `developer` role.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.files import parse_json
+from bonsai_mlx.text.tokenizer import check_text
+
+Message = dict[str, Any]
+
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+
+
+def normalize(messages: Sequence[object]) -> list[Message]:
+    if not messages:
+        raise InputError("There are no messages to reply to.")
+    return [_message(message, f"Message {n}") for n, message in enumerate(messages, 1)]
+
+
+def _message(message: object, what: str) -> Message:
+    if not isinstance(message, Mapping):
+        raise InputError(f"{what} must be an object with a role and content.")
+    role = message.get("role")
+    if not isinstance(role, str) or role not in _ROLES:
+        raise InputError(f"{what} has the role {role!r:.40}; use one of {', '.join(_ROLES)}.")
+    if role != "assistant":
+        return {"role": _ROLES[role], "content": flatten(message.get("content"), what)}
+
+    result: Message = {"role": role, "content": flatten(message.get("content") or "", what)}
+    if result["content"].startswith("<think>") and "</think>" in result["content"]:
+        thought, _, answer = result["content"].removeprefix("<think>").partition("</think>")
+        result |= {"content": answer.lstrip("\n"), "reasoning_content": thought.strip("\n")}
+    if thought := message.get("reasoning_content") or message.get("reasoning"):
+        result["reasoning_content"] = check_text(thought, f"{what}'s reasoning")
+    if calls := message.get("tool_calls"):
+        if not isinstance(calls, list | tuple):
+            raise InputError(f"{what}'s tool_calls must be a list.")
+        result["tool_calls"] = [_tool_call(call, what) for call in calls]
+    return result
+
+
+def flatten(content: object, what: str) -> str:
+    """Join a list of text parts; refuse any other kind of part."""
+    if not isinstance(content, list | tuple):
+        return check_text(content, f"{what}'s content")
+    texts = []
+    for part in content:
+        kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
+        if kind not in ("text", "input_text", "output_text"):
+            raise InputError(f"{what} has a part of type {kind!r:.40}; this model reads only text.")
+        texts.append(check_text(part.get("text"), f"{what}'s text"))
+    return "\n".join(texts)
+
+
+def _tool_call(call: object, what: str) -> Message:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise InputError(f"{what} has a tool call with no function.")
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):  # Parsed, or some templates would quote it a second time.
+        arguments = parse_json(arguments, f"{what}'s tool arguments")
+    name = check_text(function.get("name"), f"{what}'s tool name")
+    return {"type": "function", "function": {"name": name, "arguments": arguments}}

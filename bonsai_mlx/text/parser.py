@@ -1,0 +1,137 @@
+"""Splits a reply, as it arrives, into reasoning, text and tool calls, and finds where it stops."""
+
+import codecs
+import json
+import os
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+THINK, THINK_END = "<think>", "</think>"
+CALL, CALL_END = "<tool_call>", "</tool_call>"
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A function that the model wants called."""
+
+    name: str
+    arguments: dict[str, Any]
+    id: str = field(default_factory=lambda: f"call_{os.urandom(12).hex()}", compare=False)
+
+
+@dataclass
+class Parsed:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+
+class ReplyParser:
+    """Takes one character at a time, so the way that the bytes were cut cannot matter.
+
+    Whatever might yet turn out to be a tag or a stop string is held back. Stop strings count only
+    in the text. A call that is malformed, or to a tool that was not offered, stays text.
+    """
+
+    def __init__(
+        self,
+        stops: Sequence[str] = (),
+        tools: Collection[str] = (),
+        *,
+        may_think: bool = True,
+        thinking: bool = False,
+    ) -> None:
+        self.stop: str | None = None  # The stop string that ended the reply.
+        self._stops, self._tools = stops, tools
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held, self._out = "", Parsed()
+        self._skipped = "\n" if thinking else ""  # Characters to drop from the start of this part.
+        self._state: Callable[[], None] = (
+            self._reasoning if thinking else self._opening if may_think else self._text
+        )
+
+    def feed(self, data: bytes, *, last: bool = False) -> Parsed:
+        self._take(self._decoder.decode(data, last))
+        if last:
+            self._finish()
+        out, self._out = self._out, Parsed()
+        return out
+
+    def _take(self, text: str) -> None:
+        for character in text:
+            if self.stop is None and character not in self._skipped:
+                self._skipped = ""
+                self._held += character
+                self._state()
+
+    def _enter(self, state: Callable[[], None], skipped: str = "") -> None:
+        self._state, self._skipped, self._held = state, skipped, ""
+
+    def _reread_as_text(self) -> None:
+        held = self._held
+        self._enter(self._text)
+        self._take(held)
+
+    def _opening(self) -> None:
+        if self._held.lstrip() == THINK:
+            self._enter(self._reasoning, "\n")
+        elif not THINK.startswith(self._held.lstrip()):
+            self._reread_as_text()
+
+    def _reasoning(self) -> None:
+        if self._held.endswith(THINK_END):
+            self._enter(self._text, "\n")
+        else:
+            self._out.reasoning += self._release(self._before(THINK_END, "\n"))
+
+    def _text(self) -> None:
+        held = self._held
+        if matches := [stop for stop in self._stops if held.endswith(stop)]:
+            self.stop = max(matches, key=len)
+            self._out.text += held.removesuffix(self.stop)
+            self._held = ""
+        elif self._tools and held.endswith(CALL):
+            self._out.text += self._release(len(held.removesuffix(CALL).rstrip("\n")))
+            self._state = self._call
+        else:
+            safe = self._before(CALL, "\n") if self._tools else len(held)
+            self._out.text += self._release(min([safe, *map(self._before, self._stops)]))
+
+    def _call(self) -> None:
+        if not self._held.endswith(CALL_END):
+            return
+        try:
+            call = json.loads(self._held.lstrip("\n").removeprefix(CALL).removesuffix(CALL_END))
+        except json.JSONDecodeError as error:
+            if error.msg.startswith("Unterminated string"):  # The tag is part of an argument.
+                return
+            call = None
+        except (ValueError, RecursionError):
+            call = None
+        match call:
+            case {"name": str(name), "arguments": dict(arguments)} if name in self._tools:
+                self._out.tool_calls.append(ToolCall(name, arguments))
+                self._enter(self._text, " \n")
+            case _:
+                self._out.text += self._held
+                self._enter(self._text)
+
+    def _finish(self) -> None:
+        if self._state == self._opening:
+            self._reread_as_text()
+        if self._state == self._reasoning:
+            self._out.reasoning += self._held.rstrip("\n")
+        else:
+            self._out.text += self._held
+        self._held = ""
+
+    def _before(self, tag: str, padding: str = "") -> int:
+        """Return how much of the held text can be no part of `tag`, or of padding before it."""
+        held = self._held
+        start = next(at for at in range(len(held) + 1) if tag.startswith(held[at:]))
+        return len(held[:start].rstrip(padding))
+
+    def _release(self, count: int) -> str:
+        released, self._held = self._held[:count], self._held[count:]
+        return released

@@ -1,0 +1,68 @@
+"""Turns messages into a prompt, with the model's own chat template."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from bonsai_mlx.errors import InputError, ModelError
+from bonsai_mlx.text.messages import Message
+from bonsai_mlx.text.sandbox import Refusal, compile_template
+from bonsai_mlx.text.tokenizer import Codec, check_text
+
+_MAX_DEPTH = 64
+
+
+class ChatTemplate:
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self.source = codec.vocabulary.chat_template
+
+    @property
+    def can_think(self) -> bool:
+        """Bonsai's template always closes the think block, and SmolLM2's has none."""
+        return "enable_thinking" in (self.source or "")
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Message] = (), think: bool | None = None
+    ) -> str:
+        """Return a prompt in which `Codec.encode` finds only the template's own markers."""
+        if self.source is None:
+            raise InputError("This model has no chat template. Use --raw to continue plain text.")
+        if "tools" not in self.source and (tools or any("tool_calls" in m for m in messages)):
+            raise InputError("This model's chat template has no place for tools.")
+        vocabulary = self._codec.vocabulary
+        variables = {
+            "messages": self._shielded(messages),
+            "tools": self._shielded(tools) or None,
+            "add_generation_prompt": True,
+            "bos_token": "" if vocabulary.bos_id is None else vocabulary.tokens[vocabulary.bos_id],
+            "eos_token": "".join(vocabulary.tokens[index] for index in vocabulary.end_ids[:1]),
+        }
+        try:
+            return self._render(variables | ({} if think is None else {"enable_thinking": think}))
+        except Refusal as refusal:
+            raise InputError(
+                f"The model's chat template refuses these messages: {refusal}"
+            ) from None
+        except Exception as cause:  # A template can raise whatever Python can.
+            raise ModelError(f"The model's chat template failed: {cause}.") from None
+
+    @cached_property
+    def _render(self) -> Callable[[Mapping[str, object]], str]:
+        return compile_template(self.source or "")
+
+    def _shielded(self, value: object, depth: int = 0) -> Any:
+        if depth > _MAX_DEPTH:
+            raise InputError(f"A message or tool is nested more than {_MAX_DEPTH} deep.")
+        match value:
+            case str():
+                return self._codec.shield(check_text(value, "A message or tool"))
+            case Mapping():
+                return {
+                    self._shielded(str(k)): self._shielded(v, depth + 1) for k, v in value.items()
+                }
+            case list() | tuple():
+                return [self._shielded(item, depth + 1) for item in value]
+            case int() | float() | None:
+                return value
+        raise InputError(f"A message or tool holds a {type(value).__name__}, which is not JSON.")

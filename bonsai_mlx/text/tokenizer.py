@@ -1,0 +1,87 @@
+"""Text to token ids and back, and the markers, such as <|im_end|>, that are tokens of their own."""
+
+import re
+from collections.abc import Iterable
+from numbers import Integral
+
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.formats.vocabulary import CONTROL, NORMAL, USER_DEFINED, Vocabulary
+from bonsai_mlx.text.bpe import Bpe, spelled_bytes
+
+# Put inside a marker to keep it from being one. No valid text holds a lone surrogate.
+_SHIELD = "\ud800"
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def check_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be text, not {type(text).__name__}.")
+    if found := _SURROGATE.search(text):
+        raise InputError(f"{what} is not valid Unicode: see character {found.start():,}.")
+    return text
+
+
+class Tokenizer:
+    """Turns text into token ids and back."""
+
+    def __init__(self, codec: "Codec") -> None:
+        self._codec = codec
+
+    def __len__(self) -> int:
+        return self._codec.size
+
+    def encode(self, text: str, *, markers: bool = True) -> list[int]:
+        """With `markers=False`, text such as "<|im_end|>" is spelled out like any other."""
+        text = check_text(text, "The text")
+        return self._codec.encode(text if markers else self._codec.shield(text))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        pieces = map(self._codec.token_bytes, self._codec.check_ids(ids))
+        return b"".join(pieces).decode(errors="replace")
+
+
+class Codec:
+    """The tokenizer as the engine uses it. `size` is the number of logits, which may exceed it."""
+
+    def __init__(self, vocabulary: Vocabulary, size: int) -> None:
+        self.vocabulary, self.size = vocabulary, size
+        self._bpe = Bpe(vocabulary)
+        self.markers = {
+            token: index
+            for index, (token, kind) in enumerate(
+                zip(vocabulary.tokens, vocabulary.types, strict=True)
+            )
+            if kind in (CONTROL, USER_DEFINED) and token
+        }
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        named = (self.markers.get(name) for name in ("<|im_end|>", "<|endoftext|>"))
+        self.end_ids = {*vocabulary.end_ids, *(index for index in named if index is not None)}
+
+    def shield(self, text: str) -> str:
+        """Mark text so that `encode` finds no marker in it, whatever it is put into."""
+        return self._marker.sub(lambda found: _SHIELD.join(found[0]), text)
+
+    def encode(self, text: str) -> list[int]:
+        ids = []
+        for n, part in enumerate(self._marker.split(text)):
+            if n % 2:
+                ids.append(self.markers[part])
+            elif part:
+                ids += self._bpe.encode(_SURROGATE.sub("", part))
+        return ids
+
+    def check_ids(self, ids: Iterable[object]) -> list[int]:
+        checked = []
+        for value in ids:
+            if not isinstance(value, Integral) or not 0 <= int(value) < self.size:
+                raise InputError(f"{value!r:.40} is not a token id from 0 to {self.size - 1:,}.")
+            checked.append(int(value))
+        return checked
+
+    def token_bytes(self, index: int, *, controls: bool = True) -> bytes:
+        kind = self.vocabulary.types[index] if index < len(self.vocabulary.types) else None
+        if kind == NORMAL:
+            return spelled_bytes(self.vocabulary.tokens[index])
+        shown = kind == USER_DEFINED or (kind == CONTROL and controls)
+        return self.vocabulary.tokens[index].encode(errors="replace") if shown else b""

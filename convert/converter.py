@@ -1,0 +1,140 @@
+"""The conversion itself: one tensor at a time, from a Checkpoint to a GGUF."""
+
+import os
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bonsai_mlx.convert.targets import TARGETS, engines
+from bonsai_mlx.convert.writer import GgufWriter
+
+from bonsai_mlx.errors import BonsaiError, InputError, ModelError
+from bonsai_mlx.files import atomic_write, format_size
+from bonsai_mlx.formats import blocks, config, quantize, type42, vocabulary
+from bonsai_mlx.formats.blocks import Layout
+from bonsai_mlx.formats.checkpoint import SAMPLING_KEYS, Checkpoint
+from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.names import EMBEDDING, HEAD, llama_row_order
+from bonsai_mlx.formats.sources import Source, open_checkpoint
+
+
+@dataclass(kw_only=True)
+class Report:
+    """What a conversion wrote."""
+
+    path: Path
+    quant: str
+    engines: list[str]  # Those that open the file.
+    size: int = 0
+    bits_per_weight: float = 0
+    tensors: int = 0
+    uneven_groups: int = 0  # Groups whose magnitudes differed by up to 2%. The largest was kept.
+    kept: list[str] = field(default_factory=list)  # Matrices that were left in their own type.
+    rounded: dict[str, float] = field(default_factory=dict)  # Each one's relative RMS error.
+
+
+def convert(
+    source: Source,
+    out: Source,
+    quant: str,
+    *,
+    lossy: bool = False,
+    force: bool = False,
+    tokenizer: Source | None = None,
+    layout: str | None = None,
+    progress: Callable[[int, int], None] | None = None,
+) -> Report:
+    """Write `source` to `out`, whole or not at all. `progress` gets (weights done, total)."""
+    if quant not in TARGETS:
+        raise InputError(f"quant must be one of {', '.join(TARGETS)}, not {quant!r:.40}.")
+    path, target = Path(os.path.expanduser(out)), TARGETS[quant]
+    if os.path.isfile(path) and not force:
+        raise InputError(f"{path} already exists. Use --force to replace it.")
+    checkpoint = open_checkpoint(source, tokenizer=tokenizer, layout=layout)
+    shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
+    if target is blocks.TQ2_0_G128:  # OxiBonsai wants a head even in a tied model.
+        shapes.setdefault(HEAD, shapes[EMBEDDING])
+    total = sum(tensor.weights for tensor in checkpoint.tensors.values())
+    report = Report(path=path, quant=quant, engines=engines(target, checkpoint.config))
+
+    with atomic_write(path) as file:
+        _check_room(path, target.size(total))
+        writer, done = GgufWriter(file, _keys(checkpoint, target), shapes), 0
+        for name, tensor in checkpoint.tensors.items():
+            if len(tensor.shape) == 1:
+                matrix = checkpoint.matrix(name).widened(Kind.F32)
+            else:
+                matrix = _converted(checkpoint, name, target, lossy, report)
+            if order := llama_row_order(checkpoint.config, name):
+                matrix = matrix[order]
+            stored = target if matrix.kind is target.kind else blocks.BY_KIND[matrix.kind]
+            writer.add(name, stored, matrix)
+            if name == EMBEDDING and len(shapes) > len(checkpoint.tensors):
+                writer.add(HEAD, stored, matrix)
+            done += tensor.weights
+            if progress:
+                progress(done, total)
+        report.size, report.tensors = file.tell(), len(shapes)
+        report.bits_per_weight = 8 * report.size / total
+        writer.finish()
+    return report
+
+
+def _check_room(path: Path, least: int) -> None:
+    free = shutil.disk_usage(path.parent).free
+    if free < least:
+        raise BonsaiError(
+            f"Cannot write {path}: it needs at least {format_size(least)}, "
+            f"and the disk has {format_size(free)} free."
+        )
+
+
+def _keys(checkpoint: Checkpoint, target: Layout) -> dict[str, object]:
+    keys: dict[str, object] = {
+        "general.architecture": checkpoint.config.architecture,
+        "general.name": checkpoint.name,
+        "general.file_type": target.file_type,
+        "general.quantization_version": 2,
+    }
+    if target is blocks.TQ2_0_G128:
+        keys |= type42.OXIBONSAI_MARKERS
+    keys |= {SAMPLING_KEYS[name]: value for name, value in checkpoint.sampling.items()}
+    keys |= config.to_gguf(checkpoint.config)
+    return keys | vocabulary.to_gguf(checkpoint.vocabulary, checkpoint.config.vocabulary)
+
+
+def _converted(
+    checkpoint: Checkpoint, name: str, target: Layout, lossy: bool, report: Report
+) -> Matrix:
+    matrix, kind = checkpoint.matrix(name), target.kind
+    recognized = quantize.recognize(matrix)
+    if recognized and (exact := _exactly(recognized.matrix, kind)):
+        report.uneven_groups += recognized.uneven_groups
+        return exact
+    if matrix.kind is kind:
+        return matrix
+    unfit = matrix.columns % kind.group != 0
+    if (name in (EMBEDDING, HEAD) and not recognized) if kind.low_bit else unfit:
+        report.kept.append(name)
+        return matrix
+    if unfit:
+        raise ModelError(
+            f"{name} is not {kind.label} and cannot be made so: its rows of {matrix.columns:,} "
+            f"weights do not divide into groups of {kind.group}. Use --quant q8_0."
+        )
+
+    rounded = quantize.round_to(kind, matrix)
+    report.rounded[name] = error = quantize.relative_error(matrix, rounded)
+    if kind.low_bit and not lossy:
+        instead = "tq2_0_g128, since it is ternary" if recognized else "q8_0"
+        raise ModelError(
+            f"{name} is not {kind.label}: rounding would change its weights by {error:.1%} (RMS), "
+            f"which ruins a model that was not trained for it. Use --quant {instead}, "
+            "or pass --lossy to round anyway."
+        )
+    return rounded
+
+
+def _exactly(low_bit: Matrix, kind: Kind) -> Matrix | None:
+    return quantize.as_binary(low_bit) if kind is Kind.BINARY else low_bit.widened(kind)
