@@ -1,0 +1,53 @@
+import os
+from functools import cache
+
+import pytest
+
+import bonsai_mlx
+from tests import checkpoints
+
+_tiers_run = set()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def isolated(tmp_path_factory):
+    """Keep the developer's own settings, .env and caches out of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("BONSAI_")]:
+            patch.delenv(name)
+        patch.setenv("BONSAI_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.chdir(tmp_path_factory.mktemp("cwd"))
+        yield
+
+
+@pytest.fixture(scope="session")
+def demo():
+    return bonsai_mlx.load("demo", backend="cpu")
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """Return a function that makes, once, the checkpoint folder of a family of weights."""
+
+    @cache
+    def make(family="ternary", **changes):
+        return checkpoints.write_folder(tmp_path_factory.mktemp(family), family, **changes)
+
+    return make
+
+
+@pytest.fixture
+def ran():
+    """Call with a tier's name once it has matched the reference, for the closing report."""
+    return _tiers_run.add
+
+
+def pytest_terminal_summary(terminalreporter):
+    if _tiers_run:
+        terminalreporter.write_line(f"Same bits as the reference: {', '.join(sorted(_tiers_run))}")
+
+
+@pytest.fixture(scope="session")
+def root(tmp_path_factory):
+    """Where the scenarios keep their models."""
+    return tmp_path_factory.mktemp("scenarios")

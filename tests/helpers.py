@@ -1,0 +1,66 @@
+"""What many tests share."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import bonsai_mlx
+from bonsai_mlx.selection import cpu_tiers
+from tests.checkpoints import ROOT
+
+SHARED = ROOT.parent / "shared"
+TIERS = [f"cpu:{tier}" for tier in cpu_tiers()]
+COMMAND = [sys.executable, "-m", "bonsai_mlx"]
+
+needs_shared = pytest.mark.skipif(
+    not SHARED.exists(), reason="needs the reference data in ../shared"
+)
+
+
+def need(program):
+    """Skip without a program, except on Linux CI, which installs them all."""
+    if not shutil.which(program):
+        required = os.environ.get("CI") and sys.platform == "linux"
+        (pytest.fail if required else pytest.skip)(f"needs {program}")
+
+
+def token_ids(count, seed=0, vocabulary=333):
+    return np.random.default_rng(seed).integers(vocabulary, size=count).tolist()
+
+
+def logits(source, count=20, **options):
+    return bonsai_mlx.load(source, **options).logits(token_ids(count))
+
+
+def assert_same_bits(actual, expected):
+    assert np.isfinite(expected).all() and np.any(expected)
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
+
+
+def mean_kl(expected, actual):
+    def log_softmax(x):
+        x = x.astype(np.float64) - x.max(axis=-1, keepdims=True)
+        return x - np.log(np.exp(x).sum(axis=-1, keepdims=True))
+
+    p, q = log_softmax(expected), log_softmax(actual)
+    return float((np.exp(p) * (p - q)).sum(axis=-1).mean())
+
+
+def run(*arguments, variables=None, **details):
+    """Run the command as a user would, and check that it shows no traceback."""
+    details.setdefault("input", "")
+    details.setdefault("stdout", subprocess.PIPE)
+    done = subprocess.run(
+        [*COMMAND, *map(str, arguments)],
+        env=os.environ | (variables or {}),
+        stderr=subprocess.PIPE,
+        text=True,
+        timeout=300,
+        **details,
+    )
+    assert "Traceback" not in done.stderr and "Exception" not in done.stderr, done.stderr
+    return done

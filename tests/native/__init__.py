@@ -1,0 +1,77 @@
+"""Builds driver.c, and stands it in for the C extension beneath the real CPU backend."""
+
+import hashlib
+import struct
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from bonsai_mlx.backends.cpu.recorder import KINDS
+
+HERE = Path(__file__).parent
+CSRC = HERE.parents[1] / "bonsai_mlx/backends/cpu/csrc"
+BUILDS = HERE.parents[1] / "build/tests"
+SOURCES = [HERE / "driver.c", *(p for p in sorted(CSRC.rglob("*.c")) if p.name != "module.c")]
+ZIG = [sys.executable, "-m", "ziglang", "cc"]
+FLAGS = ["-std=c11", "-Wall", "-Werror", "-ffp-contract=off", "-fno-math-errno", f"-I{CSRC}"]
+
+
+def build(compiler):
+    """Compile the driver, unless these very sources have been compiled this way before."""
+    texts = [path.read_text() for path in [*SOURCES, *sorted(CSRC.rglob("*.h"))]]
+    folder = BUILDS / hashlib.sha256(repr([compiler, FLAGS, texts]).encode()).hexdigest()[:16]
+    if not (folder / "driver").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        objects = [folder / f"{source.stem}.o" for source in SOURCES]
+        commands = [
+            [*compiler, *FLAGS, "-c", s, "-o", o] for s, o in zip(SOURCES, objects, strict=True)
+        ]
+        list(ThreadPoolExecutor().map(subprocess.check_call, commands))
+        subprocess.check_call([*compiler, *objects, "-lm", "-lpthread", "-o", folder / "driver"])
+    return folder / "driver"
+
+
+class Remote:
+    """The functions of `_native`, each run in a fresh driver process."""
+
+    def __init__(self, *command):
+        self.command = command
+
+    def tiers(self):
+        return subprocess.check_output(self.command, text=True).split()
+
+    def device(self, tier, threads):
+        return [tier, str(threads)]
+
+    def program(self, ops, capacity):
+        return ops
+
+    def pack(self, device, kind, codes, scales, panels):
+        rows, columns = len(codes), codes.shape[1] * list(KINDS)[kind].group
+        self._call(device, [0, kind, rows, columns, codes.copy(), scales.copy(), panels])
+
+    def run(self, device, ops, ids, positions, first_pages, outputs, rotations, pages):
+        job = [1, len(ids), len(outputs), ids, positions, first_pages, outputs, rotations]
+        job += [len(pages), *pages, len(ops)]
+        for *fields, epsilon in ops:
+            job += [*fields, int(np.float32(epsilon).view(np.uint32))]
+        self._call(device, job)
+
+    def _call(self, device, job):
+        arrays = list({id(item): item for item in job if isinstance(item, np.ndarray)}.values())
+        numbers = {id(array): n for n, array in enumerate(arrays, 1)}
+        words = [numbers.get(id(item), item) or 0 for item in job]
+        message = struct.pack("<Q", len(arrays))
+        message += b"".join(struct.pack("<Q", a.nbytes) + a.tobytes() for a in arrays)
+        message += struct.pack(f"<{len(words)}Q", *words)
+        done = subprocess.run([*self.command, *device], input=message, capture_output=True)
+        assert done.returncode == 0 and not done.stderr, done.stderr.decode()
+        at = 0
+        for array in arrays:
+            array[...] = np.frombuffer(done.stdout, array.dtype, array.size, at).reshape(
+                array.shape
+            )
+            at += array.nbytes
