@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 Device = NewType("Device", object)
 Program = NewType("Program", object)
 
-GROUP_BYTES: int
+QUANTIZED_RUN_BYTES: int
 
 def tiers() -> list[str]:
     """The tiers that this processor can run, fastest first."""

@@ -56,7 +56,7 @@ class CpuBackend:
 
         return launch
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, kv_bits: int, source: int, target: int) -> None:
         self._pages[target][:] = self._pages[source]
 
     def _record(self, forward: Forward[Rows, Rows, Panels]) -> tuple["_native.Program", Floats]:

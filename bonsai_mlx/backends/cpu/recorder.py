@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple
 
-from bonsai_mlx.backends.arithmetic import GROUP
+from bonsai_mlx.backends.arithmetic import RUN
 from bonsai_mlx.backends.cpu import _native
 from bonsai_mlx.backends.cpu.memory import Buffer, allocate
 from bonsai_mlx.formats.config import Config
@@ -95,7 +95,9 @@ class Recorder:
         return self._emit(OpType.SELECT, x.width, x, columns=x.width)
 
     def _emit(self, op: OpType, width: int, x: Rows | None = None, **fields: Any) -> Rows:
-        row = width // GROUP * _native.GROUP_BYTES if op is OpType.QUANTIZE else 4 * padded(width)
+        row = 4 * padded(width)
+        if op is OpType.QUANTIZE:
+            row = -(-width // RUN) * _native.QUANTIZED_RUN_BYTES
         spare = self._spare[row]
         result = Rows(width, spare.pop() if spare else allocate(self._capacity * row))
         # Once the model drops a result, no later op can read it, and its buffer can serve again.

@@ -267,6 +267,7 @@ static PyMethodDef functions[] = {
 PyMODINIT_FUNC PyInit__native(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", .m_methods = functions};
     PyObject *module = PyModule_Create(&definition);
-    if (module && PyModule_AddIntConstant(module, "GROUP_BYTES", sizeof(group))) Py_CLEAR(module);
+    if (module && PyModule_AddIntConstant(module, "QUANTIZED_RUN_BYTES", QUANTIZED_RUN_BYTES))
+        Py_CLEAR(module);
     return module;
 }

@@ -25,13 +25,18 @@ typedef enum { BINARY, TERNARY, INT4, INT8, F16, BF16, F32, KINDS } kind;
 
 // A group of activations, quantized to int8.
 typedef struct {
-    // For each four activations, their 16 signed sums plus 512, as a low and a high 5-bit digit.
-    uint8_t tables[GROUP / 4][2][16];
     int8_t values[GROUP];
     float scale;
     int32_t sum;
-    int32_t padding[2];
 } group;
+
+// For each four activations of a group, their 16 signed sums plus 512, as two 5-bit digits.
+typedef struct {
+    uint8_t digits[GROUP / 4][2][16];
+} tables;
+
+// A quantized input is [run][token][8] of tables, and then the same of groups.
+enum { QUANTIZED_RUN_BYTES = RUN / GROUP * (sizeof(tables) + sizeof(group)) };
 
 typedef enum { EMBED, NORM, QUANTIZE, MATMUL, SWIGLU, ROTATE, ATTEND, SELECT, OP_TYPES } op_type;
 

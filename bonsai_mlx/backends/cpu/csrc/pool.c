@@ -17,7 +17,7 @@
 #include <pthread/qos.h>
 #endif
 
-enum { SPINS = 400, CACHE_LINE = 128 };
+enum { SPINS = 400, CACHE_LINE = 128, STACK_BYTES = 1 << 21 };
 static const double PATIENCE = 2e-3; // Seconds; outlasts the Python between two tokens.
 
 struct pool {
@@ -128,9 +128,13 @@ pool *pool_create(size_t threads) {
     sigset_t all, before; // Workers inherit this mask, which leaves Ctrl-C to the caller.
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, STACK_BYTES);
     while (p->workers && p->started < threads - 1 &&
-           pthread_create(&p->workers[p->started], NULL, worker, p) == 0)
+           pthread_create(&p->workers[p->started], &attributes, worker, p) == 0)
         p->started++;
+    pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 
     if (p->started == threads - 1) return p;

@@ -17,8 +17,8 @@ bool op_is_valid(const op *o) {
 
 extents op_extents(const op *o, size_t tokens) {
     size_t column = tokens * sizeof(float);
-    size_t floats = padded(o->columns) * column,
-           groups = o->columns / GROUP * tokens * sizeof(group);
+    size_t floats = padded(o->columns) * column;
+    size_t groups = ceil_div(o->columns, RUN) * tokens * QUANTIZED_RUN_BYTES;
     size_t panels = ceil_div(o->rows, PANEL) * panel_bytes(o->kind, o->columns);
     size_t rows = padded(o->rows) * column, queries = padded(o->heads * o->head_dim) * column;
     size_t qkv = padded((o->heads + 2 * o->kv_heads) * o->head_dim) * column;

@@ -4,7 +4,9 @@
 #include "vector.h"
 #include "panels.h"
 #include "rows.h"
-#include "products.h"
+#include "quantize.h"
+#include "lookup.h"
+#include "dots.h"
 #include "matmul.h"
 #include "attention.h"
 

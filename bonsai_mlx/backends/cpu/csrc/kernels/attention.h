@@ -62,8 +62,7 @@ INLINE float weigh(float scores[PAGE], size_t visible, float *peak) {
     for (size_t i = visible; i < PAGE; i++) scores[i] = -__builtin_inff();
     vfloat v[PAGE / LANES], peaks = load(scores);
     for (int i = 1; i < PAGE / LANES; i++) peaks = maximum(peaks, load(scores + i * LANES));
-    *peak = peaks[0];
-    for (int i = 1; i < LANES; i++) *peak = peaks[i] > *peak ? peaks[i] : *peak;
+    *peak = largest_lane(peaks);
     for (int i = 0; i < PAGE / LANES; i++)
         store(scores + i * LANES, v[i] = exponential(load(scores + i * LANES) - *peak));
     return tree_sum(v, PAGE / LANES);

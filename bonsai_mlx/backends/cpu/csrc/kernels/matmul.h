@@ -1,59 +1,118 @@
 // The matrix product: output = input @ weights.T + extra, for a range of panels and every token.
 //
-// One token streams the weights from memory in the order in which they lie. With more, a few
-// panels stay in L2 while the tokens pass, and a run's inputs stay in L1 while those panels do.
+// A row's total is the sum of its runs, in order. For packed weights, a run is a chain over its
+// groups: sum = fma(weight scale * I, group scale, sum). The integer dot product I is exact, so
+// lookup.h and dots.h may each find it in their own way.
+//
+// Weights stream from memory once, in the order in which they lie. Each run of them stays in L1
+// while the tokens pass.
 #pragma once
 
-enum { MAX_TOKENS = 4 };
+enum {
+    BATCH = 128,  // Tokens that pass over a run.
+    TOGETHER = 4, // Tokens that share each load of a weight.
+    SWEEP = 4,    // Panels that share a token's tables while they are in L1.
+};
 
-INLINE void multiply(kind k, int tokens, const op *o, size_t token, size_t begin, size_t end) {
-    float totals[MAX_TOKENS][SWEEP];
-    for (int t = 0; t < tokens; t++) memset(totals[t], 0, (end - begin) * PANEL * sizeof(float));
+typedef struct {
+    const op *op;
+    size_t all_tokens, first_token, tokens; // The step's, and this batch's.
+    size_t first_panel, panels;
+    float (*totals)[SWEEP * PANEL];
+} batch;
 
-    run r = {.stride = is_dense(k) ? padded(o->columns) : o->columns / GROUP, .totals = totals};
-    for (size_t column = 0; column < o->columns; column += RUN) {
-        r.columns = min_size(RUN, o->columns - column);
-        if (is_dense(k)) r.x = (const float *)o->input + token * r.stride + column;
-        if (!is_dense(k)) r.x = (const group *)o->input + token * r.stride + column / GROUP;
-        for (size_t panel = begin; panel < end; panel++) {
-            r.row = (panel - begin) * PANEL;
-            r.weights = (const uint8_t *)o->weights + panel * panel_bytes(k, o->columns) +
-                        panel_bytes(k, column);
-            if (is_dense(k)) dense_run(k, tokens, &r);
-            if (k == INT4 || k == INT8) bytes_run(k, tokens, &r);
-            if (k <= TERNARY) lookup_run(k, tokens, &r);
-        }
+INLINE const uint8_t *weights_of(const batch *b, size_t panel, size_t column) {
+    const op *o = b->op;
+    return (const uint8_t *)o->weights +
+           (b->first_panel + panel) * panel_bytes(o->kind, o->columns) +
+           panel_bytes(o->kind, column);
+}
+
+INLINE void signs_run(kind k, bool expand, const batch *b, size_t column, size_t count) {
+    _Alignas(64) uint8_t expanded[SWEEP][2 * NIBBLE_BLOCK];
+    const uint8_t *weights[SWEEP];
+    for (size_t p = 0; p < b->panels; p++) {
+        weights[p] = expand ? expanded[p] : weights_of(b, p, column);
+        if (expand) expand_nibbles(weights_of(b, p, column), count, expanded[p]);
     }
+    const tables *t = tables_of(b->op->input, b->all_tokens, b->first_token, column);
+    const group *x = groups_of(b->op->input, b->all_tokens, b->first_token, column, b->op->columns);
+    for (size_t token = 0; token < b->tokens; token++, t += GROUPS, x += GROUPS)
+        for (size_t p = 0; p < b->panels; p++)
+            lookup_run(k, expand, weights[p], count, t, x, &b->totals[token][p * PANEL]);
+}
 
-    for (int t = 0; t < tokens; t++) {
-        size_t at = (token + t) * padded(o->rows) + begin * PANEL;
-        for (size_t i = 0; i < (end - begin) * PANEL; i += LANES) {
-            vfloat total = load(&totals[t][i]);
+INLINE void bytes_run(kind k, const batch *b, size_t column, size_t count) {
+    _Alignas(64) uint8_t expanded[PANEL * (RUN + GROUPS * sizeof(half))];
+    if (k == TERNARY) expand_ternary(weights_of(b, 0, column), count, expanded);
+    const uint8_t *weights = k == TERNARY ? expanded : weights_of(b, 0, column);
+    const group *x = groups_of(b->op->input, b->all_tokens, b->first_token, column, b->op->columns);
+    size_t t = 0;
+    for (; t + TOGETHER <= b->tokens; t += TOGETHER)
+        dot_run(k, TOGETHER, weights, count, x + t * GROUPS, b->totals[t], SWEEP * PANEL);
+    for (; t < b->tokens; t++) dot_run(k, 1, weights, count, x + t * GROUPS, b->totals[t], 0);
+}
+
+INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t t, size_t column,
+                         size_t count) {
+    size_t stride = padded(b->op->columns);
+    const float *x = (const float *)b->op->input + (b->first_token + t) * stride + column;
+    for (size_t row = 0; row < PANEL; row += chain_vectors(tokens) * LANES)
+        chains(tokens, chain_vectors(tokens), count, x, stride, k,
+               weights_of(b, 0, column) + row * code_bytes(k), PANEL, &b->totals[t][row],
+               SWEEP * PANEL, true);
+}
+
+INLINE void dense_run(kind k, const batch *b, size_t column, size_t count) {
+    size_t t = 0;
+    for (; t + TOGETHER <= b->tokens; t += TOGETHER) dense_tokens(k, TOGETHER, b, t, column, count);
+    for (; t < b->tokens; t++) dense_tokens(k, 1, b, t, column, count);
+}
+
+// Separate functions, so that the compiler allocates each inner loop's registers by itself.
+#define RUN_KERNEL(name, call)                                                                     \
+    KERNEL void name(const batch *b, size_t column, size_t count) {                                \
+        call;                                                                                      \
+    }
+RUN_KERNEL(binary_few, signs_run(BINARY, false, b, column, count))
+RUN_KERNEL(binary_many, signs_run(BINARY, true, b, column, count))
+RUN_KERNEL(ternary_few, signs_run(TERNARY, false, b, column, count))
+RUN_KERNEL(ternary_many, bytes_run(TERNARY, b, column, count))
+RUN_KERNEL(int4_any, bytes_run(INT4, b, column, count))
+RUN_KERNEL(int8_any, bytes_run(INT8, b, column, count))
+RUN_KERNEL(f16_any, dense_run(F16, b, column, count))
+RUN_KERNEL(bf16_any, dense_run(BF16, b, column, count))
+RUN_KERNEL(f32_any, dense_run(F32, b, column, count))
+
+KERNEL void multiply(const batch *b, bool many) {
+    static void (*const kernels[KINDS][2])(const batch *, size_t, size_t) = {
+        {binary_few, binary_many}, {ternary_few, ternary_many}, {int4_any, int4_any},
+        {int8_any, int8_any},      {f16_any, f16_any},          {bf16_any, bf16_any},
+        {f32_any, f32_any},
+    };
+    const op *o = b->op;
+    size_t rows = b->panels * PANEL;
+    for (size_t t = 0; t < b->tokens; t++) memset(b->totals[t], 0, sizeof b->totals[t]);
+    for (size_t column = 0; column < o->columns; column += RUN)
+        kernels[o->kind][many](b, column, min_size(RUN, o->columns - column));
+
+    for (size_t t = 0; t < b->tokens; t++) {
+        size_t at = (b->first_token + t) * padded(o->rows) + b->first_panel * PANEL;
+        for (size_t i = 0; i < rows; i += LANES) {
+            vfloat total = load(&b->totals[t][i]);
             if (o->extra) total += load((const float *)o->extra + at + i);
             store((float *)o->output + at + i, total);
         }
     }
 }
 
-INLINE void multiply_all(kind k, int together, const op *o, size_t tokens, size_t begin,
-                         size_t end) {
-    size_t sweep = tokens == 1 ? 1 : SWEEP / PANEL;
-    for (size_t panel = begin; panel < end; panel += sweep) {
-        size_t last = min_size(end, panel + sweep), token = 0;
-        for (; token + together <= tokens; token += together)
-            multiply(k, together, o, token, panel, last);
-        for (; token < tokens; token++) multiply(k, 1, o, token, panel, last);
-    }
-}
-
 KERNEL void matmul(const op *o, const step *s, size_t begin, size_t end) {
-    switch (o->kind) {
-    case BINARY: multiply_all(BINARY, 2, o, s->tokens, begin, end); break;
-    case TERNARY: multiply_all(TERNARY, 2, o, s->tokens, begin, end); break;
-    case INT4: multiply_all(INT4, 4, o, s->tokens, begin, end); break;
-    case INT8: multiply_all(INT8, 4, o, s->tokens, begin, end); break;
-    case F16: multiply_all(F16, 4, o, s->tokens, begin, end); break;
-    case BF16: multiply_all(BF16, 4, o, s->tokens, begin, end); break;
-    default: multiply_all(F32, 4, o, s->tokens, begin, end); break;
-    }
+    _Alignas(64) float totals[BATCH][SWEEP * PANEL];
+    bool many = s->tokens >= MANY_TOKENS;
+    size_t sweep = many && o->kind == BINARY ? SWEEP : 1;
+    for (size_t panel = begin; panel < end; panel += sweep)
+        for (size_t token = 0; token < s->tokens; token += BATCH)
+            multiply(&(batch){o, s->tokens, token, min_size(BATCH, s->tokens - token), panel,
+                              min_size(sweep, end - panel), totals},
+                     many);
 }

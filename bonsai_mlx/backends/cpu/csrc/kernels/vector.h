@@ -33,6 +33,19 @@ INLINE void store_bytes(uint8_t *to, vbyte v) {
     memcpy(to, &v, sizeof v);
 }
 
+INLINE void add_to(float *total, vfloat v) {
+    store(total, load(total) + v);
+}
+
+INLINE float largest_lane(vfloat v) {
+    float lanes[LANES];
+    store(lanes, v);
+    UNROLL
+    for (int n = LANES / 2; n; n /= 2)
+        for (int i = 0; i < n; i++) lanes[i] = lanes[i] > lanes[i + n] ? lanes[i] : lanes[i + n];
+    return lanes[0];
+}
+
 INLINE vfloat pick(vint mask, vfloat yes, vfloat no) {
     return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
 }
@@ -99,3 +112,12 @@ INLINE int chain_vectors(int rows) {
 #else
 #define IN_REGISTERS(a, b) (void)0
 #endif
+
+// Asks for part `part` of `parts` of the `bytes` that lie `ahead` of `at`. That may be past the
+// end.
+INLINE void prefetch(const void *at, size_t ahead, size_t bytes, size_t part, size_t parts) {
+    size_t lines = ceil_div(bytes / 64, parts);
+    UNROLL
+    for (size_t i = 0; i < lines; i++)
+        __builtin_prefetch((const void *)((uintptr_t)at + ahead + (part * lines + i) * 64));
+}

@@ -1,12 +1,16 @@
-// The tier for any processor: each primitive is a plain loop over lanes.
+// The tier for any processor: plain C, with no instruction that has to be asked for.
 #define WIDTH 16
 #define REGISTERS 16
 #define TARGET
 #include "../kernels/types.h"
 
+__attribute__((noinline)) static vfloat fused_lanes(vfloat a, vfloat b, vfloat c) {
+    return (vfloat){__builtin_fmaf(a[0], b[0], c[0]), __builtin_fmaf(a[1], b[1], c[1]),
+                    __builtin_fmaf(a[2], b[2], c[2]), __builtin_fmaf(a[3], b[3], c[3])};
+}
+
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) {
-    for (int i = 0; i < LANES; i++) c[i] = __builtin_fmaf(a[i], b[i], c[i]);
-    return c;
+    return fused_lanes(a, b, c);
 }
 
 INLINE vfloat maximum(vfloat a, vfloat b) {
@@ -36,23 +40,31 @@ INLINE void store_halves(half *to, vfloat v) {
     }
 }
 
-INLINE vbyte look_up(const uint8_t table[16], vbyte nibbles) {
-    vbyte found = {0};
+// A call keeps the unrolled kernels small, and words keep the lookups out of vector registers.
+__attribute__((noinline)) static vbyte look_up_words(const uint8_t *table, vbyte nibbles) {
+    typedef uint64_t words __attribute__((vector_size(WIDTH)));
+    uint64_t low = 0, high = 0;
     UNROLL
-    for (int i = 0; i < WIDTH; i++) found[i] = table[nibbles[i]];
-    return found;
+    for (int shift = 0; shift < 64; shift += 8) {
+        low |= (uint64_t)table[((words)nibbles)[0] >> shift & 255] << shift;
+        high |= (uint64_t)table[((words)nibbles)[1] >> shift & 255] << shift;
+    }
+    return (vbyte)(words){low, high};
+}
+
+INLINE vbyte look_up(const uint8_t table[16], vbyte nibbles) {
+    return look_up_words(table, nibbles);
 }
 
 INLINE vbyte zip_bytes(vbyte a, vbyte b, int upper) {
-    vbyte zipped = {0};
-    for (int i = 0; i < WIDTH; i++) zipped[i] = (i % 2 ? b : a)[8 * upper + i / 2];
-    return zipped;
+    int i = 8 * upper;
+    return (vbyte){a[i],     b[i],     a[i + 1], b[i + 1], a[i + 2], b[i + 2], a[i + 3], b[i + 3],
+                   a[i + 4], b[i + 4], a[i + 5], b[i + 5], a[i + 6], b[i + 6], a[i + 7], b[i + 7]};
 }
 
 INLINE vshort zip_shorts(vshort a, vshort b, int upper) {
-    vshort zipped = {0};
-    for (int i = 0; i < WIDTH / 2; i++) zipped[i] = (i % 2 ? b : a)[4 * upper + i / 2];
-    return zipped;
+    int i = 4 * upper;
+    return (vshort){a[i], b[i], a[i + 1], b[i + 1], a[i + 2], b[i + 2], a[i + 3], b[i + 3]};
 }
 
 INLINE vshort join_digits(vbyte low, vbyte high, int upper) {
@@ -60,16 +72,25 @@ INLINE vshort join_digits(vbyte low, vbyte high, int upper) {
     return (digits & 255) + (digits >> 8) * 32;
 }
 
-INLINE vint dot_signed(vint sum, vbyte weights, const int8_t x[4]) {
-    for (int i = 0; i < WIDTH; i++) sum[i / 4] += (int8_t)weights[i] * x[i % 4];
-    return sum;
+// Even and odd bytes are multiplied as 16-bit numbers, which every processor's compiler handles
+// well.
+typedef int16_t pairs __attribute__((vector_size(WIDTH)));
+
+INLINE pairs pair_products(vbyte weights, const int8_t x[4]) {
+    vshort w = (vshort)weights, v = (vshort)((vint){0} + four_bytes(x));
+    return ((pairs)(w << 8) >> 8) * ((pairs)(v << 8) >> 8) + ((pairs)w >> 8) * ((pairs)v >> 8);
 }
 
 INLINE vint dot_small(vint sum, vbyte codes, const int8_t x[4]) {
-    return dot_signed(sum, codes, x);
+    return (vint)((pairs)sum + pair_products(codes, x));
 }
+
 INLINE vint dot_small_total(vint sum) {
-    return sum;
+    return (sum >> 16) + (((sum & 0xFFFF) ^ 0x8000) - 0x8000);
+}
+
+INLINE vint dot_signed(vint sum, vbyte weights, const int8_t x[4]) {
+    return sum + dot_small_total((vint)pair_products(weights, x));
 }
 
 #include "../kernels/all.h"
