@@ -58,3 +58,19 @@ def memory() -> int:
     limits = (_read(_CGROUP / name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def processor() -> str:
+    models = (line for line in _read(Path("/proc/cpuinfo")).splitlines() if "model name" in line)
+    name = sysctl("machdep.cpu.brand_string") or next(models, "").partition(": ")[2]
+    return name or os.uname().machine
+
+
+def under_rosetta() -> bool:
+    return os.uname().machine == "x86_64" and sysctl("hw.optional.arm64") == "1"
+
+
+def cache_folder() -> Path:
+    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
+    return Path(os.environ.get("BONSAI_CACHE") or f"{base}/bonsai-mlx")

@@ -120,6 +120,15 @@ def write_folder(folder, family="ternary", *, weights=None, dtype="f16", shards=
     return folder
 
 
+def write_extreme(folder, gain):
+    """By `gain`: vanishing groups, subnormal halves in the cache, or values to clamp there."""
+    weights = random_weights("ternary", CONFIG)
+    weights["model.layers.0.input_layernorm.weight"] *= gain
+    weights["model.layers.1.self_attn.q_norm.weight"] *= 50
+    weights["model.layers.1.post_attention_layernorm.weight"] *= 100
+    return write_folder(folder, weights=weights, dtype="f32")
+
+
 def low_bit_codes(matrix, bits, group=128):
     """Return code bytes [rows, groups, bytes] and float16 scales [rows, groups]."""
     groups = matrix.reshape(len(matrix), -1, group)

@@ -5,7 +5,7 @@ import ast
 from tests.checkpoints import ROOT
 
 LAYERS = [
-    "__main__", "cli", "server", "convert", "__init__", "api", "loading", "selection", "engine",
+    "__main__", "cli", "server", "convert", "__init__", "api", "doctor", "benchmark", "loading", "selection", "engine",
     "text", "model", "metal", "backends", "formats", "machine", "files", "errors",
 ]  # fmt: skip
 

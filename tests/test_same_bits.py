@@ -22,13 +22,13 @@ on_x86_linux = pytest.mark.skipif(
 
 def check(name, root, backend):
     model = scenarios.checkpoint(name, root)
-    assert_same_bits(scenarios.play(model, backend(model.config)), scenarios.expected(name, root))
+    assert_same_bits(scenarios.play(model, backend(model)), scenarios.expected(name, root))
 
 
 def check_remote(monkeypatch, root, remote, tier):
     monkeypatch.setattr(cpu, "_native", remote)
     for name in scenarios.MODELS:
-        check(name, root, lambda config: cpu.CpuBackend(config, tier, 3))
+        check(name, root, lambda model: cpu.CpuBackend(model.config, tier, 3))
 
 
 def test_the_kernels_were_compiled():
@@ -39,7 +39,7 @@ def test_the_kernels_were_compiled():
 @pytest.mark.parametrize("name", scenarios.MODELS)
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_a_tier_matches_the_reference(tier, name, threads, root, ran):
-    check(name, root, lambda config: create_backend(tier, config, threads))
+    check(name, root, lambda model: create_backend(tier, model, threads))
     ran(tier)
 
 
@@ -53,12 +53,7 @@ def test_prefill_chunks_do_not_matter(folder, monkeypatch, chunk):
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("gain", [0, 1e-22, 1e-6, 1e6])
 def test_extreme_activations_match_the_reference(tmp_path, tier, gain):
-    """Vanishing groups, subnormal halves in the cache, and values that must be clamped there."""
-    weights = checkpoints.random_weights("ternary", checkpoints.CONFIG)
-    weights["model.layers.0.input_layernorm.weight"] *= gain
-    weights["model.layers.1.self_attn.q_norm.weight"] *= 50
-    weights["model.layers.1.post_attention_layernorm.weight"] *= 100
-    model = checkpoints.write_folder(tmp_path, weights=weights, dtype="f32")
+    model = checkpoints.write_extreme(tmp_path, gain)
     assert_same_bits(logits(model, 70, backend=tier), logits(model, 70, backend="reference"))
 
 

@@ -33,7 +33,7 @@ def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Floats:
 
 
 def inverse(x: Floats) -> Floats:
-    return np.divide(f32(1), x)
+    return np.ones_like(x) / x
 
 
 def chain(a: Floats, b: Floats) -> Floats:

@@ -38,7 +38,7 @@ class ReferenceBackend:
 
         return launch
 
-    def copy_page(self, source: int, target: int) -> None:
+    def copy_page(self, kv_bits: int, source: int, target: int) -> None:
         self.pages[target] = self.pages[source].copy()
 
 

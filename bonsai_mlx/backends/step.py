@@ -20,9 +20,14 @@ def pages_for(positions: int) -> int:
     return -(-positions // PAGE)
 
 
-def page_bytes(config: Config) -> int:
-    """A page holds float16 keys and values for every layer."""
-    return config.layers * 2 * config.kv_heads * PAGE * config.head_dim * 2
+def head_words(config: Config, kv_bits: int) -> int:
+    """The 16-bit words in one head's key or value: halves, or codes and a scale for each 32."""
+    return config.head_dim * kv_bits // 16 + (config.head_dim // 32 if kv_bits < 16 else 0)
+
+
+def page_bytes(config: Config, kv_bits: int = 16) -> int:
+    """A page holds keys and values for every layer."""
+    return config.layers * config.kv_heads * 2 * PAGE * head_words(config, kv_bits) * 2
 
 
 class Span(NamedTuple):
@@ -32,6 +37,7 @@ class Span(NamedTuple):
     stop: int
     outputs: int
     pages: tuple[int, ...]  # The page that holds each 64 positions, up to `stop`.
+    kv_bits: int = 16  # Each precision numbers its own pages. A step has only one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,6 +64,10 @@ class Step:
         pages = [page for span in spans for page in span.pages]
         a, b, c, d = (np.array(x, np.int32) for x in (positions, first_pages, pages, outputs))
         return cls(spans, a, b, c, d, rotations(positions))
+
+    @property
+    def kv_bits(self) -> int:
+        return self.spans[0].kv_bits
 
     @property
     def written_pages(self) -> Indexes:

@@ -11,12 +11,13 @@ import click
 from bonsai_mlx import __version__
 from bonsai_mlx.cli import console, settings
 from bonsai_mlx.cli.convert import convert
+from bonsai_mlx.cli.doctor import doctor
 from bonsai_mlx.cli.generate import generate
 from bonsai_mlx.cli.perplexity import perplexity
 from bonsai_mlx.cli.verify import verify
 from bonsai_mlx.errors import BonsaiError
 
-COMMANDS = [generate, convert, verify, perplexity]
+COMMANDS = [generate, convert, verify, doctor, perplexity]
 
 
 @click.group(

@@ -78,7 +78,11 @@ source = Group(
 )
 threads = setting("--threads", type=int, metavar="N", help="[default: the performance cores]")
 resources = Group(
-    setting("--backend", metavar="NAME", help="auto (the default), cpu, cpu:TIER or reference."),
+    setting(
+        "--backend",
+        metavar="NAME",
+        help="auto (the default), metal, cpu, cpu:TIER, mlx or reference.",
+    ),
     threads,
     setting("-c", "--context", type=int, metavar="N", help="[default: the model's, or what fits]"),
 )

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -68,14 +69,19 @@ class Checkpoint:
                 raise ModelError(f"{self.path} is damaged: {name} holds infinity or NaN.")
         return matrix
 
+    @cached_property
+    def kind(self) -> Kind:
+        """What the layers' matrices will be once loaded, judging by the start of one."""
+        sample = self.tensors["blk.0.ffn_down"].read()[:64]
+        recognized = recognize(sample)
+        return (recognized.matrix if recognized else sample).kind
+
     def loaded_size(self) -> int:
-        """Bytes that the weights will take, judging by one matrix whether loading packs them."""
-        sample = recognize(self.tensors["blk.0.ffn_down"].read()[:64])
-        total = 0
-        for name, tensor in self.tensors.items():
-            packs = sample and name.startswith("blk.") and len(tensor.shape) == 2
-            total += (sample.matrix.kind if sample and packs else tensor.kind).size(tensor.weights)
-        return total
+        """About how many bytes the weights will take."""
+        return sum(
+            (self.kind if name.startswith("blk.") and len(t.shape) == 2 else t.kind).size(t.weights)
+            for name, t in self.tensors.items()
+        )
 
     def vector(self, name: str) -> Floats:
         return np.array(self.matrix(name).floats()[0])

@@ -1,6 +1,5 @@
 """A model's weights on a backend: spans and token ids go in, and logits come out."""
 
-import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ class Network:
         self.backend = backend
         self.rope = Rope(checkpoint.config)
         self.weights = load_weights(checkpoint, backend)
-        self._ahead: tuple[object, Launch] | None = None
+        self._ahead: tuple[tuple[Span, ...], Launch] | None = None
 
     def run(self, spans: Sequence[Span], ids: Sequence[int], then: Sequence[Span] = ()) -> Floats:
         """Return the logits that the spans ask for. `then` is a guess at the next call's spans.
@@ -29,19 +28,20 @@ class Network:
         """
         wait = self._prepared(spans)(np.array(ids, np.int32))
         if then and self.backend.asynchronous:
-            self._ahead = _key(then), self._prepared(then)
+            self._ahead = tuple(then), self._prepared(then)
         return wait()
 
-    def copy_page(self, source: int, target: int) -> None:
+    def warm_up(self) -> None:
+        """Have a GPU compile its prefill and decode kernels now, so that no reply waits on them."""
+        self.run([Span(0, 16, 1, (0,))], [0] * 16)
+        self.run([Span(16, 17, 1, (0,))], [0])
+
+    def copy_page(self, kv_bits: int, source: int, target: int) -> None:
         self._ahead = None
-        self.backend.copy_page(source, target)
+        self.backend.copy_page(kv_bits, source, target)
 
     def _prepared(self, spans: Sequence[Span]) -> Launch:
         ahead, self._ahead = self._ahead, None
-        if ahead and ahead[0] == _key(spans):
+        if ahead and ahead[0] == tuple(spans):
             return ahead[1]
         return self.backend.prepare(Step.of(spans, self.rope), self.weights.forward)
-
-
-def _key(spans: Sequence[Span]) -> object:
-    return threading.current_thread(), tuple(spans)  # MLX ties a lazy graph to its thread.

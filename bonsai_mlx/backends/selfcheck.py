@@ -1,0 +1,62 @@
+"""Holds a backend to the reference, one operation at a time, on a tiny random layer."""
+
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from bonsai_mlx.backends.protocol import Backend, Ops
+from bonsai_mlx.backends.reference import ReferenceBackend
+from bonsai_mlx.backends.step import Span, Step
+from bonsai_mlx.errors import BackendError
+from bonsai_mlx.formats.config import Config
+from bonsai_mlx.formats.matrix import Floats, Kind
+from bonsai_mlx.formats.synthetic import random_matrix
+
+_CONFIG = Config("qwen3", 1, 640, 128, 2, 1, 128, 77, 128, True, 1e-6, 1e4)
+_STAGES = ("the embedding", "the norm or the matrix product", "attention", "SwiGLU", "the logits")
+_STEPS = {"prefill": Span(0, 67, 67, (1, 0)), "decode": Span(67, 68, 1, (1, 0))}
+
+MakeBackend = Callable[[Config], Backend[Any, Any, Any]]
+
+
+def first_difference(make: MakeBackend, kind: Kind) -> str | None:
+    """Name the first result that is not the reference's, or the reason that there is no result."""
+    try:
+        for (name, found), expected in zip(_results(make, kind), _expected(kind), strict=True):
+            if not np.array_equal(found, expected):
+                return f"{name} differs from the reference"
+    except BackendError as error:
+        return str(error)
+    return None
+
+
+@cache
+def _expected(kind: Kind) -> list[Floats]:
+    return [result for _, result in _results(ReferenceBackend, kind)]
+
+
+def _results(make: MakeBackend, kind: Kind) -> Iterator[tuple[str, Floats]]:
+    backend, rng, c = make(_CONFIG), np.random.default_rng(0), _CONFIG
+    shapes = [(c.vocabulary, 640), (512, 640), (640, 256), (256, 640), (640, 128)]
+    table, qkv, out, gate_up, down = (
+        backend.matrix([random_matrix(kind, *s, rng)]) for s in shapes
+    )
+    gain, head_gain = (backend.vector(rng.random(n, np.float32) * 2) for n in (640, 128))
+
+    def forward(stage: int, ops: Ops[Any, Any, Any]) -> Any:
+        def results() -> Iterator[Any]:
+            yield (x := ops.embed(table))
+            yield (joined := ops.linear(ops.rms_norm(x, gain), qkv))
+            yield (x := ops.linear(ops.attend(joined, 0, (head_gain, head_gain)), out, add=x))
+            yield (x := ops.linear(ops.swiglu(ops.rms_norm(x, gain), gate_up), down, add=x))
+            yield ops.linear(ops.rms_norm(ops.select_outputs(x), gain), table)
+
+        return next(result for n, result in enumerate(results()) if n == stage)
+
+    for phase, span in _STEPS.items():
+        step = Step.of([span], lambda positions: rng.random((len(positions), 128), np.float32))
+        ids = rng.integers(c.vocabulary, size=span.outputs, dtype=np.int32)
+        for stage, name in enumerate(_STAGES):
+            yield f"{name} in {phase}", backend.prepare(step, partial(forward, stage))(ids)()

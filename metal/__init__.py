@@ -1,0 +1,1 @@
+"""The Metal backend: custom kernels on packed weights, in a lazy MLX graph."""

@@ -1,0 +1,116 @@
+"""A Gpu whose kernels run at once, on the CPU, under checks."""
+
+import ctypes
+import mmap
+import re
+
+import mlx.core as mx
+import numpy as np
+from bonsai_mlx.metal.gpu import Gpu
+
+from tests.emulator.compiler import compile_kernel, runtime
+from tests.emulator.generated import KernelFault, export
+
+_FAULTS = {
+    1: "has a divergent SIMD operation",
+    2: "has a divergent barrier",
+    3: "overran a buffer",
+    4: "trapped: an index, shift, alignment or conversion is out of range",
+}
+_libc = ctypes.CDLL(None)
+
+
+class Emulator(Gpu):
+    """With `thorough`, each launch runs twice: in opposite orders, and on different garbage."""
+
+    lazy = False
+
+    def __init__(self, *, thorough=True, flush_to_zero=True, fuse=False, edit=None):
+        super().__init__()
+        self.thorough, self.flush_to_zero, self.fuse = thorough, flush_to_zero, fuse
+        self.edit = edit or (lambda source: source)  # For planting faults.
+
+    def available(self):
+        return True
+
+    def name(self):
+        return "Emulator"
+
+    def create(self, **definition):
+        real = mx.fast.metal_kernel(**definition)
+
+        def call(inputs, **launch):
+            source = self.edit(export(real, inputs, launch))
+            results = self._run(definition, source, inputs, launch, backwards=False)
+            if self.thorough:
+                again = self._run(definition, source, inputs, launch, backwards=True)
+                for first, second in zip(results, again, strict=True):
+                    _compare(definition["name"], first, second)
+            shapes, dtypes = launch["output_shapes"], launch["output_dtypes"]
+            arrays = [
+                mx.array(r).view(t).reshape(s)
+                for r, s, t in zip(results, shapes, dtypes, strict=True)
+            ]
+            mx.eval(arrays)
+            return arrays
+
+        return call
+
+    def _run(self, definition, source, inputs, launch, backwards):
+        name, grid, (threads, *others) = definition["name"], launch["grid"], launch["threadgroup"]
+        if others != [1, 1] or threads % 32 or threads > 256 or grid[0] % threads or min(grid) < 1:
+            raise KernelFault(f"{name} has the grid {grid} in threadgroups of {threads}")
+        arrays = dict(zip(definition["input_names"], map(np.asarray, inputs), strict=True))
+        if not all(array.flags.c_contiguous for array in arrays.values()):
+            raise KernelFault(f"{name} has a strided input, which MLX would copy")
+        arrays |= {f"{key}_shape": np.int32(array.shape) for key, array in arrays.items()}
+        for key, shape, dtype in zip(
+            definition["output_names"],
+            launch["output_shapes"],
+            launch["output_dtypes"],
+            strict=True,
+        ):
+            arrays[key] = np.full(
+                int(np.prod(shape)) * dtype.size, 0 if backwards else 255, np.uint8
+            )
+        used = {key: arrays[key] for key in re.findall(r"(\w+) \[\[buffer", source)}
+        if self.thorough:
+            used = {key: _guarded(array, at_start=backwards) for key, array in used.items()}
+        else:  # Metal aligns its buffers, and MLX's CPU back end does not.
+            used = {key: a.copy() if a.ctypes.data % 16 else a for key, a in used.items()}
+
+        library = compile_kernel(source, self.fuse)
+        start, stop = (address or 0 for address in (ctypes.c_void_p * 2).in_dll(library, "bounds"))
+        if stop - start > 32768:
+            raise KernelFault(f"{name} takes {stop - start} bytes of threadgroup memory")
+        status = runtime().launch(
+            library.entry,
+            (ctypes.c_void_p * len(used))(*(array.ctypes.data for array in used.values())),
+            (ctypes.c_uint32 * 3)(*grid),
+            threads,
+            ctypes.c_void_p(start),
+            ctypes.c_size_t(stop - start),
+            backwards,
+            self.flush_to_zero,
+        )
+        if status:
+            raise KernelFault(f"{name} {_FAULTS[status]}")
+        return [used[key] for key in definition["output_names"]]
+
+
+def _guarded(array, at_start):
+    """Copy an array's bytes so that they begin or end at pages that may not be touched."""
+    guard, inner = 64 * mmap.PAGESIZE, array.nbytes + -array.nbytes % mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * guard, flags=mmap.MAP_PRIVATE), np.uint8)
+    for offset in (0, guard + inner):
+        assert _libc.mprotect(ctypes.c_void_p(memory.ctypes.data + offset), guard, 0) == 0
+    placed = memory[guard if at_start else guard + inner - array.nbytes :][: array.nbytes]
+    placed[:] = array.reshape(-1).view(np.uint8)
+    return placed
+
+
+def _compare(name, first, second):
+    differing = first != second
+    if differing.any():
+        unwritten = np.all(first[differing] == 255) and not second[differing].any()
+        raise KernelFault(f"{name} {'left output unwritten' if unwritten else 'has a race'}")

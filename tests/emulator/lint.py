@@ -1,0 +1,44 @@
+"""Looks for what Apple's compiler rejects or reads differently, and ordinary Clang lets pass."""
+
+import re
+
+from tests.emulator.generated import STAND_IN, Generated, KernelFault, clang
+
+_TYPE = r"(?:bool|half|float|u?int|u?short|ulong|u?int\d+_t|float16_t|auto|(?:\w+::)?[A-Z][a-z]\w*)[234]?"
+_RULES = {
+    "text that is not ASCII": r"[^\x00-\x7f]",
+    "a pointer or reference with no address space": (
+        rf"(?m)(?:^|[(,;{{])\s*(?:const )?{_TYPE}(?:<[^>]*>)? ?[*&] ?[\w)]"
+    ),
+    "a C-style vector cast": r"\((?:half|float|u?int|u?short)[234]\)",
+    "a lambda": r"[=(,]\s*\[[&=\w, ]*\]\s*[({]",
+    "a feature that Metal lacks": r"\b(?:goto|virtual|new|delete|try|throw|long long|std)\b",
+    "a derived class": r"\b(?:struct|class) \w+ *:",
+    "a reserved name": rf"\b{_TYPE} (?:half|kernel|vertex|fragment|thread|device|constant|main)\b",
+}
+_OPENCL = """-x clcpp -cl-std=clc++2021 -target spir64 -cl-no-stdinc -fsyntax-only -Werror
+    -Xclang -cl-ext=-all,+cl_khr_fp16,+__opencl_c_int64
+    -Wno-unknown-attributes -Wno-unknown-pragmas -Wno-undefined-inline"""
+
+
+def lint(source):
+    kernel = Generated.parse(source)
+    for fault, pattern in _RULES.items():
+        if found := re.search(pattern, kernel.text):
+            raise KernelFault(f"{kernel.name} has {fault}: {found[0].strip()!r}")
+    if source.count("[[buffer(") > 31:
+        raise KernelFault(f"{kernel.name} has over 31 buffers")
+    if complaint := clang(_OPENCL.split(), STAND_IN + _as_opencl(kernel)):
+        raise KernelFault(
+            f"{kernel.name} breaks Metal's rules on types or address spaces:\n{complaint}"
+        )
+
+
+def _as_opencl(kernel):
+    """An OpenCL kernel cannot be a template, so its parameters become lines of its body."""
+    found = re.search(r"template <([^>]*)>\n\[\[kernel\]\](.*?\) \{\n)", kernel.text, re.S)
+    lines = ""
+    for parameter, value in zip(found[1].split(", "), kernel.arguments, strict=True):
+        kind, name = parameter.split()
+        lines += f"{'using' if kind == 'typename' else 'constexpr ' + kind} {name} = {value};\n"
+    return f"{kernel.text[: found.start()]}__kernel{found[2]}{lines}{kernel.text[found.end() :]}"

@@ -1,0 +1,119 @@
+// A stand-in for Metal's library. It declares only what the kernels are allowed to use, so that
+// anything else, such as exp or a float simd_sum, fails to compile.
+//
+// It is read in two ways: as C++, to run, and as C++ for OpenCL, whose address spaces are real.
+#ifdef __OPENCL_CPP_VERSION__
+#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+#define device __global
+#define threadgroup __local
+#define thread __private
+#define BODY(...) ;
+#else
+typedef _Float16 half;
+#define device
+#define threadgroup
+#define thread
+#define constant const
+#define BODY(...) {__VA_ARGS__}
+#endif
+
+typedef unsigned short ushort, uint16_t;
+typedef unsigned int uint, uint32_t;
+typedef unsigned long ulong;
+typedef int int32_t;
+typedef half float16_t;
+
+template <typename T, int N> using vec = T __attribute__((ext_vector_type(N)));
+typedef vec<float, 2> float2;
+typedef vec<float, 4> float4;
+typedef vec<half, 4> half4;
+typedef vec<uint, 3> uint3;
+typedef vec<uint, 4> uint4;
+
+// In Metal a constructor converts a vector's values; in Clang it would keep their bits.
+template <typename V, typename... T> V make(T... values) BODY(
+    if constexpr (sizeof...(T) > 1) return V{values...};
+    else if constexpr ((__is_arithmetic(T) && ...)) return (V)(values, ...);
+    else return __builtin_convertvector((values, ...), V);)
+#define float2(...) make<float2>(__VA_ARGS__)
+#define float4(...) make<float4>(__VA_ARGS__)
+#define uint4(...) make<uint4>(__VA_ARGS__)
+#define INFINITY __builtin_inff()
+
+template <typename To, typename From> To as_type(From x) BODY(return __builtin_bit_cast(To, x);)
+template <typename T> T fma(T a, T b, T c) BODY(return __builtin_elementwise_fma(a, b, c);)
+inline float fabs(float x) BODY(return __builtin_fabsf(x);)
+inline float fmax(float a, float b) BODY(return a > b ? a : b;)
+inline float fmin(float a, float b) BODY(return a < b ? a : b;)
+inline float rint(float x) BODY(return __builtin_rintf(x);)
+template <typename T> T min(T a, T b) BODY(return a < b ? a : b;)
+template <typename T> T max(T a, T b) BODY(return a > b ? a : b;)
+inline uint4 popcount(uint4 x) BODY(return __builtin_elementwise_popcount(x);)
+inline float4 select(float4 no, float4 yes, vec<int, 4> which) BODY(return which ? yes : no;)
+namespace precise {
+inline float divide(float a, float b) BODY(return a / b;)
+inline float sqrt(float x) BODY(return __builtin_sqrtf(x);)
+}
+
+#ifndef __OPENCL_CPP_VERSION__
+// From runtime.c. `exchange` returns the 16 bytes that each lane of the SIMD group gave.
+extern "C" const void *exchange(const void *mine, int line);
+extern "C" void barrier(int line);
+extern "C" uint running_lane;
+
+template <typename T> struct alignas(16) Slot { T value; };
+template <typename T> const Slot<T> *share(T x, int line) {
+    Slot<T> mine = {x};
+    return (const Slot<T> *)exchange(&mine, line);
+}
+#endif
+
+#define HERE int line = __builtin_LINE()
+enum class mem_flags { mem_threadgroup };
+struct simd_vote { typedef ulong vote_t; };
+
+inline void threadgroup_barrier(mem_flags, HERE) BODY(barrier(line);)
+template <typename T> T simd_shuffle(T x, ushort lane, HERE) BODY(
+    if (lane > 31) __builtin_trap();
+    return share(x, line)[lane].value;)
+template <typename T> T simd_shuffle_xor(T x, ushort mask, HERE) BODY(
+    return simd_shuffle(x, running_lane ^ mask, line);)
+inline float simd_max(float x, HERE) BODY(
+    auto all = share(x, line);
+    for (int i = 0; i < 32; i++) x = fmax(x, all[i].value);
+    return x;)
+int simd_sum(float) = delete;
+inline int simd_sum(int x, HERE) BODY(
+    auto all = share(x, line);
+    int sum = 0;
+    for (int i = 0; i < 32; i++) sum += all[i].value;
+    return sum;)
+inline ulong simd_ballot(bool x, HERE) BODY(
+    auto all = share(x, line);
+    ulong votes = 0;
+    for (int i = 0; i < 32; i++) votes |= ulong(all[i].value) << i;
+    return votes;)
+
+template <typename T> struct Tile {
+    T elements[2];
+    thread T *thread_elements() thread BODY(return elements;)
+};
+typedef Tile<half> simdgroup_half8x8;
+typedef Tile<float> simdgroup_float8x8;
+
+template <typename T, int, int> Tile<T> make_filled_simdgroup_matrix(T x) BODY(return {x, x};)
+
+// The inverse of the layout in MLX's steel/gemm/mma.h. The sum runs backwards, since no kernel may
+// count on its order.
+inline uint owner(uint row, uint column) BODY(
+    return (row & 4) * 4 + (row & 3) * 2 + (column & 4) * 2 + (column & 2) / 2;)
+inline void simdgroup_multiply_accumulate(thread Tile<float> &d, thread Tile<half> &a,
+                                          thread Tile<half> &b, thread Tile<float> &c, HERE) BODY(
+    auto all = share(float4{a.elements[0], a.elements[1], b.elements[0], b.elements[1]}, line);
+    uint lane = running_lane, row = lane / 16 * 4 + lane / 2 % 4, column = (lane & 8) / 2 + lane % 2 * 2;
+    for (uint e = 0; e < 2; e++) {
+        float sum = c.elements[e];
+        for (int k = 7; k >= 0; k--)
+            sum += all[owner(row, k)].value[k % 2] * all[owner(k, column)].value[2 + e];
+        d.elements[e] = sum;
+    })

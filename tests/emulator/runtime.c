@@ -1,0 +1,112 @@
+// Runs a grid on x86-64, one threadgroup at a time, with a fiber for each thread.
+//
+// A SIMD group runs on until it reaches a barrier before the next one starts, forwards or
+// backwards, so a missing barrier changes the result. Faults are reported, not fatal.
+#define _GNU_SOURCE
+#include <setjmp.h>
+#include <signal.h>
+#include <stdint.h>
+#include <string.h>
+#include <xmmintrin.h>
+
+enum { MAX_THREADS = 256, STACK = 1 << 16, FLUSH_TO_ZERO = 0x8040 };
+enum { OK, DIVERGENT_SIMD, DIVERGENT_BARRIER, OVERRUN, TRAP };
+enum { FINISHED = 0 }; // Otherwise a thread waits at +line (SIMD) or -line (barrier).
+
+typedef struct {
+    uint32_t group[3], grid[3], threads, index;
+} place;
+typedef void kernel(void **buffers, const place *);
+
+static _Alignas(64) char stacks[MAX_THREADS][STACK + 64];
+static _Alignas(16) char slots[2][32][16];
+static void *fibers[MAX_THREADS], *scheduler, **buffers;
+static int waiting[MAX_THREADS], turn;
+static kernel *entry;
+static place here;
+static sigjmp_buf escape;
+uint32_t running_lane;
+
+__attribute__((naked)) static void swap(void **save, void *resume) {
+    __asm__("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
+            "mov %rsp, (%rdi); mov %rsi, %rsp;"
+            "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+}
+
+static void wait_at(int line) {
+    waiting[here.index] = line;
+    swap(&fibers[here.index], scheduler);
+}
+
+const void *exchange(const void *mine, int line) {
+    void *all = slots[turn];
+    memcpy(slots[turn][running_lane], mine, 16);
+    wait_at(line);
+    return all;
+}
+
+void barrier(int line) { wait_at(-line); }
+
+static void start(void) {
+    place mine = here;
+    entry(buffers, &mine);
+    wait_at(FINISHED);
+}
+
+static int run_simd_group(uint32_t first, int backwards) {
+    do {
+        turn ^= 1;
+        for (uint32_t i = 0; i < 32; i++) {
+            running_lane = backwards ? 31 - i : i;
+            here.index = first + running_lane;
+            swap(&scheduler, fibers[here.index]);
+        }
+        for (uint32_t i = 1; i < 32; i++)
+            if (waiting[first + i] != waiting[first])
+                return waiting[first] > 0 || waiting[first + i] > 0 ? DIVERGENT_SIMD : DIVERGENT_BARRIER;
+    } while (waiting[first] > 0);
+    return OK;
+}
+
+static int run_threadgroup(int backwards) {
+    for (uint32_t i = 0; i < here.threads; i++) {
+        void **top = (void **)(stacks[i] + STACK);
+        top[-2] = (void *)start;
+        fibers[i] = top - 8;
+    }
+    do {
+        for (uint32_t i = 0; i < here.threads; i += 32) {
+            int status = run_simd_group(backwards ? here.threads - 32 - i : i, backwards);
+            if (status) return status;
+        }
+        for (uint32_t i = 32; i < here.threads; i += 32)
+            if (waiting[i] != waiting[0]) return DIVERGENT_BARRIER;
+    } while (waiting[0] != FINISHED);
+    return OK;
+}
+
+static void on_fault(int number) { siglongjmp(escape, number == SIGSEGV ? OVERRUN : TRAP); }
+
+int launch(kernel *k, void **arguments, const uint32_t grid[3], uint32_t threads, char *shared,
+           size_t shared_bytes, int backwards, int flush) {
+    struct sigaction handler = {.sa_handler = on_fault}, on_segv, on_ill;
+    sigaction(SIGSEGV, &handler, &on_segv);
+    sigaction(SIGILL, &handler, &on_ill);
+    unsigned mode = _mm_getcsr();
+    _mm_setcsr(flush ? mode | FLUSH_TO_ZERO : mode);
+
+    entry = k, buffers = arguments;
+    uint32_t across = grid[0] / threads, count = across * grid[1] * grid[2];
+    int status = sigsetjmp(escape, 1);
+    for (uint32_t i = 0; !status && i < count; i++) {
+        uint32_t n = backwards ? count - 1 - i : i;
+        here = (place){{n % across, n / across % grid[1], n / across / grid[1]},
+                       {grid[0], grid[1], grid[2]}, threads, 0};
+        if (shared_bytes) memset(shared, 0xFF, shared_bytes);
+        status = run_threadgroup(backwards);
+    }
+    _mm_setcsr(mode);
+    sigaction(SIGSEGV, &on_segv, NULL);
+    sigaction(SIGILL, &on_ill, NULL);
+    return status;
+}
