@@ -48,14 +48,14 @@ def checkpoint(name, root):
     )
 
 
-def play(checkpoint, backend, steps=STEPS):
+def play(checkpoint, backend, steps=STEPS, kv_bits=16):
     network, lengths, rows = Network(checkpoint, backend), [0, 0, 0], []
     for step in steps:
         spans, ids = [], []
         for sequence, count, outputs in step:
             start, stop = lengths[sequence], lengths[sequence] + count
             pages = tuple(3 * (2 - page) + sequence for page in range(pages_for(stop)))
-            spans.append(Span(start, stop, outputs, pages))
+            spans.append(Span(start, stop, outputs, pages, kv_bits))
             ids += token_ids(192, seed=sequence)[start:stop]
             lengths[sequence] = stop
         rows.append(network.run(spans, ids))
@@ -63,6 +63,6 @@ def play(checkpoint, backend, steps=STEPS):
 
 
 @cache
-def expected(checkpoint_name, root):
+def expected(checkpoint_name, root, kv_bits=16):
     model = checkpoint(checkpoint_name, root)
-    return play(model, ReferenceBackend(model.config))
+    return play(model, ReferenceBackend(model.config), kv_bits=kv_bits)

@@ -20,15 +20,16 @@ on_x86_linux = pytest.mark.skipif(
 )
 
 
-def check(name, root, backend):
+def check(name, root, backend, kv_bits=16):
     model = scenarios.checkpoint(name, root)
-    assert_same_bits(scenarios.play(model, backend(model)), scenarios.expected(name, root))
+    found = scenarios.play(model, backend(model), kv_bits=kv_bits)
+    assert_same_bits(found, scenarios.expected(name, root, kv_bits))
 
 
 def check_remote(monkeypatch, root, remote, tier):
     monkeypatch.setattr(cpu, "_native", remote)
-    for name in scenarios.MODELS:
-        check(name, root, lambda model: cpu.CpuBackend(model.config, tier, 3))
+    for name, kv_bits in [*((name, 16) for name in scenarios.MODELS), ("1-bit", 8), ("llama", 4)]:
+        check(name, root, lambda model: cpu.CpuBackend(model.config, tier, 3), kv_bits)
 
 
 def test_the_kernels_were_compiled():
@@ -101,3 +102,46 @@ def test_an_older_processor_gets_a_tier_that_it_can_run(processor, tier, demo):
     reply = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     here = demo.generate("Hi", temperature=0, max_tokens=3, fingerprint=True)
     assert (reply["backend"], reply["logits_sha256"]) == (f"cpu:{tier}", here.logits_sha256)
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("name", ["1-bit", "llama"])
+@pytest.mark.parametrize("kv_bits", [8, 4])
+def test_a_quantized_cache_matches_the_reference(tier, name, kv_bits, root):
+    check(name, root, lambda model: create_backend(tier, model, 2), kv_bits)
+    exact, rounded = scenarios.expected(name, root), scenarios.expected(name, root, kv_bits)
+    assert 0 < np.linalg.norm(rounded - exact) / np.linalg.norm(exact) < {8: 0.03, 4: 0.25}[kv_bits]
+
+
+@on_x86_linux
+@pytest.mark.parametrize("tier", ["avx512", "vnni"])
+def test_an_avx512_tier_matches_the_reference_on_stand_in_instructions(
+    tier, root, monkeypatch, ran
+):
+    shim = [
+        "-include",
+        str(native.HERE / "avx512_as_avx2.h"),
+        "-mavx2",
+        "-mfma",
+        "-mf16c",
+        "-Wno-psabi",
+    ]
+    check_remote(
+        monkeypatch,
+        root,
+        native.Remote(native.build(["cc", "-Og", "-D_GNU_SOURCE", "-w", *shim])),
+        tier,
+    )
+    ran(f"cpu:{tier} (stand-in instructions)")
+
+
+@on_x86_linux
+@pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
+def test_the_kernels_and_the_pool_are_clean_under_sanitizers(sanitizers, root, monkeypatch):
+    driver = native.build(
+        ["cc", "-Og", "-w", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+    )
+    remote = native.Remote(
+        "setarch", "-R", driver
+    )  # The sanitizers dislike wide address randomization.
+    check_remote(monkeypatch, root, remote, remote.tiers()[0])

@@ -115,8 +115,20 @@ def rotate(x: Floats, rotations: Floats) -> Floats:
     return np.concatenate([fma(a, cosine, -(b * sine)), fma(a, sine, b * cosine)], axis=-1)
 
 
-def to_half(x: Floats) -> NDArray[np.float16]:
-    return np.clip(x, -65504, 65504).astype(np.float16)
+def as_cached(x: Floats, bits: int) -> Floats:
+    """Keys or values as they come back from a cache of float16, Q8_0 or Q4_0."""
+    x = np.clip(x, -65504, 65504)
+    if bits == 16:
+        return x.astype(np.float16).astype(f32)
+    groups = x.reshape(-1, GROUP)
+    high, low = groups.max(axis=1, keepdims=True), groups.min(axis=1, keepdims=True)
+    # Q8_0 maps the largest magnitude to 127. Q4_0 maps the extreme, with its sign, to -8.
+    peak = np.where(high > -low, high, -low if bits == 8 else low)
+    level, top = (127, 127) if bits == 8 else (-8, 7)
+    peak[np.abs(peak) < 2.0**-60] = 0
+    codes = np.rint(groups * np.divide(level, peak, out=np.zeros_like(peak), where=peak != 0))
+    result: Floats = np.minimum(codes, top) * (peak / level).astype(np.float16)
+    return result.reshape(x.shape)
 
 
 def attention(
@@ -144,4 +156,5 @@ def attention(
         total[:, rows] = fma(tree_sum(weights), new, total[:, rows] * old)
         result[:, rows] = fma(page_result, new, result[:, rows] * old)
         peak[:, rows] = new_peak
-    return result * inverse(total)
+    attended: Floats = result * inverse(total)
+    return attended

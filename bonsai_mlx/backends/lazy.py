@@ -2,6 +2,7 @@
 
 import threading
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -64,6 +65,7 @@ class LazyBackend(ABC, Generic[Input, Weight]):
         self.config = config
         self.asynchronous = overlap and late_writes_work()
         self._pools: dict[int, list[mx.array]] = {}  # For each precision, each layer's words.
+        self._used: dict[int, set[int]] = defaultdict(set)
 
     @abstractmethod
     def ops(self, step: Step, ids: mx.array, pools: list[mx.array]) -> Ops[mx.array, Input, Weight]:
@@ -88,11 +90,12 @@ class LazyBackend(ABC, Generic[Input, Weight]):
         graph = build(ids) if self.asynchronous else None
 
         def launch(tokens: Indexes) -> Callable[[], Floats]:
+            self._used[step.kv_bits].update(step.written_pages.tolist())
             if graph:
                 np.asarray(ids)[: len(tokens)] = tokens
             logits, self._pools[step.kv_bits] = graph or build(small_array(tokens))
             with on_stream():
-                mx.async_eval(logits, self._pools[step.kv_bits])
+                mx.async_eval(logits, self._pools[step.kv_bits])  # type: ignore[no-untyped-call]
 
             def wait() -> Floats:
                 with on_stream():
@@ -105,6 +108,7 @@ class LazyBackend(ABC, Generic[Input, Weight]):
 
     def copy_page(self, kv_bits: int, source: int, target: int) -> None:
         words = self._page_words(kv_bits)
+        self._used[kv_bits].add(target)
         with on_stream():
             pools = self._pools[kv_bits] = self._grown(kv_bits, target + 1)
             places = mx.arange(words)
@@ -115,6 +119,12 @@ class LazyBackend(ABC, Generic[Input, Weight]):
                 mx.put_along_axis(p, places, c, 0) for p, c in zip(pools, copies, strict=True)
             ]
             mx.eval(pools)
+
+    def free_page(self, kv_bits: int, page: int) -> None:
+        """A pool cannot shrink, but it can go once none of its pages is in use."""
+        self._used[kv_bits].discard(page)
+        if not self._used[kv_bits]:
+            self._pools.pop(kv_bits, None)
 
     def _page_words(self, kv_bits: int) -> int:
         return page_bytes(self.config, kv_bits) // self.config.layers // 2

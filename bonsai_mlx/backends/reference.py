@@ -21,7 +21,7 @@ class ReferenceBackend:
     def __init__(self, config: Config) -> None:
         self.config = config
         shape = (config.layers, 2, config.kv_heads, PAGE, config.head_dim)
-        self.pages: dict[int, Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
+        self.pages: dict[tuple[int, int], Floats] = defaultdict(lambda: np.zeros(shape, np.float32))
 
     def matrix(self, parts: Sequence[Matrix]) -> Matrix:
         joined = stack(parts)  # Copied, so that the model no longer depends on its file.
@@ -39,13 +39,16 @@ class ReferenceBackend:
         return launch
 
     def copy_page(self, kv_bits: int, source: int, target: int) -> None:
-        self.pages[target] = self.pages[source].copy()
+        self.pages[kv_bits, target] = self.pages[kv_bits, source].copy()
+
+    def free_page(self, kv_bits: int, page: int) -> None:
+        self.pages.pop((kv_bits, page), None)
 
 
 @dataclass
 class ReferenceOps:
     config: Config
-    pages: dict[int, Floats]
+    pages: dict[tuple[int, int], Floats]
     step: Step
     ids: Indexes
 
@@ -72,15 +75,17 @@ class ReferenceOps:
             q, k = self.rms_norm(q, gains[0]), self.rms_norm(k, gains[1])
         q, k = arithmetic.rotate(q, step.rotations), arithmetic.rotate(k, step.rotations)
 
-        stored = arithmetic.to_half(np.stack([k, v], axis=1))
+        stored = arithmetic.as_cached(np.stack([k, v], axis=1), step.kv_bits)
         for page, position, pair in zip(step.written_pages, step.positions, stored, strict=True):
-            self.pages[page][layer, :, :, position % PAGE] = pair
+            self.pages[step.kv_bits, page][layer, :, :, position % PAGE] = pair
 
         results = []
         for span in step.spans:
             count, shared = span.stop - span.start, config.heads // config.kv_heads
             own, q = q[:count].reshape(count, config.kv_heads, shared, -1).swapaxes(0, 1), q[count:]
-            keys, values = np.concatenate([self.pages[page][layer] for page in span.pages], axis=2)
+            keys, values = np.concatenate(
+                [self.pages[step.kv_bits, page][layer] for page in span.pages], axis=2
+            )
             positions = np.arange(span.start, span.stop, dtype=np.int32).repeat(shared)
             queries = own.reshape(config.kv_heads, count * shared, -1)
             result = arithmetic.attention(queries, positions, keys, values)

@@ -1,4 +1,4 @@
-"""The `mlx` backend: MLX's stock operations, on any of its devices. It makes no same-bits promise."""
+"""The `mlx` backend: MLX's stock operations, on any of its devices. Its bits are its own."""
 
 from collections.abc import Sequence
 from functools import cache

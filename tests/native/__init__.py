@@ -21,7 +21,7 @@ FLAGS = ["-std=c11", "-Wall", "-Werror", "-ffp-contract=off", "-fno-math-errno",
 
 def build(compiler):
     """Compile the driver, unless these very sources have been compiled this way before."""
-    texts = [path.read_text() for path in [*SOURCES, *sorted(CSRC.rglob("*.h"))]]
+    texts = [path.read_text() for path in [*SOURCES, *sorted(CSRC.rglob("*.h")), *HERE.glob("*.h")]]
     folder = BUILDS / hashlib.sha256(repr([compiler, FLAGS, texts]).encode()).hexdigest()[:16]
     if not (folder / "driver").exists():
         folder.mkdir(parents=True, exist_ok=True)

@@ -20,6 +20,9 @@ def pack(
 ) -> None:
     """Fill `panels` from codes and scales, each given as bytes [rows, blocks, bytes]."""
 
+def read(device: Device, memory: NDArray[Any], /) -> None:
+    """Read the memory on every thread, to measure the bandwidth."""
+
 def program(ops: tuple[tuple[Any, ...], ...], capacity: int, /) -> Program:
     """Check ops for steps of up to `capacity` tokens, and hold on to their buffers."""
 

@@ -1,12 +1,11 @@
 """Holds a model's weights and KV pages, and runs recorded passes over them."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from bonsai_mlx.backends.cpu import _native
-from bonsai_mlx.backends.cpu.memory import Arena, Buffer
+from bonsai_mlx.backends.cpu.memory import Arena, Buffer, allocate
 from bonsai_mlx.backends.cpu.recorder import KINDS, PANEL, Panels, Recorder, Rows, padded
 from bonsai_mlx.backends.protocol import Forward, Launch
 from bonsai_mlx.backends.step import Indexes, Step, page_bytes
@@ -26,9 +25,9 @@ class CpuBackend:
             self._device = _native.device(tier, threads)
         except OSError as cause:
             raise BackendError(f"The system refused: {cause}. Lower --threads.") from None
-        self._arena = arena = Arena()
-        self._pages: dict[int, Buffer] = defaultdict(lambda: arena.take(page_bytes(config)))
-        self._recorded: tuple[object, _native.Program, Floats] | None = None
+        self._arena = Arena()
+        self._pages: dict[tuple[int, int], Buffer] = {}
+        self._recorded: dict[tuple[object, int], tuple[_native.Program, Floats]] = {}
 
     def matrix(self, parts: Sequence[Matrix]) -> Panels:
         if any(part.rows % PANEL for part in parts[:-1]):
@@ -46,8 +45,8 @@ class CpuBackend:
         return Rows(len(values), values.view(np.uint8))
 
     def prepare(self, step: Step, forward: Forward[Rows, Rows, Panels]) -> Launch:
-        program, results = self._record(forward)
-        pages = tuple(self._pages[page] for page in step.pages.tolist())
+        program, results = self._record(forward, step.kv_bits)
+        pages = tuple(self._page(step.kv_bits, page) for page in step.pages.tolist())
         indexes = (step.positions, step.first_pages, step.outputs)
 
         def launch(ids: Indexes) -> Callable[[], Floats]:
@@ -57,16 +56,26 @@ class CpuBackend:
         return launch
 
     def copy_page(self, kv_bits: int, source: int, target: int) -> None:
-        self._pages[target][:] = self._pages[source]
+        self._page(kv_bits, target)[:] = self._page(kv_bits, source)
 
-    def _record(self, forward: Forward[Rows, Rows, Panels]) -> tuple["_native.Program", Floats]:
-        if not self._recorded or self._recorded[0] != forward:
-            recorder = Recorder(self._config, self.step_tokens)
+    def free_page(self, kv_bits: int, page: int) -> None:
+        self._pages.pop((kv_bits, page), None)
+
+    def _page(self, kv_bits: int, page: int) -> Buffer:
+        if (kv_bits, page) not in self._pages:
+            self._pages[kv_bits, page] = allocate(
+                page_bytes(self._config, kv_bits), huge_pages=True
+            )
+        return self._pages[kv_bits, page]
+
+    def _record(
+        self, forward: Forward[Rows, Rows, Panels], kv_bits: int
+    ) -> tuple["_native.Program", Floats]:
+        if (forward, kv_bits) not in self._recorded:
+            self._recorded = {key: r for key, r in self._recorded.items() if key[0] == forward}
+            recorder = Recorder(self._config, self.step_tokens, kv_bits)
             last = forward(recorder)
             results = last.buffer.view(np.float32).reshape(self.step_tokens, -1)[:, : last.width]
-            self._recorded = (
-                forward,
-                _native.program(tuple(recorder.ops), self.step_tokens),
-                results,
-            )
-        return self._recorded[1:]
+            program = _native.program(tuple(recorder.ops), self.step_tokens)
+            self._recorded[forward, kv_bits] = program, results
+        return self._recorded[forward, kv_bits]

@@ -59,9 +59,10 @@ def padded(width: int) -> int:
 class Recorder:
     """Nothing recorded depends on the step, so one recording serves steps of any size."""
 
-    def __init__(self, config: Config, capacity: int) -> None:
+    def __init__(self, config: Config, capacity: int, kv_bits: int = 16) -> None:
         self.ops: list[Op] = []
         self._config, self._capacity = config, capacity
+        self._kv_kind = KINDS[{16: Kind.F16, 8: Kind.INT8, 4: Kind.INT4}[kv_bits]]
         self._spare: dict[int, list[Buffer]] = defaultdict(list)
 
     def embed(self, table: Panels) -> Rows:
@@ -82,6 +83,7 @@ class Recorder:
     def attend(self, qkv: Rows, layer: int, gains: tuple[Rows, Rows] | None) -> Rows:
         c = self._config
         shape = {"heads": c.heads, "kv_heads": c.kv_heads, "head_dim": c.head_dim, "layer": layer}
+        shape["kind"] = self._kv_kind
         norms = {"weights": gains[0].buffer, "extra": gains[1].buffer} if gains else {}
         width = c.heads * c.head_dim
         queries = self._emit(OpType.ROTATE, width, qkv, epsilon=c.norm_epsilon, **shape, **norms)

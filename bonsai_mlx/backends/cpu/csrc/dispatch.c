@@ -7,12 +7,16 @@
 #include <sys/auxv.h>
 #endif
 
-extern const tier scalar_tier, avx2_tier, neon_tier, dotprod_tier;
+extern const tier scalar_tier, avx2_tier, avx512_tier, vnni_tier, neon_tier, dotprod_tier;
 
 void supported_tiers(const tier *tiers[MAX_TIERS]) {
 #if defined(__x86_64__)
     unsigned a, b, c, d;
     bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
+    bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
+                  __builtin_cpu_supports("avx512dq");
+    if (avx512 && __builtin_cpu_supports("avx512vnni")) *tiers++ = &vnni_tier;
+    if (avx512) *tiers++ = &avx512_tier;
     if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         *tiers++ = &avx2_tier;
 #elif defined(__aarch64__)

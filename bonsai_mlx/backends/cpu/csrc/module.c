@@ -148,6 +148,19 @@ static PyObject *py_pack(PyObject *module, PyObject *args) {
     return d ? Py_NewRef(Py_None) : NULL;
 }
 
+static PyObject *py_read(PyObject *module, PyObject *args) {
+    PyObject *capsule;
+    Py_buffer view;
+    if (!PyArg_ParseTuple(args, "Oy*", &capsule, &view)) return NULL;
+    device *d = device_claim(capsule);
+    if (d) {
+        run_reading(d->pool, view.buf, (size_t)view.len);
+        d->busy = false;
+    }
+    PyBuffer_Release(&view);
+    return d ? Py_NewRef(Py_None) : NULL;
+}
+
 // Ops with their buffers, and what they ask of a step.
 typedef struct {
     op *ops;
@@ -259,9 +272,13 @@ static PyObject *py_run(PyObject *module, PyObject *args) {
 }
 
 static PyMethodDef functions[] = {
-    {"tiers", py_tiers, METH_NOARGS, NULL}, {"device", py_device, METH_VARARGS, NULL},
-    {"pack", py_pack, METH_VARARGS, NULL},  {"program", py_program, METH_VARARGS, NULL},
-    {"run", py_run, METH_VARARGS, NULL},    {NULL, NULL, 0, NULL},
+    {"tiers", py_tiers, METH_NOARGS, NULL},
+    {"device", py_device, METH_VARARGS, NULL},
+    {"pack", py_pack, METH_VARARGS, NULL},
+    {"program", py_program, METH_VARARGS, NULL},
+    {"read", py_read, METH_VARARGS, NULL},
+    {"run", py_run, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

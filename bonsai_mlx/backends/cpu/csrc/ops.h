@@ -62,8 +62,7 @@ typedef struct {
     void *output;
 } op;
 
-// A page is [layer][KV head][keys, values]. Keys are [head_dim][PAGE] and values [PAGE][head_dim],
-// so that attention's lanes hold keys for the scores and dimensions for the result.
+// A page is [layer][KV head][keys, values], of the attention ops' `kind`; see kernels/cache.h.
 typedef struct {
     size_t tokens; // Becomes `output_count` once SELECT has run.
     size_t output_count;
@@ -125,7 +124,7 @@ static inline size_t panel_bytes(kind k, size_t columns) {
 
 // Bytes that one KV head of one layer takes in a page.
 static inline size_t head_bytes(const op *o) {
-    return 2 * PAGE * o->head_dim * sizeof(half);
+    return 2 * panel_bytes(o->kind, o->head_dim); // A page has as many positions as a panel rows.
 }
 
 // An item of ATTEND is this many queries of one KV head: as many as leave every thread some work.

@@ -2,13 +2,16 @@
 
 // Small enough that no product of sizes below can overflow.
 enum { MAX_WIDTH = 1 << 25, MAX_COUNT = 1 << 12 };
+enum { READ_UNIT = 1 << 16 };
 
 bool op_is_valid(const op *o) {
     if ((unsigned)o->type >= OP_TYPES || (unsigned)o->kind >= KINDS) return false;
     if (o->type == ROTATE || o->type == ATTEND)
-        return o->kv_heads && o->heads && o->heads <= MAX_COUNT && o->heads % o->kv_heads == 0 &&
-               o->head_dim && o->head_dim <= MAX_HEAD && o->head_dim % 16 == 0 &&
-               o->layer < MAX_COUNT && !o->weights == !o->extra;
+        return (o->kind == F16 || o->kind == INT8 || o->kind == INT4) &&
+               o->head_dim % block_columns(o->kind) == 0 && o->kv_heads && o->heads &&
+               o->heads <= MAX_COUNT && o->heads % o->kv_heads == 0 && o->head_dim &&
+               o->head_dim <= MAX_HEAD && o->head_dim % 16 == 0 && o->layer < MAX_COUNT &&
+               !o->weights == !o->extra;
     if (o->rows > MAX_WIDTH || !o->columns || o->columns > MAX_WIDTH || o->columns % 16)
         return false;
     if (o->type == QUANTIZE) return o->columns % GROUP == 0;
@@ -75,4 +78,16 @@ void run_op(pool *p, const tier *t, const op *o, step *s) {
 
 void run_packing(pool *p, const tier *t, const packing *m) {
     pool_run(p, packing_task, &(job){.tier = t, .packing = m}, ceil_div(m->rows, PANEL));
+}
+
+static void reading_task(const void *context, size_t begin, size_t end) {
+    const volatile uint8_t *bytes = context; // One byte of a cache line brings in all of it.
+    for (size_t at = begin * READ_UNIT; at < end * READ_UNIT; at += 64) {
+        __builtin_prefetch((const void *)((uintptr_t)context + at + 4096));
+        (void)bytes[at];
+    }
+}
+
+void run_reading(pool *p, const void *memory, size_t bytes) {
+    pool_run(p, reading_task, memory, bytes / READ_UNIT);
 }

@@ -14,3 +14,6 @@ extents op_extents(const op *, size_t tokens);
 
 void run_op(pool *, const tier *, const op *, step *);
 void run_packing(pool *, const tier *, const packing *);
+
+// Reads memory and does nothing with it, to measure the bandwidth.
+void run_reading(pool *, const void *memory, size_t bytes);

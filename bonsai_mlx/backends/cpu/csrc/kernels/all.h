@@ -8,6 +8,7 @@
 #include "lookup.h"
 #include "dots.h"
 #include "matmul.h"
+#include "cache.h"
 #include "attention.h"
 
 #define TIER(name)                                                                                 \

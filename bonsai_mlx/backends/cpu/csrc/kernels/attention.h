@@ -1,11 +1,6 @@
 // Causal attention over KV pages. Each page is one block of an online softmax, merged in order.
 #pragma once
 
-INLINE half *keys_of(const op *o, const step *s, size_t token, size_t page, size_t kv_head) {
-    uint8_t *start = s->pages[(size_t)s->first_pages[token] + page];
-    return (half *)(start + (o->layer * o->kv_heads + kv_head) * head_bytes(o));
-}
-
 // Normalizes a head if it has a gain, then turns each pair (x[i], x[i + head_dim / 2]).
 INLINE void rotate_head(const op *o, const float *x, const float *gain, const float *rotation,
                         float *y) {
@@ -18,11 +13,6 @@ INLINE void rotate_head(const op *o, const float *x, const float *gain, const fl
         y[i] = __builtin_fmaf(a, cosine, -(b * sine));
         y[i + pairs] = __builtin_fmaf(a, sine, b * cosine);
     }
-}
-
-INLINE void to_halves(const float *x, size_t count, half *y) {
-    for (size_t i = 0; i < count; i += LANES)
-        store_halves(y + i, -maximum(-maximum(load(x + i), splat(-65504)), splat(-65504)));
 }
 
 // An item is one token of one KV head. Tokens vary fastest, since they share lines of the keys.
@@ -41,12 +31,12 @@ KERNEL void rotate(const op *o, const step *s, size_t begin, size_t end) {
         }
 
         size_t position = (size_t)s->positions[token], slot = position % PAGE;
-        half *keys = keys_of(o, s, token, position / PAGE, kv_head), rounded[MAX_HEAD];
-        float key[MAX_HEAD];
+        uint8_t *keys = keys_of(o, s, token, position / PAGE, kv_head);
+        float key[MAX_HEAD] = {0};
         rotate_head(o, x + (o->heads + kv_head) * size, o->extra, rotation, key);
-        to_halves(key, size, rounded);
-        for (size_t i = 0; i < size; i++) keys[i * PAGE + slot] = rounded[i];
-        to_halves(x + (o->heads + o->kv_heads + kv_head) * size, size, keys + (PAGE + slot) * size);
+        store_head(o, key, slot, true, keys);
+        const float *value = x + (o->heads + o->kv_heads + kv_head) * size;
+        store_head(o, value, slot, false, keys + head_bytes(o) / 2);
     }
 }
 
@@ -81,8 +71,8 @@ INLINE void merge(softmax *m, size_t row, size_t size, float peak, float total,
 }
 
 // Takes `rows` queries, from `first`, through the block of keys that begins at position `start`.
-INLINE void attend_block(int rows, softmax *m, size_t first, size_t size, const half *keys,
-                         size_t start) {
+INLINE void attend_block(kind k, int rows, softmax *m, size_t first, size_t size,
+                         const uint8_t *keys, size_t start) {
     size_t visible[4], most = 0, vectors = (size_t)chain_vectors(rows);
     for (int r = 0; r < rows; r++) {
         visible[r] = min_size(PAGE, m->lengths[first + r] - min_size(start, m->lengths[first + r]));
@@ -92,20 +82,28 @@ INLINE void attend_block(int rows, softmax *m, size_t first, size_t size, const 
 
     float scores[4][PAGE], results[4][MAX_HEAD], peaks[4], totals[4];
     for (size_t key = 0; key < most; key += vectors * LANES)
-        chains(rows, (int)vectors, size, m->queries[first], MAX_HEAD, F16, keys + key, PAGE,
-               &scores[0][key], PAGE, false);
+        chains(rows, (int)vectors, size, m->queries[first], MAX_HEAD, k, keys + key * code_bytes(k),
+               PAGE, &scores[0][key], PAGE, false);
     for (int r = 0; r < rows; r++) totals[r] = weigh(scores[r], visible[r], &peaks[r]);
 
-    const half *values = keys + PAGE * size;
+    const uint8_t *values = keys + PAGE * size * code_bytes(k);
     size_t at = 0;
     for (; at + vectors * LANES <= size; at += vectors * LANES)
-        chains(rows, (int)vectors, most, scores[0], PAGE, F16, values + at, size, &results[0][at],
-               MAX_HEAD, false);
+        chains(rows, (int)vectors, most, scores[0], PAGE, k, values + at * code_bytes(k), size,
+               &results[0][at], MAX_HEAD, false);
     for (; at < size; at += LANES)
-        chains(rows, 1, most, scores[0], PAGE, F16, values + at, size, &results[0][at], MAX_HEAD,
-               false);
+        chains(rows, 1, most, scores[0], PAGE, k, values + at * code_bytes(k), size,
+               &results[0][at], MAX_HEAD, false);
     for (int r = 0; r < rows; r++)
         if (visible[r]) merge(m, first + r, size, peaks[r], totals[r], results[r]);
+}
+
+INLINE void attend_page(kind k, softmax *m, size_t count, size_t size, const uint8_t *keys,
+                        size_t start) {
+    size_t r = 0;
+    for (; r + 4 <= count; r += 4) attend_block(k, 4, m, r, size, keys, start);
+    for (; r + 2 <= count; r += 2) attend_block(k, 2, m, r, size, keys, start);
+    for (; r < count; r++) attend_block(k, 1, m, r, size, keys, start);
 }
 
 // Query `n` of a KV head is head `n % shared` among those that share it, of token `n / shared`.
@@ -129,11 +127,17 @@ KERNEL void attend_sequence(const op *o, const step *s, size_t kv_head, size_t f
         longest = m.lengths[r] > longest ? m.lengths[r] : longest;
     }
     for (size_t start = 0; start < longest; start += PAGE) {
-        const half *keys = keys_of(o, s, first / shared, start / PAGE, kv_head);
-        size_t r = 0;
-        for (; r + 4 <= count; r += 4) attend_block(4, &m, r, size, keys, start);
-        for (; r + 2 <= count; r += 2) attend_block(2, &m, r, size, keys, start);
-        for (; r < count; r++) attend_block(1, &m, r, size, keys, start);
+        const uint8_t *keys = keys_of(o, s, first / shared, start / PAGE, kv_head);
+        if (o->kind == F16) {
+            // Keys are read across their rows, which the hardware does not see coming.
+            for (size_t at = 0; at < head_bytes(o); at += 64) __builtin_prefetch(keys + at, 0, 2);
+            attend_page(F16, &m, count, size, keys, start);
+        } else {
+            float wide[2 * PAGE * MAX_HEAD];
+            if (o->kind == INT8) widen_page(INT8, o, keys, wide);
+            if (o->kind == INT4) widen_page(INT4, o, keys, wide);
+            attend_page(F32, &m, count, size, (const uint8_t *)wide, start);
+        }
     }
     for (size_t r = 0; r < count; r++) {
         float *y = (float *)o->output + query_offset(o, kv_head, first + r);

@@ -1,0 +1,80 @@
+// How one head's keys and values lie in a page.
+//
+// Keys have their 64 positions adjacent, and values their dimensions, so that attention's lanes
+// need no shuffle in either product. F16 holds halves. INT8 and INT4 hold each position's signed
+// codes (in INT4, dimensions i and i + 16 of a group share a byte), and after all the codes a half
+// scale for each 32 dimensions, [group][position].
+#pragma once
+
+INLINE uint8_t *keys_of(const op *o, const step *s, size_t token, size_t page, size_t kv_head) {
+    uint8_t *start = s->pages[(size_t)s->first_pages[token] + page];
+    return start + (o->layer * o->kv_heads + kv_head) * head_bytes(o);
+}
+
+INLINE size_t code_count(const op *o) {
+    return o->kind == INT4 ? o->head_dim / 2 : o->head_dim;
+}
+
+// Q8_0 maps the largest magnitude to 127. Q4_0 maps the extreme, with its sign, to -8.
+INLINE half encode_group(kind k, const float *x, int8_t codes[GROUP]) {
+    float high = x[0], low = x[0], level = k == INT8 ? 127 : -8, top = k == INT8 ? 127 : 7;
+    for (int i = 1; i < GROUP; i++) high = x[i] > high ? x[i] : high, low = x[i] < low ? x[i] : low;
+    float peak = high > -low ? high : k == INT8 ? -low : low;
+    bool vanishing = __builtin_fabsf(peak) < 0x1p-60f;
+    float factor = vanishing ? 0 : level / peak;
+    for (int i = 0; i < GROUP; i++) {
+        float code = x[i] * factor + ROUNDER - ROUNDER;
+        codes[i] = (int8_t)(code < top ? code : top);
+    }
+    half scale[LANES];
+    store_halves(scale, splat(vanishing ? 0 : peak / level));
+    return scale[0];
+}
+
+INLINE void store_head(const op *o, const float *x, size_t slot, bool is_key, uint8_t *to) {
+    float clamped[MAX_HEAD];
+    for (size_t i = 0; i < o->head_dim; i += LANES)
+        store(clamped + i, -maximum(-maximum(load(x + i), splat(-65504)), splat(-65504)));
+    size_t count = code_count(o), first = is_key ? slot : slot * count, stride = is_key ? PAGE : 1;
+    if (o->kind == F16) {
+        half rounded[MAX_HEAD];
+        for (size_t i = 0; i < count; i += LANES) store_halves(rounded + i, load(clamped + i));
+        for (size_t i = 0; i < count; i++) ((half *)to)[first + i * stride] = rounded[i];
+        return;
+    }
+    size_t each = code_bytes(o->kind);
+    for (size_t g = 0; g < o->head_dim / GROUP; g++) {
+        int8_t codes[GROUP];
+        ((half *)(to + PAGE * count))[g * PAGE + slot] =
+            encode_group(o->kind, clamped + g * GROUP, codes);
+        for (size_t i = 0; i < each; i++)
+            to[first + (g * each + i) * stride] =
+                (uint8_t)(o->kind == INT8 ? codes[i] : (codes[i] & 15) + codes[i + 16] * 16);
+    }
+}
+
+INLINE float code_value(kind k, uint8_t byte, bool upper) {
+    return (float)(k == INT8 ? (int8_t)byte : upper ? (int8_t)byte >> 4 : (int8_t)(byte << 4) >> 4);
+}
+
+// Turns a quantized page's keys and values into floats, laid out as F16 has them.
+INLINE void widen_page(kind k, const op *o, const uint8_t *restrict from, float *restrict to) {
+    size_t size = o->head_dim, count = code_count(o), each = code_bytes(k);
+    for (int is_key = 1; is_key >= 0; is_key--, from += head_bytes(o) / 2, to += PAGE * size) {
+        for (size_t g = 0; g < size / GROUP; g++) {
+            float scales[PAGE];
+            for (size_t j = 0; j < PAGE; j += LANES)
+                store(scales + j, load_halves((const half *)(from + PAGE * count) + g * PAGE + j));
+            for (size_t part = 0; part < GROUP; part += each) {
+                for (size_t i = 0; is_key && i < each; i++)
+                    for (size_t j = 0; j < PAGE; j++)
+                        to[(g * GROUP + part + i) * PAGE + j] =
+                            scales[j] * code_value(k, from[(g * each + i) * PAGE + j], part);
+                for (size_t j = 0; !is_key && j < PAGE; j++)
+                    for (size_t i = 0; i < each; i++)
+                        to[j * size + g * GROUP + part + i] =
+                            scales[j] * code_value(k, from[j * count + g * each + i], part);
+            }
+        }
+    }
+}
