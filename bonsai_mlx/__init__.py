@@ -7,7 +7,9 @@ from bonsai_mlx.errors import BackendError, BonsaiError, ContextLengthError, Inp
 
 if TYPE_CHECKING:
     from bonsai_mlx.api import Model, load
-    from bonsai_mlx.engine.reply import Piece, Reply
+    from bonsai_mlx.engine.chat import Chat
+    from bonsai_mlx.engine.reply import Piece, Reply, TokenLogprob
+    from bonsai_mlx.model.inspection import Trace, Weight
     from bonsai_mlx.text.parser import ToolCall
     from bonsai_mlx.text.tokenizer import Tokenizer
 
@@ -16,14 +18,18 @@ __version__ = "0.1.0"
 __all__ = [
     "BackendError",
     "BonsaiError",
+    "Chat",
     "ContextLengthError",
     "InputError",
     "Model",
     "ModelError",
     "Piece",
     "Reply",
+    "TokenLogprob",
     "Tokenizer",
     "ToolCall",
+    "Trace",
+    "Weight",
     "load",
 ]
 
@@ -31,6 +37,10 @@ __all__ = [
 _HOMES = {
     "Model": "api",
     "load": "api",
+    "Chat": "engine.chat",
+    "TokenLogprob": "engine.reply",
+    "Trace": "model.inspection",
+    "Weight": "model.inspection",
     "Piece": "engine.reply",
     "Reply": "engine.reply",
     "Tokenizer": "text.tokenizer",

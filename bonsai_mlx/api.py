@@ -1,36 +1,32 @@
 """The Python interface: `load`, and the Model that it returns."""
 
 from collections import deque
-from collections.abc import Generator, Iterable
-from typing import Unpack
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Unpack
 
 import numpy as np
 
+from bonsai_mlx import display
+from bonsai_mlx.engine.chat import Chat
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import GenerateOptions, Prompt
 from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.formats.catalog import DEFAULT_MODEL
 from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.formats.sources import DEFAULT_MODEL, Source, open_checkpoint
-from bonsai_mlx.loading import start_engine
+from bonsai_mlx.formats.sources import Source
+from bonsai_mlx.loading import LoadOptions, load_engine
+from bonsai_mlx.model.inspection import Trace, Weight, read_weight, trace
 from bonsai_mlx.text.tokenizer import Tokenizer
 
 
-def load(
-    model: Source = DEFAULT_MODEL,
-    *,
-    backend: str = "auto",
-    context: int | None = None,
-    threads: int | None = None,
-    tokenizer: Source | None = None,
-    layout: str | None = None,
-) -> "Model":
-    """Load a GGUF file, a checkpoint folder or "demo". Each keyword is the flag of that name."""
-    checkpoint = open_checkpoint(model, tokenizer=tokenizer, layout=layout)
-    return Model(start_engine(checkpoint, backend=backend, context=context, threads=threads))
+def load(model: Source = DEFAULT_MODEL, **options: Unpack[LoadOptions]) -> "Model":
+    """Load a model by anything that --model takes. Each keyword is the flag of that name."""
+    return Model(load_engine(model, **options))
 
 
 class Model:
-    """A loaded model, made by `load`. Several threads may use it at once.
+    """A loaded model, made by `load`. Several threads may use it at once, and share its steps.
 
     A prompt is a user's message, a list of OpenAI-style messages, or a list of token ids.
     """
@@ -45,6 +41,16 @@ class Model:
     def __repr__(self) -> str:
         return f"<Model {self.name} on {self.backend}, context {self.context:,}>"
 
+    def _repr_html_(self) -> str:
+        checkpoint = self._engine.checkpoint
+        config, weights = checkpoint.config, sum(t.weights for t in checkpoint.tensors.values())
+        shape = f"{config.layers} layers, {weights:,} {checkpoint.kind.label} weights"
+        return display.card(
+            self.name,
+            f"{config.architecture}: {shape}",
+            f"{self.backend}, context {self.context:,}",
+        )
+
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
         (last,) = deque(self.stream(prompt, **options), maxlen=1)
         assert last.reply
@@ -56,11 +62,43 @@ class Model:
         """Yield a piece for each token. Closing or dropping the generator ends the work."""
         return self._engine.stream(self._engine.generation(prompt, options))
 
+    def generate_many(
+        self, prompts: Iterable[Prompt], **options: Unpack[GenerateOptions]
+    ) -> list[Reply]:
+        """Answer the prompts together. Each reply is what `generate` would give."""
+        if isinstance(prompts, str):
+            raise InputError("generate_many takes a list of prompts.")
+        return self._engine.all_replies([self._engine.generation(p, options) for p in prompts])
+
+    def chat(
+        self, messages: Sequence[Mapping[str, Any]] = (), **options: Unpack[GenerateOptions]
+    ) -> Chat:
+        """Start a conversation, or resume one. The options apply to each of its replies."""
+        return Chat(self._engine, messages, options)
+
     def logits(self, ids: Iterable[int]) -> Floats:
         """Return float32 [len(ids), vocabulary]. Row i scores what follows ids[i]."""
-        checked = self._engine.codec.check_ids(ids)
-        self._engine.check_length(len(checked), room=0)
+        checked = self._checked(ids)
         rows = np.empty((len(checked), len(self.tokenizer)), np.float32)
         if checked:
             self._engine.score(checked, rows.__setitem__)
         return rows
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Each tensor's name and shape."""
+        return {name: tensor.shape for name, tensor in self._engine.checkpoint.tensors.items()}
+
+    def weight(self, name: str) -> Weight:
+        """Read one tensor from the model's file."""
+        return read_weight(self._engine.checkpoint, name)
+
+    def trace(self, ids: Iterable[int]) -> Trace:
+        """Follow a few tokens through the layers."""
+        with self._engine.scheduler.borrowed_page() as page:
+            return trace(self._engine.checkpoint, self._engine.network, self._checked(ids), page)
+
+    def _checked(self, ids: Iterable[int]) -> list[int]:
+        checked = self._engine.codec.check_ids(ids)
+        self._engine.check_length(len(checked), room=0)
+        return checked

@@ -12,10 +12,13 @@ from importlib import metadata
 from bonsai_mlx import __version__, machine, selection
 from bonsai_mlx.backends.selfcheck import first_difference
 from bonsai_mlx.backends.step import Span, page_bytes
+from bonsai_mlx.benchmark import Benchmark
 from bonsai_mlx.errors import BonsaiError
 from bonsai_mlx.files import format_size
+from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.formats.synthetic import SHAPES, random_checkpoint
+from bonsai_mlx.formats.synthetic import random_checkpoint
+from bonsai_mlx.loading import start_engine
 
 _LOW_BIT = (Kind.BINARY, Kind.TERNARY)
 
@@ -117,6 +120,10 @@ def _validated() -> Iterator[Check]:
 def _memory() -> Iterator[Check]:
     import mlx.core as mx
 
+    from bonsai_mlx.metal import gpu
+
+    if not gpu.current.lazy:
+        return
     config, pages = replace(SHAPES["1.7b"], layers=1, feed_forward=128, vocabulary=128), 256
     network = selection.load_network(random_checkpoint("probe", config, Kind.BINARY), "metal", 1)
     steps = [[Span(n, n + 1, 1, (pages - 1,))] for n in range(34)]
@@ -143,10 +150,7 @@ def _timings() -> Iterator[Check]:
         times = (f"{kernel} {1e6 * stopwatch.seconds(kernel, variant):,.0f}" for kernel in kernels)
         yield Check(f"microseconds, {kind.label}", None, ", ".join(times))
 
-        from bonsai_mlx.benchmark import time_decode, time_prefill
-
-        network = selection.load_network(
-            random_checkpoint("1.7b", SHAPES["1.7b"], kind), "metal", 1
-        )
-        speeds = f"prefill {time_prefill(network, 0, 512):,.0f}, decode {time_decode(network, 0, 64):,.0f}"
+        model = random_checkpoint("1.7b", SHAPES["1.7b"], kind)
+        bench = Benchmark(start_engine(model, backend="metal", context=1024, draft="off"))
+        speeds = f"prefill {bench.prefill(512)}, decode {bench.decode(64)}"
         yield Check(f"tokens/s, {kind.label} 1.7B", None, speeds)

@@ -1,27 +1,93 @@
-"""From a checkpoint and the resource options to a running engine."""
+"""From a model's name and the options of `load` to a running engine."""
 
-from typing import Any
+import math
+from dataclasses import replace
+from typing import Any, TypedDict, Unpack
 
-from bonsai_mlx.engine.budget import Budget, choose_context
+from bonsai_mlx.engine.budget import Budget
 from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.options import given_options
+from bonsai_mlx.engine.pages import PagePool
+from bonsai_mlx.engine.precision import KV_BITS
+from bonsai_mlx.engine.sampling import check_choice, check_number
+from bonsai_mlx.engine.scheduler import Scheduler
+from bonsai_mlx.errors import InputError, ModelError
 from bonsai_mlx.formats.checkpoint import Checkpoint
+from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.sources import Source, open_checkpoint
 from bonsai_mlx.selection import load_network, thread_count
 
+QUANTS = {"q8_0": Kind.INT8, "q4_0": Kind.INT4}
 
-def load_engine(
-    model: Source, *, tokenizer: Source | None = None, layout: str | None = None, **resources: Any
+
+class LoadOptions(TypedDict, total=False):
+    backend: str | None
+    context: int | None
+    threads: int | None
+    kv: str | None
+    kv_memory: float | None
+    cache_memory: float | None
+    draft: Source | None
+    quant: str | None
+    tokenizer: Source | None
+    layout: str | None
+
+
+def load_engine(model: Source, **options: Unpack[LoadOptions]) -> Engine:
+    given = given_options(options, LoadOptions)
+    return start_engine(open_model(model, given), **given)
+
+
+def open_model(model: Source, given: dict[str, Any]) -> Checkpoint:
+    quant = check_choice("quant", given["quant"], list(QUANTS)) if "quant" in given else None
+    checkpoint = open_checkpoint(
+        model, tokenizer=given.get("tokenizer"), layout=given.get("layout")
+    )
+    return checkpoint.quantized(QUANTS[quant]) if quant else checkpoint
+
+
+def budget_for(checkpoint: Checkpoint, given: dict[str, Any]) -> Budget:
+    kv = check_choice("kv", given.get("kv", "f16"), [*KV_BITS, "auto"])
+    if kv != "f16" and checkpoint.config.head_dim % 32:
+        raise InputError("A quantized KV cache needs a head size that 32 divides.")
+    limit = _megabytes(given, "kv_memory")
+    return Budget(checkpoint.config, checkpoint.loaded_size(), KV_BITS.get(kv, 16), limit)
+
+
+def start_engine(checkpoint: Checkpoint, **given: Any) -> Engine:
+    threads, budget = thread_count(given.get("threads")), budget_for(checkpoint, given)
+    asked, cache = given.get("context"), _megabytes(given, "cache_memory")
+    context = budget.context(
+        None if asked is None else check_number("context", asked, int, 2, math.inf)
+    )
+
+    choice = given.get("draft", "lookup")
+    draft: Engine | bool = choice == "lookup"
+    if choice not in ("off", "lookup"):
+        draft = _draft_engine(checkpoint, open_checkpoint(choice), context, budget, given)
+        taken = draft.checkpoint.loaded_size() + draft.scheduler.pool.capacity
+        budget = replace(budget, weights=budget.weights + taken)
+        context = budget.context(asked)
+
+    kv = given.get("kv", "f16")
+    network = load_network(checkpoint, given.get("backend", "auto"), threads, kv)
+    if cache is None:  # Enough to keep one whole conversation.
+        cache = min(budget.kv_size(context), budget.kv_capacity // 2)
+    scheduler = Scheduler(network, PagePool(network, budget.kv_capacity, cache), kv)
+    return Engine(checkpoint, scheduler, context, draft)
+
+
+def _draft_engine(
+    target: Checkpoint, small: Checkpoint, context: int, budget: Budget, given: dict[str, Any]
 ) -> Engine:
-    return start_engine(open_checkpoint(model, tokenizer=tokenizer, layout=layout), **resources)
+    ours, theirs = ((c.config.vocabulary, c.vocabulary.merges) for c in (target, small))
+    if ours != theirs:
+        raise ModelError(f"{small.name} cannot draft for {target.name}: their vocabularies differ.")
+    needed = Budget(small.config, 0).kv_size(min(context, small.config.context) + 64)
+    megabytes = min(needed, budget.kv_capacity // 3) / 1e6
+    shared = {name: given[name] for name in ("backend", "threads") if name in given}
+    return start_engine(small, **shared, kv_memory=megabytes, cache_memory=megabytes, draft="off")
 
 
-def start_engine(
-    checkpoint: Checkpoint,
-    *,
-    backend: str = "auto",
-    context: int | None = None,
-    threads: int | None = None,
-) -> Engine:
-    threads = thread_count(threads)
-    context = choose_context(checkpoint, Budget.of(checkpoint), context)
-    return Engine(checkpoint, load_network(checkpoint, backend, threads), context)
+def _megabytes(given: dict[str, Any], name: str) -> int | None:
+    return round(1e6 * check_number(name, given[name], float, 0, 1e9)) if name in given else None

@@ -50,7 +50,7 @@ def _last_word(declaration: str) -> str:
 
 
 def _expanded(file: str, seen: set[str]) -> str:
-    """Inline each include once. Comments go, since MLX copies and hashes the text at each launch."""
+    """Inline each include once. Comments go, since MLX hashes the text at each launch."""
     if file in seen:
         return ""
     seen.add(file)

@@ -12,8 +12,9 @@ from bonsai_mlx.metal.weights import upload
 
 from bonsai_mlx.backends.lazy import on_stream
 from bonsai_mlx.backends.step import Span, Step, page_bytes, pages_for
+from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.formats.synthetic import SHAPES, random_matrix
+from bonsai_mlx.formats.synthetic import random_matrix
 
 # For each kernel, the settings of a Variant that are worth a try.
 CHOICES: dict[str, list[dict[str, int]]] = {

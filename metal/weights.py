@@ -48,7 +48,7 @@ def _sign_words(matrix: Matrix) -> NDArray[np.uint32]:
 
 
 def _even_bits(words: NDArray[np.uint64]) -> NDArray[np.uint32]:
-    words = words & 0x5555_5555_5555_5555
+    words = words & np.uint64(0x5555_5555_5555_5555)
     for shift in (1, 2, 4, 8, 16):
         words |= words >> shift
         words &= (2**64 - 1) // (2 ** (2 * shift) + 1)  # 0x3333..., 0x0F0F..., and so on

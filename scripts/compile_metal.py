@@ -16,8 +16,9 @@ from bonsai_mlx.metal.ops import Variant
 from bonsai_mlx.metal.tuning import CHOICES, varied
 
 from bonsai_mlx.backends.step import Span
+from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.formats.synthetic import SHAPES, random_checkpoint
+from bonsai_mlx.formats.synthetic import random_checkpoint
 from bonsai_mlx.model.network import Network
 from tests.emulator.generated import export
 

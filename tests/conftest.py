@@ -1,4 +1,5 @@
 import os
+import signal
 from functools import cache
 
 import pytest
@@ -12,6 +13,7 @@ _tiers_run = set()
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
     """Keep the developer's own settings, .env and caches out of the tests."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts deaf to it.
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("BONSAI_")]:
             patch.delenv(name)

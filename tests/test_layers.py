@@ -5,8 +5,9 @@ import ast
 from tests.checkpoints import ROOT
 
 LAYERS = [
-    "__main__", "cli", "server", "convert", "__init__", "api", "doctor", "benchmark", "loading", "selection", "engine",
-    "text", "model", "metal", "backends", "formats", "machine", "files", "errors",
+    "__main__", "cli", "batch", "server", "description", "convert", "__init__", "api", "doctor",
+    "benchmark", "loading", "selection", "engine", "text", "model", "metal", "backends", "formats",
+    "machine", "files", "display", "errors",
 ]  # fmt: skip
 
 

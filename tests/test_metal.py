@@ -14,9 +14,10 @@ from bonsai_mlx.metal.tuning import CHOICES, varied
 
 import bonsai_mlx
 from bonsai_mlx.backends.step import Span
+from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.sources import open_checkpoint
-from bonsai_mlx.formats.synthetic import SHAPES, random_checkpoint
+from bonsai_mlx.formats.synthetic import random_checkpoint
 from bonsai_mlx.model.network import Network
 from bonsai_mlx.selection import create_backend
 from tests import checkpoints, scenarios
@@ -156,3 +157,12 @@ def test_stock_mlx_generates_with_the_next_step_built_ahead(demo):
         model.generate("Tell me a story.", temperature=0).text
         == demo.generate("Tell me a story.", temperature=0).text
     )
+
+
+@pytest.mark.parametrize(
+    ("name", "kv_bits"), [("1-bit", 8), ("1-bit", 4), ("llama", 8), ("llama", 4)]
+)
+def test_a_quantized_cache_matches_the_reference(name, kv_bits, root):
+    model = scenarios.checkpoint(name, root)
+    found = scenarios.play(model, metal(model), kv_bits=kv_bits)
+    assert_same_bits(found, scenarios.expected(name, root, kv_bits))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import pairwise
 
 import mlx.core as mx
 import numpy as np
@@ -11,8 +12,9 @@ from bonsai_mlx.metal.gpu import Gpu
 from bonsai_mlx.metal.ops import Variant
 
 from bonsai_mlx.backends.step import Span, Step, page_bytes
+from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.formats.synthetic import SHAPES, random_checkpoint
+from bonsai_mlx.formats.synthetic import random_checkpoint
 from bonsai_mlx.loading import start_engine
 from bonsai_mlx.model.network import Network
 
@@ -60,7 +62,7 @@ def test_decode_does_not_copy_the_cache(held):
     net.run(spans[0], [0])
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    for now, following in zip(spans[1:], spans[2:], strict=False):
+    for now, following in pairwise(spans[1:]):
         stale = list(net.backend._pools[16]) if held else None
         net.run(now, [0], following)
         del stale

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 @click.option("--quant", required=True, metavar="TARGET", help="One of the targets above.")
 @click.option("--from", "source", metavar="SOURCE", help="The source, as a flag.")
 @click.option("--to", "out", metavar="OUT", help="The output, as a flag.")
+@click.option("--onnx", is_flag=True, expose_value=False, help="Not needed: ONNX is recognized.")
 @click.option("--lossy", is_flag=True, help="Round weights that are not 1-bit or ternary.")
 @click.option("-f", "--force", is_flag=True, help="Replace OUT if it exists.")
 @options.repairs

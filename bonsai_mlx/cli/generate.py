@@ -1,6 +1,7 @@
 """bonsai-mlx generate"""
 
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,11 +11,14 @@ from bonsai_mlx.cli import console, options
 from bonsai_mlx.files import decode_text, read_text
 
 if TYPE_CHECKING:
-    from bonsai_mlx.engine.reply import Reply
+    from bonsai_mlx.engine.reply import Piece, Reply
 
 _FORM = options.Group(
     options.sampling,
     options.setting("--raw", is_flag=True, help="Continue the text, with no chat template."),
+    options.setting(
+        "--logprobs", type=int, metavar="N", help="With --json, give N alternatives for each token."
+    ),
 )
 
 
@@ -33,13 +37,10 @@ def generate(
     from bonsai_mlx import load
 
     model = load(**options.model.pick(given))
-    reasoning = False
-    for piece in model.stream(question, **_FORM.pick(given), fingerprint=as_json):
-        if not as_json:
-            if piece.reasoning or (reasoning and (piece.text or piece.reply)):
-                reasoning = not (piece.text or piece.reply)
-                console.note(piece.reasoning, end="" if reasoning else "\n\n", dim=True)
-            console.write(piece.text, end="\n" if piece.reply else "")
+    with closing(PlainView()) as view:
+        for piece in model.stream(question, **_FORM.pick(given), fingerprint=as_json):
+            if not as_json:
+                view.add(piece)
     assert piece.reply
     if as_json:
         console.write_json(piece.reply)
@@ -49,6 +50,29 @@ def generate(
         console.note(notice)
 
 
+class PlainView:
+    """Writes a reply's text to stdout, and its reasoning to stderr."""
+
+    def __init__(self) -> None:
+        self._reasoning = self._writing = False
+
+    def add(self, piece: "Piece") -> None:
+        self.add_reasoning(piece)
+        self._writing = self._writing or bool(piece.text or piece.reply)
+        console.write(piece.text, end="")
+
+    def add_reasoning(self, piece: "Piece") -> None:
+        if piece.reasoning or (self._reasoning and piece.text):
+            self._reasoning = not piece.text
+            console.note(piece.reasoning, end="" if self._reasoning else "\n\n", dim=True)
+
+    def close(self) -> None:
+        if self._reasoning:
+            console.note("")
+        if self._writing:
+            console.write("")
+
+
 def statistics(reply: "Reply") -> str:
     return (
         f"{reply.prompt_tokens:,} prompt tokens at {reply.prompt_tps:,.1f}/s, "
@@ -56,12 +80,12 @@ def statistics(reply: "Reply") -> str:
     )
 
 
-def cut_notice(reply: "Reply", context: int) -> str | None:
+def cut_notice(reply: "Reply", context: int, setting: str = "--max-tokens") -> str | None:
     if reply.finish_reason != "length":
         return None
     if reply.prompt_tokens + reply.generated_tokens >= context:
         return f"The reply was cut: the context of {context:,} tokens is full."
-    return f"The reply was cut at {reply.generated_tokens:,} tokens; --max-tokens sets the limit."
+    return f"The reply was cut at {reply.generated_tokens:,} tokens; {setting} sets the limit."
 
 
 def _read_prompt(text: str | None, flag: str | None, path: Path | None) -> str:

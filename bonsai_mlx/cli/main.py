@@ -10,14 +10,32 @@ import click
 
 from bonsai_mlx import __version__
 from bonsai_mlx.cli import console, settings
+from bonsai_mlx.cli.batch import batch
+from bonsai_mlx.cli.benchmark import benchmark
+from bonsai_mlx.cli.chat import chat
 from bonsai_mlx.cli.convert import convert
 from bonsai_mlx.cli.doctor import doctor
 from bonsai_mlx.cli.generate import generate
+from bonsai_mlx.cli.info import info
 from bonsai_mlx.cli.perplexity import perplexity
+from bonsai_mlx.cli.pull import pull
+from bonsai_mlx.cli.serve import serve
 from bonsai_mlx.cli.verify import verify
 from bonsai_mlx.errors import BonsaiError
 
-COMMANDS = [generate, convert, verify, doctor, perplexity]
+COMMANDS = [
+    generate,
+    chat,
+    serve,
+    batch,
+    convert,
+    pull,
+    info,
+    verify,
+    doctor,
+    benchmark,
+    perplexity,
+]
 
 
 @click.group(

@@ -1,12 +1,14 @@
 """The flags that commands share. Each is a Python keyword of the same name."""
 
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 from click.core import ParameterSource
 
 from bonsai_mlx.cli.settings import PREFIX
+from bonsai_mlx.files import read_json
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -55,6 +57,10 @@ def _outranked(given: dict[str, Any]) -> Iterable[str]:
     return [name for name in names if source(name) is ParameterSource.ENVIRONMENT]
 
 
+def _json_file(path: str) -> Any:
+    return read_json(Path(path))
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 repairs = Group(
@@ -72,11 +78,16 @@ source = Group(
         metavar="MODEL",
         default="ternary-1.7b",
         show_default=True,
-        help="A GGUF file, a checkpoint folder, or demo.",
+        help="A short name, a GGUF or ONNX file, a folder, a Hub repo, or demo.",
     ),
     repairs,
 )
 threads = setting("--threads", type=int, metavar="N", help="[default: the performance cores]")
+kv = setting("--kv", metavar="TYPE", help="KV cache: f16 (the default), q8, q4 or auto.")
+quant = setting("--quant", metavar="TYPE", help="Round a dense model while loading: q8_0 or q4_0.")
+context = setting(
+    "-c", "--context", type=int, metavar="N", help="[default: the model's, or what fits]"
+)
 resources = Group(
     setting(
         "--backend",
@@ -84,11 +95,24 @@ resources = Group(
         help="auto (the default), metal, cpu, cpu:TIER, mlx or reference.",
     ),
     threads,
-    setting("-c", "--context", type=int, metavar="N", help="[default: the model's, or what fits]"),
+    context,
+    kv,
+    setting("--kv-memory", type=float, metavar="MB", help="The most for KV.  [default: what fits]"),
+    setting(
+        "--cache-memory",
+        type=float,
+        metavar="MB",
+        help="KV kept for reuse.  [default: one context]",
+    ),
+    setting(
+        "--draft", metavar="HOW", help="Speculation: lookup (the default), off, or a smaller MODEL."
+    ),
+    quant,
 )
 model = Group(source, resources)
+for_comparing = Group(source, threads, kv, quant)  # For commands that run several backends.
 
-sampling = Group(
+choosing = Group(
     setting(
         "-n", "--max-tokens", type=int, metavar="N", help="The longest reply.  [default: 2048]"
     ),
@@ -107,6 +131,16 @@ sampling = Group(
     setting("--stop", multiple=True, help="End the reply before this text. Repeatable."),
     setting("--preset", metavar="NAME", help="greedy, precise, balanced, creative or code."),
     setting("--ignore-eos", is_flag=True, help="Go on past the model's end token."),
-    setting("--system", help="A system message."),
     setting("--think/--no-think", help="Reason first, if the model can.  [default: the model's]"),
+)
+sampling = Group(
+    choosing,
+    setting("--system", help="A system message."),
+    setting(
+        "--json-schema",
+        "schema",
+        type=_json_file,
+        metavar="FILE",
+        help="Reply in this JSON Schema.",
+    ),
 )

@@ -13,14 +13,13 @@ _SMALL = 100_000_000  # Weights that the reference gets through in a few seconds
 
 @click.command()
 @click.argument("prompt", default="What is the capital of France?")
-@options.source
+@options.for_comparing
 @click.option(
     "--backend", "names", multiple=True, metavar="NAME", help="Compare these. Repeatable."
 )
 @click.option("--reference", is_flag=True, help="Run the reference too, however large the model.")
 @click.option("-n", "--max-tokens", default=16, show_default=True, metavar="N")
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
-@options.threads
 @options.as_json
 def verify(
     prompt: str,
@@ -28,7 +27,6 @@ def verify(
     reference: bool,
     max_tokens: int,
     raw: bool,
-    threads: int | None,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -38,11 +36,11 @@ def verify(
     small. It exits with 1 if any of them differ.
     """
     from bonsai_mlx import Model
-    from bonsai_mlx.formats.sources import open_checkpoint
-    from bonsai_mlx.loading import start_engine
+    from bonsai_mlx.loading import open_model, start_engine
     from bonsai_mlx.selection import same_bits_backends
 
-    checkpoint = open_checkpoint(**options.source.pick(given))
+    loading = options.for_comparing.pick(given)
+    checkpoint = open_model(loading["model"], loading)
     backends = list(names) or same_bits_backends(checkpoint)
     small = sum(tensor.weights for tensor in checkpoint.tensors.values()) <= _SMALL
     if reference or (small and not names):
@@ -54,7 +52,7 @@ def verify(
     for backend in backends:
         console.note(f"Running {backend}", dim=True)
         replies.append(
-            Model(start_engine(checkpoint, backend=backend, threads=threads)).generate(
+            Model(start_engine(checkpoint, **loading, backend=backend)).generate(
                 prompt, max_tokens=max_tokens, temperature=0, raw=raw, fingerprint=True
             )
         )

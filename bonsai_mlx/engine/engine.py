@@ -1,62 +1,114 @@
 """A loaded model, as every front end drives it."""
 
-from collections.abc import Callable, Generator, Mapping
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping
+from contextlib import closing
 from typing import Any
 
 from bonsai_mlx.engine import sampling
+from bonsai_mlx.engine.draft_model import ModelDrafter
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import GenerateOptions, Prompt, given_options
+from bonsai_mlx.engine.planner import MAX_RUNNING
 from bonsai_mlx.engine.prompts import PromptBuilder
-from bonsai_mlx.engine.reply import Piece
+from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.engine.request import Scoring
-from bonsai_mlx.engine.sampling import check_switch
 from bonsai_mlx.engine.scheduler import Scheduler
+from bonsai_mlx.engine.speculation import Lookup
 from bonsai_mlx.errors import ContextLengthError
 from bonsai_mlx.formats.checkpoint import Checkpoint
 from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.model.network import Network
 from bonsai_mlx.text.tokenizer import Codec
 
 
 class Engine:
-    def __init__(self, checkpoint: Checkpoint, network: Network, context: int) -> None:
-        self.checkpoint, self.network, self.context = checkpoint, network, context
+    def __init__(
+        self, checkpoint: Checkpoint, scheduler: Scheduler, context: int, draft: "Engine | bool"
+    ) -> None:
+        """`draft` is a smaller model's engine, or whether to look drafts up in the text."""
+        self.checkpoint, self.scheduler, self.context = checkpoint, scheduler, context
+        self.network = scheduler.network
         self.codec = Codec(checkpoint.vocabulary, checkpoint.config.vocabulary)
         self.prompts = PromptBuilder(self.codec)
-        self.scheduler = Scheduler(network)
+        self._draft = draft
 
     def generation(self, prompt: Prompt, options: Mapping[str, Any]) -> Generation:
         """Check everything that can be checked before any work is done."""
         given = given_options(options, GenerateOptions)
         settings = sampling.resolve(given, self.checkpoint.sampling, self.codec.size)
-        ids, parser = self.prompts.build(prompt, given, settings.stop)
+        ids, form = self.prompts.build(prompt, given, settings)
         self.check_length(len(ids), room=1)
-        return Generation(
-            ids,
-            settings,
-            parser,
-            self.codec,
-            context=self.context,
-            backend=self.network.backend.name,
-            fingerprint=check_switch("fingerprint", given.get("fingerprint", False)),
-        )
+        made = Generation(ids, settings, form, self.codec, self.context, self.network.backend.name)
+        if isinstance(self._draft, Engine):
+            made.drafter = ModelDrafter(self._draft.scheduler, self._draft.context, made.sampler)
+        elif self._draft:
+            made.drafter = Lookup()
+        return made
 
     def stream(self, generation: Generation) -> Generator[Piece, None, None]:
+        self.scheduler.add(generation)
         try:
-            while generation.pieces or not generation.done:
-                self.scheduler.run(generation, until=lambda: generation.pieces)
-                yield generation.pieces.popleft()
+            while True:
+                self.scheduler.run_until(lambda: generation.pieces or generation.error)
+                if generation.error and not generation.pieces:
+                    raise generation.error
+                yield (piece := generation.pieces.popleft())
+                if piece.reply:
+                    return
         finally:
-            generation.done = True
+            self.scheduler.cancel(generation)
 
-    def score(self, ids: list[int], take: Callable[[int, Floats], None], first: int = 0) -> None:
-        """Call `take` with each position from `first` on, and its logits."""
-        self.check_length(len(ids), room=0)
-        request = Scoring(ids, first, take)
+    def replies(
+        self, generations: Iterable[Generation | Exception]
+    ) -> Generator[Reply | Exception, None, None]:
+        """Run many at once, and yield each outcome in order. An exception is its own outcome."""
+        waiting, finished = iter(generations), dict[Generation, Reply]()
+        window: deque[Generation | Exception] = deque()
+        running: list[Generation] = []
         try:
-            self.scheduler.run(request, until=lambda: False)
+            while True:
+                while (
+                    len(running) < MAX_RUNNING
+                    and len(window) < 1024
+                    and (item := next(waiting, None))
+                ):
+                    window.append(item)
+                    if isinstance(item, Generation):
+                        running.append(item)
+                        self.scheduler.add(item)
+                if not window:
+                    return
+                if window[0] not in running:
+                    first = window.popleft()
+                    yield (
+                        first
+                        if isinstance(first, Exception)
+                        else first.error or finished.pop(first)
+                    )
+                    continue
+                self.scheduler.step()
+                for generation in running:
+                    while generation.pieces:
+                        if reply := generation.pieces.popleft().reply:
+                            finished[generation] = reply
+                running = [g for g in running if g not in finished and not g.error]
         finally:
-            request.done = True
+            for generation in running:
+                self.scheduler.cancel(generation)
+
+    def all_replies(self, generations: Iterable[Generation]) -> list[Reply]:
+        replies = []
+        with closing(self.replies(generations)) as outcomes:
+            for outcome in outcomes:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                replies.append(outcome)
+        return replies
+
+    def score(self, ids: list[int], take: Callable[[int, Floats], None]) -> None:
+        """Call `take` with each position and its logits."""
+        self.check_length(len(ids), room=0)
+        self.scheduler.complete(Scoring(ids, take))
 
     def check_length(self, tokens: int, room: int) -> None:
         if tokens + room > self.context:

@@ -3,16 +3,34 @@
 import hashlib
 import time
 from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from bonsai_mlx.engine.reply import FinishReason, Piece, Reply
+from bonsai_mlx.engine.precision import KV_NAMES
+from bonsai_mlx.engine.reply import FinishReason, Piece, Reply, TokenLogprob
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.sampler import Sampler
+from bonsai_mlx.engine.sampler import Sampler, log_probabilities, top_ids
 from bonsai_mlx.engine.sampling import Sampling
 from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.text.parser import Parsed, ReplyParser
+from bonsai_mlx.text.parser import THINK, Parsed, ReplyParser
 from bonsai_mlx.text.tokenizer import Codec
 
-_MAX_UNREAD = 64
+if TYPE_CHECKING:
+    from bonsai_mlx.engine.constraint import Constraint
+
+MAX_UNREAD = 64
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a reply is shaped and read, and what is reported with it."""
+
+    parser: ReplyParser
+    constraint: "Constraint | None" = None
+    single_call: bool = False
+    logprobs: int | None = None  # How many alternatives.
+    fingerprint: bool = False
 
 
 class Generation(Request):
@@ -20,68 +38,110 @@ class Generation(Request):
         self,
         prompt: list[int],
         sampling: Sampling,
-        parser: ReplyParser,
+        form: Form,
         codec: Codec,
-        *,
         context: int,
         backend: str,
-        fingerprint: bool,
     ) -> None:
-        super().__init__(list(prompt), len(prompt) - 1)
+        super().__init__(
+            list(prompt), len(prompt) - 1, min(len(prompt) + sampling.max_tokens, context)
+        )
         self.pieces: deque[Piece] = deque()
-        self._prompt_length = len(prompt)
-        self._limit = min(len(prompt) + sampling.max_tokens, context)
+        self.notify: Callable[[], None] = lambda: None  # Called for each piece, and on failure.
+        self.sampler = Sampler(sampling, len(prompt))
+        self.prompt_length = len(prompt)
         self._end_ids = set() if sampling.ignore_eos else codec.end_ids
-        self._sampler = Sampler(sampling, len(prompt))
-        self._parser, self._codec, self._backend = parser, codec, backend
-        self._hash = hashlib.sha256() if fingerprint else None
+        self._form, self._codec, self._backend = form, codec, backend
+        self._hash = hashlib.sha256() if form.fingerprint else None
         self._whole = Parsed()
-        self._started = self._first_token = time.perf_counter()
+        self._logprobs: list[TokenLogprob] = []
+        self._first_token_at = 0.0
 
     @property
     def paused(self) -> bool:
-        return len(self.pieces) >= _MAX_UNREAD
+        return len(self.pieces) >= MAX_UNREAD
+
+    def fail(self, error: Exception) -> None:
+        super().fail(error)
+        self.notify()
 
     def accept(self, logits: Floats) -> None:
-        if len(self.tokens) == self._prompt_length:
-            self._first_token = time.perf_counter()
+        self._first_token_at = self._first_token_at or time.perf_counter()
         if self._hash:
             self._hash.update(logits.astype("<f4", copy=False).data)
-        token = self._sampler.choose(logits, self.tokens)
+        token = self._choose(logits)
         ended = token in self._end_ids
         if not ended:
             self.tokens.append(token)
-        full = len(self.tokens) >= self._limit
+        full = len(self.tokens) >= self.limit
+        new = self._parse(
+            b"" if ended else self._codec.token_bytes(token, controls=False), ended or full
+        )
+        logprob = None if ended or self._form.logprobs is None else self._score(logits, token)
 
-        data = b"" if ended else self._codec.token_bytes(token, controls=False)
-        new = self._parser.feed(data, last=ended or full)
+        calls, reply = self._whole.tool_calls, None
+        if ended or self._form.parser.stop is not None or (calls and self._form.single_call):
+            reply = self._reply("tool_calls" if calls else "stop", ended)
+        elif full:
+            reply = self._reply("length", ended)
+        self.pieces.append(
+            Piece(**vars(new), token_id=None if ended else token, logprob=logprob, reply=reply)
+        )
+        if reply:
+            self.done = True
+        self.notify()
+
+    def _choose(self, logits: Floats) -> int:
+        parser, constraint = self._form.parser, self._form.constraint
+        if not constraint:
+            return self.sampler.choose(logits, self.tokens)
+        may_think = parser.may_think and len(self.tokens) == self.prompt_length
+        allowed = constraint.allowed(thinking=parser.thinking, may_think=may_think)
+        token = self.sampler.choose(logits, self.tokens, allowed)
+        if not parser.thinking and not (may_think and token == self._codec.markers[THINK]):
+            constraint.advance(token)
+        return token
+
+    def _parse(self, data: bytes, last: bool) -> Parsed:
+        parser = self._form.parser
+        # A token that runs past the end of the reasoning was not held to the grammar there.
+        new = parser.feed(
+            data, last=last, only_reasoning=parser.thinking and bool(self._form.constraint)
+        )
         self._whole.text += new.text
         self._whole.reasoning += new.reasoning
         self._whole.tool_calls += new.tool_calls
+        return new
 
-        reply = None
-        if ended or self._parser.stop is not None:
-            reply = self._reply("tool_calls" if self._whole.tool_calls else "stop", ended)
-        elif full:
-            reply = self._reply("length", ended)
-        self.pieces.append(Piece(**vars(new), token_id=None if ended else token, reply=reply))
-        self.done = self.done or reply is not None
+    def _score(self, logits: Floats, token: int) -> TokenLogprob:
+        scores, count = log_probabilities(logits), self._form.logprobs
+
+        def entry(index: int, top: list[TokenLogprob]) -> TokenLogprob:
+            text = self._codec.token_bytes(index).decode(errors="replace")
+            return TokenLogprob(index, text, float(scores[index]), top)
+
+        best = top_ids(logits, count).tolist() if count else []
+        self._logprobs.append(entry(token, [entry(index, []) for index in best]))
+        return self._logprobs[-1]
 
     def _reply(self, reason: FinishReason, ended: bool) -> Reply:
-        generated = len(self.tokens) - self._prompt_length + ended
+        generated = len(self.tokens) - self.prompt_length + ended
         return Reply(
             text=self._whole.text,
             reasoning=self._whole.reasoning or None,
             tool_calls=self._whole.tool_calls,
-            token_ids=self.tokens[self._prompt_length :],
-            prompt_tokens=self._prompt_length,
-            cached_tokens=0,
+            token_ids=self.tokens[self.prompt_length :],
+            prompt_tokens=self.prompt_length,
+            cached_tokens=self.cached,
             generated_tokens=generated,
             finish_reason=reason,
-            stop=self._parser.stop,
+            stop=self._form.parser.stop,
             backend=self._backend,
-            prompt_tps=self._prompt_length / (self._first_token - self._started),
+            kv=KV_NAMES[self.kv_bits],
+            prompt_tps=(self.prompt_length - self.cached)
+            / (self._first_token_at - (self.admitted_at or 0)),
             # The first token comes from the prompt's step, so it is not counted here.
-            generation_tps=(generated - 1) / (time.perf_counter() - self._first_token),
+            generation_tps=(generated - 1) / max(time.perf_counter() - self._first_token_at, 1e-9),
+            logprobs=None if self._form.logprobs is None else self._logprobs,
             logits_sha256=self._hash.hexdigest() if self._hash else None,
         )

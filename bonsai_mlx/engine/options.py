@@ -27,6 +27,11 @@ class GenerateOptions(TypedDict, total=False):
     system: str | None
     think: bool | None
     raw: bool | None
+    schema: Mapping[str, Any] | type | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    logprobs: int | None
     fingerprint: bool | None
 
 

@@ -1,18 +1,26 @@
-"""From a prompt as the user gives it to token ids, and the parser that suits its reply."""
+"""From a prompt as the user gives it to token ids, and the form that its reply will take."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
+from bonsai_mlx.engine.generation import Form
 from bonsai_mlx.engine.options import Prompt
-from bonsai_mlx.engine.sampling import check_switch
+from bonsai_mlx.engine.sampling import Sampling, check_number, check_switch
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.text import messages
 from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
 from bonsai_mlx.text.template import ChatTemplate
 from bonsai_mlx.text.tokenizer import Codec, check_text
+from bonsai_mlx.text.tools import Tools, check_schema, check_tools
+
+if TYPE_CHECKING:
+    from bonsai_mlx.engine.constraint import Constraint, Grammars
 
 log = logging.getLogger(__name__)
+
+MAX_LOGPROBS = 20
 
 
 class PromptBuilder:
@@ -21,16 +29,45 @@ class PromptBuilder:
         self.template = ChatTemplate(codec)
 
     def build(
-        self, prompt: Prompt, options: Mapping[str, Any], stops: Sequence[str] = ()
-    ) -> tuple[list[int], ReplyParser]:
+        self, prompt: Prompt, options: Mapping[str, Any], sampling: Sampling
+    ) -> tuple[list[int], Form]:
+        parallel = check_switch("parallel_tool_calls", options.get("parallel_tool_calls", True))
+        tools = check_tools(options.get("tools", ()), options.get("tool_choice", "auto"), parallel)
+        ids, ending = self._tokens(prompt, options, tools)
+        parser = ReplyParser(
+            sampling.stop,
+            [function["name"] for function in tools.callable],
+            may_think=bool(ending)
+            and THINK in self._codec.markers
+            and not ending.endswith(THINK_END),
+            thinking=ending.endswith(THINK),
+        )
+        logprobs = options.get("logprobs")
+        if isinstance(logprobs, bool):
+            logprobs = 0 if logprobs else None
+        return ids, Form(
+            parser,
+            self._constraint(options.get("schema"), tools, sampling),
+            single_call=not tools.parallel,
+            logprobs=None
+            if logprobs is None
+            else check_number("logprobs", logprobs, int, 0, MAX_LOGPROBS),
+            fingerprint=check_switch("fingerprint", options.get("fingerprint", False)),
+        )
+
+    def _tokens(
+        self, prompt: Prompt, options: Mapping[str, Any], tools: Tools
+    ) -> tuple[list[int], str]:
+        """Return the ids, and the rendered template's last characters if there is one."""
         if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping | bytes):
             raise InputError("A prompt must be text, a list of messages or a list of token ids.")
         items: Sequence[Any] = prompt if isinstance(prompt, str) else list(prompt)
         if not items:
             raise InputError("The prompt is empty.")
-        raw = check_switch("raw", options.get("raw", False))
-        if raw or not isinstance(items[0], str | Mapping):
-            return self._plain(items, options), ReplyParser(stops, may_think=False)
+        if check_switch("raw", options.get("raw", False)) or not isinstance(
+            items[0], str | Mapping
+        ):
+            return self._plain(items, options), ""
 
         think = check_switch("think", options["think"]) if "think" in options else None
         if think and not self.template.can_think:
@@ -38,14 +75,11 @@ class PromptBuilder:
         conversation = [{"role": "user", "content": items}] if isinstance(items, str) else items
         if "system" in options:
             conversation = [{"role": "system", "content": options["system"]}, *conversation]
-        text = self.template.render(messages.normalize(conversation), think=think)
-        ending = text.rstrip()
-        may_think = THINK in self._codec.markers and not ending.endswith(THINK_END)
-        parser = ReplyParser(stops, may_think=may_think, thinking=ending.endswith(THINK))
-        return self._encode(text), parser
+        text = self.template.render(messages.normalize(conversation), tools.offered, think)
+        return self._encode(text), text[-100:].rstrip()
 
     def _plain(self, prompt: Sequence[Any], options: Mapping[str, Any]) -> list[int]:
-        for name in ("system", "think"):
+        for name in ("system", "think", "tools"):
             if options.get(name):
                 raise InputError(
                     f"{name} needs the chat template, which a raw prompt goes without."
@@ -61,3 +95,16 @@ class PromptBuilder:
         if not ids:
             raise InputError("The prompt has no text that this model's tokenizer can encode.")
         return ids
+
+    def _constraint(self, schema: object, tools: Tools, sampling: Sampling) -> "Constraint | None":
+        if schema is None and not tools.required:
+            return None
+        if sampling.stop or sampling.ignore_eos:
+            raise InputError("stop and ignore_eos would break a schema or a required tool call.")
+        return self._grammars.constraint(None if schema is None else check_schema(schema), tools)
+
+    @cached_property
+    def _grammars(self) -> "Grammars":
+        from bonsai_mlx.engine.constraint import Grammars
+
+        return Grammars(self._codec)

@@ -3,9 +3,20 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from bonsai_mlx import display
 from bonsai_mlx.text.parser import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """A token's natural log-probability before any bias, mask or temperature, and its rivals'."""
+
+    token_id: int
+    text: str
+    logprob: float
+    top: list["TokenLogprob"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,12 +33,20 @@ class Reply:
     finish_reason: FinishReason
     stop: str | None  # The stop string that ended it, if one did.
     backend: str
+    kv: str  # The precision of its KV cache.
     prompt_tps: float
     generation_tps: float
+    logprobs: list[TokenLogprob] | None
     logits_sha256: str | None
 
     def __str__(self) -> str:
         return self.text
+
+    def _repr_html_(self) -> str:
+        lines = [self.text, *(f"{call.name}({call.arguments})" for call in self.tool_calls)]
+        note = f"{self.generated_tokens:,} tokens at {self.generation_tps:,.0f}/s on {self.backend}"
+        body = "\n".join(filter(None, lines))
+        return display.card("", body, f"{note}; {self.finish_reason}", self.reasoning or "")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,4 +57,5 @@ class Piece:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     token_id: int | None = None
+    logprob: TokenLogprob | None = None
     reply: Reply | None = None

@@ -1,50 +1,121 @@
-"""Turns requests into steps. It has no thread: whoever waits for a request runs the steps."""
+"""Runs steps for all requests together. It has no thread: whoever waits for a request steps."""
 
 import threading
-from collections.abc import Callable
-from itertools import count
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
-from bonsai_mlx.backends.step import Span, pages_for
+from bonsai_mlx.engine.pages import Page, PagePool
+from bonsai_mlx.engine.planner import Planner, Work
+from bonsai_mlx.engine.precision import Precision
 from bonsai_mlx.engine.request import Request
+from bonsai_mlx.errors import BonsaiError
+from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.model.network import Network
+
+_POLL = 0.005  # Seconds between a waiting thread's looks at what another thread's steps gave it.
 
 
 class Scheduler:
-    def __init__(self, network: Network) -> None:
-        self.network = network
-        self._lock = threading.Lock()
-        self._requests: list[Request] = []
-        self._free_pages: list[int] = []
-        self._new_pages = count()
+    """Any thread may call any method."""
 
-    def run(self, request: Request, until: Callable[[], object]) -> None:
-        """Take steps until the condition holds or the request is done, and raise its error."""
-        while not (until() or request.done):
-            with self._lock:
-                if request not in self._requests:
-                    self._requests.append(request)
-                self._step(request)
+    def __init__(self, network: Network, pool: PagePool, kv: str = "f16") -> None:
+        self.network, self.pool = network, pool
+        self._planner = Planner(pool, Precision(kv), network.backend.step_tokens)
+        self._arrivals: deque[Request] = deque()
+        self._lock = threading.Lock()
+
+    @property
+    def requests(self) -> list[Request]:
+        return [r for r in (*self._planner.requests, *self._arrivals.copy()) if not r.done]
+
+    def add(self, request: Request) -> None:
+        self._arrivals.append(request)
+
+    def cancel(self, request: Request) -> None:
+        """Free its pages now, or if a step is running, when that ends."""
+        request.done = True
+        if self._lock.acquire(blocking=False):
+            try:
+                self._tidy()
+            finally:
+                self._lock.release()
+
+    def complete(self, request: Request) -> None:
+        self.add(request)
+        try:
+            self.run_until(lambda: request.done)
+        finally:
+            self.cancel(request)
         if request.error:
             raise request.error
 
-    def _step(self, request: Request) -> None:
-        for finished in [r for r in self._requests if r.done]:
-            self._requests.remove(finished)
-            self._free_pages += finished.pages
+    def run_until(self, condition: Callable[[], object]) -> None:
+        while not condition():
+            self.step()
 
-        start = request.computed
-        stop = min(len(request.tokens), start + self.network.backend.step_tokens)
-        while len(request.pages) < pages_for(stop + 1):
-            request.pages.append(
-                self._free_pages.pop() if self._free_pages else next(self._new_pages)
-            )
-        span = Span(
-            start, stop, max(0, stop - request.next_output), tuple(request.pages[: pages_for(stop)])
-        )
-        then = (
-            [Span(stop, stop + 1, 1, tuple(request.pages))] if stop == len(request.tokens) else []
-        )
-        for logits in self.network.run([span], request.tokens[start:stop], then):
-            request.accept(logits)
-            request.next_output += 1
-        request.computed = stop
+    def step(self) -> bool:
+        """Take one step, or wait a moment for another thread's. Return whether there was work."""
+        if not self._lock.acquire(timeout=_POLL):
+            return True
+        try:
+            self._tidy()
+            return self._step()
+        finally:
+            self._tidy()
+            self._lock.release()
+
+    @contextmanager
+    def borrowed_page(self) -> Iterator[int]:
+        """Keep steps from running, and lend an f16 page for using the network directly."""
+        with self._lock:
+            pages: list[Page] = []
+            if not self.pool.extend(pages, 16):
+                raise BonsaiError("The KV memory is full; finish or close the open replies first.")
+            try:
+                yield pages[0].number
+            finally:
+                self.pool.release(pages)
+
+    def _tidy(self) -> None:
+        while self._arrivals:
+            self._planner.requests.append(self._arrivals.popleft())
+        self._planner.drop_finished()
+
+    def _step(self) -> bool:
+        plan: list[Work] = []
+        try:
+            if not (plan := self._planner.plan()):
+                return False
+            spans, start = [work.span for work in plan], time.perf_counter()
+            then = self._planner.following(plan) if self.network.backend.asynchronous else []
+            logits = self.network.run(spans, [token for work in plan for token in work.ids], then)
+        except Exception as error:
+            for request in [work.request for work in plan] or self._planner.requests:
+                request.fail(error)
+            return True
+        if len(plan) == 1 and len(plan[0].ids) == 1 + plan[0].drafted:
+            self._planner.costs.record(plan[0].drafted, time.perf_counter() - start)
+        for work, span in zip(plan, spans, strict=True):
+            self._deliver(work, logits[: span.outputs])
+            logits = logits[span.outputs :]
+        return True
+
+    def _deliver(self, work: Work, rows: Floats) -> None:
+        r, start = work.request, work.request.computed
+        try:
+            stop = start + len(work.ids) - len(rows)
+            for row in rows:
+                # A drafted token stands exactly when it is the one that was drawn.
+                if r.done or r.tokens[stop] != work.ids[stop - start]:
+                    break
+                r.accept(row)
+                r.next_output = stop = stop + 1
+            self.pool.record(r.pages, r.tokens, start, stop)
+            r.computed = stop
+        except Exception as error:  # One request's trouble is its own.
+            r.fail(error)
+        except BaseException:
+            r.fail(BonsaiError("The reply was interrupted."))
+            raise

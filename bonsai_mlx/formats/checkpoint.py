@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 
-from bonsai_mlx.errors import ModelError
+from bonsai_mlx.errors import InputError, ModelError
 from bonsai_mlx.formats.config import Config
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
 from bonsai_mlx.formats.names import TensorSpec, tensor_specs
-from bonsai_mlx.formats.quantize import recognize
+from bonsai_mlx.formats.quantize import recognize, round_to
 from bonsai_mlx.formats.vocabulary import Vocabulary
 
 # Our name for each sampling default, which is also generation_config.json's, and its GGUF key.
@@ -57,7 +57,10 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return self.path.absolute().name.removesuffix(".gguf")
+        path = self.path.absolute()
+        if path.parent.name == "snapshots":  # A folder in the Hub's cache is named for its commit.
+            return path.parents[1].name.rpartition("--")[2]
+        return path.name.removesuffix(".gguf")
 
     def matrix(self, name: str) -> Matrix:
         """Read a tensor, refusing infinity and NaN, which would spread to every logit."""
@@ -75,6 +78,21 @@ class Checkpoint:
         sample = self.tensors["blk.0.ffn_down"].read()[:64]
         recognized = recognize(sample)
         return (recognized.matrix if recognized else sample).kind
+
+    def quantized(self, kind: Kind) -> "Checkpoint":
+        """The same model, with its dense matrices rounded to `kind` as they are read."""
+
+        def rounded(name: str) -> Matrix:
+            return round_to(kind, self.matrix(name))
+
+        if not self.kind.dense:
+            raise InputError(f"--quant is for dense models, and {self.name} is {self.kind.label}.")
+        changed = {
+            name: Tensor(t.shape, kind, kind.label, partial(rounded, name))
+            for name, t in self.tensors.items()
+            if t.kind.dense and len(t.shape) == 2 and t.shape[1] % kind.group == 0
+        }
+        return replace(self, tensors={**self.tensors, **changed})
 
     def loaded_size(self) -> int:
         """About how many bytes the weights will take."""

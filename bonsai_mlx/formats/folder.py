@@ -1,4 +1,4 @@
-"""A Hugging Face checkpoint folder as a Checkpoint."""
+"""A Hugging Face or MLX checkpoint folder as a Checkpoint."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,16 +14,22 @@ from bonsai_mlx.formats.checkpoint import (
 )
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.mlx_folder import packed_tensor
 
 
 def read_folder(folder: Path, *, tokenizer: Path | None = None) -> Checkpoint:
     settings = read_settings(folder)
     entries = safetensors.read_entries(folder)
-    stored = {
-        name: _dense(name, entry)
-        for name, entry in entries.items()
-        if not name.endswith("rotary_emb.inv_freq")
+    packed = {
+        name.removesuffix(".weight") for name, entry in entries.items() if entry.dtype == "U32"
     }
+    stored = {}
+    for name, entry in entries.items():
+        module, _, part = name.rpartition(".")
+        if module in packed and part == "weight":
+            stored[name] = packed_tensor(module, entries, settings)
+        elif part != "inv_freq" and not (module in packed and part in ("scales", "biases")):
+            stored[name] = _dense(name, entry)
     return assemble(folder, settings, stored, tokenizer)
 
 

@@ -1,27 +1,57 @@
 """From what a user types after --model to a Checkpoint."""
 
+import difflib
 import os
+import re
 from pathlib import Path
 
 from bonsai_mlx.errors import InputError, ModelError
 from bonsai_mlx.formats import type42
+from bonsai_mlx.formats.catalog import PUBLISHED
 from bonsai_mlx.formats.checkpoint import Checkpoint
 from bonsai_mlx.formats.folder import read_folder
 from bonsai_mlx.formats.gguf import read_gguf
 
-DEFAULT_MODEL = "ternary-1.7b"
 DEMO = Path(__file__).parent.parent / "demo.gguf"
 
 Source = str | os.PathLike[str]
 
+_HUB_NAME = re.compile(
+    r"(\w[\w.-]*/\w[\w.-]*)(?:/((?:\w[\w.-]*/)*\w[\w.-]*\.(?:gguf|onnx)))?", re.A
+)
+
 
 def locate(model: Source) -> Path:
+    """Return a model's file or folder, downloading it if it is a name and not in the cache."""
+    if not isinstance(model, str | os.PathLike) or not model:
+        raise InputError(f"A model is a name or a path, not {model!r:.40}.")
     if model == "demo":
         return DEMO
     path = Path(os.path.expanduser(model))
-    if not os.path.exists(path):
-        raise ModelError(f"There is no model at {path}. To try without one, use --model demo.")
-    return path
+    if os.path.exists(path):
+        return path
+    if address := _hub_address(model):
+        from bonsai_mlx.formats.hub import fetch_model
+
+        return fetch_model(*address)
+    close = difflib.get_close_matches(str(model).lower(), PUBLISHED, n=1)
+    hint = f" Did you mean {close[0]}?" if close else ""
+    raise ModelError(f"There is no model at {path}.{hint} To try without one, use --model demo.")
+
+
+def _hub_address(model: Source) -> tuple[str, str | None] | None:
+    if not isinstance(model, str):
+        return None
+    if published := PUBLISHED.get(model.lower()):
+        return published.repo, published.file
+    found = _HUB_NAME.fullmatch(model)
+    if (
+        not found
+        or found[1].endswith((".gguf", ".onnx", ".safetensors"))
+        or os.path.isdir(found[1])
+    ):
+        return None  # A mistyped path is not worth a request.
+    return found[1], found[2]
 
 
 def open_checkpoint(
@@ -32,9 +62,22 @@ def open_checkpoint(
     path, words = locate(model), tokenizer_file(tokenizer)
     if path.suffix == ".safetensors":
         path = path.parent
+    if path.is_dir() and not any(path.glob("*.safetensors*")):
+        path = _only_graph(path) or path
     if path.is_dir():
         return read_folder(path, tokenizer=words)
+    if path.suffix == ".onnx":
+        from bonsai_mlx.formats.onnx import read_onnx
+
+        return read_onnx(path, tokenizer=words)
     return read_gguf(path, tokenizer=words, layout=layout)
+
+
+def _only_graph(folder: Path) -> Path | None:
+    graphs = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
+    if len(graphs) > 1:
+        raise ModelError(f"{folder} holds several ONNX graphs. Name one, such as {graphs[0]}.")
+    return graphs[0] if graphs else None
 
 
 def tokenizer_file(tokenizer: Source | None) -> Path | None:

@@ -8,25 +8,11 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.formats.checkpoint import Checkpoint, Tensor
-from bonsai_mlx.formats.config import Config, Yarn
+from bonsai_mlx.formats.config import Config
 from bonsai_mlx.formats.matrix import Kind, Matrix
 from bonsai_mlx.formats.names import tensor_specs
 from bonsai_mlx.formats.quantize import round_to
 from bonsai_mlx.formats.vocabulary import NORMAL, Vocabulary
-
-
-def _bonsai(layers: int, hidden: int, wide: int, heads: int, context: int, base: float) -> Config:
-    tied, yarn = hidden < 4096, Yarn(4.0, context // 4)
-    return Config(
-        "qwen3", layers, hidden, wide, heads, 8, 128, 151_669, context, tied, 1e-6, base, yarn
-    )
-
-
-SHAPES = {
-    "1.7b": _bonsai(28, 2048, 6144, 16, 32768, 1e6),
-    "4b": _bonsai(36, 2560, 9728, 32, 32768, 5e6),
-    "8b": _bonsai(36, 4096, 12288, 32, 65536, 1e6),
-}
 
 
 def random_matrix(kind: Kind, rows: int, columns: int, rng: "np.random.Generator") -> Matrix:

@@ -35,10 +35,15 @@ class Network:
         """Have a GPU compile its prefill and decode kernels now, so that no reply waits on them."""
         self.run([Span(0, 16, 1, (0,))], [0] * 16)
         self.run([Span(16, 17, 1, (0,))], [0])
+        self.free_page(16, 0)
 
     def copy_page(self, kv_bits: int, source: int, target: int) -> None:
         self._ahead = None
         self.backend.copy_page(kv_bits, source, target)
+
+    def free_page(self, kv_bits: int, page: int) -> None:
+        self._ahead = None
+        self.backend.free_page(kv_bits, page)
 
     def _prepared(self, spans: Sequence[Span]) -> Launch:
         ahead, self._ahead = self._ahead, None

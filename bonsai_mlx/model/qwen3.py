@@ -17,9 +17,12 @@ class Layer(Generic[Array, Weight]):
     gate_up: Weight
     ffn_down: Weight
 
+    def project(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
+        """Return each token's queries, keys and values, side by side."""
+        return ops.linear(ops.rms_norm(x, self.attn_norm), self.qkv)
+
     def forward(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
-        qkv = ops.linear(ops.rms_norm(x, self.attn_norm), self.qkv)
-        attended = ops.attend(qkv, self.index, self.qk_norms)
+        attended = ops.attend(self.project(ops, x), self.index, self.qk_norms)
         x = ops.linear(attended, self.attn_output, add=x)
 
         hidden = ops.swiglu(ops.rms_norm(x, self.ffn_norm), self.gate_up)

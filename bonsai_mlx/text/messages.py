@@ -3,11 +3,13 @@
 Templates drop in silence what they do not know, such as list content or a `developer` role.
 """
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.files import parse_json
+from bonsai_mlx.text.parser import ToolCall
 from bonsai_mlx.text.tokenizer import check_text
 
 Message = dict[str, Any]
@@ -19,6 +21,21 @@ def normalize(messages: Sequence[object]) -> list[Message]:
     if not messages:
         raise InputError("There are no messages to reply to.")
     return [_message(message, f"Message {n}") for n, message in enumerate(messages, 1)]
+
+
+def assistant_message(text: str, reasoning: str | None, calls: Sequence[ToolCall]) -> Message:
+    """A reply as OpenAI's API would return it."""
+    message: Message = {"role": "assistant", "content": text if text or not calls else None}
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    if calls:
+        message["tool_calls"] = [openai_call(call) for call in calls]
+    return message
+
+
+def openai_call(call: ToolCall) -> Message:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+    return {"id": call.id, "type": "function", "function": function}
 
 
 def _message(message: object, what: str) -> Message:

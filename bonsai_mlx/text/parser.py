@@ -51,8 +51,19 @@ class ReplyParser:
             self._reasoning if thinking else self._opening if may_think else self._text
         )
 
-    def feed(self, data: bytes, *, last: bool = False) -> Parsed:
-        self._take(self._decoder.decode(data, last))
+    @property
+    def may_think(self) -> bool:
+        return self._state == self._opening
+
+    @property
+    def thinking(self) -> bool:
+        return self._state == self._reasoning
+
+    def feed(self, data: bytes, *, last: bool = False, only_reasoning: bool = False) -> Parsed:
+        """With `only_reasoning`, whatever follows the end of the reasoning in `data` is dropped."""
+        for character in self._decoder.decode(data, last):
+            if self.thinking or not only_reasoning:
+                self._take(character)
         if last:
             self._finish()
         out, self._out = self._out, Parsed()
@@ -118,9 +129,9 @@ class ReplyParser:
                 self._enter(self._text)
 
     def _finish(self) -> None:
-        if self._state == self._opening:
+        if self.may_think:
             self._reread_as_text()
-        if self._state == self._reasoning:
+        if self.thinking:
             self._out.reasoning += self._held.rstrip("\n")
         else:
             self._out.text += self._held

@@ -14,8 +14,9 @@ from tests.emulator.lint import lint
 HERE = Path(__file__).parent
 BUILDS = HERE.parents[1] / "build/emulator"
 
-_FLAGS = """-x c++ -std=c++17 -O1 -march=x86-64-v3 -fPIC -c -nostdinc -fno-exceptions -fno-math-errno
-    -fno-strict-aliasing -flax-vector-conversions=none -ftrivial-auto-var-init=pattern
+_FLAGS = """-x c++ -std=c++17 -O1 -march=x86-64-v3 -fPIC -c -nostdinc -fno-exceptions
+    -fno-math-errno -fno-strict-aliasing -flax-vector-conversions=none
+    -ftrivial-auto-var-init=pattern
     -fsanitize=array-bounds,shift,alignment,float-cast-overflow -fsanitize-trap=all -w"""
 _ATTRIBUTES = {
     "thread_position_in_grid": "uint3{p[0] * p[6] + p[7], p[1], p[2]}",

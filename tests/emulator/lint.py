@@ -4,7 +4,7 @@ import re
 
 from tests.emulator.generated import STAND_IN, Generated, KernelFault, clang
 
-_TYPE = r"(?:bool|half|float|u?int|u?short|ulong|u?int\d+_t|float16_t|auto|(?:\w+::)?[A-Z][a-z]\w*)[234]?"
+_TYPE = r"(?:bool|half|float|u?int|u?short|ulong|\w+_t|auto|(?:\w+::)?[A-Z][a-z]\w*)[234]?"
 _RULES = {
     "text that is not ASCII": r"[^\x00-\x7f]",
     "a pointer or reference with no address space": (

@@ -1,0 +1,82 @@
+"""The same job on Ray. A reply is the same anywhere, so a lost chunk is simply run again."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from bonsai_mlx import machine
+from bonsai_mlx.batch.records import Line, answer
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.errors import BonsaiError
+from bonsai_mlx.loading import load_engine
+
+CHUNK = 16
+
+
+class _Worker:
+    def __init__(self, loading: dict[str, Any], defaults: dict[str, Any]) -> None:
+        self._loading, self._defaults = loading, defaults
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return load_engine(**self._loading)
+
+    def answer(self, lines: list[Line]) -> list[str] | BonsaiError:
+        try:
+            return list(answer(self._engine, lines, self._defaults))
+        except BonsaiError as error:
+            return error  # Raised, it would come back wrapped in a traceback.
+
+
+def answer_on_ray(
+    lines: list[Line],
+    address: str,
+    workers: int | None,
+    loading: dict[str, Any],
+    defaults: dict[str, Any],
+) -> Iterator[str]:
+    """With the address "local", start a cluster here. Each node must be able to open the model."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":  # Keeps it on the loopback interface.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    try:
+        import ray
+    except ImportError:
+        raise BonsaiError("--ray needs Ray. Install it with `pip install ray`.") from None
+    local: dict[str, Any] = (
+        {"include_dashboard": False, "object_store_memory": 100_000_000}
+        if address == "local"
+        else {}
+    )
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise BonsaiError(f"Cannot reach Ray at {address}: {error}") from None
+    try:
+        count = workers or (2 if local else sum(node["Alive"] for node in ray.nodes()))  # type: ignore[no-untyped-call]
+        if local:
+            loading = {"threads": max(1, machine.performance_cores() // count), **loading}
+        if os.path.exists(loading["model"]) and loading["model"] != "demo":
+            loading = loading | {"model": os.path.abspath(loading["model"])}
+        actor: Any = ray.remote(_Worker)
+        spread = actor.options(
+            num_cpus=0, max_restarts=-1, max_task_retries=5, scheduling_strategy="SPREAD"
+        )
+        actors = [spread.remote(loading, defaults) for _ in range(count)]
+        size, pending = min(CHUNK, -(-len(lines) // count)), deque[Any]()
+        for n, start in enumerate(range(0, len(lines), size)):
+            pending.append(actors[n % count].answer.remote(lines[start : start + size]))
+            while len(pending) > (2 * count if start + size < len(lines) else 0):
+                result = ray.get(pending.popleft())
+                if isinstance(result, BonsaiError):
+                    raise result
+                yield from result
+    except ray.exceptions.RayError as error:
+        raise BonsaiError(
+            f"Ray gave up ({type(error).__name__}). Run the job again to resume."
+        ) from None
+    finally:
+        ray.shutdown()

@@ -1,0 +1,96 @@
+"""A job's files. The output is its own journal: a whole line is a request that is done."""
+
+import codecs
+import fcntl
+import json
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from bonsai_mlx.batch.records import Line
+from bonsai_mlx.errors import BonsaiError, InputError
+from bonsai_mlx.files import decode_text
+
+
+@dataclass
+class Tally:
+    requests: int
+    resumed: int = 0  # Those that an earlier run had done.
+    errors: int = 0
+
+
+def run_job(
+    source: Path,
+    out: Path,
+    answer: Callable[[list[Line]], Iterable[str]],
+    progress: Callable[[int, int], None],
+) -> Tally:
+    lines = _read_lines(source)
+    if out.exists() and (out.samefile(source) or not out.is_file()):
+        raise InputError(f"The output must be an ordinary file other than the input, not {out}.")
+    existed, tally = out.exists(), Tally(len(lines))
+    try:
+        with out.open("a+b", buffering=0) as file:
+            _resume(file, out, lines, tally)
+            left = lines[tally.resumed :]
+            for done, record in enumerate(answer(left) if left else (), tally.resumed + 1):
+                _append(file, f"{record}\n".encode())
+                tally.errors += bool(json.loads(record).get("error"))
+                progress(done, len(lines))
+            os.fsync(file.fileno())
+    except BaseException as error:
+        if not existed and out.exists() and not out.stat().st_size:
+            out.unlink()
+        if isinstance(error, OSError):
+            raise BonsaiError(f"Cannot write {out}: {error.strerror}.") from None
+        raise
+    return tally
+
+
+def _read_lines(source: Path) -> list[Line]:
+    """Lines stay bytes, so that one with a bad encoding spoils only itself."""
+    data = source.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        data = decode_text(data, source).encode()
+    lines = data.removeprefix(codecs.BOM_UTF8).splitlines()
+    return [Line(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+
+
+def _resume(file: BinaryIO, out: Path, lines: list[Line], tally: Tally) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise BonsaiError(f"Another job is writing {out}.") from None
+    file.seek(0)
+    *records, torn = file.read().split(b"\n")
+    foreign = InputError(f"{out} is not an earlier run of this input. Choose another output file.")
+    if len(records) > len(lines) or not (
+        torn.startswith(b'{"id": ') or b'{"id": '.startswith(torn)
+    ):
+        raise foreign
+    for record, line in zip(records, lines, strict=False):
+        done = Line(0, record)
+        if json.dumps(done.identity()) != json.dumps(line.identity()) or not _is_record(done):
+            raise foreign
+        tally.resumed += 1
+        tally.errors += bool(done.request().get("error"))
+    file.truncate(file.tell() - len(torn))
+
+
+def _is_record(line: Line) -> bool:
+    try:
+        return not line.request().keys().isdisjoint({"finish_reason", "error"})
+    except InputError:
+        return False
+
+
+def _append(file: BinaryIO, data: bytes) -> None:
+    end = file.seek(0, os.SEEK_END)
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except BaseException:
+        file.truncate(end)
+        raise

@@ -1,0 +1,109 @@
+"""From input lines to output records, one for one."""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.generation import Generation
+from bonsai_mlx.engine.reply import Reply
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.files import parse_json
+from bonsai_mlx.server import calls
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.dialect import Call, Json, new_id
+from bonsai_mlx.server.openai import ChatCompletion, TextCompletion
+from bonsai_mlx.server.responses import Response
+
+_ROUTES: dict[str, type[Call]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": TextCompletion,
+    "/v1/responses": Response,
+}
+
+
+class Line(NamedTuple):
+    number: int
+    data: bytes
+
+    def identity(self) -> Json:
+        """The field that names this request in its record. Without one, its line number does."""
+        try:
+            request = self.request()
+        except InputError:
+            request = {}
+        key = "custom_id" if "custom_id" in request else "id"
+        return {key: request.get(key, self.number)}
+
+    def request(self) -> Json:
+        request = parse_json(self.data, f"Line {self.number}")
+        if not isinstance(request, dict):
+            raise InputError(f"Line {self.number} is not a JSON object.")
+        return request
+
+
+class _Job(NamedTuple):
+    line: Line
+    parts: int
+    word: Callable[[list[Reply]], Json]
+
+
+def answer(engine: Engine, lines: Iterable[Line], defaults: Mapping[str, Any]) -> Iterator[str]:
+    """Yield each line's record as JSON, in order. A bad line gets an error, and the rest go on."""
+    jobs: deque[_Job] = deque()
+
+    def work() -> Iterator[Generation | Exception]:
+        for line in lines:
+            try:
+                made, word = _start(engine, line.request(), defaults)
+            except InputError as error:
+                jobs.append(_Job(line, 1, lambda _: {}))
+                yield error
+            else:
+                jobs.append(_Job(line, len(made), word))
+                yield from made
+
+    outcomes = engine.replies(work())
+    for first in outcomes:
+        job = jobs.popleft()
+        results = [first, *(next(outcomes) for _ in range(job.parts - 1))]
+        errors = [result for result in results if isinstance(result, Exception)]
+        if errors and not isinstance(errors[0], InputError):
+            raise errors[0]  # The model's fault, or the machine's: a later run may do better.
+        record = job.line.identity()
+        if "custom_id" in record:
+            record = {"id": new_id("batch_req_"), **record, "response": None, "error": None}
+        if errors:
+            record["error"] = {
+                "code": "invalid_request",
+                "message": str(errors[0]),
+                "line": job.line.number,
+            }
+        else:
+            record |= job.word([result for result in results if isinstance(result, Reply)])
+        yield json.dumps(record)
+
+
+def _start(
+    engine: Engine, request: Json, defaults: Mapping[str, Any]
+) -> tuple[list[Generation], Callable[[list[Reply]], Json]]:
+    if "custom_id" in request:
+        url = str(request.get("url", "/v1/chat/completions"))
+        if url not in _ROUTES:
+            raise InputError(f"url must be one of {', '.join(_ROUTES)}.")
+        call = _ROUTES[url](Body(request.get("body")), engine.checkpoint.name, engine.codec)
+        head = {"status_code": 200, "request_id": new_id("req_")}
+        return calls.generations(call, engine, defaults), lambda r: {
+            "response": head | {"body": call.whole(r)}
+        }
+
+    prompts = [request[key] for key in ("prompt", "messages") if key in request]
+    if len(prompts) != 1:
+        raise InputError("A line needs either a prompt or messages.")
+    options = {
+        key: value for key, value in request.items() if key not in ("id", "prompt", "messages")
+    }
+    generation = engine.generation(prompts[0], {**defaults, **options, "fingerprint": True})
+    return [generation], lambda replies: asdict(replies[0])

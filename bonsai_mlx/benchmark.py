@@ -1,0 +1,153 @@
+"""Speed and memory, measured through the engine as a user meets them."""
+
+import random
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.reply import Reply
+from bonsai_mlx.formats.names import EMBEDDING
+
+SHORT_PROMPT = 16
+_ON_MLX = ("metal", "mlx")
+_BANDWIDTH_BYTES = 1 << 29  # Far more than any cache.
+
+
+@dataclass(frozen=True)
+class Figure:
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: list[float]) -> "Figure":
+        return cls(statistics.median(samples), min(samples), max(samples))
+
+    def __str__(self) -> str:
+        return f"{self.median:,.1f} ({self.low:,.1f}-{self.high:,.1f})"
+
+
+class Benchmark:
+    """Prompts are random and never repeat, so a prefix is reused only where that is the point."""
+
+    def __init__(self, engine: Engine, repeats: int = 3, **sampling: Any) -> None:
+        self._engine, self._repeats, self._random = engine, repeats, random.Random(0)
+        self._options = {"temperature": 0, "ignore_eos": True} | sampling
+        self._prefixes: dict[int, list[int]] = {0: []}
+        if engine.network.backend.name in _ON_MLX:
+            import mlx.core as mx
+
+            mx.reset_peak_memory()
+        self._run([self._tokens(SHORT_PROMPT)], 2)
+
+    def prefill(self, tokens: int, depth: int = 0) -> Figure:
+        return self._repeat(
+            lambda: self._run([self._prefix(depth) + self._tokens(tokens)], 1)[0].prompt_tps
+        )
+
+    def decode(self, tokens: int, depth: int = 0) -> Figure:
+        return self._repeat(
+            lambda: self._run([self._prefix(depth) + self._tokens(1)], tokens + 1)[0].generation_tps
+        )
+
+    def batch(self, tokens: int, requests: int) -> Figure:
+        """Tokens a second over all of the requests."""
+
+        def once() -> float:
+            replies = self._run([self._tokens(1) for _ in range(requests)], tokens + 1)
+            return sum(reply.generation_tps for reply in replies)
+
+        return self._repeat(once)
+
+    def first_token(self) -> Figure:
+        """Milliseconds, for a short prompt."""
+        return self._repeat(
+            lambda: 1e3 * _seconds(lambda: self._run([self._tokens(SHORT_PROMPT)], 1))
+        )
+
+    def turns(self, tokens: int) -> tuple[float, float]:
+        """Milliseconds to the first token of a long prompt, and of a short turn after it."""
+        prompt = self._tokens(tokens)
+        first = _seconds(lambda: self._run([prompt], 1))
+        second = _seconds(lambda: self._run([prompt + self._tokens(SHORT_PROMPT)], 1))
+        return 1e3 * first, 1e3 * second
+
+    def bytes_per_token(self) -> int:
+        """The weights that decoding reads. Of an untied embedding it reads only a row."""
+        checkpoint = self._engine.checkpoint
+        table = checkpoint.tensors[EMBEDDING]
+        return checkpoint.loaded_size() - (
+            0 if checkpoint.config.tied else table.kind.size(table.weights)
+        )
+
+    def peak_memory(self) -> int:
+        """Bytes: the process's peak, or for an MLX backend the peak of its arrays."""
+        if self._engine.network.backend.name in _ON_MLX:
+            import mlx.core as mx
+
+            return mx.get_peak_memory()
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+            1 if sys.platform == "darwin" else 1024
+        )
+
+    def _tokens(self, count: int) -> list[int]:
+        return self._random.choices(range(self._engine.codec.size), k=count)
+
+    def _prefix(self, depth: int) -> list[int]:
+        if depth not in self._prefixes:
+            self._prefixes[depth] = self._tokens(depth)
+            self._run([self._prefixes[depth]], 1)
+        return self._prefixes[depth]
+
+    def _run(self, prompts: list[list[int]], tokens: int) -> list[Reply]:
+        options = self._options | {"max_tokens": tokens}
+        for prompt in prompts:
+            self._engine.check_length(len(prompt), room=tokens)
+        return self._engine.all_replies([self._engine.generation(p, options) for p in prompts])
+
+    def _repeat(self, measure: Callable[[], float]) -> Figure:
+        samples = []
+        for _ in range(self._repeats):
+            if len(self._prefixes) == 1:  # Or earlier samples would count toward the peak memory.
+                self._engine.scheduler.pool.clear()
+            samples.append(measure())
+        return Figure.of(samples)
+
+
+def bandwidth(backend: str, threads: int) -> float:
+    """Bytes a second in the best of several plain reads of memory, by the backend's processor."""
+    read = _mlx_reader() if backend in _ON_MLX else _cpu_reader(threads)
+    return _BANDWIDTH_BYTES / min(_seconds(read) for _ in range(8))
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _cpu_reader(threads: int) -> Callable[[], object]:
+    from bonsai_mlx.backends.cpu.memory import allocate
+    from bonsai_mlx.selection import cpu_tiers
+
+    memory = allocate(_BANDWIDTH_BYTES, huge_pages=True)
+    memory[:] = 1
+    if not cpu_tiers():
+        return memory.max
+    from bonsai_mlx.backends.cpu import _native
+
+    device = _native.device("scalar", threads)
+    return lambda: _native.read(device, memory)
+
+
+def _mlx_reader() -> Callable[[], object]:
+    import mlx.core as mx
+
+    memory = mx.arange(_BANDWIDTH_BYTES // 4, dtype=mx.float32)
+    mx.eval(memory)
+    return lambda: mx.eval(memory.sum())

@@ -1,0 +1,59 @@
+"""bonsai-mlx batch"""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from bonsai_mlx.cli import console, options
+
+
+@click.command()
+@click.argument("source", metavar="IN.jsonl", type=Path)
+@click.argument("out", metavar="OUT.jsonl", type=Path)
+@options.model
+@options.sampling
+@click.option(
+    "--ray",
+    is_flag=False,
+    flag_value="local",
+    metavar="[ADDRESS]",
+    help="Run on a Ray cluster; with no address, start one here.",
+)
+@click.option(
+    "--workers",
+    type=click.IntRange(1),
+    metavar="N",
+    help="For --ray.  [default: one a node, or 2 here]",
+)
+@options.as_json
+def batch(
+    source: Path, out: Path, ray: str | None, workers: int | None, as_json: bool, **given: Any
+) -> None:
+    """Answer a file of requests. Run it again to resume.
+
+    A line is {"id": ..., "prompt": ...} or {"id": ..., "messages": [...]}, with any sampling
+    options, or a line of OpenAI's batch format. A bad line gets an error record.
+    """
+    from bonsai_mlx.batch import cluster, job, records
+    from bonsai_mlx.engine import sampling
+    from bonsai_mlx.loading import load_engine
+
+    loading, defaults = options.model.pick(given), options.sampling.pick(given)
+    sampling.resolve(defaults, {}, 1)  # A wrong flag is not each line's fault.
+
+    def answer(lines: list[records.Line]) -> Iterable[str]:
+        if ray:
+            return cluster.answer_on_ray(lines, ray, workers, loading, defaults)
+        return records.answer(load_engine(**loading), lines, defaults)
+
+    with console.progress("Answering") as progress:
+        tally = job.run_job(source, out, answer, progress)
+    if as_json:
+        console.write_json(tally)
+    else:
+        console.write(
+            f"{out}: {tally.requests:,} requests, {tally.errors:,} errors, "
+            f"{tally.resumed:,} done earlier"
+        )

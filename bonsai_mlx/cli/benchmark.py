@@ -1,0 +1,127 @@
+"""bonsai-mlx benchmark"""
+
+import gc
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from bonsai_mlx.cli import console, options
+from bonsai_mlx.files import format_size
+
+if TYPE_CHECKING:
+    from bonsai_mlx.engine.engine import Engine
+
+_COUNT: dict[str, Any] = {"type": click.IntRange(0), "show_default": True, "metavar": "N"}
+
+
+@click.command()
+@options.for_comparing
+@click.option(
+    "--shape", type=click.Choice(["1.7b", "4b", "8b"]), help="Random weights; no download."
+)
+@click.option(
+    "--weights", type=click.Choice(["ternary", "1-bit"]), default="ternary", help="For --shape."
+)
+@options.setting(
+    "--backend", multiple=True, metavar="NAME", help="Repeat it, or use commas, to compare."
+)
+@click.option("-p", "--prefill", default=512, help="Prompt tokens; 0 skips it.", **_COUNT)
+@click.option("-n", "--decode", default=128, help="Generated tokens; 0 skips it.", **_COUNT)
+@click.option("-d", "--depth", default=0, help="Measure after this many tokens too.", **_COUNT)
+@click.option("--batch", default=0, help="Decode this many requests together too.", **_COUNT)
+@click.option("--turn", default=0, help="Time a second turn after a prompt this long.", **_COUNT)
+@click.option("--sampled", is_flag=True, help="Sample with the defaults instead of greedily.")
+@click.option("-r", "--repeats", type=click.IntRange(1), default=3, show_default=True, metavar="N")
+@options.as_json
+def benchmark(
+    shape: str | None, weights: str, backend: tuple[str, ...], as_json: bool, **given: Any
+) -> None:
+    """Measure prefill and decode speed, memory, and the share of the memory bandwidth.
+
+    Each figure is a median, with the lowest and highest in brackets. Drafts are off.
+    """
+    from bonsai_mlx import machine
+    from bonsai_mlx.benchmark import bandwidth
+    from bonsai_mlx.formats.catalog import SHAPES
+    from bonsai_mlx.formats.matrix import Kind
+    from bonsai_mlx.formats.synthetic import random_checkpoint
+    from bonsai_mlx.loading import open_model, start_engine
+    from bonsai_mlx.selection import thread_count
+
+    loading, threads = options.for_comparing.pick(given), thread_count(given["threads"])
+    if shape:
+        kind = Kind.BINARY if weights == "1-bit" else Kind.TERNARY
+        checkpoint = random_checkpoint(f"random {weights} {shape}", SHAPES[shape], kind)
+    else:
+        checkpoint = open_model(loading["model"], loading)
+    names = [name for value in backend for name in value.split(",")] or ["auto"]
+
+    results = []
+    # The CPU goes first, because a process's peak memory cannot be reset.
+    for name in sorted(names, key=lambda name: not name.startswith("cpu")):
+        console.note(f"Measuring {checkpoint.name} on {name}", dim=True)
+        results.append(
+            _measure(start_engine(checkpoint, **loading, backend=name, draft="off"), given)
+        )
+        gc.collect()
+    for result in results:  # After every peak is known, since this takes memory too.
+        result["read_gb_per_s"] = bandwidth(result["backend"], threads) / 1e9
+        if "decode_gb_per_s" in result:
+            result["bandwidth_share"] = result["decode_gb_per_s"] / result["read_gb_per_s"]
+
+    summary = {"model": checkpoint.name, "processor": machine.processor(), "threads": threads}
+    if as_json:
+        console.write_json(summary | {"results": results})
+    else:
+        console.write("{model} on {processor}, {threads} threads\n".format(**summary))
+        console.write_table(
+            [_label(key, given), *(_cell(key, r[key]) for r in results)] for key in results[0]
+        )
+
+
+def _measure(engine: "Engine", given: dict[str, Any]) -> dict[str, Any]:
+    from bonsai_mlx.benchmark import Benchmark
+
+    bench = Benchmark(
+        engine, given["repeats"], **({"temperature": None} if given["sampled"] else {})
+    )
+    result: dict[str, Any] = {"backend": engine.network.backend.name}
+    for suffix, depth in {"": 0, "_at_depth": given["depth"]}.items():
+        for name, measure in (("prefill", bench.prefill), ("decode", bench.decode)):
+            if given[name] and (depth or not suffix):
+                result[f"{name}_tps{suffix}"] = measure(given[name], depth)
+    if given["batch"]:
+        result["batch_tps"] = bench.batch(given["decode"] or 32, given["batch"])
+    result["first_token_ms"] = bench.first_token()
+    if given["turn"]:
+        result["first_turn_ms"], result["second_turn_ms"] = bench.turns(given["turn"])
+    result["peak_memory"] = bench.peak_memory()
+    if given["decode"]:
+        result["decode_gb_per_s"] = result["decode_tps"].median * bench.bytes_per_token() / 1e9
+    return result
+
+
+def _label(key: str, given: dict[str, Any]) -> str:
+    return {
+        "backend": "",
+        "prefill_tps": "prefill {prefill}, tokens/s",
+        "decode_tps": "decode {decode}, tokens/s",
+        "prefill_tps_at_depth": "prefill at depth {depth}",
+        "decode_tps_at_depth": "decode at depth {depth}",
+        "batch_tps": "decode {batch} together",
+        "first_token_ms": "first token, ms",
+        "first_turn_ms": "first turn of {turn}, ms",
+        "second_turn_ms": "second turn, ms",
+        "peak_memory": "peak memory",
+        "decode_gb_per_s": "decode reads, GB/s",
+        "read_gb_per_s": "a plain read, GB/s",
+        "bandwidth_share": "share of bandwidth",
+    }[key].format(**given)
+
+
+def _cell(key: str, value: Any) -> str:
+    if key == "peak_memory":
+        return format_size(value)
+    if isinstance(value, float):
+        return f"{value:.0%}" if key == "bandwidth_share" else f"{value:,.1f}"
+    return str(value)

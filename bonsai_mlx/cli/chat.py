@@ -1,0 +1,18 @@
+"""bonsai-mlx chat"""
+
+from typing import Any
+
+import click
+
+from bonsai_mlx.cli import options
+
+
+@click.command()
+@options.model
+@options.sampling
+def chat(**given: Any) -> None:
+    """Converse in the terminal. Type /help for the commands."""
+    from bonsai_mlx.cli.session import Session
+    from bonsai_mlx.loading import load_engine
+
+    Session(load_engine(**options.model.pick(given)), options.sampling.pick(given)).run()

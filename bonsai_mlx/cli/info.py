@@ -1,0 +1,52 @@
+"""bonsai-mlx info"""
+
+from typing import Any
+
+import click
+
+from bonsai_mlx.cli import console, options
+from bonsai_mlx.files import format_size
+
+_OPTIONS = options.Group(options.source, options.context, options.kv)
+
+
+@click.command()
+@click.argument("name", metavar="[MODEL]", required=False)
+@_OPTIONS
+@options.as_json
+def info(name: str | None, as_json: bool, **given: Any) -> None:
+    """Describe a model, and say whether it fits this machine. A short name needs no download."""
+    from bonsai_mlx.description import describe
+
+    picked = _OPTIONS.pick(given)
+    d = describe(name or picked["model"], picked)
+    if as_json:
+        console.write_json(d)
+        return
+    c, yarn = d.config, d.config.yarn
+    zeros = "" if d.zero_share is None else f", {d.zero_share:.1%} zeros"
+    console.write_table(
+        [
+            ("Model", d.name + ("" if d.path else " (not downloaded)")),
+            ("Where", d.path or d.repo),
+            ("Layout", ", ".join(f"{layout} ({n} matrices)" for layout, n in d.layouts.items())),
+            ("Weights", f"{d.weights:,}, {d.kind}, {d.bits_per_weight:.2f} bits each{zeros}"),
+            ("Size", format_size(d.size)),
+            (
+                "Shape",
+                f"{c.architecture}, {c.layers} layers, {c.hidden} wide, "
+                f"feed-forward {c.feed_forward}",
+            ),
+            ("Attention", f"{c.heads} heads of {c.head_dim}, {c.kv_heads} KV heads"),
+            ("Vocabulary", f"{c.vocabulary:,}, {'tied' if c.tied else 'separate'} head"),
+            ("Context", f"{c.context:,}" + (f", by YaRN x{yarn.factor:g}" if yarn else "")),
+            ("Template", d.template),
+            ("Opens in", ", ".join(d.engines)),
+            ("Memory", f"{format_size(d.memory)} with a full context of {d.context:,}"),
+            (
+                "Fits here",
+                f"{'yes' if d.fits else 'no'}; the longest context is {d.longest_context:,}",
+            ),
+            ("CPU kernels", ", ".join(d.cpu_tiers) or "not compiled"),
+        ]
+    )

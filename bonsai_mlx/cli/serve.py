@@ -1,0 +1,62 @@
+"""bonsai-mlx serve"""
+
+from typing import Any
+
+import click
+
+from bonsai_mlx.cli import options
+from bonsai_mlx.cli.options import setting
+
+_SERVER = options.Group(
+    setting("--host", default="127.0.0.1", show_default=True, help="The address to listen on."),
+    setting(
+        "--port",
+        type=click.IntRange(0, 65535),
+        default=8080,
+        show_default=True,
+        metavar="N",
+        help="0 picks a free one.",
+    ),
+    setting(
+        "--api-key", metavar="KEY", help="Require this key. BONSAI_API_KEY keeps it out of `ps`."
+    ),
+    setting(
+        "--cors-origin", multiple=True, metavar="URL", help="Let pages from here call. Repeatable."
+    ),
+    setting(
+        "--max-requests",
+        type=click.IntRange(1),
+        default=128,
+        show_default=True,
+        metavar="N",
+        help="Running and queued; more get 429.",
+    ),
+    setting(
+        "--timeout",
+        type=click.FloatRange(0, 1e6, min_open=True),
+        default=600,
+        show_default=True,
+        metavar="SECONDS",
+        help="For a whole request.",
+    ),
+    setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True),
+)
+
+
+@click.command()
+@options.model
+@_SERVER
+@options.choosing
+def serve(**given: Any) -> None:
+    """Serve OpenAI's and Anthropic's APIs. Sampling flags set the defaults for requests."""
+    if given["api_key"] == "":
+        raise click.UsageError("--api-key is empty. Give a key, or leave the flag out.")
+    from bonsai_mlx.loading import load_engine
+    from bonsai_mlx.server.run import serve
+    from bonsai_mlx.server.settings import Settings
+
+    loading = options.model.pick(given)
+    serve(
+        lambda: load_engine(**loading),
+        Settings(**_SERVER.pick(given), defaults=options.choosing.pick(given)),
+    )

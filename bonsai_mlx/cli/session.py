@@ -1,0 +1,163 @@
+"""A chat in the terminal: its loop and its slash commands."""
+
+import json
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from bonsai_mlx.cli import console
+from bonsai_mlx.cli.generate import cut_notice
+from bonsai_mlx.cli.terminal import ReplyView, line_reader
+from bonsai_mlx.engine.chat import Chat, Turn
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.sampling import PRESETS, Sampling, resolve
+from bonsai_mlx.errors import BonsaiError, InputError
+
+_KEYS = """
+Enter sends, and Alt-Enter starts a new line. Up recalls, Ctrl-R searches, and Tab completes.
+Ctrl-C ends a reply, and Ctrl-D the chat. To send a message that starts with /, type //."""
+_SETTINGS = [name for name in Sampling.__dataclass_fields__ if name != "logit_bias"] + ["preset"]
+
+
+class Session:
+    def __init__(self, engine: Engine, options: dict[str, Any]) -> None:
+        self._engine, self._chat = engine, Chat(engine, [], options)
+        self._status = self._title = f"{engine.checkpoint.name} on {engine.network.backend.name}"
+        self._commands: dict[str, tuple[Callable[[str], None], str]] = {
+            "/clear": (self._clear, "Forget the conversation, but not the system message"),
+            "/think": (self._think, "on|off: reason before answering"),
+            "/system": (self._system, "[TEXT|off]: show, set or remove the system message"),
+            "/set": (self._set, "[NAME VALUE]: show or change a sampling option"),
+            "/retry": (self._retry, "Answer the last message again"),
+            "/save": (self._save, "FILE: write the messages as JSON"),
+            "/load": (self._load, "FILE: go on from saved messages"),
+            "/help": (self._help, "Show this"),
+            "/exit": (self._exit, "Leave"),
+            "/quit": (self._exit, "Leave"),
+        }
+        self._resolved(self._chat.options)
+
+    def run(self) -> None:
+        words: dict[str, Any] = dict.fromkeys(self._commands)
+        words["/think"] = {"on", "off"}
+        words["/set"] = dict.fromkeys(_SETTINGS) | {"preset": set(PRESETS)}
+        read = line_reader(words, lambda: self._status)
+        console.note(f"{self._title}. Type /help for the commands.", dim=True)
+        if self._chat.options.get("think"):
+            self._think("on")
+        while True:
+            try:
+                self._handle(read())
+            except EOFError:
+                return
+            except KeyboardInterrupt:
+                console.note("Stopped.", dim=True)
+            except BonsaiError as error:
+                console.note(f"Error: {error}")
+
+    def _handle(self, line: str) -> None:
+        word, argument = [*line.split(maxsplit=1), "", ""][:2]
+        if word in self._commands:
+            self._commands[word][0](argument.strip())
+        elif word.startswith("/") and word[1:].isalpha():
+            raise InputError(f"There is no command {word}. Type /help.")
+        elif word:
+            self._reply(line[1:] if line.startswith("//") else line)
+
+    def _reply(self, turn: Turn) -> None:
+        with closing(self._chat.stream(turn)) as pieces, closing(ReplyView()) as view:
+            for piece in pieces:
+                view.add(piece)
+        if reply := piece.reply:
+            used, context = reply.prompt_tokens + reply.generated_tokens, self._engine.context
+            speed = f"{reply.generation_tps:,.1f} tokens/s"
+            self._status = f"{self._title} | {speed} | context {used:,} of {context:,}"
+            if notice := cut_notice(reply, context, "/set max_tokens"):
+                console.note(notice)
+
+    def _clear(self, _: str) -> None:
+        self._chat.messages[self._has_system :] = []
+        self._status = self._title
+        console.note("Cleared.", dim=True)
+
+    def _think(self, switch: str) -> None:
+        if switch not in ("on", "off"):
+            raise InputError("Use /think on or /think off.")
+        able = self._engine.prompts.template.can_think
+        self._chat.options["think"] = able and switch == "on"
+        console.note(
+            f"Thinking is {switch}." if able or switch == "off" else "This model cannot think."
+        )
+
+    def _system(self, text: str) -> None:
+        messages = self._chat.messages
+        if text:
+            messages[: self._has_system] = (
+                [] if text == "off" else [{"role": "system", "content": text}]
+            )
+        console.note(f"System message: {messages[0]['content'] if self._has_system else '(none)'}")
+
+    def _set(self, argument: str) -> None:
+        name, text = [*argument.replace("=", " ", 1).split(maxsplit=1), "", ""][:2]
+        name = name.replace("-", "_")
+        if name:
+            if name not in _SETTINGS or not text:
+                raise InputError(f"Use /set NAME VALUE, with one of {', '.join(_SETTINGS)}.")
+            replaced = ("temperature", "top_k", "top_p") if name == "preset" else ()
+            options = {
+                key: value for key, value in self._chat.options.items() if key not in replaced
+            }
+            options[name] = _value(text)
+            self._resolved(options)
+            self._chat.options = options
+        now = vars(self._resolved(self._chat.options))
+        console.note(", ".join(f"{key} {now[key]}" for key in _SETTINGS if key in now), dim=True)
+
+    def _retry(self, _: str) -> None:
+        before = self._chat.messages
+        asked = [n for n, message in enumerate(before) if message["role"] == "user"]
+        if not asked:
+            raise InputError("There is no message to answer again.")
+        self._chat.messages = before[: asked[-1]]
+        try:
+            self._reply([before[asked[-1]]])
+        finally:
+            if len(self._chat.messages) == asked[-1]:  # Nothing came, so the old reply stands.
+                self._chat.messages = before
+
+    def _save(self, path: str) -> None:
+        self._chat.save(_file("/save", path))
+        console.note(f"Saved {len(self._chat.messages)} messages to {path}.", dim=True)
+
+    def _load(self, path: str) -> None:
+        self._chat.load(_file("/load", path))
+        console.note(f"Loaded {len(self._chat.messages)} messages.", dim=True)
+
+    def _help(self, _: str) -> None:
+        console.note(
+            "\n".join(f"{name:<9}{text}" for name, (_, text) in self._commands.items()) + _KEYS
+        )
+
+    def _exit(self, _: str) -> None:
+        raise EOFError
+
+    @property
+    def _has_system(self) -> bool:
+        return bool(self._chat.messages) and self._chat.messages[0]["role"] == "system"
+
+    def _resolved(self, options: dict[str, Any]) -> Sampling:
+        given = {key: value for key, value in options.items() if value is not None}
+        return resolve(given, self._engine.checkpoint.sampling, self._engine.codec.size)
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None if text == "default" else text
+
+
+def _file(command: str, text: str) -> str:
+    if not text:
+        raise InputError(f"Use {command} FILE.")
+    return text.strip("'\"")

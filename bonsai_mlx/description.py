@@ -1,0 +1,116 @@
+"""What `info` tells of a model."""
+
+import math
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bonsai_mlx.convert.targets import engines
+from bonsai_mlx.engine.sampling import check_number
+from bonsai_mlx.formats import blocks, type42
+from bonsai_mlx.formats.catalog import PUBLISHED
+from bonsai_mlx.formats.checkpoint import Checkpoint
+from bonsai_mlx.formats.config import Config
+from bonsai_mlx.formats.synthetic import random_checkpoint
+from bonsai_mlx.loading import budget_for, open_model
+from bonsai_mlx.selection import cpu_tiers
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    path: Path | None
+    repo: str | None
+    layout: str
+    layouts: dict[str, int]
+    kind: str
+    weights: int
+    size: int
+    bits_per_weight: float
+    zero_share: float | None  # In a sample of the layers' matrices.
+    config: Config
+    template: str
+    engines: list[str]
+    context: int
+    memory: int
+    fits: bool
+    longest_context: int
+    cpu_tiers: list[str]
+
+
+def describe(model: str, given: dict[str, Any]) -> Description:
+    published = None if os.path.exists(model) else PUBLISHED.get(model.lower())
+    if published:
+        from bonsai_mlx.formats.hub import is_cached
+
+        published = None if is_cached(published.repo, published.file) else published
+    # Until it is downloaded, a stand-in has the published model's shapes.
+    checkpoint = (
+        random_checkpoint(model, published.config, published.layout.kind)
+        if published
+        else open_model(model, given)
+    )
+
+    tensors, config = checkpoint.tensors.values(), checkpoint.config
+    layouts = Counter(
+        published.layout.name if published else t.layout for t in tensors if len(t.shape) == 2
+    )
+    layout, weights = layouts.most_common(1)[0][0], sum(tensor.weights for tensor in tensors)
+    size = published.size if published else _stored_size(checkpoint)
+    budget = budget_for(checkpoint, given)
+    context = check_number("context", given.get("context", config.context), int, 2, math.inf)
+    return Description(
+        name=checkpoint.name,
+        path=None if published else checkpoint.path,
+        repo=published.repo if published else None,
+        layout=layout,
+        layouts=dict(layouts),
+        kind=checkpoint.kind.label,
+        weights=weights,
+        size=size,
+        bits_per_weight=8 * size / weights,
+        zero_share=None if published else _zero_share(checkpoint),
+        config=config,
+        template="chat, tools" if published else _template(checkpoint.vocabulary.chat_template),
+        engines=_engines(layout, config, bool(published) or _is_gguf(checkpoint)),
+        context=context,
+        memory=budget.weights + budget.kv_size(context),
+        fits=context <= budget.longest_context,
+        longest_context=budget.longest_context,
+        cpu_tiers=[f"cpu:{tier}" for tier in cpu_tiers()],
+    )
+
+
+def _is_gguf(checkpoint: Checkpoint) -> bool:
+    return checkpoint.path.is_file() and checkpoint.path.suffix != ".onnx"
+
+
+def _stored_size(checkpoint: Checkpoint) -> int:
+    if _is_gguf(checkpoint):
+        return checkpoint.path.stat().st_size
+    return sum(tensor.kind.size(tensor.weights) for tensor in checkpoint.tensors.values())
+
+
+def _zero_share(checkpoint: Checkpoint) -> float:
+    names = [n for n, t in checkpoint.tensors.items() if n.startswith("blk.") and len(t.shape) == 2]
+    samples = [checkpoint.matrix(name)[:512].floats() for name in names[:: len(names) // 16 + 1]]
+    return 1 - sum(map(np.count_nonzero, samples)) / sum(sample.size for sample in samples)
+
+
+def _template(source: str | None) -> str:
+    if source is None:
+        return "none"
+    abilities = {"tools": "tools", "enable_thinking": "thinking"}
+    return ", ".join(["chat", *(name for sign, name in abilities.items() if sign in source)])
+
+
+def _engines(layout: str, config: Config, is_gguf: bool) -> list[str]:
+    if is_gguf:
+        known = (*blocks.BY_ID.values(), *type42.LAYOUTS.values())
+        return engines(next(one for one in known if one.name == layout), config)
+    others = {"MLX": ["mlx-lm"], "ONNX": ["onnxruntime"]}
+    return ["bonsai-mlx", *others.get(layout.split()[0], ["transformers", "mlx-lm"])]

@@ -1,0 +1,126 @@
+"""A conversation that remembers its turns."""
+
+import logging
+import os
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from json import dumps
+from pathlib import Path
+from typing import Any, Unpack
+
+from bonsai_mlx import display
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.generation import Generation
+from bonsai_mlx.engine.options import GenerateOptions, given_options
+from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.errors import ContextLengthError, InputError
+from bonsai_mlx.files import atomic_write, read_json
+from bonsai_mlx.text.messages import Message, assistant_message, normalize
+
+log = logging.getLogger(__name__)
+
+# A user's text, or whole messages such as a tool's results.
+Turn = str | Sequence[Mapping[str, Any]]
+
+
+class Chat:
+    """Made by `Model.chat`. `messages` is a plain OpenAI-style list, and `options` a plain dict.
+
+    When the context fills, the model stops seeing the oldest turns; `messages` keeps them all.
+    """
+
+    def __init__(
+        self, engine: Engine, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
+    ) -> None:
+        self._engine = engine
+        self.options = given_options(options, GenerateOptions)
+        self.messages: list[Message] = [dict(message) for message in messages]
+        if "system" in self.options:
+            self.messages.insert(0, {"role": "system", "content": self.options.pop("system")})
+
+    def __repr__(self) -> str:
+        return f"<Chat of {len(self.messages)} messages>"
+
+    def _repr_html_(self) -> str:
+        shown = normalize(self.messages) if self.messages else []
+        return "".join(display.card(message["role"], message["content"], "") for message in shown)
+
+    def send(self, turn: Turn, **options: Unpack[GenerateOptions]) -> Reply:
+        (last,) = deque(self.stream(turn, **options), maxlen=1)
+        assert last.reply
+        return last.reply
+
+    def stream(
+        self, turn: Turn, **options: Unpack[GenerateOptions]
+    ) -> Generator[Piece, None, None]:
+        """A reply that is interrupted is kept as far as it got."""
+        new = [{"role": "user", "content": turn}] if isinstance(turn, str) else list(turn)
+        normalize(new)
+        generation = self._fitting([*self.messages, *new], {**self.options, **options})
+        return self._recorded([dict(message) for message in new], generation)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        with atomic_write(Path(os.path.expanduser(path))) as file:
+            file.write(f"{dumps(self.messages, indent=2, ensure_ascii=False)}\n".encode())
+
+    def load(self, path: str | os.PathLike[str]) -> None:
+        """Replace the messages with those in a JSON file: a list, or an object with `messages`."""
+        stored = read_json(Path(os.path.expanduser(path)))
+        messages = stored.get("messages") if isinstance(stored, dict) else stored
+        if not isinstance(messages, list):
+            raise InputError(f"{path} does not hold a list of messages.")
+        if messages:
+            normalize(messages)
+        self.messages = messages
+
+    def _recorded(self, new: list[Message], generation: Generation) -> Generator[Piece, None, None]:
+        pieces: list[Piece] = []
+        try:
+            with closing(self._engine.stream(generation)) as stream:
+                for piece in stream:
+                    if not pieces:
+                        self.messages += [*new, {}]
+                        index = len(self.messages) - 1
+                    pieces.append(piece)
+                    if piece.reply or len(pieces) == 1:
+                        self.messages[index] = _message(pieces)
+                    yield piece
+        finally:
+            if pieces and not pieces[-1].reply and index < len(self.messages):
+                self.messages[index] = _message(pieces)
+
+    def _fitting(self, messages: list[Mapping[str, Any]], options: dict[str, Any]) -> Generation:
+        """Leave out as few old turns as give the reply some room."""
+        starts = [n for n, message in enumerate(messages) if message.get("role") == "user"] or [0]
+        room = min(self._engine.context // 4, 512)
+
+        def attempt(dropped: int) -> Generation:
+            kept = [*messages[: starts[0]], *messages[starts[dropped] :]]
+            return self._engine.generation(kept, options)
+
+        def fits(dropped: int) -> Generation | None:
+            try:
+                made = attempt(dropped)
+            except ContextLengthError:
+                return None
+            cut_short = (
+                made.limit == self._engine.context and made.limit - made.prompt_length < room
+            )
+            return None if cut_short else made
+
+        if whole := fits(0):
+            return whole
+        dropped = bisect_left(range(len(starts) - 1), True, key=lambda n: bool(fits(n)))
+        generation = attempt(dropped)
+        if dropped:
+            log.warning(
+                "The context is full: the model no longer sees the first %d turn(s).", dropped
+            )
+        return generation
+
+
+def _message(pieces: list[Piece]) -> Message:
+    text, reasoning = "".join(p.text for p in pieces), "".join(p.reasoning for p in pieces)
+    return assistant_message(text, reasoning, [call for p in pieces for call in p.tool_calls])

@@ -1,0 +1,112 @@
+"""Replies that must be valid JSON or valid tool calls, enforced token by token with llguidance."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from types import SimpleNamespace
+from typing import Any
+
+import llguidance
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.formats.vocabulary import NORMAL
+from bonsai_mlx.text.parser import CALL, CALL_END, THINK
+from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tools import Schema, Tools
+
+Mask = NDArray[np.bool_]
+
+# Fixed spacing, or a model could write white space for ever.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Grammars:
+    """Makes constraints for one vocabulary."""
+
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        if not codec.end_ids:
+            raise InputError("This model has no end token, so a schema cannot be enforced.")
+
+    def constraint(self, schema: Schema | None, tools: Tools) -> "Constraint":
+        choices, rules = [], []
+        if schema is not None and not tools.required:
+            choices.append("answer")
+            rules.append(f"answer: {_json_rule(schema)}")
+        if tools.callable:
+            choices.append('call ("\\n" call)*' if tools.parallel else "call")
+            rules += self._call_rules(tools.callable)
+        grammar = "\n".join([f'start: "\\n\\n"? ({" | ".join(choices)})', *rules])
+        failed, remarks = llguidance.LLMatcher.validate_grammar_with_warnings(
+            grammar, self._tokenizer
+        )
+        if failed or remarks:
+            raise InputError(f"The schema cannot be enforced: {remarks[0].splitlines()[0][:300]}")
+        return Constraint(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0), self._codec)
+
+    def _call_rules(self, functions: Sequence[dict[str, Any]]) -> list[str]:
+        markers = self._codec.markers
+        opening, closing = (
+            f"<[{markers[t]}]>" if t in markers else f'"{t}"' for t in (CALL, CALL_END)
+        )
+        names = " | ".join(f"tool{n}" for n in range(len(functions)))
+        rules = [f'call: {opening} "\\n" ({names}) "}}\\n" {closing}']
+        for n, function in enumerate(functions):
+            start = json.dumps(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
+            parameters = function.get("parameters") or {"additionalProperties": False}
+            rules += [f"tool{n}: {start} arguments{n}"]
+            rules += [f"arguments{n}: {_json_rule(parameters | {'type': 'object'})}"]
+        return rules
+
+    @cached_property
+    def _tokenizer(self) -> llguidance.LLTokenizer:
+        codec, types = self._codec, self._codec.vocabulary.types
+        special = [n for n in range(codec.size) if n >= len(types) or types[n] != NORMAL]
+
+        class Adapter(SimpleNamespace):
+            def __call__(self, text: bytes) -> list[int]:
+                return codec.encode(codec.shield(text.decode(errors="replace")))
+
+        adapter = Adapter(
+            tokens=[codec.token_bytes(n) or f"<unused {n}>".encode() for n in range(codec.size)],
+            special_token_ids=special,
+            eos_token_id=min(codec.end_ids),
+            bos_token_id=None,
+        )
+        return llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(adapter), eos_token=sorted(codec.end_ids)
+        )
+
+
+def _json_rule(schema: Schema) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _STYLE})}"
+
+
+class Constraint:
+    """One reply's place in its grammar. Reasoning, which comes first, is free."""
+
+    def __init__(self, matcher: llguidance.LLMatcher, codec: Codec) -> None:
+        self._matcher, self._codec = matcher, codec
+
+    def allowed(self, *, thinking: bool, may_think: bool) -> Mask:
+        if thinking:  # The reply may not end before its JSON has begun.
+            mask = np.ones(self._codec.size, bool)
+            mask[list(self._codec.end_ids)] = False
+            return mask
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        mask = np.unpackbits(bits, count=self._codec.size, bitorder="little").view(bool)
+        if may_think:
+            mask[self._codec.markers[THINK]] = True
+        return mask
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().splitlines()[0][:300]
+            raise InputError(f"The schema cannot be enforced: {reason}")

@@ -1,0 +1,43 @@
+"""Drafts from a smaller model with the same vocabulary."""
+
+import time
+
+from bonsai_mlx.engine.request import Request
+from bonsai_mlx.engine.sampler import Sampler
+from bonsai_mlx.engine.scheduler import Scheduler
+from bonsai_mlx.engine.speculation import Drafter
+from bonsai_mlx.formats.matrix import Floats
+
+
+class ModelDrafter(Drafter):
+    """It draws with the request's own sampler, so both models face the same random numbers."""
+
+    def __init__(self, scheduler: Scheduler, context: int, sampler: Sampler) -> None:
+        super().__init__()
+        self._scheduler, self._context, self._sampler = scheduler, context, sampler
+        self._idle_steps = 0
+
+    def worth_a_probe(self) -> bool:
+        self._idle_steps += 1  # Probes cost time here, so they grow rare while they lead nowhere.
+        return self._idle_steps <= 4 or self._idle_steps.bit_count() == 1
+
+    def guess(self, tokens: list[int], count: int) -> list[int]:
+        if len(tokens) + count > self._context:
+            return []
+        if count > 1:
+            self._idle_steps = 0
+        request, start = _Continuation(tokens, count, self._sampler), time.perf_counter()
+        self._scheduler.complete(request)
+        if len(tokens) - request.cached <= 2:  # Otherwise the time went into catching up.
+            self.seconds_per_token = (time.perf_counter() - start) / count
+        return request.tokens[len(tokens) :]
+
+
+class _Continuation(Request):
+    def __init__(self, tokens: list[int], count: int, sampler: Sampler) -> None:
+        super().__init__(list(tokens), len(tokens) - 1, len(tokens) + count)
+        self._sampler = sampler
+
+    def accept(self, logits: Floats) -> None:
+        self.tokens.append(self._sampler.choose(logits, self.tokens))
+        self.done = len(self.tokens) == self.limit

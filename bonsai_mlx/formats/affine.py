@@ -1,0 +1,25 @@
+"""Weights stored as scale * code + offset, as MLX and ONNX have them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.formats.matrix import Floats, Matrix, stack, unpack_codes
+from bonsai_mlx.formats.quantize import recognize
+
+
+def from_affine(codes: NDArray[np.uint8], bits: int, scales: Floats, offsets: Floats) -> Matrix:
+    """Codes are [rows, bytes], and the rest [rows, groups].
+
+    The result is packed if the values are 1-bit or ternary, and dense if not. Judging the values
+    spares any assumption about which codes and zero points an exporter chose.
+    """
+    parts, step = [], max(1, (1 << 16) // codes.shape[1])
+    for start in range(0, len(codes), step):
+        rows = slice(start, start + step)
+        values = unpack_codes(codes[rows], bits).reshape(*scales[rows].shape, -1)
+        with np.errstate(all="ignore"):  # The Checkpoint refuses what is not finite.
+            floats = values * scales[rows, :, None] + offsets[rows, :, None]
+        dense = Matrix.dense(floats.reshape(len(floats), -1))
+        packed = recognize(dense)
+        parts.append(packed.matrix if packed else dense)
+    return stack(parts)

@@ -1,0 +1,177 @@
+"""An ONNX export with MatMulNBits as a Checkpoint. Only its weights are read, never its graph."""
+
+import math
+import re
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from bonsai_mlx.errors import ModelError
+from bonsai_mlx.formats.affine import from_affine
+from bonsai_mlx.formats.checkpoint import Checkpoint, Tensor
+from bonsai_mlx.formats.folder import assemble, read_settings
+from bonsai_mlx.formats.mapping import check_complete, file_size, inside, map_bytes
+from bonsai_mlx.formats.matrix import Floats, Kind, Matrix, unpack_codes
+
+_DTYPES: dict[int, Any] = {
+    onnx.TensorProto.FLOAT: np.float32,
+    onnx.TensorProto.FLOAT16: np.float16,
+    onnx.TensorProto.BFLOAT16: np.uint16,
+    onnx.TensorProto.UINT8: np.uint8,
+}
+_RENAMES = {
+    r"\.attn\.": ".self_attn.",
+    r"(_norm)\.layernorm": r"\1",
+    r"layers\.\d+\.final_norm_layernorm": "norm",
+    r"\.MatMul\w*$": ".weight",
+}
+
+
+def read_onnx(path: Path, *, tokenizer: Path | None = None) -> Checkpoint:
+    beside = path.absolute().parent
+    settings = read_settings(beside if (beside / "config.json").exists() else beside.parent)
+    tied = settings.get("tie_word_embeddings", bool, False)
+    return assemble(path, settings, dict(_Graph(path).tensors(tied)), tokenizer)
+
+
+def _hf_name(name: str) -> str:
+    name = name.strip("/").replace("/", ".")
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+class _Graph:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        try:
+            data = map_bytes(path, 0, file_size(path)).tobytes()
+            graph = onnx.load_model_from_string(data).graph
+        except DecodeError:
+            raise self._damaged("it is not an ONNX graph, or is cut short") from None
+        self._nodes = graph.node
+        self._stored = {str(tensor.name): tensor for tensor in graph.initializer}
+        self._makers = {output: node for node in graph.node for output in node.output}
+
+    def tensors(self, tied: bool) -> Iterator[tuple[str, Tensor]]:
+        for name, stored in self._stored.items():
+            if name.endswith("layernorm.weight") or name == "model.embed_tokens.weight":
+                kind = self._floats(name).kind
+                read = partial(self._floats, name)
+                yield _hf_name(name), Tensor(tuple(stored.dims), kind, kind.label, read)
+        for node in self._nodes:
+            name = _hf_name(str(node.name))
+            if node.op_type == "GatherBlockQuantized":
+                yield "model.embed_tokens.weight", self._packed(node, 0)
+            elif node.op_type == "MatMulNBits" and not (tied and name == "lm_head.weight"):
+                yield name, self._packed(node, 1)
+
+    def _packed(self, node: onnx.NodeProto, codes_input: int) -> Tensor:
+        inputs, given = [*map(str, node.input), *[""] * 6], {a.name: a.i for a in node.attribute}
+        if inputs[4] or inputs[5] or given.get("weight_prepacked"):
+            raise ModelError(
+                f"{self._path}: {node.name} has g_idx, a bias or prepacked weights, "
+                "which are not supported."
+            )
+        said_bits, block = given.get("bits", 4), given.get("block_size", 128)
+        codes, scale_count = (
+            self._array(self._codes_name(inputs[codes_input], inputs[2])),
+            self._array(inputs[2]).size,
+        )
+        rows = given.get("N", len(codes))
+        columns = given.get("K", scale_count // max(rows, 1) * block)
+        if (
+            min(rows, columns, block) < 1
+            or scale_count * block != rows * columns
+            or columns % block
+        ):
+            raise self._damaged(f"the scales of {node.name} do not fit its shape")
+        # Exports say 2 or 4 bits for what they store in fewer, and widen it as the graph runs.
+        bits = 8 * codes.size / (rows * columns)
+        if (
+            codes.dtype != np.uint8
+            or bits not in (1, 2, 4)
+            or said_bits not in (2, 4)
+            or columns % 8
+        ):
+            raise ModelError(
+                f"{self._path}: {node.name} has {bits:g}-bit weights, which are not supported."
+            )
+        self._zero_points(inputs[3], said_bits, rows, columns // block)
+
+        def read() -> Matrix:
+            scales = self._floats(inputs[2]).floats().reshape(rows, -1)
+            zeros = self._zero_points(inputs[3], said_bits, rows, columns // block)
+            packed = self._array(self._codes_name(inputs[codes_input], inputs[2])).reshape(rows, -1)
+            with np.errstate(all="ignore"):
+                if bits == 1:  # A bit widens to the code just below or just above the middle one.
+                    return from_affine(
+                        packed, 1, 2 * scales, (2 ** (said_bits - 1) - 1 - zeros) * scales
+                    )
+                return from_affine(packed, int(bits), scales, -zeros * scales)
+
+        kind = {1: Kind.BINARY, 2: Kind.TERNARY, 4: Kind.F32}[int(bits)]
+        return Tensor((rows, columns), kind, f"ONNX {bits:g}-bit", read)
+
+    def _codes_name(self, name: str, scales: str) -> str:
+        """Codes are often computed, from a tensor named after the scales or through a Reshape."""
+        for candidate in (name, scales.replace("_weight_scales", "_weight_quant")):
+            if candidate in self._stored and candidate != scales:
+                return candidate
+        for _ in range(16):
+            if maker := self._makers.get(name):
+                sources = (str(n) for n in maker.input if not str(n).startswith("unpack_lut"))
+                name = next(sources, "")
+        return name
+
+    def _zero_points(self, name: str, bits: int, rows: int, blocks: int) -> Floats:
+        if not name:
+            return np.full((rows, blocks), 2 ** (bits - 1), np.float32)
+        stored = self._array(name)
+        packed = stored.dtype == np.uint8  # Each row is then padded to a whole byte.
+        if stored.size != rows * (-(-blocks * bits // 8) if packed else blocks):
+            raise self._damaged(f"the zero points {name} have the wrong size")
+        if packed:
+            return unpack_codes(stored.reshape(rows, -1), bits)[:, :blocks].astype(np.float32)
+        return self._floats(name).floats().reshape(rows, blocks)
+
+    def _floats(self, name: str) -> Matrix:
+        values = self._array(name)
+        if values.dtype == np.uint8:
+            raise self._damaged(f"{name} should hold floats")
+        return Matrix.dense(values.reshape(-1, values.shape[-1]))
+
+    def _array(self, name: str) -> NDArray[Any]:
+        stored = self._stored.get(name)
+        if not stored or stored.data_type not in _DTYPES or min(stored.dims, default=0) < 1:
+            raise self._damaged(f"it lacks a usable tensor {name!r}")
+        dtype = np.dtype(_DTYPES[stored.data_type])
+        size = math.prod(stored.dims) * dtype.itemsize
+        if stored.data_location == onnx.TensorProto.EXTERNAL:
+            raw = self._external(stored, size)
+        elif stored.raw_data:
+            raw = np.frombuffer(stored.raw_data, np.uint8)
+        else:  # The narrow types keep their bits in int32_data.
+            bits = np.array(stored.int32_data, np.int32).astype(f"u{dtype.itemsize}")
+            raw = (np.array(stored.float_data, dtype) if stored.float_data else bits).view(np.uint8)
+        if len(raw) != size or len(stored.dims) > 4:
+            raise self._damaged(f"the shape of {name} does not match its size")
+        return np.reshape(raw.view(dtype), tuple(stored.dims))
+
+    def _external(self, stored: onnx.TensorProto, size: int) -> NDArray[np.uint8]:
+        place = {entry.key: str(entry.value) for entry in stored.external_data}
+        offset = place.get("offset", "0")
+        if not re.fullmatch("[0-9]{1,18}", offset) or place.get("length", str(size)) != str(size):
+            raise self._damaged(f"{stored.name} has no valid offset and length")
+        file = inside(self._path.parent, place.get("location", ""), self._path)
+        check_complete(file, file_size(file), int(offset) + size)
+        return map_bytes(file, int(offset), size)
+
+    def _damaged(self, what: str) -> ModelError:
+        return ModelError(f"{self._path} is damaged: {what}.")

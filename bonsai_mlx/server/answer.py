@@ -1,0 +1,85 @@
+"""Answers one call, streamed or not, for as long as its client stays."""
+
+import asyncio
+from collections.abc import Iterable
+from contextlib import aclosing, suppress
+
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from bonsai_mlx.engine.reply import Reply
+from bonsai_mlx.server.calls import generations
+from bonsai_mlx.server.dialect import Call
+from bonsai_mlx.server.failures import error_response, explain, json_response
+from bonsai_mlx.server.settings import Settings
+from bonsai_mlx.server.worker import Worker
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+]
+
+
+class Answer(Response):
+    """No header is sent until the call has passed every check, so a bad one gets a real status."""
+
+    def __init__(self, call: Call, worker: Worker, settings: Settings) -> None:
+        super().__init__()
+        self._call, self._worker, self._settings = call, worker, settings
+        self._streaming = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            work.cancel()
+
+        work = asyncio.create_task(self._respond(scope, receive, send))
+        watcher = asyncio.create_task(watch())
+        try:
+            await asyncio.wait([work])
+            with suppress(asyncio.CancelledError):
+                work.result()
+        finally:
+            work.cancel()
+            watcher.cancel()
+
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            with self._worker.place():
+                async with asyncio.timeout(self._settings.timeout):
+                    response = await self._run(send)
+        except Exception as error:
+            if self._streaming:
+                await _write(send, [self._call.failure(*explain(error))])
+            response = None if self._streaming else error_response(scope["path"], error)
+        if response:
+            await response(scope, receive, send)
+        else:
+            await send({"type": "http.response.body", "body": b""})
+
+    async def _run(self, send: Send) -> Response | None:
+        call, worker, replies = self._call, self._worker, dict[int, Reply]()
+        made = await run_in_threadpool(generations, call, worker.engine, self._settings.defaults)
+        if call.stream:
+            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            self._streaming = True
+            await _write(send, call.opening(made[0].prompt_length))
+        async with aclosing(worker.pieces(made)) as batches:
+            async for batch in batches:
+                replies |= {index: piece.reply for index, piece in batch if piece.reply}
+                if call.stream:
+                    await _write(
+                        send, (e for index, piece in batch for e in call.piece(index, piece))
+                    )
+        ordered = [replies[index] for index in range(len(made))]
+        if not call.stream:
+            return json_response(call.whole(ordered))
+        await _write(send, call.closing(ordered))
+        return None
+
+
+async def _write(send: Send, events: Iterable[str]) -> None:
+    if text := "".join(events):
+        await send({"type": "http.response.body", "body": text.encode(), "more_body": True})

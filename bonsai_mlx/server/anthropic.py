@@ -1,0 +1,179 @@
+"""Anthropic's /v1/messages."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.engine.sampling import check_choice
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.dialect import SAMPLING, Call, Json, event, new_id, segments
+from bonsai_mlx.server.openai import schema_of
+from bonsai_mlx.text.messages import Message, flatten, normalize
+
+_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    503: "overloaded_error",
+}
+
+
+def _blocks(content: Any) -> list[Any]:
+    return content if isinstance(content, list) else [{"type": "text", "text": content}]
+
+
+def _system(content: Any) -> list[Message]:
+    """Claude Code's billing block changes with each request, and would spoil the prefix cache."""
+    texts = [flatten([block], "The system prompt") for block in _blocks(content)]
+    text = "\n".join(t for t in texts if not t.startswith("x-anthropic-billing-header"))
+    return [{"role": "system", "content": text}] if text else []
+
+
+def _turn(message: Body) -> list[Message]:
+    role = check_choice("A role", message.raw("role"), ["user", "assistant", "system"])
+    if role == "system":
+        return _system(message.raw("content"))
+    turn: Message = {"role": role, "content": [], "tool_calls": []}
+    results = []
+    for raw in _blocks(message.raw("content")):
+        block = Body(raw, "A content block")
+        match block.raw("type"), role:
+            case "tool_use", "assistant":
+                turn["tool_calls"].append(
+                    {"name": block.raw("name"), "arguments": block.raw("input")}
+                )
+            case "thinking" | "redacted_thinking", "assistant":
+                turn["reasoning_content"] = block.raw("thinking")
+            case "tool_result", "user":
+                text = flatten(block.raw("content", ""), "A tool result")
+                results.append(
+                    {"role": "tool", "content": f"Error: {text}" if block.raw("is_error") else text}
+                )
+            case _:
+                turn["content"].append(raw)
+    return results + ([turn] if turn["content"] or not results else [])
+
+
+def _tools(body: Body) -> Json:
+    # Hosted tools have a type of their own. They are not here to be run, so the model is not told.
+    given = (Body(tool, "A tool") for tool in body.take("tools", list, []))
+    tools = [
+        tool.options("name", "description", input_schema="parameters")
+        for tool in given
+        if tool.raw("type", "custom") == "custom"
+    ]
+    choice = body.child("tool_choice")
+    kind = check_choice("tool_choice", choice.raw("type", "auto"), ["auto", "none", "any", "tool"])
+    return {
+        "tools": tools,
+        "tool_choice": choice.take("name", str)
+        if kind == "tool"
+        else kind.replace("any", "required"),
+        "parallel_tool_calls": not choice.take("disable_parallel_tool_use", bool, False),
+    }
+
+
+def _block(kind: str, value: Any) -> Json:
+    if kind == "call":
+        return {"type": "tool_use", "id": value.id, "name": value.name, "input": value.arguments}
+    if kind == "reasoning":
+        return {"type": "thinking", "thinking": value, "signature": ""}
+    return {"type": "text", "text": value}
+
+
+class Messages(Call):
+    def read(self, body: Body) -> None:
+        messages = _system(body.raw("system", ""))
+        messages += [
+            m for raw in body.take("messages", list) for m in _turn(Body(raw, "A message"))
+        ]
+        if messages and messages[-1]["role"] == "assistant":
+            raise InputError("Continuing an assistant message is not supported.")
+        self.prompts = [normalize(messages)]
+        modes = ["disabled", "enabled", "adaptive"]
+        thinking = check_choice("thinking", body.child("thinking").raw("type", "disabled"), modes)
+        form = body.child("output_config").raw("format", body.raw("output_format", {}))
+        self.options = body.options(*SAMPLING, "max_tokens", stop_sequences="stop") | _tools(body)
+        self.options |= {
+            "think": thinking != "disabled",
+            "schema": schema_of(Body(form, "The format")),
+        }
+        body.finish(
+            "metadata",
+            "service_tier",
+            "cache_control",
+            "context_management",
+            "inference_geo",
+            "speed",
+        )
+        self._id, self._index = new_id("msg_"), -1
+        self._open: str | None = None
+
+    def whole(self, replies: list[Reply]) -> Json:
+        content = [_block(kind, value) for kind, value in segments(replies[0])]
+        return self._message(content, _usage(replies[0])) | _ending(replies[0])
+
+    def opening(self, prompt_tokens: int) -> Iterator[str]:
+        message = self._message([], {"input_tokens": prompt_tokens, "output_tokens": 0})
+        yield _event("message_start", message=message)
+
+    def piece(self, index: int, piece: Piece) -> Iterator[str]:
+        for kind, value in segments(piece):
+            if kind != self._open or kind == "call":
+                yield from self._close()
+                self._open, self._index = kind, self._index + 1
+                empty = _block(kind, value) | {"input": {}} if kind == "call" else _block(kind, "")
+                yield _event("content_block_start", index=self._index, content_block=empty)
+            if kind == "call":
+                delta = {"type": "input_json_delta", "partial_json": json.dumps(value.arguments)}
+            else:
+                field = "thinking" if kind == "reasoning" else "text"
+                delta = {"type": f"{field}_delta", field: value}
+            yield _event("content_block_delta", index=self._index, delta=delta)
+
+    def closing(self, replies: list[Reply]) -> Iterator[str]:
+        yield from self._close()
+        yield _event("message_delta", delta=_ending(replies[0]), usage=_usage(replies[0]))
+        yield _event("message_stop")
+
+    def failure(self, status: int, message: str) -> str:
+        return event(self.error(status, message), named=True)
+
+    @staticmethod
+    def error(status: int, message: str, code: str | None = None) -> Json:
+        kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message}}
+
+    def _close(self) -> list[str]:
+        return [_event("content_block_stop", index=self._index)] if self._open else []
+
+    def _message(self, content: list[Json], usage: Json) -> Json:
+        head = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
+        return head | {
+            "content": content,
+            "stop_reason": None,
+            "stop_sequence": None,
+            "usage": usage,
+        }
+
+
+def _event(name: str, **fields: Any) -> str:
+    return event({"type": name, **fields}, named=True)
+
+
+def _ending(reply: Reply) -> Json:
+    stop = "end_turn" if reply.stop is None else "stop_sequence"
+    reason = {"stop": stop, "length": "max_tokens", "tool_calls": "tool_use"}[reply.finish_reason]
+    return {"stop_reason": reason, "stop_sequence": reply.stop}
+
+
+def _usage(reply: Reply) -> Json:
+    return {
+        "input_tokens": reply.prompt_tokens - reply.cached_tokens,
+        "cache_read_input_tokens": reply.cached_tokens,
+        "output_tokens": reply.generated_tokens,
+    }

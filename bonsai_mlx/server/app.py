@@ -1,0 +1,130 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
+
+from bonsai_mlx.engine.sampling import Sampling
+from bonsai_mlx.errors import BonsaiError
+from bonsai_mlx.server.answer import Answer
+from bonsai_mlx.server.anthropic import Messages
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.calls import options_for
+from bonsai_mlx.server.dialect import Call, Json
+from bonsai_mlx.server.failures import error_response, json_response
+from bonsai_mlx.server.guard import Guard
+from bonsai_mlx.server.openai import ChatCompletion, TextCompletion
+from bonsai_mlx.server.responses import Response as Responses
+from bonsai_mlx.server.settings import MAX_BODY, Settings
+from bonsai_mlx.server.worker import Worker
+from bonsai_mlx.text.tokenizer import Tokenizer
+
+DIALECTS: dict[str, type[Call]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": TextCompletion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+}
+
+
+def create_app(worker: Worker, settings: Settings) -> FastAPI:
+    app, started = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time())
+
+    def post(path: str, handle: Callable[[Body], Response]) -> None:
+        """`handle` runs off the event loop, since parsing and tokenizing can take a while."""
+
+        async def route(request: Request) -> Response:
+            data = await _read(request, settings.timeout)
+            return await run_in_threadpool(lambda: handle(Body.parse(data)))
+
+        app.post(path)(route)
+
+    def call(dialect: type[Call], body: Body) -> Call:
+        return dialect(body, worker.engine.checkpoint.name, worker.engine.codec)
+
+    def answering(dialect: type[Call]) -> Callable[[Body], Response]:
+        return lambda body: Answer(call(dialect, body), worker, settings)
+
+    def count_tokens(body: Body) -> Response:
+        asked = call(Messages, body)
+        options = options_for(asked, worker.engine, settings.defaults)
+        ids, _ = worker.engine.prompts.build(asked.prompts[0], options, Sampling())
+        return json_response({"input_tokens": len(ids)})
+
+    def tokenize(body: Body) -> Response:
+        text, markers = (
+            body.raw("content", body.raw("prompt")),
+            body.take("parse_special", bool, True),
+        )
+        body.only("with_pieces", False)
+        body.finish("model", "add_special")
+        ids = Tokenizer(worker.engine.codec).encode(text, markers=markers)
+        return json_response({"tokens": ids, "count": len(ids)})
+
+    def detokenize(body: Body) -> Response:
+        ids = body.take("tokens", list)
+        body.finish("model")
+        return json_response({"content": Tokenizer(worker.engine.codec).decode(ids)})
+
+    for path, dialect in DIALECTS.items():
+        post(path, answering(dialect))
+    post("/v1/messages/count_tokens", count_tokens)
+    post("/tokenize", tokenize)
+    post("/detokenize", detokenize)
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str = "") -> Json:
+        engine = worker.engine
+        described = {"id": engine.checkpoint.name, "object": "model", "created": started}
+        return described | {"owned_by": "bonsai-mlx", "context_length": engine.context}
+
+    @app.get("/v1/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [await model()]}
+
+    @app.get("/health")
+    async def health() -> Json:
+        return {"status": "ok", "backend": worker.engine.network.backend.name}
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    for kind in (HTTPException, BonsaiError):
+        app.add_exception_handler(
+            kind, lambda request, error: error_response(request.scope["path"], error)
+        )
+    return app
+
+
+def guarded(app: FastAPI, worker: Worker, settings: Settings) -> ASGIApp:
+    everything = {
+        "allow_methods": ["*"],
+        "allow_headers": ["*"],
+        "expose_headers": ["x-request-id"],
+    }
+    shared = CORSMiddleware(app, allow_origins=settings.cors_origin, **everything)  # type: ignore[arg-type]
+    return Guard(
+        shared, settings, worker.metrics, {getattr(route, "path", "") for route in app.routes}
+    )
+
+
+async def _read(request: Request, timeout: float) -> bytes:
+    data = bytearray()
+    try:
+        async with asyncio.timeout(timeout):
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > MAX_BODY:
+                    raise HTTPException(413, f"The body is over the limit of {MAX_BODY:,} bytes.")
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, "The body did not arrive.") from None
+    return bytes(data)

@@ -1,0 +1,75 @@
+"""What the dialects have in common: the call that each makes of a body, and their event format."""
+
+import json
+import os
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from bonsai_mlx.engine.options import Prompt
+from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.text.tokenizer import Codec
+
+Json = dict[str, Any]
+
+SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "ignore_eos")
+
+
+def new_id(prefix: str) -> str:
+    return prefix + os.urandom(12).hex()
+
+
+def event(data: Json, *, named: bool = False) -> str:
+    """A server-sent event. JSON escapes every line break, so no text can forge another."""
+    return (f"event: {data['type']}\n" if named else "") + f"data: {json.dumps(data)}\n\n"
+
+
+def segments(part: Piece | Reply) -> Iterator[tuple[str, Any]]:
+    """A piece's or a reply's contents, in order, as (reasoning | text | call, value)."""
+    if part.reasoning:
+        yield "reasoning", part.reasoning
+    if part.text:
+        yield "text", part.text
+    for call in part.tool_calls:
+        yield "call", call
+
+
+class Call(ABC):
+    """One request. A dialect fills in the prompts and options, and words the results."""
+
+    prompts: list[Prompt]
+    options: Json
+    copies = 1  # Replies for each prompt.
+
+    def __init__(self, body: Body, model: str, codec: Codec) -> None:
+        self.model, self.codec, self.created = model, codec, int(time.time())
+        self.stream = body.take("stream", bool, False)
+        body.take("model", str, "")  # Any name will do: clients often insist on one of their own.
+        self.read(body)
+
+    @abstractmethod
+    def read(self, body: Body) -> None: ...
+
+    @abstractmethod
+    def whole(self, replies: list[Reply]) -> Json: ...
+
+    @abstractmethod
+    def opening(self, prompt_tokens: int) -> Iterable[str]: ...
+
+    @abstractmethod
+    def piece(self, index: int, piece: Piece) -> Iterable[str]: ...
+
+    @abstractmethod
+    def closing(self, replies: list[Reply]) -> Iterable[str]: ...
+
+    def failure(self, status: int, message: str) -> str:
+        """The event for an error after the stream has begun."""
+        return event(self.error(status, message))
+
+    @staticmethod
+    def error(status: int, message: str, code: str | None = None) -> Json:
+        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+        kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}

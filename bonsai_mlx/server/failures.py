@@ -1,0 +1,46 @@
+"""From an exception to a status, and to the error shape of the dialect that was spoken."""
+
+import json
+import logging
+import traceback
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from bonsai_mlx.errors import BonsaiError, ContextLengthError, InputError
+from bonsai_mlx.server.anthropic import Messages
+from bonsai_mlx.server.dialect import Call
+
+log = logging.getLogger(__name__)
+
+
+def json_response(content: object, status: int = 200, headers: Any = None) -> Response:
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+def explain(error: Exception) -> tuple[int, str]:
+    match error:
+        case HTTPException():
+            return error.status_code, error.detail
+        case InputError():
+            return 400, str(error)
+        case TimeoutError():
+            return 504, "The request ran past the server's --timeout."
+        case MemoryError():
+            return 503, "The server is out of memory."
+        case BonsaiError():
+            return 500, str(error)
+    # The exception's own text is left out, since it might quote a prompt.
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    log.error("Internal error: %s at %s:%s", type(error).__name__, place.filename, place.lineno)
+    return 500, "Internal error."
+
+
+def error_response(path: str, error: Exception) -> Response:
+    status, message = explain(error)
+    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
+    dialect = Messages if path.startswith("/v1/messages") else Call
+    return json_response(
+        dialect.error(status, message, code), status, getattr(error, "headers", None)
+    )

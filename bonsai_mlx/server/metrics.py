@@ -1,0 +1,56 @@
+"""Prometheus metrics."""
+
+import time
+from functools import partial
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.generation import Generation
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 180)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        counter = partial(Counter, namespace="bonsai", registry=self.registry)
+        timer = partial(Histogram, namespace="bonsai", registry=self.registry, buckets=_SECONDS)
+        self.requests = counter("requests", "HTTP requests", ["route", "status"])
+        self._prompt = counter("prompt_tokens", "Tokens in prompts")
+        self._cached = counter("cached_tokens", "Prompt tokens found in the prefix cache")
+        self._hits = counter("cache_hits", "Prompts that reused a prefix")
+        self._generated = counter("generated_tokens", "Tokens generated")
+        self._wait = timer("queue_wait_seconds", "From arrival to admission")
+        self._first = timer("time_to_first_token_seconds", "From arrival to the first token")
+        self._between = timer("time_between_tokens_seconds", "From one token to the next")
+
+    def watch(self, engine: Engine) -> None:
+        scheduler, pool = engine.scheduler, engine.scheduler.pool
+        for name, text, read in (
+            ("active_requests", "Replies running or queued", lambda: len(scheduler.requests)),
+            (
+                "queued_requests",
+                "Replies without pages",
+                lambda: sum(not r.pages for r in scheduler.requests),
+            ),
+            ("kv_used_bytes", "KV pages that requests hold", lambda: pool.held_bytes),
+            ("kv_cached_bytes", "KV pages kept for reuse", lambda: pool.cached_bytes),
+            ("kv_capacity_bytes", "The most that KV pages may take", lambda: pool.capacity),
+        ):
+            Gauge(name, text, namespace="bonsai", registry=self.registry).set_function(read)
+
+    def token(self, generation: Generation, arrived: float, previous: float | None) -> float:
+        """Count a token, and return its time."""
+        now = time.perf_counter()
+        self._generated.inc()
+        if previous is not None:
+            self._between.observe(now - previous)
+            return now
+        self._first.observe(now - arrived)
+        self._wait.observe((generation.admitted_at or arrived) - arrived)
+        self._prompt.inc(generation.prompt_length)
+        self._cached.inc(generation.cached)
+        self._hits.inc(generation.cached > 0)
+        return now

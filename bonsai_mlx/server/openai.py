@@ -1,0 +1,204 @@
+"""OpenAI's /v1/chat/completions and /v1/completions."""
+
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from bonsai_mlx.engine.reply import Piece, Reply, TokenLogprob
+from bonsai_mlx.engine.sampling import check_choice, check_number
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.dialect import SAMPLING, Call, Json, event, new_id
+from bonsai_mlx.text.messages import assistant_message, normalize, openai_call
+
+MAX_CHOICES = 16
+HARMLESS = (
+    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
+    "prompt_cache_retention", "cache_prompt", "timings_per_token",
+)  # fmt: skip
+
+
+def schema_of(form: Body) -> Json | None:
+    """Read a response format. The Responses API has the schema one level higher."""
+    kind = check_choice(
+        "The format's type", form.raw("type", "text"), ["text", "json_object", "json_schema"]
+    )
+    schema = form.child("json_schema").raw("schema", form.raw("schema"))
+    if kind == "json_schema" and schema is None:
+        raise InputError("A json_schema format needs a schema.")
+    return None if kind == "text" else {"type": "object"} if schema is None else schema
+
+
+def tool_choice_of(choice: Any) -> str | None:
+    if isinstance(choice, dict):
+        return Body(choice.get("function", choice), "tool_choice").take("name", str)
+    return (
+        None
+        if choice is None
+        else check_choice("tool_choice", choice, ["auto", "none", "required"])
+    )
+
+
+def thinking_of(effort: object) -> bool | None:
+    levels = ["none", "minimal", "low", "medium", "high", "xhigh"]
+    return (
+        None if effort is None else check_choice("The reasoning effort", effort, levels) != "none"
+    )
+
+
+class _Completion(Call):
+    _object: str
+    _chunk_object: str
+
+    def read(self, body: Body) -> None:
+        self.id = new_id("chatcmpl-" if "chat" in self._object else "cmpl-")
+        self.copies = check_number("n", body.raw("n", 1), int, 1, MAX_CHOICES)
+        self._with_usage = body.child("stream_options").take("include_usage", bool, False)
+        self.options = body.options(
+            *SAMPLING, "max_tokens", "stop", "logit_bias", "presence_penalty", "frequency_penalty",
+            max_completion_tokens="max_tokens", repeat_penalty="repetition_penalty",
+        )  # fmt: skip
+        self.options["schema"] = schema_of(body.child("response_format"))
+
+    @abstractmethod
+    def _choice(self, index: int, reply: Reply) -> Json: ...
+
+    def whole(self, replies: list[Reply]) -> Json:
+        choices = [
+            {"index": n, "finish_reason": reply.finish_reason, **self._choice(n, reply)}
+            for n, reply in enumerate(replies)
+        ]
+        return self._envelope(self._object, choices) | {"usage": self._usage(replies)}
+
+    def closing(self, replies: list[Reply]) -> Iterator[str]:
+        if self._with_usage:
+            yield event(self._envelope(self._chunk_object, []) | {"usage": self._usage(replies)})
+        yield "data: [DONE]\n\n"
+
+    def _chunk(self, index: int, finish: str | None = None, **fields: Any) -> str:
+        choice = {"index": index, "logprobs": None, "finish_reason": finish, **fields}
+        return event(self._envelope(self._chunk_object, [choice]))
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        return {
+            "id": self.id,
+            "object": kind,
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+        }
+
+    def _usage(self, replies: list[Reply]) -> Json:
+        firsts = replies[:: self.copies]
+        prompt, made = (
+            sum(r.prompt_tokens for r in firsts),
+            sum(r.generated_tokens for r in replies),
+        )
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": made,
+            "total_tokens": prompt + made,
+            "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in firsts)},
+        }
+
+
+class ChatCompletion(_Completion):
+    _object, _chunk_object = "chat.completion", "chat.completion.chunk"
+
+    def read(self, body: Body) -> None:
+        super().read(body)
+        self.prompts = [normalize(body.take("messages", list))]
+        template = body.child("chat_template_kwargs")
+        self.options |= body.options("tools", "parallel_tool_calls") | {
+            "tool_choice": tool_choice_of(body.raw("tool_choice")),
+            "think": template.raw("enable_thinking", thinking_of(body.raw("reasoning_effort"))),
+        }
+        template.finish()
+        alternatives = body.take("top_logprobs", int, 0)
+        if body.take("logprobs", bool, False):
+            self.options["logprobs"] = alternatives
+        elif alternatives:
+            raise InputError("top_logprobs needs logprobs to be true.")
+        body.only("modalities", ["text"])
+        body.only("verbosity", "medium")
+        body.finish(*HARMLESS, "prediction")
+        self._calls_sent: Counter[int] = Counter()
+
+    def _choice(self, index: int, reply: Reply) -> Json:
+        message = assistant_message(reply.text, reply.reasoning, reply.tool_calls)
+        return {"message": message, "logprobs": self._logprobs(reply.logprobs)}
+
+    def opening(self, prompt_tokens: int) -> Iterator[str]:
+        return (
+            self._chunk(n, delta={"role": "assistant", "content": ""}) for n in range(self.copies)
+        )
+
+    def piece(self, index: int, piece: Piece) -> Iterator[str]:
+        calls = enumerate(piece.tool_calls, self._calls_sent[index])
+        delta = {
+            "reasoning_content": piece.reasoning,
+            "content": piece.text,
+            "tool_calls": [openai_call(call) | {"index": n} for n, call in calls],
+        }
+        self._calls_sent[index] += len(piece.tool_calls)
+        if any(delta.values()) or piece.logprob:
+            logprobs = self._logprobs([piece.logprob] if piece.logprob else None)
+            yield self._chunk(index, delta={k: v for k, v in delta.items() if v}, logprobs=logprobs)
+        if piece.reply:
+            yield self._chunk(index, piece.reply.finish_reason, delta={})
+
+    def _logprobs(self, entries: list[TokenLogprob] | None) -> Json | None:
+        def worded(entry: TokenLogprob) -> Json:
+            data = list(self.codec.token_bytes(entry.token_id))
+            return {"token": entry.text, "logprob": entry.logprob, "bytes": data}
+
+        if entries is None:
+            return None
+        return {
+            "content": [worded(e) | {"top_logprobs": list(map(worded, e.top))} for e in entries]
+        }
+
+
+class TextCompletion(_Completion):
+    _object = _chunk_object = "text_completion"
+
+    def read(self, body: Body) -> None:
+        super().read(body)
+        prompt = body.raw("prompt")
+        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        self.prompts = prompt if several else [prompt]
+        if len(self.prompts) * self.copies > MAX_CHOICES:
+            raise InputError(f"A request may ask for at most {MAX_CHOICES} completions.")
+        self.options |= body.options("logprobs") | {"raw": True}
+        body.only("echo", False)
+        body.only("suffix", "")
+        body.only("best_of", 1, self.copies)
+        body.finish(*HARMLESS)
+        self._offsets: Counter[int] = Counter()
+
+    def _choice(self, index: int, reply: Reply) -> Json:
+        return {"text": reply.text, "logprobs": self._logprobs(index, reply.logprobs)}
+
+    def opening(self, prompt_tokens: int) -> list[str]:
+        return []
+
+    def piece(self, index: int, piece: Piece) -> Iterator[str]:
+        if piece.text or piece.logprob or piece.reply:
+            logprobs = self._logprobs(index, [piece.logprob] if piece.logprob else None)
+            finish = piece.reply.finish_reason if piece.reply else None
+            yield self._chunk(index, finish, text=piece.text, logprobs=logprobs)
+
+    def _logprobs(self, index: int, entries: list[TokenLogprob] | None) -> Json | None:
+        if entries is None:
+            return None
+        offsets = []
+        for entry in entries:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += len(entry.text)
+        return {
+            "tokens": [entry.text for entry in entries],
+            "token_logprobs": [entry.logprob for entry in entries],
+            "top_logprobs": [{top.text: top.logprob for top in entry.top} for entry in entries],
+            "text_offset": offsets,
+        }

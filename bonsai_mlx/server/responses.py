@@ -1,0 +1,189 @@
+"""OpenAI's /v1/responses, without stored state."""
+
+import json
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.dialect import SAMPLING, Call, Json, event, new_id, segments
+from bonsai_mlx.server.openai import HARMLESS, schema_of, thinking_of, tool_choice_of
+from bonsai_mlx.text.messages import Message, flatten, normalize
+
+# For each kind of segment: the item's type, the prefix of its id, and the name of its deltas.
+_ITEMS = {
+    "reasoning": ("reasoning", "rs_", "reasoning_text"),
+    "text": ("message", "msg_", "output_text"),
+    "call": ("function_call", "fc_", "function_call_arguments"),
+}
+
+
+def _messages(items: list[Any]) -> list[Message]:
+    """One assistant turn arrives as several items: its reasoning, its text and each call."""
+    messages: list[Message] = []
+
+    def assistant() -> Message:
+        if not messages or messages[-1]["role"] != "assistant":
+            messages.append({"role": "assistant", "content": ""})
+        return messages[-1]
+
+    for item in (Body(item, "An input item") for item in items):
+        match item.take("type", str, "message"):
+            case "message" if (role := item.take("role", str)) != "assistant":
+                messages.append({"role": role, "content": item.raw("content")})
+            case "message":
+                assistant()["content"] += flatten(item.raw("content"), "A message")
+            case "function_call":
+                call = {"name": item.raw("name"), "arguments": item.raw("arguments")}
+                assistant().setdefault("tool_calls", []).append(call)
+            case "function_call_output":
+                messages.append({"role": "tool", "content": item.raw("output")})
+            case "reasoning":
+                parts = (Body(part, "A reasoning part") for part in item.take("content", list, []))
+                assistant()["reasoning_content"] = "".join(part.take("text", str) for part in parts)
+            case other:
+                raise InputError(f"An input item of type {other!r:.40} is not supported.")
+    return normalize(messages)
+
+
+class Response(Call):
+    def read(self, body: Body) -> None:
+        given = body.raw("input")
+        items = given if isinstance(given, list) else [{"role": "user", "content": given}]
+        self.prompts = [_messages(items)]
+        # Hosted tools such as web_search are not here to be run, so the model is not told of them.
+        tools = [
+            t
+            for t in body.take("tools", list, [])
+            if Body(t, "A tool").take("type", str) == "function"
+        ]
+        choice, text = body.raw("tool_choice"), body.child("text")
+        self.options = body.options(
+            *SAMPLING, "parallel_tool_calls", instructions="system", max_output_tokens="max_tokens"
+        ) | {
+            "tools": [
+                {key: t[key] for key in ("name", "description", "parameters") if key in t}
+                for t in tools
+            ],
+            "tool_choice": tool_choice_of(choice),
+            "schema": schema_of(text.child("format")),
+            "think": thinking_of(body.child("reasoning").raw("effort")),
+        }
+        for key, *allowed in (
+            ("previous_response_id",),
+            ("background", False),
+            ("truncation", "disabled"),
+            ("top_logprobs", 0),
+        ):
+            body.only(key, *allowed)
+        if "message.output_text.logprobs" in body.take("include", list, []):
+            raise InputError("Log-probabilities are served by /v1/chat/completions.")
+        body.finish(*HARMLESS, "client_metadata", "stream_options")
+
+        self._base = {
+            "id": new_id("resp_"),
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
+            "tools": tools,
+            "tool_choice": choice or "auto",
+            "parallel_tool_calls": self.options.get("parallel_tool_calls", True),
+        }
+        self._output: list[Json] = []
+        self._open: str | None = None
+        self._numbers = count()
+
+    def whole(self, replies: list[Reply]) -> Json:
+        for _ in self._write(replies[0]):
+            pass
+        list(self._close())
+        return self._finished(replies[0])
+
+    def opening(self, prompt_tokens: int) -> Iterator[str]:
+        response = self._base | {"status": "in_progress", "output": []}
+        return (self._event(name, response=response) for name in ("created", "in_progress"))
+
+    def piece(self, index: int, piece: Piece) -> Iterator[str]:
+        return self._write(piece)
+
+    def closing(self, replies: list[Reply]) -> Iterator[str]:
+        yield from self._close()
+        response = self._finished(replies[0])
+        yield self._event(response["status"], response=response)
+
+    def failure(self, status: int, message: str) -> str:
+        error = {"code": "server_error", "message": message}
+        return self._event(
+            "failed", response=self._base | {"status": "failed", "output": [], "error": error}
+        )
+
+    def _write(self, part: Piece | Reply) -> Iterator[str]:
+        for kind, value in segments(part):
+            if kind != self._open or kind == "call":
+                yield from self._close()
+                yield from self._begin(kind, value)
+            item, text = self._output[-1], json.dumps(value.arguments) if kind == "call" else value
+            if kind == "call":
+                item["arguments"] = text
+            else:
+                item["content"][0]["text"] += text
+            yield self._inner(f"{_ITEMS[kind][2]}.delta", delta=text)
+
+    def _begin(self, kind: str, value: Any) -> Iterator[str]:
+        item_type, prefix, name = _ITEMS[kind]
+        item: Json = {"type": item_type, "id": new_id(prefix), "status": "in_progress"}
+        if kind == "call":
+            item |= {"call_id": value.id, "name": value.name, "arguments": ""}
+        else:
+            item["content"] = []
+            item.update({"role": "assistant"} if kind == "text" else {"summary": []})
+        self._open = kind
+        self._output.append(item)
+        yield self._event("output_item.added", output_index=len(self._output) - 1, item=item)
+        if kind != "call":
+            item["content"].append(
+                {"type": name, "text": ""} | ({"annotations": []} if kind == "text" else {})
+            )
+            yield self._inner("content_part.added", part=item["content"][0])
+
+    def _close(self) -> Iterator[str]:
+        if not self._open:
+            return
+        item, done = self._output[-1], f"{_ITEMS[self._open][2]}.done"
+        if self._open == "call":
+            yield self._inner(done, name=item["name"], arguments=item["arguments"])
+        else:
+            yield self._inner(done, text=item["content"][0]["text"])
+            yield self._inner("content_part.done", part=item["content"][0])
+        item["status"], self._open = "completed", None
+        yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
+
+    def _finished(self, reply: Reply) -> Json:
+        cut = reply.finish_reason == "length"
+        thought = len(self.codec.encode(self.codec.shield(reply.reasoning or "")))
+        return self._base | {
+            "status": "incomplete" if cut else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
+            "error": None,
+            "output": self._output,
+            "usage": {
+                "input_tokens": reply.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": reply.cached_tokens},
+                "output_tokens": reply.generated_tokens,
+                "output_tokens_details": {"reasoning_tokens": min(thought, reply.generated_tokens)},
+                "total_tokens": reply.prompt_tokens + reply.generated_tokens,
+            },
+        }
+
+    def _inner(self, name: str, /, **fields: Any) -> str:
+        """An event about the inside of the open item."""
+        fields |= {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
+        if self._open != "call":
+            fields["content_index"] = 0
+        return self._event(name, **fields, **({"logprobs": []} if "output_text" in name else {}))
+
+    def _event(self, name: str, /, **fields: Any) -> str:
+        data = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        return event(data, named=True)

@@ -1,0 +1,101 @@
+"""Starts a server, and ends it in good order."""
+
+import json
+import logging
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+import uvicorn
+
+from bonsai_mlx.engine import sampling
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.errors import BonsaiError
+from bonsai_mlx.server.app import create_app, guarded
+from bonsai_mlx.server.settings import Settings, is_loopback
+from bonsai_mlx.server.worker import Worker
+
+log = logging.getLogger(__name__)
+
+
+class _Format(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        when = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created))
+        fields, message = getattr(record, "fields", {}), record.getMessage()
+        if self._as_json:
+            return json.dumps(
+                {"time": when, "level": record.levelname.lower(), "message": message, **fields}
+            )
+        return " ".join([when, message, *(f"{key}={value}" for key, value in fields.items())])
+
+
+def serve(load: Callable[[], Engine], settings: Settings) -> None:
+    """The port opens first, so that a taken one is known at once and /health can say "loading"."""
+    sampling.resolve(settings.defaults, {}, 1)
+    handlers = logging.getLogger("bonsai_mlx").handlers
+    for handler in handlers:
+        handler.setFormatter(_Format(settings.log_format == "json"))
+    logging.getLogger("uvicorn").handlers = handlers
+
+    listener = _listen(settings)
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    log.info("Listening on http://%s:%d", host, listener.getsockname()[1])
+    if not is_loopback(settings.host) and not settings.api_key:
+        log.warning("Anyone who can reach this address can use the model. Set --api-key.")
+
+    worker, failures = Worker(settings.max_requests), []
+    app = guarded(create_app(worker, settings), worker, settings)
+    server = uvicorn.Server(
+        uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            timeout_graceful_shutdown=round(settings.timeout) + 1,
+        )
+    )
+
+    def loaded() -> Engine:
+        engine = load()
+        log.info("Serving %s on %s", engine.checkpoint.name, engine.network.backend.name)
+        return engine
+
+    def work() -> None:
+        try:
+            worker.run(loaded)
+        except Exception as error:
+            failures.append(error)
+            server.should_exit = True
+
+    thread = threading.Thread(target=work, daemon=True)
+    thread.start()
+    # Having drained, uvicorn raises the signal again. A drained SIGTERM is a clean exit.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    try:
+        server.run([listener])
+    finally:
+        worker.stop()
+        thread.join(5)
+    if failures:
+        raise failures[0]
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=512)
+    except (OSError, ValueError, TypeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise BonsaiError(
+            f"Cannot listen on {settings.host}:{settings.port}: {reason}. "
+            "Choose another --host or --port."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,27 @@
+"""How a server is set up."""
+
+import ipaddress
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+MAX_BODY = 8_000_000  # Bytes.
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    port: int
+    max_requests: int
+    timeout: float
+    log_format: str
+    api_key: str | None = field(default=None, repr=False)
+    cors_origin: Sequence[str] = ()
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # Sampling options.
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False

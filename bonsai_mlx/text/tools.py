@@ -1,0 +1,61 @@
+"""Tools and JSON schemas as callers give them, checked."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from bonsai_mlx.errors import InputError
+from bonsai_mlx.text.tokenizer import check_text
+
+Schema = dict[str, Any]
+
+MAX_SCHEMA = 100_000  # Characters of JSON.
+MAX_TOOLS = 256
+
+
+@dataclass(frozen=True)
+class Tools:
+    offered: list[dict[str, Any]]  # For the template, in OpenAI's form.
+    callable: list[dict[str, Any]]  # The functions that this reply may call.
+    required: bool
+    parallel: bool
+
+
+def check_schema(schema: object) -> Schema:
+    """Take a JSON Schema, or a Pydantic model for its schema."""
+    if hasattr(schema, "model_json_schema"):
+        schema = schema.model_json_schema()
+    if not isinstance(schema, Mapping):
+        raise InputError("A schema must be a JSON Schema object or a Pydantic model.")
+    try:
+        text = json.dumps(dict(schema), allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as cause:
+        raise InputError(f"The schema is not JSON: {cause}.") from None
+    if len(text) > MAX_SCHEMA:
+        raise InputError(f"The schema has {len(text):,} characters; the limit is {MAX_SCHEMA:,}.")
+    return dict(json.loads(text))
+
+
+def check_tools(tools: object, choice: object, parallel: bool) -> Tools:
+    """`choice` is auto, none, required, or the name of the one tool to call."""
+    if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
+        raise InputError(f"tools must be a list of at most {MAX_TOOLS} functions.")
+    functions = [_function(tool) for tool in tools]
+    usable = [
+        f for f in functions if choice in ("auto", "required", f["name"]) and choice != "none"
+    ]
+    required = choice not in ("auto", "none")
+    if required and not usable:
+        raise InputError(f"tool_choice is {choice!r:.40}, but there is no such tool.")
+    offered = [{"type": "function", "function": function} for function in functions]
+    return Tools(offered, usable, required, parallel and choice in ("auto", "required"))
+
+
+def _function(tool: object) -> dict[str, Any]:
+    function = tool.get("function", tool) if isinstance(tool, Mapping) else None
+    if not isinstance(function, Mapping) or not check_text(function.get("name"), "A tool's name"):
+        raise InputError("A tool must be an object with a name, as in OpenAI's API.")
+    if function.get("parameters") is None:
+        return dict(function)
+    return {**function, "parameters": check_schema(function["parameters"])}
