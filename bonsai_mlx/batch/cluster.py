@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
+from unittest import mock
 
 from bonsai_mlx import machine
 from bonsai_mlx.batch.records import Line, answer
@@ -31,6 +32,30 @@ class _Worker:
             return error  # Raised, it would come back wrapped in a traceback.
 
 
+def _connect(address: str) -> Any:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if address == "local":  # Keeps the cluster on the loopback interface.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    try:
+        import ray
+    except ImportError:
+        raise BonsaiError("--ray needs Ray. Install it with `pip install ray`.") from None
+    memory = 100_000_000 if address == "local" else None
+    try:
+        # Ray's dashboard process queries cloud metadata addresses, even with the dashboard and
+        # the usage statistics off. A local job has no use for it, and no setting leaves it out.
+        with mock.patch("ray._private.node.Node.start_api_server"):
+            ray.init(
+                address,
+                object_store_memory=memory,
+                logging_level=logging.ERROR,
+                log_to_driver=False,
+            )
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise BonsaiError(f"Cannot reach Ray at {address}: {error}") from None
+    return ray
+
+
 def answer_on_ray(
     lines: list[Line],
     address: str,
@@ -39,29 +64,15 @@ def answer_on_ray(
     defaults: dict[str, Any],
 ) -> Iterator[str]:
     """With the address "local", start a cluster here. Each node must be able to open the model."""
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address == "local":  # Keeps it on the loopback interface.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    local = address == "local"
+    ray = _connect(address)
     try:
-        import ray
-    except ImportError:
-        raise BonsaiError("--ray needs Ray. Install it with `pip install ray`.") from None
-    local: dict[str, Any] = (
-        {"include_dashboard": False, "object_store_memory": 100_000_000}
-        if address == "local"
-        else {}
-    )
-    try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **local)
-    except (ConnectionError, ValueError, RuntimeError) as error:
-        raise BonsaiError(f"Cannot reach Ray at {address}: {error}") from None
-    try:
-        count = workers or (2 if local else sum(node["Alive"] for node in ray.nodes()))  # type: ignore[no-untyped-call]
+        count = workers or (2 if local else sum(node["Alive"] for node in ray.nodes()))
         if local:
             loading = {"threads": max(1, machine.performance_cores() // count), **loading}
         if os.path.exists(loading["model"]) and loading["model"] != "demo":
             loading = loading | {"model": os.path.abspath(loading["model"])}
-        actor: Any = ray.remote(_Worker)
+        actor = ray.remote(_Worker)
         spread = actor.options(
             num_cpus=0, max_restarts=-1, max_task_retries=5, scheduling_strategy="SPREAD"
         )
