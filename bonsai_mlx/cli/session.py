@@ -38,10 +38,15 @@ class Session:
         self._resolved(self._chat.options)
 
     def run(self) -> None:
-        words: dict[str, Any] = dict.fromkeys(self._commands)
-        words["/think"] = {"on", "off"}
-        words["/set"] = dict.fromkeys(_SETTINGS) | {"preset": set(PRESETS)}
-        read = line_reader(words, lambda: self._status)
+        phrases = [
+            *self._commands,
+            "/think on",
+            "/think off",
+            *(f"/set {name}" for name in _SETTINGS),
+        ]
+        read = line_reader(
+            phrases + [f"/set preset {name}" for name in PRESETS], lambda: self._status
+        )
         console.note(f"{self._title}. Type /help for the commands.", dim=True)
         if self._chat.options.get("think"):
             self._think("on")

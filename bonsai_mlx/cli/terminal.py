@@ -4,10 +4,9 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from typing import Any
 
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import NestedCompleter
+from prompt_toolkit.completion import WordCompleter
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 from rich.console import Console
@@ -24,7 +23,7 @@ from bonsai_mlx.files import decode_text
 _REDRAW = 0.08  # Seconds. Markdown takes time from the model, so it is not drawn for each token.
 
 
-def line_reader(words: dict[str, Any], status: Callable[[], str]) -> Callable[[], str]:
+def line_reader(commands: list[str], status: Callable[[], str]) -> Callable[[], str]:
     """Return a function that reads one message, and raises EOFError when there are no more."""
     if not (sys.stdin.isatty() and sys.stdout.isatty()):
         return _read_piped
@@ -33,7 +32,7 @@ def line_reader(words: dict[str, Any], status: Callable[[], str]) -> Callable[[]
     session: PromptSession[str] = PromptSession(
         "> ",
         history=_history(),
-        completer=NestedCompleter.from_nested_dict(words),
+        completer=WordCompleter(commands, sentence=True),
         complete_while_typing=False,
         key_bindings=keys,
         bottom_toolbar=status,

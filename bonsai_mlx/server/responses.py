@@ -137,8 +137,11 @@ class Response(Call):
         if kind == "call":
             item |= {"call_id": value.id, "name": value.name, "arguments": ""}
         else:
-            item["content"] = []
-            item.update({"role": "assistant"} if kind == "text" else {"summary": []})
+            item |= (
+                {"content": [], "role": "assistant"}
+                if kind == "text"
+                else {"content": [], "summary": []}
+            )
         self._open = kind
         self._output.append(item)
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=item)
