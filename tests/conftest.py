@@ -7,8 +7,6 @@ import pytest
 import bonsai_mlx
 from tests import checkpoints
 
-_tiers_run = set()
-
 
 @pytest.fixture(scope="session", autouse=True)
 def isolated(tmp_path_factory):
@@ -39,14 +37,15 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def ran():
+def ran(record_property):
     """Call with a tier's name once it has matched the reference, for the closing report."""
-    return _tiers_run.add
+    return lambda tier: record_property("tier", tier)
 
 
 def pytest_terminal_summary(terminalreporter):
-    if _tiers_run:
-        terminalreporter.write_line(f"Same bits as the reference: {', '.join(sorted(_tiers_run))}")
+    passed = terminalreporter.stats.get("passed", [])
+    if tiers := {tier for report in passed for _, tier in report.user_properties}:
+        terminalreporter.write_line(f"Same bits as the reference: {', '.join(sorted(tiers))}")
 
 
 @pytest.fixture(scope="session")

@@ -64,3 +64,45 @@ def run(*arguments, variables=None, **details):
     )
     assert "Traceback" not in done.stderr and "Exception" not in done.stderr, done.stderr
     return done
+
+
+ODD_VALUES = [
+    None,
+    True,
+    -1,
+    0,
+    7,
+    2**70,
+    1e300,
+    0.5,
+    float("nan"),
+    "",
+    "x",
+    "\ud800",
+    [],
+    [[]],
+    [1],
+    {},
+    {"type": 1},
+]
+
+
+def mutated(value, rng):
+    """Return JSON with one value, somewhere, swapped for one that does not belong."""
+    if not isinstance(value, dict | list) or not value or rng.random() < 0.1:
+        return rng.choice(ODD_VALUES)
+    copy, key = (
+        value.copy(),
+        rng.choice(list(value) if isinstance(value, dict) else range(len(value))),
+    )
+    copy[key] = mutated(value[key], rng)
+    return copy
+
+
+_CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+WEATHER = {"name": "get_weather", "description": "Le <temps> à une ville", "parameters": _CITY}
+
+
+def reports_the_weather(text):
+    """The demo repeats both results and both cities, but is too small to pair them reliably."""
+    return sorted(text.split()) == sorted("It is sunny in Paris. It is rainy in Tokyo.".split())  # noqa: SIM905

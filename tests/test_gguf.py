@@ -93,6 +93,19 @@ def test_a_truncated_file_is_refused_with_both_sizes(tmp_path, layout, keep):
         bonsai_mlx.load(path)
 
 
+@pytest.mark.parametrize(
+    "command",
+    ["info -m", "generate Hi -m", "serve --port 0 -m", "convert --quant q2_0 --to out.gguf --from"],
+)
+def test_every_command_refuses_a_truncated_file(tmp_path, command):
+    path = write_gguf(tmp_path / "model.gguf", TERNARY, "pq2_0")
+    path.write_bytes(path.read_bytes()[:-100])
+    done = run(*command.split(), path, cwd=tmp_path)
+    assert (
+        done.returncode == 1 and "incomplete" in done.stderr and list(tmp_path.iterdir()) == [path]
+    )
+
+
 def _retyped(type_id):
     return lambda writer: setattr(writer.tensors[0][f"{UP_NAME}.weight"], "dtype", type_id)
 

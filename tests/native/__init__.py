@@ -1,10 +1,10 @@
 """Builds driver.c, and stands it in for the C extension beneath the real CPU backend."""
 
+import fcntl
 import hashlib
 import struct
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -23,14 +23,13 @@ def build(compiler):
     """Compile the driver, unless these very sources have been compiled this way before."""
     texts = [path.read_text() for path in [*SOURCES, *sorted(CSRC.rglob("*.h")), *HERE.glob("*.h")]]
     folder = BUILDS / hashlib.sha256(repr([compiler, FLAGS, texts]).encode()).hexdigest()[:16]
-    if not (folder / "driver").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        objects = [folder / f"{source.stem}.o" for source in SOURCES]
-        commands = [
-            [*compiler, *FLAGS, "-c", s, "-o", o] for s, o in zip(SOURCES, objects, strict=True)
-        ]
-        list(ThreadPoolExecutor().map(subprocess.check_call, commands))
-        subprocess.check_call([*compiler, *objects, "-lm", "-lpthread", "-o", folder / "driver"])
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Tests run in several processes.
+        if not (folder / "driver").exists():
+            subprocess.check_call(
+                [*compiler, *FLAGS, *SOURCES, "-lm", "-lpthread", "-o", folder / "driver"]
+            )
     return folder / "driver"
 
 

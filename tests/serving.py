@@ -1,0 +1,64 @@
+"""A real server process on loopback."""
+
+import http.client
+import json
+import re
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from tests.helpers import COMMAND
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+class Server:
+    def __init__(self, *flags, model="demo", command=COMMAND, ready=True):
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        arguments = ["serve", "-m", model, "--port", 0, *flags]
+        self.process = subprocess.Popen([*command, *map(str, arguments)], stderr=self._log)
+        self.port = int(eventually(lambda: re.search(r"127\.0\.0\.1:(\d+)", self.log))[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        eventually(lambda: self.ask("/health")[0] == 200 or not ready)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        assert "Traceback" not in self.log and "Internal error" not in self.log, self.log
+
+    @property
+    def log(self):
+        return Path(self._log.name).read_text()
+
+    def send(self, path, body=None, **headers):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body)
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def ask(self, path, body=None, **headers):
+        connection = self.send(path, body, **headers)
+        response = connection.getresponse()
+        text = response.read().decode()
+        connection.close()
+        is_json = response.headers["content-type"] == "application/json"
+        return response.status, json.loads(text) if is_json else text, response.headers
+
+    def metric(self, name):
+        return float(re.search(rf"(?m)^{name} (.*)", self.ask("/metrics")[1])[1])
+
+    def resident(self):
+        return psutil.Process(self.process.pid).memory_info().rss

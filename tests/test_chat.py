@@ -1,0 +1,147 @@
+"""Chats: in Python, through a pipe, and on a real pseudo-terminal."""
+
+import json
+import os
+import time
+
+import pexpect
+import pyte
+import pytest
+
+import bonsai_mlx
+from bonsai_mlx import InputError
+from tests.helpers import COMMAND, run
+
+UP, LEFT, CTRL_C, CTRL_D, CTRL_R = "\x1b[A", "\x1b[D", "\x03", "\x04", "\x12"
+
+
+def test_later_turns_reuse_all_before_the_previous_reply():
+    model = bonsai_mlx.load("demo")
+    chat, opened = (
+        model.chat(system="Be brief. " * 300, max_tokens=5),
+        len(model.tokenizer.encode("<think>\n\n</think>\n\n")),
+    )
+    first, second, third = (chat.send(text) for text in ("Hi", "Thanks", "Bye"))
+    assert (second.cached_tokens, third.cached_tokens) == (
+        first.prompt_tokens - opened,
+        second.prompt_tokens - opened,
+    )
+
+
+def test_a_chat_that_outgrows_its_context_says_so_and_keeps_its_messages(caplog):
+    chat = bonsai_mlx.load("demo", context=128).chat(system="Be brief.", temperature=0)
+    assert [chat.send(f"What is {n % 5 + 1} + 1?").finish_reason for n in range(9)] == ["stop"] * 9
+    assert len(chat.messages) == 19 and "no longer sees" in caplog.text
+    with pytest.raises(InputError, match="context holds 128"):
+        chat.send("word " * 200)
+    assert len(chat.messages) == 19
+
+
+def test_text_is_escaped_for_jupyter(demo):
+    chat = demo.chat()
+    chat.send("<script>")
+    assert "<script>" not in chat._repr_html_() and "&lt;script&gt;" in chat._repr_html_()
+
+
+def test_the_commands_work_through_a_pipe(tmp_path):
+    saved = tmp_path / "my chat.json"
+    script = f"""/system Be brief.\nWhat is 1 + 1?\n/save {saved}\n/clear\n/think on\nWhat is 2 + 2?
+/think off\n/load {saved}\n/retry\n/set top_p 7\n/nonsense\n/load nowhere\n/help\n/quit\nHello\n"""
+    done = run("chat", "-m", "demo", "--temp", 0, input=script)
+    assert done.stdout == "1 + 1 = 2.\n2 + 2 = 4.\n1 + 1 = 2.\n"
+    assert (
+        done.stderr.count("Error:") == 3
+        and done.stderr.count("I add") == 1
+        and "/retry" in done.stderr
+    )
+    roles = {"system": "Be brief.", "user": "What is 1 + 1?", "assistant": "1 + 1 = 2."}
+    assert json.loads(saved.read_text()) == [{"role": r, "content": c} for r, c in roles.items()]
+
+
+class Terminal:
+    def __init__(self, *arguments, command=COMMAND, **variables):
+        self.screen, self.raw = pyte.Screen(100, 40), ""
+        self.screen.write_process_input = lambda text: self.child.send(text)
+        self.stream = pyte.Stream(self.screen)
+        variables = os.environ | {"TERM": "xterm-256color"} | variables
+        arguments = [*command[1:], "chat", "-m", "demo", "--temp", "0", *arguments]
+        self.child = pexpect.spawn(
+            command[0], arguments, env=variables, dimensions=(40, 100), encoding="utf-8"
+        )
+        self.prompt()
+
+    def wait(self, condition):
+        deadline = time.monotonic() + 60
+        while not condition():
+            assert time.monotonic() < deadline, self.text
+            try:
+                self.raw += (data := self.child.read_nonblocking(65536, 0.05))
+                self.stream.feed(data)
+            except pexpect.TIMEOUT:
+                pass
+
+    @property
+    def text(self):
+        return "\n".join(line.rstrip() for line in self.screen.display)
+
+    def prompt(self):
+        self.wait(
+            lambda: (
+                self.screen.display[self.screen.cursor.y].rstrip() == ">"
+                and "demo on" in self.screen.display[-1]
+            )
+        )
+
+    def type(self, keys, expected):
+        self.child.send(keys)
+        self.wait(lambda: expected in self.text)
+        self.prompt()
+
+    def leave(self):
+        self.child.send(CTRL_D)
+        self.child.expect(pexpect.EOF)
+        return self.child.wait()
+
+
+def test_editing_history_completion_markdown_and_the_status_line(tmp_path):
+    terminal = Terminal(BONSAI_CACHE=str(tmp_path))
+    terminal.type("What is 1 + 1?\r", "1 + 1 = 2.")
+    assert "tokens/s | context" in terminal.screen.display[-1]
+    terminal.type(f"{UP}{LEFT}\x7f3\r", "1 + 3 = 4.")
+    terminal.type("Write a Python program.\r", 'print("Hello, world!")')
+    assert "```" not in terminal.text and "**" not in terminal.text
+    line = next(n for n, text in enumerate(terminal.screen.display) if "print(" in text)
+    assert len({cell.fg for cell in terminal.screen.buffer[line].values()}) > 2
+
+    terminal.child.send("/cle\t")
+    terminal.wait(lambda: "/clear" in terminal.text)
+    terminal.type("\r", "Cleared.")
+    terminal.type("/set max_tokens 5\r", "max_tokens 5")
+    terminal.type(f"{CTRL_R}Python\r\r", "cut at 5 tokens")
+    terminal.type("\x1b[200~one\ntwo\x1b[201~\x1b\rthree\r", "three")
+    terminal.type(f"/save {tmp_path}/c.json\r", "Saved")
+    assert json.loads((tmp_path / "c.json").read_text())[-2]["content"] == "one\ntwo\nthree"
+    assert terminal.leave() == 0
+
+
+def test_ctrl_c_ends_the_reply_and_keeps_the_chat(tmp_path):
+    terminal = Terminal("--backend", "reference", NO_COLOR="1", BONSAI_CACHE=str(tmp_path))
+    terminal.child.send("Tell me a story.\r")
+    terminal.wait(lambda: "Once" in terminal.text)
+    terminal.type(CTRL_C, "Stopped.")
+    terminal.type(f"/save {tmp_path}/c.json\r", "Saved")
+    partial = json.loads((tmp_path / "c.json").read_text())[1]["content"]
+    assert partial.startswith("Once") and "morning" not in partial
+    assert terminal.leave() == 0
+
+
+def test_a_model_s_output_cannot_steer_the_terminal(tmp_path):
+    hostile = b"\x1b]0;owned\x07 &#27;]0;owned&#7; \xc2\x9b2J ok"
+    script = (
+        "from bonsai_mlx.text.tokenizer import Codec; from bonsai_mlx.cli.main import main;"
+        f"Codec.token_bytes = lambda *a, **k: {hostile!r}; main()"
+    )
+    terminal = Terminal("-n", "2", command=[COMMAND[0], "-c", script], BONSAI_CACHE=str(tmp_path))
+    terminal.type("Hi\r", "ok")
+    assert "\x1b]0;owned" not in terminal.raw and "\x9b" not in terminal.raw
+    assert terminal.leave() == 0

@@ -1,0 +1,73 @@
+"""What every later release must keep. Add to tests/stored; never change what is there."""
+
+import dataclasses
+import inspect
+import json
+import shutil
+
+import bonsai_mlx.convert
+import pytest
+
+import bonsai_mlx
+from bonsai_mlx.cli.main import cli
+from bonsai_mlx.engine.options import GenerateOptions
+from bonsai_mlx.loading import LoadOptions
+from bonsai_mlx.server.app import create_app
+from bonsai_mlx.server.worker import Worker
+from tests.checkpoints import ROOT
+from tests.helpers import run
+
+STORED = ROOT / "tests/stored"
+
+
+def surface():
+    lines = {f"load({name}=)" for name in LoadOptions.__annotations__}
+    lines |= {f"generate({name}=)" for name in GenerateOptions.__annotations__}
+    for module in (bonsai_mlx, bonsai_mlx.convert):
+        for name in module.__all__:
+            lines |= _described(f"{module.__name__}.{name}", getattr(module, name))
+    for name, command in cli.commands.items():
+        for option in command.params:
+            flags = [
+                flag for flag in (*option.opts, *option.secondary_opts) if flag.startswith("-")
+            ]
+            lines |= {f"bonsai-mlx {name} {flag}" for flag in flags}
+            lines |= {option.envvar} - {None}
+    routes = create_app(Worker(1), None).routes
+    return lines | {f"{method} {route.path}" for route in routes for method in route.methods}
+
+
+def _described(name, value):
+    if inspect.isfunction(value):
+        return {f"{name}({', '.join(inspect.signature(value).parameters)})"}
+    members = {key: item for key, item in getattr(value, "__dict__", {}).items() if key[0] != "_"}
+    if dataclasses.is_dataclass(value):
+        members |= dict.fromkeys(value.__dataclass_fields__)
+    return {name}.union(*(_described(f"{name}.{key}", item) for key, item in members.items()))
+
+
+def test_the_public_names_flags_and_routes_are_the_pinned_ones():
+    assert surface() == set((STORED / "surface.txt").read_text().splitlines())
+
+
+@pytest.mark.parametrize(
+    ("name", "digest"), json.loads((STORED / "logits.json").read_text()).items()
+)
+def test_a_gguf_that_an_earlier_release_wrote_gives_the_same_logits(name, digest):
+    model = bonsai_mlx.load(STORED / name, backend="cpu")
+    assert (
+        model.generate("Hi", max_tokens=3, temperature=0, fingerprint=True).logits_sha256 == digest
+    )
+
+
+def test_a_saved_chat_opens_whole(demo):
+    chat = demo.chat(temperature=0)
+    chat.load(STORED / "chat.json")
+    assert chat.messages == json.loads((STORED / "chat.json").read_text())
+    assert chat.send("What is 2 + 2?").text == "2 + 2 = 4."
+
+
+def test_a_batch_job_s_output_is_still_resumed(tmp_path):
+    out = shutil.copy(STORED / "batch-out.jsonl", tmp_path)
+    tally = json.loads(run("batch", STORED / "batch-in.jsonl", out, "-m", "demo", "--json").stdout)
+    assert tally == {"requests": 4, "resumed": 3, "errors": 1}
