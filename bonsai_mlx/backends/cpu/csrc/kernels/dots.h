@@ -35,17 +35,20 @@ INLINE void expand_ternary(const uint8_t *block, size_t columns, uint8_t *to) {
 // Token t's groups start at x + t * GROUPS, and its totals at totals + t * stride.
 INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, const group *x,
                     float *totals, size_t stride) {
-    const int vectors = chain_vectors(tokens), zero = k == INT4 ? 8 : k == TERNARY;
+    // A lone token takes the whole panel in one pass, so that memory is read in order.
+    const int vectors = tokens == 1 ? PANEL / LANES : chain_vectors(tokens);
+    const int zero = k == INT4 ? 8 : k == TERNARY;
     const size_t block_size = block_bytes(k == INT4 ? INT4 : INT8), pass = vectors * LANES;
     for (size_t row = 0; row < PANEL; row += pass) {
-        vfloat sums[4][4] = {0};
+        vfloat sums[4][PANEL / LANES] = {0};
         NO_UNROLL
         for (size_t g = 0; g < columns / GROUP; g++) {
             const uint8_t *block = weights + g * block_size;
             const uint8_t *codes = block + PANEL * sizeof(half) + 4 * row;
             if (k != TERNARY)
-                prefetch(block, panel_bytes(k, RUN), block_size, row / pass, PANEL / pass);
-            vint dots[4][4] = {0};
+                prefetch(block, tokens == 1 ? AHEAD : panel_bytes(k, RUN), block_size, row / pass,
+                         PANEL / pass);
+            vint dots[4][PANEL / LANES] = {0};
             UNROLL
             for (int word = 0; word < GROUP / 4; word++) {
                 UNROLL

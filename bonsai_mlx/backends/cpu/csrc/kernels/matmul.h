@@ -59,8 +59,8 @@ INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t t, size_t co
     const float *x = (const float *)b->op->input + (b->first_token + t) * stride + column;
     for (size_t row = 0; row < PANEL; row += chain_vectors(tokens) * LANES)
         chains(tokens, chain_vectors(tokens), count, x, stride, k,
-               weights_of(b, 0, column) + row * code_bytes(k), PANEL, &b->totals[t][row],
-               SWEEP * PANEL, true);
+               weights_of(b, 0, column) + row * code_bytes(k), PANEL, panel_bytes(k, RUN),
+               &b->totals[t][row], SWEEP * PANEL, true);
 }
 
 INLINE void dense_run(kind k, const batch *b, size_t column, size_t count) {
