@@ -6,10 +6,11 @@ python -m scripts.compile_metal
 import subprocess
 from dataclasses import replace
 from itertools import product
+from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from bonsai_mlx.metal import probes, source
+from bonsai_mlx.metal import probes
 from bonsai_mlx.metal.backend import MetalBackend
 from bonsai_mlx.metal.gpu import Gpu
 from bonsai_mlx.metal.ops import Variant
@@ -22,8 +23,9 @@ from bonsai_mlx.formats.synthetic import random_checkpoint
 from bonsai_mlx.model.network import Network
 from tests.emulator.generated import export
 
-PRELUDE = "#include <metal_stdlib>\nusing namespace metal;\ntypedef half float16_t;\n"
-COMPILER = ["xcrun", "-sdk", "macosx", "metal", "-std=metal3.1", "-x", "metal", "-c", "-"]
+PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts this before each kernel.
+HEADERS = Path(mx.__file__).with_name("include")
+COMPILER = ["xcrun", "-sdk", "macosx", "metal", f"-I{HEADERS}", "-x", "metal", "-c", "-"]
 
 
 class Collector(Gpu):
@@ -57,12 +59,12 @@ def generated_sources() -> dict[str, str]:
         network = Network(checkpoint, MetalBackend(config, gpu, variant))
         for tokens, kv_bits in product((1, 16), (16, 8, 4)):
             network.run([Span(0, tokens, 1, (0,), kv_bits)], [0] * tokens)
-    kernels = {p.stem for p in source.FOLDER.iterdir() if "[[kernel]]" in p.read_text()}
-    assert {f"bonsai_{name}" for name in kernels} == set(gpu.sources.values())
     return gpu.sources
 
 
 if __name__ == "__main__":
     for text, name in generated_sources().items():
         print(name, flush=True)
-        subprocess.run([*COMPILER, "-o", "/dev/null"], input=PRELUDE + text, text=True, check=True)
+        for language in (["-std=metal3.1"], []):  # The oldest that MLX uses, and this Mac's.
+            command = [*COMPILER, *language, "-o", "/dev/null"]
+            subprocess.run(command, input=PRELUDE + text, text=True, check=True)

@@ -5,12 +5,24 @@ import sys
 
 import mlx.core as mx
 import pytest
+from bonsai_mlx.metal import first_use
 from bonsai_mlx.metal.gpu import Gpu
+from bonsai_mlx.metal.ops import Variant
+
+from bonsai_mlx.formats.matrix import Kind
 
 REAL = mx.metal.is_available()
 EMULATED = not REAL and (sys.platform, platform.machine()) == ("linux", "x86_64")
 
-needs_gpu = pytest.mark.skipif(not (REAL or EMULATED), reason="needs Metal or x86-64 Linux")
+
+def _is_usable():
+    """A virtual Mac's GPU may lack the SIMD operations. On any other, a failure is a failure."""
+    if REAL and "Paravirtual" in Gpu().name():
+        return not first_use.check(Gpu(), Kind.BINARY, Variant())
+    return REAL or EMULATED
+
+
+needs_gpu = pytest.mark.skipif(not _is_usable(), reason="needs a whole Metal GPU, or x86-64 Linux")
 needs_emulator = pytest.mark.skipif(not EMULATED, reason="needs the emulator, on x86-64 Linux")
 
 

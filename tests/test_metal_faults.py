@@ -1,12 +1,13 @@
 """Planted faults: the emulator must catch each, and the self-check must fall back."""
 
 import pytest
-from bonsai_mlx.metal import first_use, gpu
+from bonsai_mlx.metal import first_use, gpu, source
 from bonsai_mlx.metal.ops import Variant
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, machine
 from bonsai_mlx.formats.matrix import Kind
+from scripts.compile_metal import generated_sources
 from tests.gpus import make_gpu, needs_emulator
 
 pytestmark = needs_emulator
@@ -16,7 +17,7 @@ REORDERED = ("(a[0] + a[2]) + (a[1] + a[3])", "(a[0] + a[1]) + (a[2] + a[3])")
 
 
 def planted(old, new, **settings):
-    return make_gpu(edit=lambda source: source.replace(old, new), **settings)
+    return make_gpu(edit=lambda text: text.replace(old, new), **settings)
 
 
 @pytest.mark.parametrize(
@@ -58,14 +59,14 @@ def install(monkeypatch, tmp_path):
     return lambda device: monkeypatch.setattr(gpu, "current", device)
 
 
-def refuse_to_compile(source):
+def refuse_to_compile(text):
     raise RuntimeError("[metal::Device] Unable to build metal library from source")
 
 
 @pytest.mark.parametrize(
     ("edit", "reason"),
     [
-        (lambda source: source.replace(*REORDERED), "differs"),
+        (lambda text: text.replace(*REORDERED), "differs"),
         (refuse_to_compile, "Unable to build"),
     ],
 )
@@ -102,3 +103,8 @@ def test_rosetta_is_noticed(monkeypatch, caplog):
     monkeypatch.setattr(machine, "sysctl", {"hw.optional.arm64": "1"}.get)
     bonsai_mlx.load("demo")
     assert "Rosetta" in caplog.text and "arm64 Python" in caplog.text
+
+
+def test_the_script_for_apple_s_compiler_reaches_every_kernel():
+    kernels = {path.stem for path in source.FOLDER.iterdir() if "[[kernel]]" in path.read_text()}
+    assert set(generated_sources().values()) == {f"bonsai_{name}" for name in kernels}

@@ -42,6 +42,12 @@ def on_stream() -> Iterator[None]:
             raise BackendError(f"MLX failed: {str(error).strip()[:600]}") from error
 
 
+def _finish(arrays: mx.array | list[mx.array]) -> None:
+    """`eval` can return while Metal's completion handlers still hold the pools."""
+    mx.eval(arrays)
+    mx.synchronize()
+
+
 def small_array(values: Indexes) -> mx.array:
     """Pad to 8 elements: MLX passes a shorter array to a kernel in another address space."""
     return mx.array(np.concatenate([values, np.zeros(max(0, 8 - len(values)), np.int32)]))
@@ -95,11 +101,11 @@ class LazyBackend(ABC, Generic[Input, Weight]):
                 np.asarray(ids)[: len(tokens)] = tokens
             logits, self._pools[step.kv_bits] = graph or build(small_array(tokens))
             with on_stream():
-                mx.async_eval(logits, self._pools[step.kv_bits])  # type: ignore[no-untyped-call]
+                mx.async_eval(logits)  # type: ignore[no-untyped-call]
 
             def wait() -> Floats:
                 with on_stream():
-                    mx.eval(logits)
+                    _finish(logits)
                     return np.array(logits)[: len(step.outputs)]
 
             return wait
@@ -113,12 +119,12 @@ class LazyBackend(ABC, Generic[Input, Weight]):
             pools = self._pools[kv_bits] = self._grown(kv_bits, target + 1)
             places = mx.arange(words)
             copies = [mx.take(pool, places + source * words) for pool in pools]
-            mx.eval(copies)  # Or they would hold the pools during the write.
+            _finish(copies)  # Or they would hold the pools during the write.
             places += target * words
             pools[:] = [
                 mx.put_along_axis(p, places, c, 0) for p, c in zip(pools, copies, strict=True)
             ]
-            mx.eval(pools)
+            _finish(pools)
 
     def free_page(self, kv_bits: int, page: int) -> None:
         """A pool cannot shrink, but it can go once none of its pages is in use."""

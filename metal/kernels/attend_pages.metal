@@ -16,6 +16,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int BITS, int COUNT>
 
     bonsai::Softmax<SIZE / 32> results[COUNT];
     uint offsets[COUNT], visible[COUNT];
+    UNROLL
     for (uint q = 0; q < COUNT; q++) {
         bonsai::clear(results + q);
         offsets[q] = (token * HEADS + head + q) * SIZE;
@@ -27,9 +28,11 @@ template <int HEADS, int KV_HEADS, int SIZE, int BITS, int COUNT>
         const device uint16_t *keys = pool + block * 128 * bonsai::head_words<BITS, SIZE>();
         bonsai::attend_page<COUNT, BITS, SIZE>(queries, offsets, visible, keys, lane, results);
     }
+    UNROLL
     for (uint q = 0; q < COUNT; q++) {
         device float *out =
             partials + ((token * HEADS + head + q) * threads_per_grid.y + page) * (SIZE + 2);
+        UNROLL
         for (uint i = 0; i < SIZE / 32; i++) out[32 * i + lane] = results[q].result[i];
         if (lane < 2) out[SIZE + lane] = lane == 0 ? results[q].peak : results[q].total;
     }

@@ -20,6 +20,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int BITS, int COUNT>
 
     bonsai::Softmax<SIZE / 32> all[COUNT], page[COUNT];
     uint offsets[COUNT], lengths[COUNT], visible[COUNT];
+    UNROLL
     for (uint q = 0; q < COUNT; q++) {
         uint n = min(first + q, last); // A short tile repeats its last query.
         offsets[q] = (n / SHARED * HEADS + kv_head * SHARED + n % SHARED) * SIZE;
@@ -27,13 +28,16 @@ template <int HEADS, int KV_HEADS, int SIZE, int BITS, int COUNT>
         bonsai::clear(all + q);
     }
     for (uint start = 0; start < lengths[COUNT - 1]; start += 64) {
+        UNROLL
         for (uint q = 0; q < COUNT; q++) visible[q] = min(lengths[q] - min(start, lengths[q]), 64u);
         ulong block = ulong(table[start / 64]) * KV_HEADS + kv_head;
         const device uint16_t *keys = pool + block * 128 * bonsai::head_words<BITS, SIZE>();
         bonsai::attend_page<COUNT, BITS, SIZE>(queries, offsets, visible, keys, lane, page);
+        UNROLL
         for (uint q = 0; q < COUNT; q++)
             if (visible[q] > 0) bonsai::merge(all + q, page + q);
     }
+    UNROLL
     for (uint q = 0; q < COUNT; q++)
         if (first + q <= last)
             bonsai::finish(all + q, lane, (device bonsai::Group *)groups + offsets[q] / 32);

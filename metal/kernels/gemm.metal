@@ -20,6 +20,7 @@ template <int BITS, int ROWS, int COLUMNS, int DOWN, int ACROSS, bool RESIDUAL>
     uint first_token = thread_position_in_grid.y * 8 * DOWN + line;
 
     float2 totals[DOWN][ACROSS], sums[DOWN][ACROSS];
+    UNROLL
     for (uint i = 0; i < DOWN * ACROSS; i++)
         totals[i / ACROSS][i % ACROSS] = sums[i / ACROSS][i % ACROSS] = float2(0.0f);
 
@@ -28,12 +29,15 @@ template <int BITS, int ROWS, int COLUMNS, int DOWN, int ACROSS, bool RESIDUAL>
         // take its activations from 16 adjacent bytes.
         simdgroup_half8x8 weights[ACROSS][4];
         float2 weight_scales[ACROSS];
+        UNROLL
         for (uint a = 0; a < ACROSS; a++) {
             uint tile = (first_row + 8 * a) / 16, row = (first_row + 8 * a) % 16;
+            UNROLL
             for (uint e = 0; e < 2; e++) {
                 const device uint32_t *words = signs + (tile * GROUPS + g) * BITS * 16 + row + e;
                 uint shift = line / 2 * 8 + line % 2;
                 uint first = words[0] >> shift, last = words[(BITS - 1) * 16] >> shift;
+                UNROLL
                 for (uint k = 0; k < 4; k++) {
                     bool set = (first & (1u << 2 * k)) != 0, negative = (last & (1u << 2 * k)) != 0;
                     float weight = BITS == 1  ? (set ? 1.0f : -1.0f)
@@ -45,15 +49,19 @@ template <int BITS, int ROWS, int COLUMNS, int DOWN, int ACROSS, bool RESIDUAL>
                 weight_scales[a][e] = float(scales[(tile * (GROUPS / 4) + g / 4) * 16 + row + e]);
             }
         }
+        UNROLL
         for (uint d = 0; d < DOWN; d++) {
             uint token = min(first_token + 8 * d, tokens - 1);
             const device bonsai::Group *x =
                 (const device bonsai::Group *)groups + token * GROUPS + g;
             simdgroup_half8x8 values[4];
+            UNROLL
             for (uint i = 0; i < 8; i++)
                 values[i / 2].thread_elements()[i % 2] = x->values[4 * place + i];
+            UNROLL
             for (uint a = 0; a < ACROSS; a++) {
                 simdgroup_float8x8 whole = make_filled_simdgroup_matrix<float, 8, 8>(0.0f);
+                UNROLL
                 for (uint k = 0; k < 4; k++)
                     simdgroup_multiply_accumulate(whole, values[k], weights[a][k], whole);
                 float2 dots = float2(whole.thread_elements()[0], whole.thread_elements()[1]);
@@ -66,7 +74,9 @@ template <int BITS, int ROWS, int COLUMNS, int DOWN, int ACROSS, bool RESIDUAL>
         }
     }
 
+    UNROLL
     for (uint d = 0; d < DOWN; d++) {
+        UNROLL
         for (uint i = 0; i < 2 * ACROSS; i++) {
             uint token = first_token + 8 * d, row = first_row + i / 2 * 8 + i % 2;
             if (token >= tokens || row >= ROWS) continue;
