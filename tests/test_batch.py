@@ -89,7 +89,14 @@ def test_a_killed_job_resumes_with_nothing_lost_or_repeated(job, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["my notes", '{"id": "other", "error": null}\n', '{"id": 0, "prompt": "x"}\n']
+    "text",
+    [
+        "my notes",
+        '{"id": 7, "prompt": "precious"}',
+        '{"id": 0, "input_hash": "of another prompt"}\n',
+        '{"id": "other", "error": null}\n',
+        '{"id": 0, "prompt": "x"}\n',
+    ],
 )
 def test_a_file_that_is_not_this_job_s_output_is_left_alone(job, tmp_path, text):
     (out := tmp_path / "out.jsonl").write_text(text)

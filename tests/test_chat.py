@@ -145,3 +145,10 @@ def test_a_model_s_output_cannot_steer_the_terminal(tmp_path):
     terminal.type("Hi\r", "ok")
     assert "\x1b]0;owned" not in terminal.raw and "\x9b" not in terminal.raw
     assert terminal.leave() == 0
+
+
+def test_a_turn_s_preset_beats_the_chat_s_own_settings(demo):
+    chat = demo.chat(temperature=1000, top_p=1)
+    assert chat.send("What is 2 + 2?", preset="greedy").text == "2 + 2 = 4."
+    with pytest.raises(InputError, match="list"):
+        demo.chat("Be brief")

@@ -151,3 +151,19 @@ def test_perplexity_agrees_with_transformers(folder):
         total = sum(oracle(w, labels=w).loss.item() * (w.numel() - 1) for w in windows)
     assert result["tokens"] == sum(w.numel() - 1 for w in windows)
     assert result["loss"] == pytest.approx(total / result["tokens"], rel=1e-4)
+
+
+def test_settings_that_do_not_apply_are_no_obstacle(tmp_path):
+    (tmp_path / ".env").write_bytes("OTHER=café".encode("latin-1"))
+    done = run(
+        "generate",
+        "-m",
+        "demo",
+        "--raw",
+        "Hi",
+        "-n",
+        1,
+        cwd=tmp_path,
+        variables={"BONSAI_SYSTEM": "x"},
+    )
+    assert done.returncode == 0 and ".env is not UTF-8" in done.stderr

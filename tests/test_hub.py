@@ -141,6 +141,7 @@ def test_only_the_files_that_are_needed_are_fetched(hub, folder):
     ("name", "variables", "message"),
     [
         ("a/gated", {}, "gated"),
+        ("my--org/model", {}, "no such public repo"),
         ("a/missing", {}, "no such public repo"),
         ("prism-ml/Ternary-Bonsai-1.7B-gguf/other.gguf", {}, "no such file"),
         ("bonsai-8b", {"HF_HUB_OFFLINE": "1"}, "HF_HUB_OFFLINE"),

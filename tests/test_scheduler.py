@@ -226,3 +226,12 @@ def test_a_hundred_models_leave_no_threads_files_or_memory_behind():
 
     before, after = cycle(5), cycle(100)
     assert after[0] <= before[0] and after[1] <= before[1] and after[2] - before[2] < 30e6
+
+
+def test_a_stream_of_short_prompts_does_not_starve_a_long_one(folder):
+    engine = load_engine(folder(), backend="cpu")
+    engine.scheduler.add(long := engine.generation(token_ids(900), {"max_tokens": 1}))
+    for seed in range(1, 20):
+        engine.scheduler.add(engine.generation(token_ids(128, seed), {"max_tokens": 1}))
+        engine.scheduler.step()
+    assert long.done

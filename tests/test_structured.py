@@ -198,3 +198,15 @@ def test_a_trace_and_a_weight_agree_with_transformers(folder):
     np.testing.assert_allclose(trace.states[:-1], torch.cat(expected.hidden_states[:-1]), atol=5e-3)
     up = oracle.model.layers[0].mlp.up_proj.weight.detach()
     np.testing.assert_array_equal(model.weight("blk.0.ffn_up").floats(), up)
+
+
+def test_a_strict_tool_is_held_to_its_schema_and_text_stays_free(demo):
+    parameters = {
+        "properties": {"city": {"enum": ["Lima"]}},
+        "required": ["city"],
+        "additionalProperties": False,
+    }
+    tools = [{"name": "get_weather", "parameters": parameters, "strict": True}]
+    calls = demo.generate("Weather in Oslo?", tools=tools, temperature=0).tool_calls
+    assert calls[0] == ToolCall("get_weather", {"city": "Lima"})
+    assert demo.generate("What is 2 + 2?", tools=tools, temperature=0).text == "2 + 2 = 4."

@@ -104,3 +104,14 @@ def test_no_form_of_message_is_dropped_in_silence(engine):
         )
         == 1
     )
+
+
+def test_tool_results_are_put_in_the_order_of_their_calls(engine):
+    asked = [CONVERSATION[1], {"role": "assistant", "tool_calls": [CALL | {"id": n} for n in "ab"]}]
+    results = [{"role": "tool", "tool_call_id": n, "content": f"for {n}"} for n in "ab"]
+    assert ids(engine, asked + results[::-1]) == ids(engine, asked + results)
+
+
+def test_a_huge_message_is_the_caller_s_mistake_and_not_the_template_s(engine):
+    with pytest.raises(InputError, match="characters"):
+        ids(engine, "x" * 17_000_000)

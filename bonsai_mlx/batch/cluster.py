@@ -70,8 +70,12 @@ def answer_on_ray(
         count = workers or (2 if local else sum(node["Alive"] for node in ray.nodes()))
         if local:
             loading = {"threads": max(1, machine.performance_cores() // count), **loading}
-        if os.path.exists(loading["model"]) and loading["model"] != "demo":
-            loading = loading | {"model": os.path.abspath(loading["model"])}
+        paths = {key: loading.get(key, "demo") for key in ("model", "draft", "tokenizer")}
+        loading = loading | {
+            key: os.path.abspath(path)
+            for key, path in paths.items()
+            if path != "demo" and os.path.exists(path)
+        }
         actor = ray.remote(_Worker)
         spread = actor.options(
             num_cpus=0, max_restarts=-1, max_task_retries=5, scheduling_strategy="SPREAD"

@@ -65,25 +65,22 @@ def _resume(file: BinaryIO, out: Path, lines: list[Line], tally: Tally) -> None:
         raise BonsaiError(f"Another job is writing {out}.") from None
     file.seek(0)
     *records, torn = file.read().split(b"\n")
-    foreign = InputError(f"{out} is not an earlier run of this input. Choose another output file.")
-    if len(records) > len(lines) or not (
-        torn.startswith(b'{"id": ') or b'{"id": '.startswith(torn)
-    ):
-        raise foreign
-    for record, line in zip(records, lines, strict=False):
-        done = Line(0, record)
-        if json.dumps(done.identity()) != json.dumps(line.identity()) or not _is_record(done):
-            raise foreign
-        tally.resumed += 1
-        tally.errors += bool(done.request().get("error"))
+    done = [_parsed(record) or {} for record in records]
+    last = _parsed(torn)
+    cut_short = b'{"id": '.startswith(torn[:7]) and (last is None or "input_hash" in last)
+    if not cut_short or [r.get("input_hash") for r in done] != [
+        x.digest for x in lines[: len(done)]
+    ]:
+        raise InputError(f"{out} is not an earlier run of this input. Choose another output file.")
+    tally.resumed, tally.errors = len(done), sum(bool(record.get("error")) for record in done)
     file.truncate(file.tell() - len(torn))
 
 
-def _is_record(line: Line) -> bool:
+def _parsed(record: bytes) -> dict[str, object] | None:
     try:
-        return not line.request().keys().isdisjoint({"finish_reason", "error"})
+        return Line(0, record).request()
     except InputError:
-        return False
+        return None
 
 
 def _append(file: BinaryIO, data: bytes) -> None:

@@ -1,5 +1,6 @@
 """From input lines to output records, one for one."""
 
+import hashlib
 import json
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.reply import Reply
+from bonsai_mlx.engine.sampling import layered
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.files import parse_json
 from bonsai_mlx.server import calls
@@ -27,6 +29,11 @@ _ROUTES: dict[str, type[Call]] = {
 class Line(NamedTuple):
     number: int
     data: bytes
+
+    @property
+    def digest(self) -> str:
+        """Each record carries this, so that a resumed job knows which requests it has answered."""
+        return hashlib.sha256(self.data.strip()).hexdigest()[:16]
 
     def identity(self) -> Json:
         """The field that names this request in its record. Without one, its line number does."""
@@ -72,7 +79,7 @@ def answer(engine: Engine, lines: Iterable[Line], defaults: Mapping[str, Any]) -
         errors = [result for result in results if isinstance(result, Exception)]
         if errors and not isinstance(errors[0], InputError):
             raise errors[0]  # The model's fault, or the machine's: a later run may do better.
-        record = job.line.identity()
+        record = job.line.identity() | {"input_hash": job.line.digest}
         if "custom_id" in record:
             record = {"id": new_id("batch_req_"), **record, "response": None, "error": None}
         if errors:
@@ -105,5 +112,5 @@ def _start(
     options = {
         key: value for key, value in request.items() if key not in ("id", "prompt", "messages")
     }
-    generation = engine.generation(prompts[0], {**defaults, **options, "fingerprint": True})
+    generation = engine.generation(prompts[0], layered(defaults, options) | {"fingerprint": True})
     return [generation], lambda replies: asdict(replies[0])

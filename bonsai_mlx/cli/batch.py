@@ -36,6 +36,8 @@ def batch(
     A line is {"id": ..., "prompt": ...} or {"id": ..., "messages": [...]}, with any sampling
     options, or a line of OpenAI's batch format. A bad line gets an error record.
     """
+    if workers and not ray:
+        raise click.UsageError("--workers is for --ray.")
     from bonsai_mlx.batch import cluster, job, records
     from bonsai_mlx.engine import sampling
     from bonsai_mlx.loading import load_engine

@@ -49,12 +49,13 @@ class Group:
 
 
 def _outranked(given: dict[str, Any]) -> Iterable[str]:
-    """A preset given as a flag beats its settings where they come from variables."""
+    """A flag also beats the variables of the options that it covers or rules out."""
     source = click.get_current_context().get_parameter_source
-    if "preset" not in given or source("preset") is not ParameterSource.COMMANDLINE:
-        return ()
-    names = ("temperature", "top_k", "top_p")
-    return [name for name in names if source(name) is ParameterSource.ENVIRONMENT]
+    covered = {"preset": ("temperature", "top_k", "top_p"), "raw": ("system", "think")}
+    flags = [
+        flag for flag in covered if flag in given and source(flag) is ParameterSource.COMMANDLINE
+    ]
+    return [n for flag in flags for n in covered[flag] if source(n) is ParameterSource.ENVIRONMENT]
 
 
 def _json_file(path: str) -> Any:

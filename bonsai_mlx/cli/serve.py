@@ -1,5 +1,6 @@
 """bonsai-mlx serve"""
 
+import math
 from typing import Any
 
 import click
@@ -51,6 +52,8 @@ def serve(**given: Any) -> None:
     """Serve OpenAI's and Anthropic's APIs. Sampling flags set the defaults for requests."""
     if given["api_key"] == "":
         raise click.UsageError("--api-key is empty. Give a key, or leave the flag out.")
+    if math.isnan(given["timeout"]):
+        raise click.UsageError("--timeout must be a number of seconds.")
     from bonsai_mlx.loading import load_engine
     from bonsai_mlx.server.run import serve
     from bonsai_mlx.server.settings import Settings

@@ -1,6 +1,7 @@
 """A chat in the terminal: its loop and its slash commands."""
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
@@ -10,7 +11,7 @@ from bonsai_mlx.cli.generate import cut_notice
 from bonsai_mlx.cli.terminal import ReplyView, line_reader
 from bonsai_mlx.engine.chat import Chat, Turn
 from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.sampling import PRESETS, Sampling, resolve
+from bonsai_mlx.engine.sampling import PRESETS, Sampling, layered, resolve
 from bonsai_mlx.errors import BonsaiError, InputError
 
 _KEYS = """
@@ -103,16 +104,13 @@ class Session:
         console.note(f"System message: {messages[0]['content'] if self._has_system else '(none)'}")
 
     def _set(self, argument: str) -> None:
-        name, text = [*argument.replace("=", " ", 1).split(maxsplit=1), "", ""][:2]
+        name, text = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""][:2]
         name = name.replace("-", "_")
         if name:
             if name not in _SETTINGS or not text:
                 raise InputError(f"Use /set NAME VALUE, with one of {', '.join(_SETTINGS)}.")
-            replaced = ("temperature", "top_k", "top_p") if name == "preset" else ()
-            options = {
-                key: value for key, value in self._chat.options.items() if key not in replaced
-            }
-            options[name] = _value(text)
+            change = {name: _value(text)}
+            options = layered(self._chat.options, change) | change
             self._resolved(options)
             self._chat.options = options
         now = vars(self._resolved(self._chat.options))

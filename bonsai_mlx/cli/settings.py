@@ -1,10 +1,14 @@
 """Settings from a .env file."""
 
 import io
+import logging
 import os
 from pathlib import Path
 
+from bonsai_mlx.errors import InputError
 from bonsai_mlx.files import read_text
+
+log = logging.getLogger(__name__)
 
 PREFIX = "BONSAI_"
 
@@ -19,7 +23,12 @@ def load_dotenv() -> None:
         return
     from dotenv import dotenv_values
 
-    for name, value in dotenv_values(stream=io.StringIO(read_text(path))).items():
+    try:
+        values = dotenv_values(stream=io.StringIO(read_text(path)))
+    except InputError as error:  # It may well be another program's.
+        log.warning("Skipping a settings file. %s", error)
+        return
+    for name, value in values.items():
         if not name.startswith(PREFIX) or not value or os.environ.get(name):
             continue
         # A path should name the same file from every folder below the .env.

@@ -15,6 +15,7 @@ from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import GenerateOptions, given_options
 from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.engine.sampling import layered
 from bonsai_mlx.errors import ContextLengthError, InputError
 from bonsai_mlx.files import atomic_write, read_json
 from bonsai_mlx.text.messages import Message, assistant_message, normalize
@@ -36,6 +37,8 @@ class Chat:
     ) -> None:
         self._engine = engine
         self.options = given_options(options, GenerateOptions)
+        if messages:
+            normalize(messages)
         self.messages: list[Message] = [dict(message) for message in messages]
         if "system" in self.options:
             self.messages.insert(0, {"role": "system", "content": self.options.pop("system")})
@@ -56,9 +59,9 @@ class Chat:
         self, turn: Turn, **options: Unpack[GenerateOptions]
     ) -> Generator[Piece, None, None]:
         """A reply that is interrupted is kept as far as it got."""
-        new = [{"role": "user", "content": turn}] if isinstance(turn, str) else list(turn)
+        new = [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
         normalize(new)
-        generation = self._fitting([*self.messages, *new], {**self.options, **options})
+        generation = self._fitting([*self.messages, *new], layered(self.options, options))
         return self._recorded([dict(message) for message in new], generation)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -31,14 +31,15 @@ class Grammars:
             raise InputError("This model has no end token, so a schema cannot be enforced.")
 
     def constraint(self, schema: Schema | None, tools: Tools) -> "Constraint":
-        choices, rules = [], []
+        calls = 'call ("\\n" call)*' if tools.parallel else "call"
+        free = schema is None and not tools.required  # Only calls to strict tools are bound.
+        choices = [calls] if tools.callable else []
+        rules = self._call_rules(tools.callable, free) if tools.callable else []
         if schema is not None and not tools.required:
             choices.append("answer")
             rules.append(f"answer: {_json_rule(schema)}")
-        if tools.callable:
-            choices.append('call ("\\n" call)*' if tools.parallel else "call")
-            rules += self._call_rules(tools.callable)
-        grammar = "\n".join([f'start: "\\n\\n"? ({" | ".join(choices)})', *rules])
+        start = f"/(?s:.+)/? ({calls})?" if free else f'"\\n\\n"? ({" | ".join(choices)})'
+        grammar = "\n".join([f"start: {start}", *rules])
         failed, remarks = llguidance.LLMatcher.validate_grammar_with_warnings(
             grammar, self._tokenizer
         )
@@ -46,7 +47,7 @@ class Grammars:
             raise InputError(f"The schema cannot be enforced: {remarks[0].splitlines()[0][:300]}")
         return Constraint(llguidance.LLMatcher(self._tokenizer, grammar, log_level=0), self._codec)
 
-    def _call_rules(self, functions: Sequence[dict[str, Any]]) -> list[str]:
+    def _call_rules(self, functions: Sequence[dict[str, Any]], only_strict: bool) -> list[str]:
         markers = self._codec.markers
         opening, closing = (
             f"<[{markers[t]}]>" if t in markers else f'"{t}"' for t in (CALL, CALL_END)
@@ -56,6 +57,8 @@ class Grammars:
         for n, function in enumerate(functions):
             start = json.dumps(f'{{"name": {json.dumps(function["name"])}, "arguments": ')
             parameters = function.get("parameters") or {"additionalProperties": False}
+            if only_strict and not function.get("strict"):
+                parameters = {}
             rules += [f"tool{n}: {start} arguments{n}"]
             rules += [f"arguments{n}: {_json_rule(parameters | {'type': 'object'})}"]
         return rules

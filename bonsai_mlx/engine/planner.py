@@ -27,7 +27,7 @@ class Work(NamedTuple):
 
 
 class Planner:
-    """Decoding requests go first. Prompts get what is left, shortest first.
+    """Decoding requests go first. Prompts get what is left: the shortest and the oldest in turn.
 
     When pages run out, a request takes them from paused requests and then from younger ones, which
     are recomputed later. So the oldest always moves on, and none fails.
@@ -38,6 +38,7 @@ class Planner:
         self.costs = StepCosts()
         self._pool, self._precision, self._step_tokens = pool, precision, step_tokens
         self._turns = deque((16, 8, 4))
+        self._oldest_first = False
 
     def drop_finished(self) -> None:
         for request in [request for request in self.requests if request.done]:
@@ -53,7 +54,8 @@ class Planner:
                 request.kv_bits = bits
         for _ in range(len(self._turns)):
             self._turns.rotate()
-            if plan := self._plan([r for r in ready if r.kv_bits == self._turns[0]]):
+            same = [request for request in ready if request.kv_bits == self._turns[0]]
+            if same and (plan := self._plan(same)):
                 return plan
         return []
 
@@ -81,8 +83,13 @@ class Planner:
             else self._step_tokens
         )
         prompts = [r for r in ready if not r.pages or r.backlog > 1]
-        for r in sorted(prompts, key=lambda r: r.backlog):
-            if left and (r.pages or self._admit(r)):
+        # The oldest prompt is admitted before any other, and goes first in every other step.
+        open_door = not prompts or bool(prompts[0].pages) or self._admit(prompts[0])
+        self._oldest_first = not self._oldest_first
+        for r in sorted(
+            prompts, key=lambda r: (not (self._oldest_first and r is prompts[0]), r.backlog)
+        ):
+            if left and (r.pages or (open_door and self._admit(r))):
                 plan.append(Work(r, r.tokens[r.computed : r.computed + left]))
                 left -= len(plan[-1].ids)
         # A batch keeps the arithmetic busy already, so only a lone request drafts.

@@ -89,17 +89,16 @@ class PromptBuilder:
         return self._encode(check_text(prompt, "The prompt"))
 
     def _encode(self, text: str) -> list[int]:
-        ids, vocabulary = self._codec.encode(text), self._codec.vocabulary
-        if vocabulary.add_bos and vocabulary.bos_id is not None and ids[:1] != [vocabulary.bos_id]:
-            ids.insert(0, vocabulary.bos_id)
+        ids = self._codec.with_bos(self._codec.encode(text))
         if not ids:
             raise InputError("The prompt has no text that this model's tokenizer can encode.")
         return ids
 
     def _constraint(self, schema: object, tools: Tools, sampling: Sampling) -> "Constraint | None":
-        if schema is None and not tools.required:
+        bound = schema is not None or tools.required
+        if not bound and not any(function.get("strict") for function in tools.callable):
             return None
-        if sampling.stop or sampling.ignore_eos:
+        if sampling.ignore_eos or (sampling.stop and bound):
             raise InputError("stop and ignore_eos would break a schema or a required tool call.")
         return self._grammars.constraint(None if schema is None else check_schema(schema), tools)
 

@@ -52,6 +52,13 @@ class Sampling:
     ignore_eos: bool = False
 
 
+def layered(outer: Mapping[str, Any], inner: Mapping[str, Any]) -> dict[str, Any]:
+    """Let options beat more general ones. An inner preset beats the settings that it covers."""
+    inner = {name: value for name, value in inner.items() if value is not None}
+    covered = PRESETS["balanced"] if "preset" in inner else ()
+    return {name: value for name, value in outer.items() if name not in covered} | inner
+
+
 def resolve(given: Mapping[str, Any], defaults: Mapping[str, float], vocabulary: int) -> Sampling:
     """Check the options. They beat their preset, which beats the model's own defaults."""
     preset = given.get("preset")

@@ -51,7 +51,7 @@ def cached_files(repo: str) -> dict[str, Path]:
     """The sound files that the cache holds of a repo's main branch."""
     try:
         snapshot = _folder(repo) / "snapshots" / (_folder(repo) / "refs/main").read_text().strip()
-    except OSError:
+    except (OSError, errors.HFValidationError):
         return {}
     files = (path for path in snapshot.rglob("*") if path.is_file() and not _is_web_page(path))
     return {path.relative_to(snapshot).as_posix(): path for path in files}

@@ -43,15 +43,14 @@ def _turn(message: Body) -> list[Message]:
         block = Body(raw, "A content block")
         match block.raw("type"), role:
             case "tool_use", "assistant":
-                turn["tool_calls"].append(
-                    {"name": block.raw("name"), "arguments": block.raw("input")}
-                )
+                turn["tool_calls"].append(block.options("id", "name", input="arguments"))
             case "thinking" | "redacted_thinking", "assistant":
                 turn["reasoning_content"] = block.raw("thinking")
             case "tool_result", "user":
                 text = flatten(block.raw("content", ""), "A tool result")
+                text = f"Error: {text}" if block.raw("is_error") else text
                 results.append(
-                    {"role": "tool", "content": f"Error: {text}" if block.raw("is_error") else text}
+                    {"role": "tool", "content": text, "tool_call_id": block.raw("tool_use_id")}
                 )
             case _:
                 turn["content"].append(raw)
@@ -62,7 +61,7 @@ def _tools(body: Body) -> Json:
     # Hosted tools have a type of their own. They are not here to be run, so the model is not told.
     given = (Body(tool, "A tool") for tool in body.take("tools", list, []))
     tools = [
-        tool.options("name", "description", input_schema="parameters")
+        tool.options("name", "description", "strict", input_schema="parameters")
         for tool in given
         if tool.raw("type", "custom") == "custom"
     ]
@@ -96,7 +95,9 @@ class Messages(Call):
         self.prompts = [normalize(messages)]
         modes = ["disabled", "enabled", "adaptive"]
         thinking = check_choice("thinking", body.child("thinking").raw("type", "disabled"), modes)
-        form = body.child("output_config").raw("format", body.raw("output_format", {}))
+        output = body.child("output_config")
+        form = output.raw("format", body.raw("output_format", {}))
+        output.finish("effort")
         self.options = body.options(*SAMPLING, "max_tokens", stop_sequences="stop") | _tools(body)
         self.options |= {
             "think": thinking != "disabled",

@@ -65,8 +65,10 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
             body.take("parse_special", bool, True),
         )
         body.only("with_pieces", False)
-        body.finish("model", "add_special")
+        add_bos = body.take("add_special", bool, False)
+        body.finish("model")
         ids = Tokenizer(worker.engine.codec).encode(text, markers=markers)
+        ids = worker.engine.codec.with_bos(ids) if add_bos else ids
         return json_response({"tokens": ids, "count": len(ids)})
 
     def detokenize(body: Body) -> Response:

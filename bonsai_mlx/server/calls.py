@@ -5,14 +5,12 @@ from typing import Any
 
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
+from bonsai_mlx.engine.sampling import layered
 from bonsai_mlx.server.dialect import Call
 
 
 def options_for(call: Call, engine: Engine, defaults: Mapping[str, Any]) -> dict[str, Any]:
-    options = {
-        **defaults,
-        **{key: value for key, value in call.options.items() if value is not None},
-    }
+    options = layered(defaults, call.options)
     # Agents ask for thinking as a matter of course; a model that cannot think answers directly.
     if options.get("think") is True and (
         options.get("raw") or not engine.prompts.template.can_think

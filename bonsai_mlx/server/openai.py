@@ -27,6 +27,9 @@ def schema_of(form: Body) -> Json | None:
     schema = form.child("json_schema").raw("schema", form.raw("schema"))
     if kind == "json_schema" and schema is None:
         raise InputError("A json_schema format needs a schema.")
+    if kind == "text" and schema is not None:
+        raise InputError("A format with a schema needs the type json_schema.")
+    form.finish("name", "description", "strict")
     return None if kind == "text" else {"type": "object"} if schema is None else schema
 
 

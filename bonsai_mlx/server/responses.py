@@ -36,10 +36,12 @@ def _messages(items: list[Any]) -> list[Message]:
             case "message":
                 assistant()["content"] += flatten(item.raw("content"), "A message")
             case "function_call":
-                call = {"name": item.raw("name"), "arguments": item.raw("arguments")}
+                call = item.options("name", "arguments", call_id="id")
                 assistant().setdefault("tool_calls", []).append(call)
             case "function_call_output":
-                messages.append({"role": "tool", "content": item.raw("output")})
+                messages.append(
+                    {"role": "tool", **item.options(output="content", call_id="tool_call_id")}
+                )
             case "reasoning":
                 parts = (Body(part, "A reasoning part") for part in item.take("content", list, []))
                 assistant()["reasoning_content"] = "".join(part.take("text", str) for part in parts)
@@ -53,7 +55,7 @@ class Response(Call):
         given = body.raw("input")
         items = given if isinstance(given, list) else [{"role": "user", "content": given}]
         self.prompts = [_messages(items)]
-        # Hosted tools such as web_search are not here to be run, so the model is not told of them.
+        # The model can call only functions, so it is not told of web_search and the like.
         tools = [
             t
             for t in body.take("tools", list, [])
@@ -64,13 +66,15 @@ class Response(Call):
             *SAMPLING, "parallel_tool_calls", instructions="system", max_output_tokens="max_tokens"
         ) | {
             "tools": [
-                {key: t[key] for key in ("name", "description", "parameters") if key in t}
+                {key: t[key] for key in ("name", "description", "parameters", "strict") if key in t}
                 for t in tools
             ],
             "tool_choice": tool_choice_of(choice),
             "schema": schema_of(text.child("format")),
             "think": thinking_of(body.child("reasoning").raw("effort")),
         }
+        text.only("verbosity", "medium")
+        text.finish()
         for key, *allowed in (
             ("previous_response_id",),
             ("background", False),

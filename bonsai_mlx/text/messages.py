@@ -5,6 +5,7 @@ Templates drop in silence what they do not know, such as list content or a `deve
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from bonsai_mlx.errors import InputError
@@ -18,9 +19,20 @@ _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"de
 
 
 def normalize(messages: Sequence[object]) -> list[Message]:
+    if not isinstance(messages, list | tuple):
+        raise InputError(f"Messages come in a list, not as {type(messages).__name__}.")
     if not messages:
         raise InputError("There are no messages to reply to.")
-    return [_message(message, f"Message {n}") for n, message in enumerate(messages, 1)]
+    checked = [_message(message, f"Message {n}") for n, message in enumerate(messages, 1)]
+    ordered: list[Message] = []
+    for is_result, run in groupby(checked, key=lambda message: message["role"] == "tool"):
+        # Templates pair results with calls by position, and clients send them as they finish.
+        ids = [call.get("id") for call in ordered[-1].get("tool_calls", [])] if ordered else []
+        group = list(run)
+        if is_result and all(message.get("tool_call_id", "") in ids for message in group):
+            group.sort(key=lambda message: ids.index(message["tool_call_id"]))
+        ordered += group
+    return ordered
 
 
 def assistant_message(text: str, reasoning: str | None, calls: Sequence[ToolCall]) -> Message:
@@ -44,8 +56,11 @@ def _message(message: object, what: str) -> Message:
     role = message.get("role")
     if not isinstance(role, str) or role not in _ROLES:
         raise InputError(f"{what} has the role {role!r:.40}; use one of {', '.join(_ROLES)}.")
+    if message.get("function_call"):
+        raise InputError(f"{what} has a function_call, which is not supported; use tool_calls.")
     if role != "assistant":
-        return {"role": _ROLES[role], "content": flatten(message.get("content"), what)}
+        content = flatten(message.get("content"), what)
+        return {"role": _ROLES[role], "content": content, **_named(message, "tool_call_id")}
 
     result: Message = {"role": role, "content": flatten(message.get("content") or "", what)}
     if result["content"].startswith("<think>") and "</think>" in result["content"]:
@@ -73,6 +88,10 @@ def flatten(content: object, what: str) -> str:
     return "\n".join(texts)
 
 
+def _named(item: Any, key: str) -> Message:
+    return {key: item[key]} if item.get(key) and isinstance(item[key], str) else {}
+
+
 def _tool_call(call: object, what: str) -> Message:
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
@@ -81,4 +100,8 @@ def _tool_call(call: object, what: str) -> Message:
     if isinstance(arguments, str):  # Parsed, or some templates would quote it a second time.
         arguments = parse_json(arguments, f"{what}'s tool arguments")
     name = check_text(function.get("name"), f"{what}'s tool name")
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return {
+        **_named(call, "id"),
+        "type": "function",
+        "function": {"name": name, "arguments": arguments},
+    }

@@ -4,12 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from bonsai_mlx.errors import InputError, ModelError
+from bonsai_mlx.errors import ContextLengthError, InputError, ModelError
 from bonsai_mlx.text.messages import Message
 from bonsai_mlx.text.sandbox import Refusal, compile_template
 from bonsai_mlx.text.tokenizer import Codec, check_text
 
 _MAX_DEPTH = 64
+# Far beyond any context, and far within the sandbox's limits, which are for a template's faults.
+MAX_MESSAGES, MAX_CHARACTERS = 10_000, 8_000_000
 
 
 class ChatTemplate:
@@ -38,6 +40,10 @@ class ChatTemplate:
             "bos_token": "" if vocabulary.bos_id is None else vocabulary.tokens[vocabulary.bos_id],
             "eos_token": "".join(vocabulary.tokens[index] for index in vocabulary.end_ids[:1]),
         }
+        if len(messages) > MAX_MESSAGES or len(repr(variables)) > MAX_CHARACTERS:
+            raise ContextLengthError(
+                f"A prompt may have {MAX_MESSAGES:,} messages and {MAX_CHARACTERS:,} characters."
+            )
         try:
             return self._render(variables | ({} if think is None else {"enable_thinking": think}))
         except Refusal as refusal:

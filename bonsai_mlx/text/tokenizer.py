@@ -71,7 +71,13 @@ class Codec:
                 ids += self._bpe.encode(_SURROGATE.sub("", part))
         return ids
 
+    def with_bos(self, ids: list[int]) -> list[int]:
+        bos = self.vocabulary.bos_id if self.vocabulary.add_bos else None
+        return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
+
     def check_ids(self, ids: Iterable[object]) -> list[int]:
+        if not isinstance(ids, Iterable):
+            raise InputError(f"Token ids come in a list, not as {type(ids).__name__}.")
         checked = []
         for value in ids:
             if not isinstance(value, Integral) or not 0 <= int(value) < self.size:

@@ -1,0 +1,13 @@
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.checkpoints import ROOT
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_offline_on_the_demo(path, monkeypatch):
+    monkeypatch.setenv("BONSAI_MODEL", "demo")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    notebook = NotebookClient(nbformat.read(path, 4), timeout=300).execute()
+    assert "demo" in notebook.cells[1].outputs[0].data["text/html"]
