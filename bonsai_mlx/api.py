@@ -1,6 +1,5 @@
 """The Python interface: `load`, and the Model that it returns."""
 
-from collections import deque
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Unpack
 
@@ -10,7 +9,7 @@ from bonsai_mlx import display
 from bonsai_mlx.engine.chat import Chat
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import GenerateOptions, Prompt
-from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.engine.reply import Piece, Reply, final_reply
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.formats.catalog import DEFAULT_MODEL
 from bonsai_mlx.formats.matrix import Floats
@@ -52,9 +51,7 @@ class Model:
         )
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
-        (last,) = deque(self.stream(prompt, **options), maxlen=1)
-        assert last.reply
-        return last.reply
+        return final_reply(self.stream(prompt, **options))
 
     def stream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 
-from bonsai_mlx import __version__, machine, selection
+from bonsai_mlx import machine, selection
 from bonsai_mlx.backends.selfcheck import first_difference
 from bonsai_mlx.backends.step import Span, page_bytes
 from bonsai_mlx.benchmark import Benchmark
@@ -33,7 +33,7 @@ class Check:
 def facts() -> dict[str, str]:
     no_metal = selection.why_no_metal()
     found = {
-        "bonsai-mlx": __version__,
+        "bonsai-mlx": metadata.version("bonsai-mlx"),
         "system": platform.platform(),
         "python": f"{platform.python_version()} for {platform.machine()}",
         "processor": f"{machine.processor()}, {machine.performance_cores()} performance cores",

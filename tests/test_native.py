@@ -96,8 +96,9 @@ def test_packing_checks_its_buffers():
 
 @needs_proc
 def test_threads_sleep_when_idle_and_end_with_their_model(root):
+    path = scenarios.checkpoint("ternary", root).path
     before = set(os.listdir("/proc/self/task"))
-    model = bonsai_mlx.load(scenarios.checkpoint("ternary", root).path, backend="cpu", threads=4)
+    model = bonsai_mlx.load(path, backend="cpu", threads=4)
     model.logits([1, 2, 3])
     workers = [
         Path("/proc/self/task", task) for task in set(os.listdir("/proc/self/task")) - before

@@ -10,4 +10,4 @@ def test_a_notebook_runs_offline_on_the_demo(path, monkeypatch):
     monkeypatch.setenv("BONSAI_MODEL", "demo")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     notebook = NotebookClient(nbformat.read(path, 4), timeout=300).execute()
-    assert "demo" in notebook.cells[1].outputs[0].data["text/html"]
+    assert "demo" in notebook.cells[1].outputs[-1].data["text/html"]

@@ -3,7 +3,6 @@
 import logging
 import os
 from bisect import bisect_left
-from collections import deque
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from json import dumps
@@ -14,7 +13,7 @@ from bonsai_mlx import display
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import GenerateOptions, given_options
-from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.engine.reply import Piece, Reply, final_reply
 from bonsai_mlx.engine.sampling import layered
 from bonsai_mlx.errors import ContextLengthError, InputError
 from bonsai_mlx.files import atomic_write, read_json
@@ -51,9 +50,7 @@ class Chat:
         return "".join(display.card(message["role"], message["content"], "") for message in shown)
 
     def send(self, turn: Turn, **options: Unpack[GenerateOptions]) -> Reply:
-        (last,) = deque(self.stream(turn, **options), maxlen=1)
-        assert last.reply
-        return last.reply
+        return final_reply(self.stream(turn, **options))
 
     def stream(
         self, turn: Turn, **options: Unpack[GenerateOptions]

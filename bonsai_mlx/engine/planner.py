@@ -77,23 +77,24 @@ class Planner:
             if r.pages and r.backlog == 1 and len(plan) < self._step_tokens and self._make_room(r):
                 plan.append(Work(r, r.tokens[-1:]))
         # Beside requests that decode, a prompt goes in small chunks so as not to stall them.
-        left = (
-            min(self._step_tokens - len(plan), max(1, self._step_tokens // 4))
-            if plan
-            else self._step_tokens
-        )
-        prompts = [r for r in ready if not r.pages or r.backlog > 1]
-        # The oldest prompt is admitted before any other, and goes first in every other step.
-        open_door = not prompts or bool(prompts[0].pages) or self._admit(prompts[0])
-        self._oldest_first = not self._oldest_first
-        for r in sorted(
-            prompts, key=lambda r: (not (self._oldest_first and r is prompts[0]), r.backlog)
-        ):
-            if left and (r.pages or (open_door and self._admit(r))):
-                plan.append(Work(r, r.tokens[r.computed : r.computed + left]))
-                left -= len(plan[-1].ids)
+        left = self._step_tokens - len(plan)
+        left = min(left, max(1, self._step_tokens // 4)) if plan else left
+        if prompts := [r for r in ready if not r.pages or r.backlog > 1]:
+            plan += self._plan_prompts(prompts, left)
         # A batch keeps the arithmetic busy already, so only a lone request drafts.
         return [self._with_draft(plan[0])] if len(plan) == 1 else plan
+
+    def _plan_prompts(self, prompts: list[Request], left: int) -> list[Work]:
+        """The oldest is admitted before any other, and goes first in every other step."""
+        oldest, plan = prompts[0], []
+        admitting = bool(oldest.pages) or self._admit(oldest)
+        self._oldest_first = not self._oldest_first
+        first = oldest if self._oldest_first else None
+        for r in sorted(prompts, key=lambda r: (r is not first, r.backlog)):
+            if left and (r.pages or (admitting and self._admit(r))):
+                plan.append(Work(r, r.tokens[r.computed : r.computed + left]))
+                left -= len(plan[-1].ids)
+        return plan
 
     def _with_draft(self, work: Work) -> Work:
         r = work.request

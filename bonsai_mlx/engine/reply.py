@@ -1,5 +1,6 @@
 """What a generation gives back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -59,3 +60,8 @@ class Piece:
     token_id: int | None = None
     logprob: TokenLogprob | None = None
     reply: Reply | None = None
+
+
+def final_reply(pieces: Iterable[Piece]) -> Reply:
+    """Read a stream to its end."""
+    return next(piece.reply for piece in list(pieces) if piece.reply)
