@@ -36,7 +36,7 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(0), "show_default": True, "meta
 def benchmark(
     shape: str | None, weights: str, backend: tuple[str, ...], as_json: bool, **given: Any
 ) -> None:
-    """Measure prefill and decode speed, memory, and the share of the memory bandwidth.
+    """Measure speed, memory and the share of the bandwidth.
 
     Each figure is a median, with the lowest and highest in brackets. Drafts are off.
     """
