@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -10,6 +11,9 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import ModelError
+from bonsai_mlx.formats.catalog import SHAPES
+from bonsai_mlx.formats.config import Yarn
+from bonsai_mlx.formats.gguf import _restore_yarn
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.sources import open_checkpoint
 from tests.checkpoints import CONFIG, GGUF_NAMES, LAYOUTS, random_weights, write_gguf
@@ -147,3 +151,8 @@ def test_files_shaped_like_the_published_ones_agree_in_every_layout(tmp_path):
         done = run("generate", "-m", tmp_path / "model.gguf", "Hi", "--temp", 0, "-n", 4, "--json")
         hashes.append(json.loads(done.stdout)["logits_sha256"])
     assert len(set(hashes)) == 1
+
+
+@pytest.mark.parametrize(("size", "original"), [("1.7b", 8192), ("4b", 8192), ("8b", 16384)])
+def test_a_published_shape_without_yarn_gets_its_own_back(tmp_path, size, original):
+    assert _restore_yarn(replace(SHAPES[size], yarn=None), tmp_path).yarn == Yarn(4, original)

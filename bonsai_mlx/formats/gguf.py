@@ -3,6 +3,7 @@
 import logging
 from dataclasses import replace
 from functools import partial
+from operator import attrgetter
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from bonsai_mlx.errors import ModelError
 from bonsai_mlx.formats import blocks, config, type42, vocabulary
 from bonsai_mlx.formats.blocks import Layout
+from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.checkpoint import (
     SAMPLING_KEYS,
     Checkpoint,
@@ -17,7 +19,7 @@ from bonsai_mlx.formats.checkpoint import (
     sampling_defaults,
     select_tensors,
 )
-from bonsai_mlx.formats.config import Config, Yarn
+from bonsai_mlx.formats.config import Config
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.gguf_header import Entry, Header, read_header
 from bonsai_mlx.formats.mapping import check_complete, map_bytes
@@ -133,10 +135,10 @@ def _is_copy(header: Header, layouts: dict[int, Layout], *names: str) -> bool:
 
 def _restore_yarn(shape: Config, path: Path) -> Config:
     """OxiBonsai's older files drop YaRN. The published models are known by their shapes."""
-    published = {(28, 2048, 32768), (36, 2560, 32768), (36, 4096, 65536)}
-    if (shape.layers, shape.hidden, shape.context) in published and shape.vocabulary == 151_669:
+    size = attrgetter("layers", "hidden", "context", "vocabulary")
+    if published := next((one for one in SHAPES.values() if size(one) == size(shape)), None):
         log.info("%s has no YaRN settings; using those of the published Bonsai model.", path)
-        return replace(shape, yarn=Yarn(4.0, shape.context // 4))
+        return replace(shape, yarn=published.yarn)
     log.warning("%s has no YaRN settings, so YaRN is off.", path)
     return shape
 
