@@ -112,6 +112,14 @@ def test_tool_results_are_put_in_the_order_of_their_calls(engine):
     assert ids(engine, asked + results[::-1]) == ids(engine, asked + results)
 
 
+def test_a_message_that_holds_itself_is_refused(engine):
+    arguments = {}
+    arguments |= {"a": arguments, "b": [arguments]}
+    called = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}
+    with pytest.raises(InputError, match="nested more than 64 deep"):
+        ids(engine, [CONVERSATION[1], called])
+
+
 def test_a_huge_message_is_the_caller_s_mistake_and_not_the_template_s(engine):
     with pytest.raises(InputError, match="characters"):
         ids(engine, "x" * 17_000_000)

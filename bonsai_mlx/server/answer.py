@@ -61,19 +61,19 @@ class Answer(Response):
 
     async def _run(self, send: Send) -> Response | None:
         call, worker, replies = self._call, self._worker, dict[int, Reply]()
-        made = await run_in_threadpool(generations, call, worker.engine, self._settings.defaults)
+        running = await run_in_threadpool(generations, call, worker.engine, self._settings.defaults)
         if call.stream:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._streaming = True
-            await _write(send, call.opening(made[0].prompt_length))
-        async with aclosing(worker.pieces(made)) as batches:
+            await _write(send, call.opening(running[0].prompt_length))
+        async with aclosing(worker.pieces(running)) as batches:
             async for batch in batches:
                 replies |= {index: piece.reply for index, piece in batch if piece.reply}
                 if call.stream:
                     await _write(
                         send, (e for index, piece in batch for e in call.piece(index, piece))
                     )
-        ordered = [replies[index] for index in range(len(made))]
+        ordered = [replies[index] for index in range(len(running))]
         if not call.stream:
             return json_response(call.whole(ordered))
         await _write(send, call.closing(ordered))

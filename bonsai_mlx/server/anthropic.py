@@ -8,16 +8,13 @@ from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.engine.sampling import check_choice
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.dialect import SAMPLING, Call, Json, event, new_id, segments
-from bonsai_mlx.server.openai import schema_of
+from bonsai_mlx.server.dialect import ERROR_TYPES, Call, Json, event, new_id, segments
+from bonsai_mlx.server.fields import SAMPLING, schema_of
 from bonsai_mlx.text.messages import Message, flatten, normalize
 
-_ERRORS = {
-    401: "authentication_error",
-    403: "permission_error",
+_ERROR_TYPES = ERROR_TYPES | {
     404: "not_found_error",
     413: "request_too_large",
-    429: "rate_limit_error",
     503: "overloaded_error",
 }
 
@@ -112,7 +109,7 @@ class Messages(Call):
             "speed",
         )
         self._id, self._index = new_id("msg_"), -1
-        self._open: str | None = None
+        self._open: str | None = None  # The kind of segment whose block is being written.
 
     def whole(self, replies: list[Reply]) -> Json:
         content = [_block(kind, value) for kind, value in segments(replies[0])]
@@ -146,7 +143,7 @@ class Messages(Call):
 
     @staticmethod
     def error(status: int, message: str, code: str | None = None) -> Json:
-        kind = _ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
+        kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def _close(self) -> list[str]:

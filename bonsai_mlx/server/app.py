@@ -14,6 +14,7 @@ from starlette.types import ASGIApp
 
 from bonsai_mlx.engine.sampling import Sampling
 from bonsai_mlx.errors import BonsaiError
+from bonsai_mlx.server import responses
 from bonsai_mlx.server.answer import Answer
 from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.body import Body
@@ -22,7 +23,6 @@ from bonsai_mlx.server.dialect import Call, Json
 from bonsai_mlx.server.failures import error_response, json_response
 from bonsai_mlx.server.guard import Guard
 from bonsai_mlx.server.openai import ChatCompletion, TextCompletion
-from bonsai_mlx.server.responses import Response as Responses
 from bonsai_mlx.server.settings import MAX_BODY, Settings
 from bonsai_mlx.server.worker import Worker
 from bonsai_mlx.text.tokenizer import Tokenizer
@@ -30,7 +30,7 @@ from bonsai_mlx.text.tokenizer import Tokenizer
 DIALECTS: dict[str, type[Call]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": TextCompletion,
-    "/v1/responses": Responses,
+    "/v1/responses": responses.Response,
     "/v1/messages": Messages,
 }
 
@@ -60,10 +60,8 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
         return json_response({"input_tokens": len(ids)})
 
     def tokenize(body: Body) -> Response:
-        text, markers = (
-            body.raw("content", body.raw("prompt")),
-            body.take("parse_special", bool, True),
-        )
+        text = body.raw("content", body.raw("prompt"))
+        markers = body.take("parse_special", bool, True)
         body.only("with_pieces", False)
         add_bos = body.take("add_special", bool, False)
         body.finish("model")
@@ -108,15 +106,15 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
 
 
 def guarded(app: FastAPI, worker: Worker, settings: Settings) -> ASGIApp:
-    everything = {
-        "allow_methods": ["*"],
-        "allow_headers": ["*"],
-        "expose_headers": ["x-request-id"],
-    }
-    shared = CORSMiddleware(app, allow_origins=settings.cors_origin, **everything)  # type: ignore[arg-type]
-    return Guard(
-        shared, settings, worker.metrics, {getattr(route, "path", "") for route in app.routes}
+    with_cors = CORSMiddleware(
+        app,
+        allow_origins=settings.cors_origin,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id"],
     )
+    routes = {getattr(route, "path", "") for route in app.routes}
+    return Guard(with_cors, settings, worker.metrics, routes)
 
 
 async def _read(request: Request, timeout: float) -> bytes:

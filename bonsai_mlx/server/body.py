@@ -4,10 +4,9 @@ from typing import Any, TypeVar
 
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.files import parse_json
+from bonsai_mlx.text.messages import check_depth
 
 T = TypeVar("T")
-
-MAX_DEPTH = 64
 
 _NAMES = {
     str: "a string",
@@ -28,16 +27,7 @@ class Body:
     @classmethod
     def parse(cls, data: bytes) -> "Body":
         values = parse_json(data, "The body")
-        level = [values]
-        for _ in range(MAX_DEPTH):
-            nested = (
-                v.values() if isinstance(v, dict) else v
-                for v in level
-                if isinstance(v, dict | list)
-            )
-            level = [item for items in nested for item in items]
-        if level:
-            raise InputError(f"The body is nested more than {MAX_DEPTH} deep.")
+        check_depth(values, "The body")
         return cls(values)
 
     def raw(self, key: str, default: Any = None) -> Any:
@@ -62,9 +52,8 @@ class Body:
     def only(self, key: str, *allowed: object) -> None:
         """Accept a field that we do not implement, as long as it asks for nothing."""
         if key in self._values and self.raw(key) not in allowed:
-            raise InputError(
-                f"{key} is not supported{f', except as {allowed[0]!r}' if allowed else ''}."
-            )
+            exception = f", except as {allowed[0]!r}" if allowed else ""
+            raise InputError(f"{key} is not supported{exception}.")
 
     def finish(self, *harmless: str) -> None:
         """`harmless` fields have no bearing on the reply."""

@@ -14,7 +14,8 @@ from bonsai_mlx.text.tokenizer import Codec
 
 Json = dict[str, Any]
 
-SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "ignore_eos")
+# The names that OpenAI and Anthropic give alike.
+ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 def new_id(prefix: str) -> str:
@@ -50,19 +51,24 @@ class Call(ABC):
         self.read(body)
 
     @abstractmethod
-    def read(self, body: Body) -> None: ...
+    def read(self, body: Body) -> None:
+        """Set the prompts and options, and refuse what is left of the body."""
 
     @abstractmethod
-    def whole(self, replies: list[Reply]) -> Json: ...
+    def whole(self, replies: list[Reply]) -> Json:
+        """The answer that is not streamed."""
 
     @abstractmethod
-    def opening(self, prompt_tokens: int) -> Iterable[str]: ...
+    def opening(self, prompt_tokens: int) -> Iterable[str]:
+        """The events that begin a stream."""
 
     @abstractmethod
-    def piece(self, index: int, piece: Piece) -> Iterable[str]: ...
+    def piece(self, index: int, piece: Piece) -> Iterable[str]:
+        """The events, if any, for one token of the reply numbered `index`."""
 
     @abstractmethod
-    def closing(self, replies: list[Reply]) -> Iterable[str]: ...
+    def closing(self, replies: list[Reply]) -> Iterable[str]:
+        """The events that end a stream."""
 
     def failure(self, status: int, message: str) -> str:
         """The event for an error after the stream has begun."""
@@ -70,6 +76,5 @@ class Call(ABC):
 
     @staticmethod
     def error(status: int, message: str, code: str | None = None) -> Json:
-        kinds = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-        kind = "server_error" if status >= 500 else kinds.get(status, "invalid_request_error")
+        kind = ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}

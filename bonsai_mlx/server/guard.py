@@ -55,18 +55,21 @@ class Guard:
             log.log(level, "request", extra={"fields": fields})
 
     def _check(self, scope: Scope, headers: Headers) -> None:
-        s, origin = self._settings, headers.get("origin")
-        if is_loopback(s.host):  # A web page must not reach us by DNS rebinding or by a form.
+        settings, origin = self._settings, headers.get("origin")
+        if is_loopback(
+            settings.host
+        ):  # A web page must not reach us by DNS rebinding or by a form.
             if not is_loopback(_host(f"//{headers.get('host', 'localhost')}")):
                 raise HTTPException(403, "This server answers only to localhost.")
-            named = origin in s.cors_origin or "*" in s.cors_origin
+            named = origin in settings.cors_origin or "*" in settings.cors_origin
             if origin is not None and not named and origin != f"http://{headers.get('host')}":
                 raise HTTPException(403, "This origin is not allowed; name it with --cors-origin.")
         is_preflight = scope["method"] == "OPTIONS" and "access-control-request-method" in headers
-        if s.api_key and scope["path"] != "/health" and not is_preflight:
+        if settings.api_key and scope["path"] != "/health" and not is_preflight:
             bearer = re.sub("(?i)^bearer +", "", headers.get("authorization", ""))
             offered = [key.encode("latin-1") for key in (bearer, headers.get("x-api-key", ""))]
-            if not sum(hmac.compare_digest(key, s.api_key.encode()) for key in offered):
+            # A sum, so that the time taken does not tell which header matched.
+            if not sum(hmac.compare_digest(key, settings.api_key.encode()) for key in offered):
                 raise HTTPException(
                     401, "The API key is missing or wrong.", {"WWW-Authenticate": "Bearer"}
                 )

@@ -6,56 +6,23 @@ from collections.abc import Iterator
 from typing import Any
 
 from bonsai_mlx.engine.reply import Piece, Reply, TokenLogprob
-from bonsai_mlx.engine.sampling import check_choice, check_number
+from bonsai_mlx.engine.sampling import check_number
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.dialect import SAMPLING, Call, Json, event, new_id
+from bonsai_mlx.server.dialect import Call, Json, event, new_id
+from bonsai_mlx.server.fields import BOOKKEEPING, SAMPLING, schema_of, thinking_of, tool_choice_of
 from bonsai_mlx.text.messages import assistant_message, normalize, openai_call
 
 MAX_CHOICES = 16
-HARMLESS = (
-    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
-    "prompt_cache_retention", "cache_prompt", "timings_per_token",
-)  # fmt: skip
-
-
-def schema_of(form: Body) -> Json | None:
-    """Read a response format. The Responses API has the schema one level higher."""
-    kind = check_choice(
-        "The format's type", form.raw("type", "text"), ["text", "json_object", "json_schema"]
-    )
-    schema = form.child("json_schema").raw("schema", form.raw("schema"))
-    if kind == "json_schema" and schema is None:
-        raise InputError("A json_schema format needs a schema.")
-    if kind == "text" and schema is not None:
-        raise InputError("A format with a schema needs the type json_schema.")
-    form.finish("name", "description", "strict")
-    return None if kind == "text" else {"type": "object"} if schema is None else schema
-
-
-def tool_choice_of(choice: Any) -> str | None:
-    if isinstance(choice, dict):
-        return Body(choice.get("function", choice), "tool_choice").take("name", str)
-    return (
-        None
-        if choice is None
-        else check_choice("tool_choice", choice, ["auto", "none", "required"])
-    )
-
-
-def thinking_of(effort: object) -> bool | None:
-    levels = ["none", "minimal", "low", "medium", "high", "xhigh"]
-    return (
-        None if effort is None else check_choice("The reasoning effort", effort, levels) != "none"
-    )
 
 
 class _Completion(Call):
+    _id_prefix: str
     _object: str
     _chunk_object: str
 
     def read(self, body: Body) -> None:
-        self.id = new_id("chatcmpl-" if "chat" in self._object else "cmpl-")
+        self._id = new_id(self._id_prefix)
         self.copies = check_number("n", body.raw("n", 1), int, 1, MAX_CHOICES)
         self._with_usage = body.child("stream_options").take("include_usage", bool, False)
         self.options = body.options(
@@ -85,7 +52,7 @@ class _Completion(Call):
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
-            "id": self.id,
+            "id": self._id,
             "object": kind,
             "created": self.created,
             "model": self.model,
@@ -93,28 +60,26 @@ class _Completion(Call):
         }
 
     def _usage(self, replies: list[Reply]) -> Json:
-        firsts = replies[:: self.copies]
-        prompt, made = (
-            sum(r.prompt_tokens for r in firsts),
-            sum(r.generated_tokens for r in replies),
-        )
+        firsts = replies[:: self.copies]  # A prompt counts once, however many copies it has.
+        prompt = sum(reply.prompt_tokens for reply in firsts)
+        generated = sum(reply.generated_tokens for reply in replies)
         return {
             "prompt_tokens": prompt,
-            "completion_tokens": made,
-            "total_tokens": prompt + made,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
             "prompt_tokens_details": {"cached_tokens": sum(r.cached_tokens for r in firsts)},
         }
 
 
 class ChatCompletion(_Completion):
-    _object, _chunk_object = "chat.completion", "chat.completion.chunk"
+    _id_prefix, _object, _chunk_object = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def read(self, body: Body) -> None:
         super().read(body)
         self.prompts = [normalize(body.take("messages", list))]
         template = body.child("chat_template_kwargs")
         self.options |= body.options("tools", "parallel_tool_calls") | {
-            "tool_choice": tool_choice_of(body.raw("tool_choice")),
+            "tool_choice": tool_choice_of(body.raw("tool_choice", "auto")),
             "think": template.raw("enable_thinking", thinking_of(body.raw("reasoning_effort"))),
         }
         template.finish()
@@ -125,7 +90,7 @@ class ChatCompletion(_Completion):
             raise InputError("top_logprobs needs logprobs to be true.")
         body.only("modalities", ["text"])
         body.only("verbosity", "medium")
-        body.finish(*HARMLESS, "prediction")
+        body.finish(*BOOKKEEPING, "prediction")
         self._calls_sent: Counter[int] = Counter()
 
     def _choice(self, index: int, reply: Reply) -> Json:
@@ -164,7 +129,7 @@ class ChatCompletion(_Completion):
 
 
 class TextCompletion(_Completion):
-    _object = _chunk_object = "text_completion"
+    _id_prefix, _object, _chunk_object = "cmpl-", "text_completion", "text_completion"
 
     def read(self, body: Body) -> None:
         super().read(body)
@@ -177,7 +142,7 @@ class TextCompletion(_Completion):
         body.only("echo", False)
         body.only("suffix", "")
         body.only("best_of", 1, self.copies)
-        body.finish(*HARMLESS)
+        body.finish(*BOOKKEEPING)
         self._offsets: Counter[int] = Counter()
 
     def _choice(self, index: int, reply: Reply) -> Json:

@@ -8,8 +8,8 @@ from typing import Any
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.dialect import SAMPLING, Call, Json, event, new_id, segments
-from bonsai_mlx.server.openai import HARMLESS, schema_of, thinking_of, tool_choice_of
+from bonsai_mlx.server.dialect import Call, Json, event, new_id, segments
+from bonsai_mlx.server.fields import BOOKKEEPING, SAMPLING, schema_of, thinking_of, tool_choice_of
 from bonsai_mlx.text.messages import Message, flatten, normalize
 
 # For each kind of segment: the item's type, the prefix of its id, and the name of its deltas.
@@ -61,7 +61,7 @@ class Response(Call):
             for t in body.take("tools", list, [])
             if Body(t, "A tool").take("type", str) == "function"
         ]
-        choice, text = body.raw("tool_choice"), body.child("text")
+        choice, text = body.raw("tool_choice", "auto"), body.child("text")
         self.options = body.options(
             *SAMPLING, "parallel_tool_calls", instructions="system", max_output_tokens="max_tokens"
         ) | {
@@ -75,38 +75,34 @@ class Response(Call):
         }
         text.only("verbosity", "medium")
         text.finish()
-        for key, *allowed in (
-            ("previous_response_id",),
-            ("background", False),
-            ("truncation", "disabled"),
-            ("top_logprobs", 0),
-        ):
-            body.only(key, *allowed)
+        body.only("previous_response_id")
+        body.only("background", False)
+        body.only("truncation", "disabled")
+        body.only("top_logprobs", 0)
         if "message.output_text.logprobs" in body.take("include", list, []):
             raise InputError("Log-probabilities are served by /v1/chat/completions.")
-        body.finish(*HARMLESS, "client_metadata", "stream_options")
+        body.finish(*BOOKKEEPING, "client_metadata", "stream_options")
 
-        self._base = {
+        self._head = {
             "id": new_id("resp_"),
             "object": "response",
             "created_at": self.created,
             "model": self.model,
             "tools": tools,
-            "tool_choice": choice or "auto",
+            "tool_choice": choice,
             "parallel_tool_calls": self.options.get("parallel_tool_calls", True),
         }
         self._output: list[Json] = []
-        self._open: str | None = None
-        self._numbers = count()
+        self._open: str | None = None  # The kind of segment whose item is being written.
+        self._sequence = count()
 
     def whole(self, replies: list[Reply]) -> Json:
-        for _ in self._write(replies[0]):
-            pass
+        list(self._write(replies[0]))  # Making the events builds the output.
         list(self._close())
         return self._finished(replies[0])
 
     def opening(self, prompt_tokens: int) -> Iterator[str]:
-        response = self._base | {"status": "in_progress", "output": []}
+        response = self._head | {"status": "in_progress", "output": []}
         return (self._event(name, response=response) for name in ("created", "in_progress"))
 
     def piece(self, index: int, piece: Piece) -> Iterator[str]:
@@ -120,7 +116,7 @@ class Response(Call):
     def failure(self, status: int, message: str) -> str:
         error = {"code": "server_error", "message": message}
         return self._event(
-            "failed", response=self._base | {"status": "failed", "output": [], "error": error}
+            "failed", response=self._head | {"status": "failed", "output": [], "error": error}
         )
 
     def _write(self, part: Piece | Reply) -> Iterator[str]:
@@ -133,7 +129,7 @@ class Response(Call):
                 item["arguments"] = text
             else:
                 item["content"][0]["text"] += text
-            yield self._inner(f"{_ITEMS[kind][2]}.delta", delta=text)
+            yield self._item_event(f"{_ITEMS[kind][2]}.delta", delta=text)
 
     def _begin(self, kind: str, value: Any) -> Iterator[str]:
         item_type, prefix, name = _ITEMS[kind]
@@ -153,24 +149,24 @@ class Response(Call):
             item["content"].append(
                 {"type": name, "text": ""} | ({"annotations": []} if kind == "text" else {})
             )
-            yield self._inner("content_part.added", part=item["content"][0])
+            yield self._item_event("content_part.added", part=item["content"][0])
 
     def _close(self) -> Iterator[str]:
         if not self._open:
             return
         item, done = self._output[-1], f"{_ITEMS[self._open][2]}.done"
         if self._open == "call":
-            yield self._inner(done, name=item["name"], arguments=item["arguments"])
+            yield self._item_event(done, name=item["name"], arguments=item["arguments"])
         else:
-            yield self._inner(done, text=item["content"][0]["text"])
-            yield self._inner("content_part.done", part=item["content"][0])
+            yield self._item_event(done, text=item["content"][0]["text"])
+            yield self._item_event("content_part.done", part=item["content"][0])
         item["status"], self._open = "completed", None
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _finished(self, reply: Reply) -> Json:
         cut = reply.finish_reason == "length"
         thought = len(self.codec.encode(self.codec.shield(reply.reasoning or "")))
-        return self._base | {
+        return self._head | {
             "status": "incomplete" if cut else "completed",
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "error": None,
@@ -184,7 +180,7 @@ class Response(Call):
             },
         }
 
-    def _inner(self, name: str, /, **fields: Any) -> str:
+    def _item_event(self, name: str, /, **fields: Any) -> str:
         """An event about the inside of the open item."""
         fields |= {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
         if self._open != "call":
@@ -192,5 +188,5 @@ class Response(Call):
         return self._event(name, **fields, **({"logprobs": []} if "output_text" in name else {}))
 
     def _event(self, name: str, /, **fields: Any) -> str:
-        data = {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
+        data = {"type": f"response.{name}", "sequence_number": next(self._sequence), **fields}
         return event(data, named=True)

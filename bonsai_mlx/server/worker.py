@@ -20,7 +20,7 @@ class Worker:
     def __init__(self, max_requests: int) -> None:
         self.metrics = Metrics()
         self._engine: Engine | None = None
-        self._places = self._max_requests = max_requests
+        self._free_places = self._max_requests = max_requests
         self._wake, self._stopping = threading.Event(), False
 
     @property
@@ -45,15 +45,15 @@ class Worker:
     @contextmanager
     def place(self) -> Iterator[None]:
         """Hold one of the places in the queue."""
-        if not self._places:
+        if not self._free_places:
             raise HTTPException(
                 429, f"The server is busy with {self._max_requests} requests.", _RETRY
             )
-        self._places -= 1
+        self._free_places -= 1
         try:
             yield
         finally:
-            self._places += 1
+            self._free_places += 1
 
     async def pieces(
         self, generations: list[Generation]

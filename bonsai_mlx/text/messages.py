@@ -10,12 +10,25 @@ from typing import Any
 
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.files import parse_json
-from bonsai_mlx.text.parser import ToolCall
+from bonsai_mlx.text.parser import THINK, THINK_END, ToolCall
 from bonsai_mlx.text.tokenizer import check_text
 
 Message = dict[str, Any]
 
+MAX_DEPTH = 64
+
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+
+
+def check_depth(value: object, what: str, room: int = MAX_DEPTH) -> None:
+    """Refuse data that would overflow the stack of whatever walks it next, or that holds itself."""
+    if not isinstance(value, Mapping | list | tuple):
+        return
+    if not room:
+        raise InputError(f"{what} is nested more than {MAX_DEPTH} deep.")
+    for item in value.values() if isinstance(value, Mapping) else value:
+        if not isinstance(item, (str, int, float)):  # Spares a call for each token id.
+            check_depth(item, what, room - 1)
 
 
 def normalize(messages: Sequence[object]) -> list[Message]:
@@ -60,11 +73,11 @@ def _message(message: object, what: str) -> Message:
         raise InputError(f"{what} has a function_call, which is not supported; use tool_calls.")
     if role != "assistant":
         content = flatten(message.get("content"), what)
-        return {"role": _ROLES[role], "content": content, **_named(message, "tool_call_id")}
+        return {"role": _ROLES[role], "content": content, **_id_field(message, "tool_call_id")}
 
     result: Message = {"role": role, "content": flatten(message.get("content") or "", what)}
-    if result["content"].startswith("<think>") and "</think>" in result["content"]:
-        thought, _, answer = result["content"].removeprefix("<think>").partition("</think>")
+    if result["content"].startswith(THINK) and THINK_END in result["content"]:
+        thought, _, answer = result["content"].removeprefix(THINK).partition(THINK_END)
         result |= {"content": answer.lstrip("\n"), "reasoning_content": thought.strip("\n")}
     if thought := message.get("reasoning_content") or message.get("reasoning"):
         result["reasoning_content"] = check_text(thought, f"{what}'s reasoning")
@@ -88,7 +101,8 @@ def flatten(content: object, what: str) -> str:
     return "\n".join(texts)
 
 
-def _named(item: Any, key: str) -> Message:
+def _id_field(item: Any, key: str) -> Message:
+    """An id is optional, and serves only to pair a result with its call."""
     return {key: item[key]} if item.get(key) and isinstance(item[key], str) else {}
 
 
@@ -101,7 +115,7 @@ def _tool_call(call: object, what: str) -> Message:
         arguments = parse_json(arguments, f"{what}'s tool arguments")
     name = check_text(function.get("name"), f"{what}'s tool name")
     return {
-        **_named(call, "id"),
+        **_id_field(call, "id"),
         "type": "function",
         "function": {"name": name, "arguments": arguments},
     }

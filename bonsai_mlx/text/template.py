@@ -5,11 +5,10 @@ from functools import cached_property
 from typing import Any
 
 from bonsai_mlx.errors import ContextLengthError, InputError, ModelError
-from bonsai_mlx.text.messages import Message
+from bonsai_mlx.text.messages import Message, check_depth
 from bonsai_mlx.text.sandbox import Refusal, compile_template
 from bonsai_mlx.text.tokenizer import Codec, check_text
 
-_MAX_DEPTH = 64
 # Far beyond any context, and far within the sandbox's limits, which are for a template's faults.
 MAX_MESSAGES, MAX_CHARACTERS = 10_000, 8_000_000
 
@@ -32,6 +31,7 @@ class ChatTemplate:
             raise InputError("This model has no chat template. Use --raw to continue plain text.")
         if "tools" not in self.source and (tools or any("tool_calls" in m for m in messages)):
             raise InputError("This model's chat template has no place for tools.")
+        check_depth([*messages, *tools], "A message or tool")
         vocabulary = self._codec.vocabulary
         variables = {
             "messages": self._shielded(messages),
@@ -57,18 +57,14 @@ class ChatTemplate:
     def _render(self) -> Callable[[Mapping[str, object]], str]:
         return compile_template(self.source or "")
 
-    def _shielded(self, value: object, depth: int = 0) -> Any:
-        if depth > _MAX_DEPTH:
-            raise InputError(f"A message or tool is nested more than {_MAX_DEPTH} deep.")
+    def _shielded(self, value: object) -> Any:
         match value:
             case str():
                 return self._codec.shield(check_text(value, "A message or tool"))
             case Mapping():
-                return {
-                    self._shielded(str(k)): self._shielded(v, depth + 1) for k, v in value.items()
-                }
+                return {self._shielded(str(k)): self._shielded(v) for k, v in value.items()}
             case list() | tuple():
-                return [self._shielded(item, depth + 1) for item in value]
+                return [self._shielded(item) for item in value]
             case int() | float() | None:
                 return value
         raise InputError(f"A message or tool holds a {type(value).__name__}, which is not JSON.")
