@@ -140,6 +140,7 @@ def parse(pieces, stops=()):
 
 
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": "</tool_call>"}}\n</tool_call>'
+UNREADABLE_CALLS = [CALL.replace('"</tool_call>"', value) for value in ("NaN", r'"\ud800"')]
 PARSED_CALL = ToolCall("f", {"a": "</tool_call>"})
 
 
@@ -150,6 +151,7 @@ PARSED_CALL = ToolCall("f", {"a": "</tool_call>"})
         (f"Sure.\n{CALL}\n{CALL}", ("", "Sure.", [PARSED_CALL] * 2, None)),
         ("a <think>b</think> EN", ("", "a <think>b</think> EN", [], None)),
         ("<tool_call>nonsense</tool_call>!", ("", "<tool_call>nonsense</tool_call>!", [], None)),
+        *((call, ("", call, [], None)) for call in UNREADABLE_CALLS),
         (CALL[:30], ("", CALL[:30], [], None)),
         ("<think>cut sh", ("cut sh", "", [], None)),
         ("<thin", ("", "<thin", [], None)),

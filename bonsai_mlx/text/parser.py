@@ -114,6 +114,8 @@ class ReplyParser:
             return
         try:
             call = json.loads(self._held.lstrip("\n").removeprefix(CALL).removesuffix(CALL_END))
+            # Python reads NaN and lone surrogates, which no client could read or send back.
+            json.dumps(call, allow_nan=False, ensure_ascii=False).encode()
         except json.JSONDecodeError as error:
             if error.msg.startswith("Unterminated string"):  # The tag is part of an argument.
                 return
