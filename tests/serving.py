@@ -21,6 +21,11 @@ def eventually(condition, seconds=60):
     return result
 
 
+def patched(code):
+    """A command that runs `code`, and then the program."""
+    return [COMMAND[0], "-c", f"{code}\nfrom bonsai_mlx.cli.main import main\nmain()"]
+
+
 class Server:
     def __init__(self, *flags, model="demo", command=COMMAND, ready=True):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -56,6 +61,12 @@ class Server:
         connection.close()
         is_json = response.headers["content-type"] == "application/json"
         return response.status, json.loads(text) if is_json else text, response.headers
+
+    def events(self, path, body, **headers):
+        """Stream a request, and return the JSON of each event."""
+        status, text, _ = self.ask(path, body | {"stream": True}, **headers)
+        assert status == 200, text
+        return [json.loads(data) for data in re.findall(r"(?m)^data: (\{.*)", text)]
 
     def metric(self, name):
         return float(re.search(rf"(?m)^{name} (.*)", self.ask("/metrics")[1])[1])

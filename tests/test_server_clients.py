@@ -1,18 +1,28 @@
 """The official clients, against a real server on the demo model."""
 
 import json
+from dataclasses import replace
 
 import anthropic
 import openai
 import pydantic
 import pytest
+from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
+from openai.types import Model
+from openai.types.chat import ChatCompletion, ChatCompletionChunk
+from openai.types.responses import Response, ResponseStreamEvent
 
+from bonsai_mlx.server.anthropic import Messages
+from bonsai_mlx.server.body import Body
 from tests.helpers import WEATHER, reports_the_weather
 from tests.serving import Server
 
 QUESTION = [{"role": "user", "content": "What is the weather in Paris and Tokyo?"}]
 CITIES, SKIES = [{"city": "Paris"}, {"city": "Tokyo"}], ["sunny", "rainy"]
 SUM = [{"role": "user", "content": "What is 2 + 3?"}]
+KEY = {"x_api_key": "sesame"}
+CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
+FLAT, NESTED = {"type": "function", **WEATHER}, {"type": "function", "function": WEATHER}
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
 
 
@@ -47,7 +57,7 @@ def ask(api, streamed, final, **request):
 @both_ways
 def test_chat_completions_make_a_tool_round_trip(gpt, streamed):
     def complete(messages):
-        tools = [{"type": "function", "function": WEATHER}]
+        tools = [NESTED, {"type": "custom", "custom": {"name": "patch"}}]
         return ask(
             gpt.chat.completions, streamed, "get_final_completion", messages=messages, tools=tools
         ).choices[0]
@@ -66,7 +76,7 @@ def test_chat_completions_make_a_tool_round_trip(gpt, streamed):
 @both_ways
 def test_responses_make_a_tool_round_trip(gpt, streamed):
     def respond(items):
-        tools = [{"type": "function", **WEATHER}, {"type": "web_search"}]
+        tools = [FLAT, {"type": "web_search"}]
         return ask(
             gpt.responses,
             streamed,
@@ -123,6 +133,126 @@ def test_messages_make_a_tool_round_trip(claude, streamed):
     assert reports_the_weather(second.content[-1].text) and second.stop_reason == "end_turn"
 
 
+@pytest.mark.parametrize(
+    ("path", "body", "whole", "streamed"),
+    [
+        (
+            CHAT,
+            {"tools": [NESTED], "reasoning_effort": "max", "logprobs": True},
+            ChatCompletion,
+            ChatCompletionChunk,
+        ),
+        (
+            RESPONSES,
+            {"tools": [FLAT], "reasoning": {"effort": "max"}},
+            Response,
+            ResponseStreamEvent,
+        ),
+        (
+            MESSAGES,
+            {"tools": [{"name": "get_weather"}], "thinking": {"type": "between_tools"}},
+            Message,
+            RawMessageStreamEvent,
+        ),
+    ],
+    ids=["chat", "responses", "messages"],
+)
+def test_every_answer_and_event_fits_the_sdk_s_own_type(server, path, body, whole, streamed):
+    """The SDKs do not check what they receive, but stricter clients do."""
+    event_type = pydantic.TypeAdapter(streamed)
+    for messages in (QUESTION, SUM):
+        asked = body | {"input" if path == RESPONSES else "messages": messages}
+        whole.model_validate(server.ask(path, asked, **KEY)[1])
+        for event in server.events(path, asked, **KEY):
+            event_type.validate_python(event)
+
+
+def test_both_sdks_can_read_the_list_of_models(gpt, claude):
+    assert [Model.model_validate(model.to_dict()).id for model in gpt.models.list()] == ["demo"]
+    (model,) = claude.models.list()
+    assert ModelInfo.model_validate(model.to_dict()).max_input_tokens == 4096
+
+
+def test_streamed_calls_have_their_own_indexes(server):
+    chunks = server.events(CHAT, {"messages": QUESTION, "tools": [NESTED]}, **KEY)
+    calls = [
+        call for chunk in chunks for call in chunk["choices"][0]["delta"].get("tool_calls", [])
+    ]
+    assert [call["index"] for call in calls] == [0, 1]
+
+
+def test_a_stop_sequence_is_named_only_when_it_is_the_reason(demo):
+    reply = replace(demo.generate(QUESTION, tools=[WEATHER], temperature=0), stop="END")
+    message = Messages(Body({"messages": QUESTION}), "m", codec=None).whole([reply])
+    assert (message["stop_reason"], message["stop_sequence"]) == ("tool_use", None)
+
+
+def test_allowed_tools_narrow_the_choice(gpt):
+    def called(name):
+        tools = [{"type": "function", "name": name} for name in ("f", "g")]
+        allowed = {"mode": "required", "tools": [{"type": "function", "name": name}]}
+        common = {"model": "m", "tools": tools, "parallel_tool_calls": False}
+        chat = gpt.chat.completions.create(
+            messages=SUM, tool_choice={"type": "allowed_tools", "allowed_tools": allowed}, **common
+        )
+        response = gpt.responses.create(
+            input=SUM, tool_choice={"type": "allowed_tools", **allowed}, **common
+        )
+        return chat.choices[0].message.tool_calls[0].function.name + response.output[0].name
+
+    assert (called("f"), called("g")) == ("ff", "gg")
+
+
+@pytest.mark.parametrize(
+    ("namespace", "seen"), [("mcp__sky", "mcp__sky__look"), ("functions", "look")]
+)
+def test_codex_s_namespaced_tools_are_offered_and_called_by_namespace(server, namespace, seen):
+    def respond(tool, *later):
+        body = {
+            "instructions": "You are an agent.",
+            "input": [
+                {"type": "message", "role": "developer", "content": "Be safe."},
+                *SUM,
+                *later,
+            ],
+            "tools": [tool, {"type": "web_search", "external_web_access": False}],
+            "tool_choice": "required",
+            "parallel_tool_calls": False,
+            "reasoning": None,
+            "store": False,
+            "include": ["reasoning.encrypted_content"],
+            "prompt_cache_key": "thread",
+            "prompt_cache_options": {"mode": "implicit"},
+            "client_metadata": {"origin": "test"},
+        }
+        return server.events(RESPONSES, body, **KEY)[-1]["response"]
+
+    look = {"type": "function", "name": "look", "strict": False}
+    grouped = {"type": "namespace", "name": namespace, "tools": [look, {"type": "custom"}]}
+    (call,) = respond(grouped)["output"]
+    assert (call["namespace"], call["name"]) == (namespace, "look")
+
+    result = {"type": "function_call_output", "call_id": call["call_id"], "output": "5"}
+    respond(grouped, call, result)
+    usage = respond(look | {"name": seen}, call | {"name": seen, "namespace": None}, result)[
+        "usage"
+    ]
+    assert usage["input_tokens_details"]["cached_tokens"] == usage["input_tokens"] - 1
+
+
+def test_the_fields_that_claude_code_adds_are_accepted(server):
+    body = {
+        "messages": [*SUM, {"role": "system", "content": [], "output_config": {"effort": "low"}}],
+        "max_tokens": 32000,
+        "metadata": {"user_id": "someone"},
+        "context_management": {"edits": []},
+        "output_config": {"effort": "high", "task_budget": {"type": "tokens", "total": 50000}},
+        "safeguards": [{"type": "dangerous_tool_use"}],
+        "diagnostics": {"previous_message_id": None},
+    }
+    assert server.ask(f"{MESSAGES}?beta=true", body, **KEY)[1]["stop_reason"] == "end_turn"
+
+
 def test_formats_are_enforced(gpt, claude):
     asked = [{"role": "user", "content": "Name a city in JSON."}]
     assert {
@@ -160,9 +290,36 @@ def test_a_stream_carries_reasoning_logprobs_split_characters_and_usage(gpt, dem
     assert bytes(b for entry in entries for b in entry.bytes).decode() == demo.tokenizer.decode(
         expected.token_ids
     )
+    assert all(chunk.to_dict()["usage"] is None for chunk in chunks)
     assert (last.choices, last.usage.completion_tokens) == ([], expected.generated_tokens)
 
 
+@both_ways
+def test_text_that_was_held_back_ends_rightly(gpt, demo, streamed):
+    def complete(question, **options):
+        messages = [{"role": "user", "content": question}]
+        answer = gpt.chat.completions.create(
+            model="m", messages=messages, stream=streamed, **options
+        )
+        choices = [part.choices[0] for part in (answer if streamed else [answer])]
+        texts = [(choice.delta if streamed else choice.message).content for choice in choices]
+        return "".join(filter(None, texts)), choices[-1].finish_reason
+
+    japanese, sky = "Say bonsai in Japanese.", "Why is the sky blue?"
+    length = len(demo.generate(japanese, temperature=0).token_ids)
+    assert complete(japanese, max_tokens=length - 1) == ("In Japanese it is 盆栽 \ufffd", "length")
+
+    pieces = [piece.text for piece in demo.stream(sky, temperature=0)]
+    whole, at = (
+        "".join(pieces),
+        next(n for n in range(len(pieces)) if min(map(len, pieces[n : n + 2])) > 2),
+    )
+    across = pieces[at][1:] + pieces[at + 1][:-1]
+    assert complete(sky, stop=across) == ("".join(pieces[:at]) + pieces[at][0], "stop")
+    assert complete(sky, stop=whole[-4:] + "!") == (whole, "stop")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # The SDK's, of this whole route.
 def test_completions_take_lists_seeds_biases_and_stops(gpt, demo):
     def texts(**request):
         return [
@@ -176,6 +333,11 @@ def test_completions_take_lists_seeds_biases_and_stops(gpt, demo):
     (x,) = demo.tokenizer.encode("x")
     assert texts(prompt=[[1, 2]], logit_bias={str(x): 100}) == ["x" * 8]
     assert texts(prompt="a", logit_bias={str(x): 100}, stop="xxx") == [""]
+    forced = gpt.completions.create(
+        model="m", prompt="a", logit_bias={str(x): 100}, logprobs=1, max_tokens=1
+    )
+    (top,) = forced.choices[0].logprobs.top_logprobs
+    assert len(top) == 2 and "x" in top
 
 
 def test_stop_reasons_and_token_counts(claude, gpt, server):
@@ -187,12 +349,15 @@ def test_stop_reasons_and_token_counts(claude, gpt, server):
     )
     counted = claude.messages.count_tokens(model="m", messages=SUM).input_tokens
     assert counted == stopped.usage.input_tokens + stopped.usage.cache_read_input_tokens
-    assert gpt.responses.create(model="m", input=SUM, max_output_tokens=2).status == "incomplete"
-    assert [model.id for model in gpt.models.list()] == ["demo"]
-    tokens = server.ask("/tokenize", {"content": "Héllo"}, x_api_key="sesame")[1]["tokens"]
-    assert server.ask("/detokenize", {"tokens": tokens}, x_api_key="sesame")[1] == {
-        "content": "Héllo"
-    }
+    cut = gpt.responses.create(model="m", input=SUM, max_output_tokens=2)
+    assert cut.status == cut.output[0].status == "incomplete"
+    assert claude.messages.create(model="m", messages=SUM, max_tokens=2).stop_reason == "max_tokens"
+    both = gpt.chat.completions.create(
+        model="m", messages=SUM, max_tokens=1, max_completion_tokens=2
+    )
+    assert both.usage.completion_tokens == 2
+    tokens = server.ask("/tokenize", {"content": "Héllo"}, **KEY)[1]["tokens"]
+    assert server.ask("/detokenize", {"tokens": tokens}, **KEY)[1] == {"content": "Héllo"}
 
 
 def test_claude_code_s_changing_header_and_late_system_message_keep_the_cache(claude, demo):

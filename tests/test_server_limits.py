@@ -3,17 +3,20 @@
 import json
 import random
 import signal
+from contextlib import closing
+from itertools import islice
 
 import pytest
 
 from scripts.load_test import load
-from tests.helpers import COMMAND, WEATHER, mutated, run
-from tests.serving import Server, eventually
+from tests.helpers import WEATHER, mutated, run
+from tests.serving import Server, eventually, patched
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
 CALLED = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
 USED = [{"type": "tool_use", "name": "f", "input": {}}, {"type": "thinking", "thinking": "x"}]
+FLAT = {"type": "function", **WEATHER}
 SAMPLED = {"temperature": 1, "top_p": 0.9, "seed": 1, "stream": False, "model": "m"}
 BODIES = {
     CHAT: {
@@ -34,7 +37,8 @@ BODIES = {
             {"type": "function_call", "name": "f", "arguments": "{}"},
             {"type": "reasoning", "content": [{"text": "x"}]},
         ],
-        "tools": [{"type": "function", **WEATHER}],
+        "tools": [FLAT, {"type": "namespace", "name": "n", "tools": [FLAT]}],
+        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [FLAT]},
         "instructions": "x",
         "text": {"format": {"type": "text"}},
         "reasoning": {"effort": "low"},
@@ -98,6 +102,7 @@ def test_a_malformed_body_gets_a_4xx_in_the_dialect_s_shape(server, path):
         (CHAT, {"mirostat": 2}),
         (CHAT, {"n": 17}),
         (CHAT, {"functions": []}),
+        (CHAT, {"tool_choice": {"type": "custom", "custom": {"name": "get_weather"}}}),
         (TEXT, {"echo": True}),
         ("/v1/responses", {"previous_response_id": "resp_1"}),
     ],
@@ -163,19 +168,41 @@ def test_a_client_that_leaves_frees_its_work_in_every_state():
 
 def test_a_request_times_out_and_sigterm_drains():
     with Server(*SLOW, "--timeout", 2) as running:
-        assert running.ask(TEXT, ENDLESS)[0] == 504
+        endless = {"messages": HI, "ignore_eos": True, "max_tokens": 4000}
+        with closing(running.send("/v1/messages", endless)) as whole:
+            failed = running.events("/v1/responses", {"input": "Hi", "ignore_eos": True})[-1]
+            late = whole.getresponse()
+            assert (late.status, json.load(late)["error"]["type"]) == (504, "timeout_error")
+        assert (failed["type"], failed["response"]["error"]["code"]) == (
+            "response.failed",
+            "server_error",
+        )
         response = running.send(TEXT, ENDLESS | {"stream": True}).getresponse()
         running.process.send_signal(signal.SIGTERM)
         assert "--timeout" in response.read().decode().splitlines()[-2]
         assert running.process.wait(30) == 0
 
 
-def test_health_is_not_ready_while_the_model_loads():
-    script = (
-        "import time, bonsai_mlx.loading as loading; from bonsai_mlx.cli.main import main;"
-        "loading.load_engine = lambda **_: time.sleep(99); main()"
+def test_a_silent_stream_is_kept_alive_in_each_dialect_s_way():
+    stalled = (
+        "import bonsai_mlx.server.answer as a; a.KEEP_ALIVE_SECONDS = 0.01\n"
+        "from bonsai_mlx.engine.scheduler import Scheduler; Scheduler.step = lambda _: False"
     )
-    with Server(command=[COMMAND[0], "-c", script], ready=False) as running:
+    signs = {
+        CHAT: b": keep-alive\n",
+        "/v1/responses": b"event: response.in_progress\n",
+        "/v1/messages": b"event: ping\n",
+    }
+    with Server("--timeout", 20, command=patched(stalled)) as running:
+        for path, sign in signs.items():
+            with closing(running.send(path, BODIES[path] | {"stream": True})) as connection:
+                lines = (line for line in connection.getresponse() if line == sign)
+                assert len(list(islice(lines, 3))) == 3
+
+
+def test_health_is_not_ready_while_the_model_loads():
+    stuck = "import time, bonsai_mlx.loading as l; l.load_engine = lambda **_: time.sleep(99)"
+    with Server(command=patched(stuck), ready=False) as running:
         assert (running.ask("/health")[0], running.ask(TEXT, ENDLESS)[0]) == (503, 503)
 
 

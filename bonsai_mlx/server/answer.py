@@ -1,6 +1,7 @@
 """Answers one call, streamed or not, for as long as its client stays."""
 
 import asyncio
+import time
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
 
@@ -15,6 +16,9 @@ from bonsai_mlx.server.failures import error_response, explain, json_response
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.worker import Worker
 
+# Coding agents drop a stream after five silent minutes, which a long prompt on a CPU can take.
+KEEP_ALIVE_SECONDS = 10.0
+
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -27,7 +31,7 @@ class Answer(Response):
     def __init__(self, call: Call, worker: Worker, settings: Settings) -> None:
         super().__init__()
         self._call, self._worker, self._settings = call, worker, settings
-        self._streaming = False
+        self._streaming, self._written_at = False, 0.0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
@@ -52,7 +56,7 @@ class Answer(Response):
                     response = await self._run(send)
         except Exception as error:
             if self._streaming:
-                await _write(send, [self._call.failure(*explain(error))])
+                await self._write(send, [self._call.failure(*explain(error))])
             response = None if self._streaming else error_response(scope["path"], error)
         if response:
             await response(scope, receive, send)
@@ -65,21 +69,21 @@ class Answer(Response):
         if call.stream:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._streaming = True
-            await _write(send, call.opening(running[0].prompt_length))
-        async with aclosing(worker.pieces(running)) as batches:
+            await self._write(send, call.opening(running[0].prompt_length))
+        async with aclosing(worker.pieces(running, KEEP_ALIVE_SECONDS)) as batches:
             async for batch in batches:
                 replies |= {index: piece.reply for index, piece in batch if piece.reply}
                 if call.stream:
-                    await _write(
-                        send, (e for index, piece in batch for e in call.piece(index, piece))
-                    )
+                    await self._write(send, (e for item in batch for e in call.piece(*item)))
+                    if time.monotonic() - self._written_at >= KEEP_ALIVE_SECONDS:
+                        await self._write(send, [call.keep_alive()])
         ordered = [replies[index] for index in range(len(running))]
         if not call.stream:
             return json_response(call.whole(ordered))
-        await _write(send, call.closing(ordered))
+        await self._write(send, call.closing(ordered))
         return None
 
-
-async def _write(send: Send, events: Iterable[str]) -> None:
-    if text := "".join(events):
-        await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+    async def _write(self, send: Send, events: Iterable[str]) -> None:
+        if text := "".join(events):
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+            self._written_at = time.monotonic()

@@ -8,7 +8,7 @@ from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.engine.sampling import check_choice
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.dialect import ERROR_TYPES, Call, Json, event, new_id, segments
+from bonsai_mlx.server.dialect import ERROR_TYPES, TOO_LONG, Call, Json, event, new_id, segments
 from bonsai_mlx.server.fields import SAMPLING, schema_of
 from bonsai_mlx.text.messages import Message, flatten, normalize
 
@@ -16,7 +16,13 @@ _ERROR_TYPES = ERROR_TYPES | {
     404: "not_found_error",
     413: "request_too_large",
     503: "overloaded_error",
+    504: "timeout_error",
 }
+_HARMLESS = (
+    "metadata", "service_tier", "cache_control", "context_management", "inference_geo", "speed",
+    "diagnostics",
+    "safeguards",  # Given no verdicts on its tool calls, Claude Code checks them itself.
+)  # fmt: skip
 
 
 def _blocks(content: Any) -> list[Any]:
@@ -34,7 +40,7 @@ def _turn(message: Body) -> list[Message]:
     role = check_choice("A role", message.raw("role"), ["user", "assistant", "system"])
     if role == "system":
         return _system(message.raw("content"))
-    turn: Message = {"role": role, "content": [], "tool_calls": []}
+    turn: Message = {"role": role, "content": [], "tool_calls": [], "reasoning_content": ""}
     results = []
     for raw in _blocks(message.raw("content")):
         block = Body(raw, "A content block")
@@ -42,7 +48,7 @@ def _turn(message: Body) -> list[Message]:
             case "tool_use", "assistant":
                 turn["tool_calls"].append(block.options("id", "name", input="arguments"))
             case "thinking" | "redacted_thinking", "assistant":
-                turn["reasoning_content"] = block.raw("thinking")
+                turn["reasoning_content"] += block.take("thinking", str, "")
             case "tool_result", "user":
                 text = flatten(block.raw("content", ""), "A tool result")
                 text = f"Error: {text}" if block.raw("is_error") else text
@@ -90,30 +96,23 @@ class Messages(Call):
         if messages and messages[-1]["role"] == "assistant":
             raise InputError("Continuing an assistant message is not supported.")
         self.prompts = [normalize(messages)]
-        modes = ["disabled", "enabled", "adaptive"]
+        modes = ["disabled", "enabled", "adaptive", "between_tools"]
         thinking = check_choice("thinking", body.child("thinking").raw("type", "disabled"), modes)
         output = body.child("output_config")
         form = output.raw("format", body.raw("output_format", {}))
-        output.finish("effort")
+        output.finish("effort", "task_budget")
         self.options = body.options(*SAMPLING, "max_tokens", stop_sequences="stop") | _tools(body)
         self.options |= {
             "think": thinking != "disabled",
             "schema": schema_of(Body(form, "The format")),
         }
-        body.finish(
-            "metadata",
-            "service_tier",
-            "cache_control",
-            "context_management",
-            "inference_geo",
-            "speed",
-        )
+        body.finish(*_HARMLESS)
         self._id, self._index = new_id("msg_"), -1
         self._open: str | None = None  # The kind of segment whose block is being written.
 
     def whole(self, replies: list[Reply]) -> Json:
         content = [_block(kind, value) for kind, value in segments(replies[0])]
-        return self._message(content, _usage(replies[0])) | _ending(replies[0])
+        return self._message(content, _usage(replies[0])) | self._ending(replies[0])
 
     def opening(self, prompt_tokens: int) -> Iterator[str]:
         message = self._message([], {"input_tokens": prompt_tokens, "output_tokens": 0})
@@ -135,8 +134,11 @@ class Messages(Call):
 
     def closing(self, replies: list[Reply]) -> Iterator[str]:
         yield from self._close()
-        yield _event("message_delta", delta=_ending(replies[0]), usage=_usage(replies[0]))
+        yield _event("message_delta", delta=self._ending(replies[0]), usage=_usage(replies[0]))
         yield _event("message_stop")
+
+    def keep_alive(self) -> str:
+        return _event("ping")
 
     def failure(self, status: int, message: str) -> str:
         return event(self.error(status, message), named=True)
@@ -144,10 +146,24 @@ class Messages(Call):
     @staticmethod
     def error(status: int, message: str, code: str | None = None) -> Json:
         kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
+        if code == TOO_LONG:  # The API has no code for it, so clients look for these words.
+            message = f"prompt is too long: {message}"
         return {"type": "error", "error": {"type": kind, "message": message}}
 
     def _close(self) -> list[str]:
         return [_event("content_block_stop", index=self._index)] if self._open else []
+
+    def _ending(self, reply: Reply) -> Json:
+        if reply.finish_reason == "tool_calls":
+            reason = "tool_use"
+        elif reply.finish_reason == "stop":
+            reason = "end_turn" if reply.stop is None else "stop_sequence"
+        elif reply.generated_tokens < self.options.get("max_tokens", 0):
+            reason = "model_context_window_exceeded"
+        else:
+            reason = "max_tokens"
+        stop = reply.stop if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": stop}
 
     def _message(self, content: list[Json], usage: Json) -> Json:
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
@@ -163,15 +179,10 @@ def _event(name: str, **fields: Any) -> str:
     return event({"type": name, **fields}, named=True)
 
 
-def _ending(reply: Reply) -> Json:
-    stop = "end_turn" if reply.stop is None else "stop_sequence"
-    reason = {"stop": stop, "length": "max_tokens", "tool_calls": "tool_use"}[reply.finish_reason]
-    return {"stop_reason": reason, "stop_sequence": reply.stop}
-
-
 def _usage(reply: Reply) -> Json:
     return {
         "input_tokens": reply.prompt_tokens - reply.cached_tokens,
+        "cache_creation_input_tokens": 0,
         "cache_read_input_tokens": reply.cached_tokens,
         "output_tokens": reply.generated_tokens,
     }

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from datetime import UTC, datetime
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -82,13 +83,21 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str = "") -> Json:
-        engine = worker.engine
-        described = {"id": engine.checkpoint.name, "object": "model", "created": started}
-        return described | {"owned_by": "bonsai-mlx", "context_length": engine.context}
+        """Both APIs have this route, and their fields do not clash."""
+        served, context = worker.engine.checkpoint.name, worker.engine.context
+        openai = {"object": "model", "created": started, "owned_by": "bonsai-mlx"}
+        anthropic = {
+            "type": "model",
+            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+            "display_name": served,
+            "lifecycle": "active",
+            "max_input_tokens": context,
+        }
+        return {"id": served, "context_length": context, **openai, **anthropic}
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [await model()]}
+        return {"object": "list", "data": [await model()], "has_more": False}
 
     @app.get("/health")
     async def health() -> Json:

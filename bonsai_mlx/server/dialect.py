@@ -16,6 +16,7 @@ Json = dict[str, Any]
 
 # The names that OpenAI and Anthropic give alike.
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+TOO_LONG = "context_length_exceeded"
 
 
 def new_id(prefix: str) -> str:
@@ -69,6 +70,10 @@ class Call(ABC):
     @abstractmethod
     def closing(self, replies: list[Reply]) -> Iterable[str]:
         """The events that end a stream."""
+
+    def keep_alive(self) -> str:
+        """What tells a client that a silent stream is still open."""
+        return ": keep-alive\n\n"
 
     def failure(self, status: int, message: str) -> str:
         """The event for an error after the stream has begun."""

@@ -10,7 +10,7 @@ from starlette.responses import Response
 
 from bonsai_mlx.errors import BonsaiError, ContextLengthError, InputError
 from bonsai_mlx.server.anthropic import Messages
-from bonsai_mlx.server.dialect import Call
+from bonsai_mlx.server.dialect import TOO_LONG, Call
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def explain(error: Exception) -> tuple[int, str]:
 
 def error_response(path: str, error: Exception) -> Response:
     status, message = explain(error)
-    code = "context_length_exceeded" if isinstance(error, ContextLengthError) else None
+    code = TOO_LONG if isinstance(error, ContextLengthError) else None
     dialect = Messages if path.startswith("/v1/messages") else Call
     return json_response(
         dialect.error(status, message, code), status, getattr(error, "headers", None)

@@ -5,16 +5,17 @@ from typing import Any
 from bonsai_mlx.engine.sampling import check_choice
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.dialect import Json
 from bonsai_mlx.text.tools import Schema
 
 SAMPLING = ("temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "ignore_eos")
-BOOKKEEPING = (
+_BOOKKEEPING = (
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
     "prompt_cache_retention", "cache_prompt", "timings_per_token",
 )  # fmt: skip
 
 _FORMATS = ["text", "json_object", "json_schema"]
-_EFFORTS = ["none", "minimal", "low", "medium", "high", "xhigh"]
+_EFFORTS = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 def schema_of(form: Body) -> Schema | None:
@@ -29,13 +30,44 @@ def schema_of(form: Body) -> Schema | None:
     return None if kind == "text" else {"type": "object"} if schema is None else schema
 
 
-def tool_choice_of(choice: Any) -> str:
-    if isinstance(choice, dict):
-        return Body(choice.get("function", choice), "tool_choice").take("name", str)
-    return check_choice("tool_choice", choice, ["auto", "none", "required"])
+def functions_in(tools: list[Any]) -> list[Json]:
+    """The model can call only functions, so it is not told of web_search and the like."""
+    return [
+        tool for tool in tools if Body(tool, "A tool").take("type", str, "function") == "function"
+    ]
+
+
+def function_name(mention: Json) -> str:
+    """The name by which the model knows the function in a tool, a tool choice or a call."""
+    function = Body(mention.get("function", mention), "A function")
+    name, namespace = function.take("name", str), function.take("namespace", str, "")
+    # Codex keeps its own tools in "functions", and its prompt calls them by their bare names.
+    return name if namespace in ("", "functions") else f"{namespace}__{name}"
+
+
+def tool_options(functions: list[Json], choice: Any) -> Json:
+    """Read OpenAI's tool_choice: a mode, one function, or a mode with the functions it allows."""
+    if not isinstance(choice, dict):
+        choice = check_choice("tool_choice", choice, ["auto", "none", "required"])
+    elif choice.get("type") == "allowed_tools":
+        allowed = Body(choice.get("allowed_tools", choice), "tool_choice")
+        names = set(map(function_name, functions_in(allowed.take("tools", list))))
+        functions = [function for function in functions if function_name(function) in names]
+        choice = check_choice("tool_choice's mode", allowed.raw("mode"), ["auto", "required"])
+    elif choice.get("type", "function") == "function":
+        choice = function_name(choice)
+    else:
+        raise InputError(f"tool_choice can name only a function, not {choice['type']!r:.40}.")
+    return {"tools": functions, "tool_choice": choice}
 
 
 def thinking_of(effort: object) -> bool | None:
     if effort is None:
         return None
     return check_choice("The reasoning effort", effort, _EFFORTS) != "none"
+
+
+def finish_openai(body: Body, *harmless: str) -> None:
+    """Accept the bookkeeping that any of OpenAI's routes may carry, and refuse the rest."""
+    body.child("prompt_cache_options").only("prewarm", False)
+    body.finish(*_BOOKKEEPING, *harmless)

@@ -10,7 +10,14 @@ from bonsai_mlx.engine.sampling import check_number
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import Call, Json, event, new_id
-from bonsai_mlx.server.fields import BOOKKEEPING, SAMPLING, schema_of, thinking_of, tool_choice_of
+from bonsai_mlx.server.fields import (
+    SAMPLING,
+    finish_openai,
+    functions_in,
+    schema_of,
+    thinking_of,
+    tool_options,
+)
 from bonsai_mlx.text.messages import assistant_message, normalize, openai_call
 
 MAX_CHOICES = 16
@@ -48,7 +55,8 @@ class _Completion(Call):
 
     def _chunk(self, index: int, finish: str | None = None, **fields: Any) -> str:
         choice = {"index": index, "logprobs": None, "finish_reason": finish, **fields}
-        return event(self._envelope(self._chunk_object, [choice]))
+        usage = {"usage": None} if self._with_usage else {}
+        return event(self._envelope(self._chunk_object, [choice]) | usage)
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -78,10 +86,11 @@ class ChatCompletion(_Completion):
         super().read(body)
         self.prompts = [normalize(body.take("messages", list))]
         template = body.child("chat_template_kwargs")
-        self.options |= body.options("tools", "parallel_tool_calls") | {
-            "tool_choice": tool_choice_of(body.raw("tool_choice", "auto")),
-            "think": template.raw("enable_thinking", thinking_of(body.raw("reasoning_effort"))),
-        }
+        functions = functions_in(body.take("tools", list, []))
+        self.options |= tool_options(functions, body.raw("tool_choice", "auto"))
+        self.options |= body.options("parallel_tool_calls")
+        by_effort = thinking_of(body.raw("reasoning_effort"))
+        self.options["think"] = template.raw("enable_thinking", by_effort)
         template.finish()
         alternatives = body.take("top_logprobs", int, 0)
         if body.take("logprobs", bool, False):
@@ -90,7 +99,7 @@ class ChatCompletion(_Completion):
             raise InputError("top_logprobs needs logprobs to be true.")
         body.only("modalities", ["text"])
         body.only("verbosity", "medium")
-        body.finish(*BOOKKEEPING, "prediction")
+        finish_openai(body, "prediction")
         self._calls_sent: Counter[int] = Counter()
 
     def _choice(self, index: int, reply: Reply) -> Json:
@@ -142,7 +151,7 @@ class TextCompletion(_Completion):
         body.only("echo", False)
         body.only("suffix", "")
         body.only("best_of", 1, self.copies)
-        body.finish(*BOOKKEEPING)
+        finish_openai(body)
         self._offsets: Counter[int] = Counter()
 
     def _choice(self, index: int, reply: Reply) -> Json:
@@ -167,6 +176,6 @@ class TextCompletion(_Completion):
         return {
             "tokens": [entry.text for entry in entries],
             "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{top.text: top.logprob for top in entry.top} for entry in entries],
+            "top_logprobs": [{t.text: t.logprob for t in (*e.top, e)} for e in entries],
             "text_offset": offsets,
         }

@@ -9,7 +9,15 @@ from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import Call, Json, event, new_id, segments
-from bonsai_mlx.server.fields import BOOKKEEPING, SAMPLING, schema_of, thinking_of, tool_choice_of
+from bonsai_mlx.server.fields import (
+    SAMPLING,
+    finish_openai,
+    function_name,
+    functions_in,
+    schema_of,
+    thinking_of,
+    tool_options,
+)
 from bonsai_mlx.text.messages import Message, flatten, normalize
 
 # For each kind of segment: the item's type, the prefix of its id, and the name of its deltas.
@@ -18,6 +26,10 @@ _ITEMS = {
     "text": ("message", "msg_", "output_text"),
     "call": ("function_call", "fc_", "function_call_arguments"),
 }
+_HARMLESS = (
+    "client_metadata", "stream_options", "context_management", "access_programs", "storage_routing",
+    "max_tool_calls",  # It counts only hosted tools.
+)  # fmt: skip
 
 
 def _messages(items: list[Any]) -> list[Message]:
@@ -29,14 +41,15 @@ def _messages(items: list[Any]) -> list[Message]:
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
-    for item in (Body(item, "An input item") for item in items):
+    for given in items:
+        item = Body(given, "An input item")
         match item.take("type", str, "message"):
             case "message" if (role := item.take("role", str)) != "assistant":
                 messages.append({"role": role, "content": item.raw("content")})
             case "message":
                 assistant()["content"] += flatten(item.raw("content"), "A message")
             case "function_call":
-                call = item.options("name", "arguments", call_id="id")
+                call = {"name": function_name(given), **item.options("arguments", call_id="id")}
                 assistant().setdefault("tool_calls", []).append(call)
             case "function_call_output":
                 messages.append(
@@ -50,26 +63,38 @@ def _messages(items: list[Any]) -> list[Message]:
     return normalize(messages)
 
 
+def _functions(tools: list[Any]) -> dict[str, Json]:
+    """Each function by the model's name for it. Codex sends MCP servers' tools in namespaces."""
+    functions = []
+    for tool in tools:
+        group = Body(tool, "A tool")
+        if group.take("type", str) == "namespace":
+            within = {"namespace": group.take("name", str)}
+            functions += [member | within for member in functions_in(group.take("tools", list))]
+        else:
+            functions += functions_in([tool])
+    return {function_name(function): function for function in functions}
+
+
+def _status(reply: Reply) -> str:
+    return "incomplete" if reply.finish_reason == "length" else "completed"
+
+
 class Response(Call):
     def read(self, body: Body) -> None:
         given = body.raw("input")
         items = given if isinstance(given, list) else [{"role": "user", "content": given}]
         self.prompts = [_messages(items)]
-        # The model can call only functions, so it is not told of web_search and the like.
-        tools = [
-            t
-            for t in body.take("tools", list, [])
-            if Body(t, "A tool").take("type", str) == "function"
+        tools, choice = body.take("tools", list, []), body.raw("tool_choice", "auto")
+        self._functions, text = _functions(tools), body.child("text")
+        offered = [
+            {"name": name, **Body(function).options("description", "parameters", "strict")}
+            for name, function in self._functions.items()
         ]
-        choice, text = body.raw("tool_choice", "auto"), body.child("text")
         self.options = body.options(
             *SAMPLING, "parallel_tool_calls", instructions="system", max_output_tokens="max_tokens"
-        ) | {
-            "tools": [
-                {key: t[key] for key in ("name", "description", "parameters", "strict") if key in t}
-                for t in tools
-            ],
-            "tool_choice": tool_choice_of(choice),
+        )
+        self.options |= tool_options(offered, choice) | {
             "schema": schema_of(text.child("format")),
             "think": thinking_of(body.child("reasoning").raw("effort")),
         }
@@ -81,7 +106,7 @@ class Response(Call):
         body.only("top_logprobs", 0)
         if "message.output_text.logprobs" in body.take("include", list, []):
             raise InputError("Log-probabilities are served by /v1/chat/completions.")
-        body.finish(*BOOKKEEPING, "client_metadata", "stream_options")
+        finish_openai(body, *_HARMLESS)
 
         self._head = {
             "id": new_id("resp_"),
@@ -98,23 +123,27 @@ class Response(Call):
 
     def whole(self, replies: list[Reply]) -> Json:
         list(self._write(replies[0]))  # Making the events builds the output.
-        list(self._close())
+        list(self._close(_status(replies[0])))
         return self._finished(replies[0])
 
     def opening(self, prompt_tokens: int) -> Iterator[str]:
-        response = self._head | {"status": "in_progress", "output": []}
-        return (self._event(name, response=response) for name in ("created", "in_progress"))
+        return (self._progress(name) for name in ("created", "in_progress"))
+
+    def keep_alive(self) -> str:
+        """Codex waits for events, and a comment is not one."""
+        return self._progress("in_progress")
 
     def piece(self, index: int, piece: Piece) -> Iterator[str]:
         return self._write(piece)
 
     def closing(self, replies: list[Reply]) -> Iterator[str]:
-        yield from self._close()
+        yield from self._close(_status(replies[0]))
         response = self._finished(replies[0])
         yield self._event(response["status"], response=response)
 
     def failure(self, status: int, message: str) -> str:
-        error = {"code": "server_error", "message": message}
+        """Codex tries again after a server_error, and not after an invalid_prompt."""
+        error = {"code": "server_error" if status >= 500 else "invalid_prompt", "message": message}
         return self._event(
             "failed", response=self._head | {"status": "failed", "output": [], "error": error}
         )
@@ -135,13 +164,12 @@ class Response(Call):
         item_type, prefix, name = _ITEMS[kind]
         item: Json = {"type": item_type, "id": new_id(prefix), "status": "in_progress"}
         if kind == "call":
-            item |= {"call_id": value.id, "name": value.name, "arguments": ""}
+            item |= Body(self._functions[value.name]).options("name", "namespace")
+            item |= {"call_id": value.id, "arguments": ""}
+        elif kind == "text":
+            item |= {"content": [], "role": "assistant"}
         else:
-            item |= (
-                {"content": [], "role": "assistant"}
-                if kind == "text"
-                else {"content": [], "summary": []}
-            )
+            item |= {"content": [], "summary": []}
         self._open = kind
         self._output.append(item)
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=item)
@@ -151,7 +179,7 @@ class Response(Call):
             )
             yield self._item_event("content_part.added", part=item["content"][0])
 
-    def _close(self) -> Iterator[str]:
+    def _close(self, status: str = "completed") -> Iterator[str]:
         if not self._open:
             return
         item, done = self._output[-1], f"{_ITEMS[self._open][2]}.done"
@@ -160,25 +188,33 @@ class Response(Call):
         else:
             yield self._item_event(done, text=item["content"][0]["text"])
             yield self._item_event("content_part.done", part=item["content"][0])
-        item["status"], self._open = "completed", None
+        # A call that was cut short is text, so one that is here is whole.
+        item["status"], self._open = "completed" if self._open == "call" else status, None
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _finished(self, reply: Reply) -> Json:
         cut = reply.finish_reason == "length"
         thought = len(self.codec.encode(self.codec.shield(reply.reasoning or "")))
         return self._head | {
-            "status": "incomplete" if cut else "completed",
+            "status": _status(reply),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "error": None,
             "output": self._output,
             "usage": {
                 "input_tokens": reply.prompt_tokens,
-                "input_tokens_details": {"cached_tokens": reply.cached_tokens},
+                "input_tokens_details": {
+                    "cached_tokens": reply.cached_tokens,
+                    "cache_write_tokens": 0,
+                },
                 "output_tokens": reply.generated_tokens,
                 "output_tokens_details": {"reasoning_tokens": min(thought, reply.generated_tokens)},
                 "total_tokens": reply.prompt_tokens + reply.generated_tokens,
             },
         }
+
+    def _progress(self, name: str) -> str:
+        response = self._head | {"status": "in_progress", "output": self._output}
+        return self._event(name, response=response)
 
     def _item_event(self, name: str, /, **fields: Any) -> str:
         """An event about the inside of the open item."""

@@ -56,9 +56,12 @@ class Worker:
             self._free_places += 1
 
     async def pieces(
-        self, generations: list[Generation]
+        self, generations: list[Generation], patience: float
     ) -> AsyncGenerator[list[tuple[int, Piece]], None]:
-        """Yield the pieces that have come, with their generations' indexes. Leaving cancels all."""
+        """Yield the pieces that have come, with their generations' indexes. Leaving cancels all.
+
+        After `patience` seconds without a piece, the batch is empty.
+        """
         loop, news, scheduler = asyncio.get_running_loop(), asyncio.Event(), self.engine.scheduler
 
         def notify() -> None:
@@ -72,7 +75,9 @@ class Worker:
                 scheduler.add(generation)
             while left:
                 self._wake.set()
-                await news.wait()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(patience):
+                        await news.wait()
                 news.clear()
                 batch = []
                 for index, generation in enumerate(generations):
