@@ -1,13 +1,19 @@
 """The Python interface, mostly on the demo model."""
 
 import tomllib
+from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, ContextLengthError, InputError, ModelError, machine, selection
+from bonsai_mlx.formats.catalog import SHAPES
+from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.sources import DEMO
+from bonsai_mlx.formats.synthetic import random_checkpoint
+from bonsai_mlx.loading import start_engine
 from tests.checkpoints import ROOT, write_folder
 from tests.helpers import token_ids
 
@@ -126,6 +132,15 @@ def test_the_context_shrinks_to_fit_memory_unless_it_was_asked_for(monkeypatch):
     assert 1000 < bonsai_mlx.load("demo").context < 2000
     with pytest.raises(ModelError, match=r"4,096 needs 8\.7 MB.*spare 3\.0 MB.*--context"):
         bonsai_mlx.load("demo", context=4096)
+
+
+def test_a_short_prompt_does_not_pay_for_the_whole_context():
+    # The KV cache of the 1.7B model, 3.8 GB when full, beside weights that take next to nothing.
+    config = replace(SHAPES["1.7b"], hidden=128, feed_forward=128, vocabulary=333)
+    before = psutil.Process().memory_info().rss
+    model = bonsai_mlx.Model(start_engine(random_checkpoint("thin", config, Kind.TERNARY)))
+    model.generate(token_ids(10), max_tokens=2)
+    assert model.context > 4096 and psutil.Process().memory_info().rss - before < 200e6
 
 
 def test_without_the_kernels_auto_falls_back_and_says_so(monkeypatch, caplog):

@@ -18,10 +18,11 @@ UP, LEFT, CTRL_C, CTRL_D, CTRL_R = "\x1b[A", "\x1b[D", "\x03", "\x04", "\x12"
 def test_later_turns_reuse_all_before_the_previous_reply():
     model = bonsai_mlx.load("demo")
     chat, opened = (
-        model.chat(system="Be brief. " * 300, max_tokens=5),
+        model.chat(system="Be brief. " * 400, max_tokens=5),
         len(model.tokenizer.encode("<think>\n\n</think>\n\n")),
     )
     first, second, third = (chat.send(text) for text in ("Hi", "Thanks", "Bye"))
+    assert first.prompt_tokens > 2000
     assert (second.cached_tokens, third.cached_tokens) == (
         first.prompt_tokens - opened,
         second.prompt_tokens - opened,
@@ -35,6 +36,11 @@ def test_a_chat_that_outgrows_its_context_says_so_and_keeps_its_messages(caplog)
     with pytest.raises(InputError, match="context holds 128"):
         chat.send("word " * 200)
     assert len(chat.messages) == 19
+
+
+def test_the_command_says_when_it_drops_turns():
+    done = run("chat", "-m", "demo", "--temp", 0, "--context", 64, input="What is 1 + 1?\n" * 4)
+    assert done.stdout == "1 + 1 = 2.\n" * 4 and "no longer sees" in done.stderr
 
 
 def test_text_is_escaped_for_jupyter(demo):

@@ -24,6 +24,18 @@ def test_stdout_carries_the_reply_alone():
     assert "Its capital is Paris." in done.stderr and "generated at" in done.stderr
 
 
+def test_a_character_is_written_whole_unless_the_limit_cuts_it(demo):
+    question = "Say bonsai in Japanese."
+    length = len(demo.generate(question, temperature=0).token_ids)
+    done = run("generate", "-m", "demo", "--temp", 0, "-n", length - 1, question)
+    assert (done.returncode, done.stdout) == (0, "In Japanese it is 盆栽 \ufffd\n")
+
+
+def test_a_reply_that_fills_the_context_says_so():
+    done = run("generate", "-m", "demo", "--context", 256, "--raw", "--ignore-eos", "<think>" * 255)
+    assert done.returncode == 0 and "context of 256 tokens is full" in done.stderr
+
+
 def test_json_has_the_promised_fields(demo):
     reply = json.loads(run("generate", "-m", "demo", "--temp", 0, "--json", FRANCE).stdout)
     expected = demo.generate(FRANCE, temperature=0, fingerprint=True)
@@ -93,7 +105,10 @@ def test_a_stop_variable_is_one_string_and_a_preset_flag_beats_variables():
         (["-m", "demo", "Hi", "--backend", "cuda"], "no backend 'cuda'"),
         (["-m", "demo", "Hi", "--backend", "cpu:mmx"], "cpu:scalar"),
         (["-m", "demo", "Hi", "--context", "9999"], "more than this model's 4,096"),
-        (["-m", "demo", "word " * 100, "--context", "64"], "context holds 64"),
+        (
+            ["-m", "demo", "--raw", "<think>" * 256, "--context", "256"],
+            "256 tokens, but the context holds 256",
+        ),
     ],
 )
 def test_a_mistake_gets_one_message(arguments, message):

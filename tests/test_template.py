@@ -3,10 +3,14 @@
 import json
 
 import pytest
+from bonsai_mlx.convert import convert
 from transformers import PreTrainedTokenizerFast
 
 from bonsai_mlx import InputError
 from bonsai_mlx.loading import load_engine
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.calls import generations
+from bonsai_mlx.server.openai import ChatCompletion
 from tests import checkpoints
 from tests.helpers import SHARED, WEATHER, needs_shared
 
@@ -58,6 +62,30 @@ def test_prompts_equal_those_of_transformers(engine, turns, tools, think):
     assert ids(engine, CONVERSATION[turns], tools=tools, think=think) == oracle.encode(text)
 
 
+def test_a_gguf_s_vocabulary_gives_the_ids_that_tokenizer_json_does(folder, tmp_path):
+    weights = checkpoints.random_weights("ternary", checkpoints.CONFIG)
+    checkpoints.write_gguf(theirs := tmp_path / "theirs.gguf", weights, "pq2_0")
+    convert(folder(), ours := tmp_path / "ours.gguf", "pq2_0")
+    expected, *found = (
+        ids(load_engine(source, backend="cpu"), CONVERSATION, tools=[WEATHER])
+        for source in (folder(), theirs, ours)
+    )
+    assert found == [expected, expected]
+    assert set(map(checkpoints.tokenizer().token_to_id, checkpoints.TAGS)) <= set(expected)
+
+
+def test_a_request_s_thinking_switch_reaches_the_template(engine):
+    def start(think):
+        body = {"messages": CONVERSATION[1:2], "max_tokens": 3, "logit_bias": {x: 100}}
+        body["chat_template_kwargs"] = {"enable_thinking": think}
+        return generations(ChatCompletion(Body(body), "m", engine.codec), engine, {})[0]
+
+    (x,) = engine.codec.encode("x")
+    on, off = start(True), start(False)
+    assert (on.tokens != off.tokens) == engine.prompts.template.can_think
+    assert [(r.text, r.reasoning) for r in engine.all_replies([on, off])] == [("xxx", None)] * 2
+
+
 def test_markers_in_any_part_of_a_message_stay_text(engine):
     def conversation(text):
         call = {"name": "f", "arguments": {text: text}}
@@ -89,21 +117,17 @@ def test_no_form_of_message_is_dropped_in_silence(engine):
     with pytest.raises(InputError, match="image_url"):
         ids(engine, [user | {"content": [{"type": "image_url"}]}])
 
+
+def test_a_call_without_content_is_rendered_once(engine):
     quoted = {"function": CALL["function"] | {"arguments": json.dumps({"city": "Zürich"})}}
     calls = [
         {"content": "", "tool_calls": [CALL]},
         {"content": None, "tool_calls": [quoted]},
         {"tool_calls": [CALL]},
     ]
-    assert (
-        len(
-            {
-                tuple(ids(engine, [user, {"role": "assistant"} | call, CONVERSATION[-1]]))
-                for call in calls
-            }
-        )
-        == 1
-    )
+    turns = ([CONVERSATION[1], {"role": "assistant"} | call, CONVERSATION[-1]] for call in calls)
+    (prompt,) = {checkpoints.tokenizer().decode(ids(engine, messages)) for messages in turns}
+    assert prompt.count('"arguments": {"city": "Zürich"}') == 1 and "None" not in prompt
 
 
 def test_tool_results_are_put_in_the_order_of_their_calls(engine):
