@@ -53,8 +53,9 @@ def convert(
         raise InputError(f"{path} already exists. Use --force to replace it.")
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, layout=layout)
     shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
-    if target is blocks.TQ2_0_G128:  # OxiBonsai wants a head even in a tied model.
-        shapes.setdefault(HEAD, shapes[EMBEDDING])
+    repeats_embedding = target is blocks.TQ2_0_G128 and checkpoint.config.tied
+    if repeats_embedding:  # OxiBonsai wants a head even in a tied model.
+        shapes[HEAD] = shapes[EMBEDDING]
     total = sum(tensor.weights for tensor in checkpoint.tensors.values())
     report = Report(path=path, quant=quant, engines=engines(target, checkpoint.config))
 
@@ -70,7 +71,7 @@ def convert(
                 matrix = matrix[order]
             stored = target if matrix.kind is target.kind else blocks.BY_KIND[matrix.kind]
             writer.add(name, stored, matrix)
-            if name == EMBEDDING and len(shapes) > len(checkpoint.tensors):
+            if name == EMBEDDING and repeats_embedding:
                 writer.add(HEAD, stored, matrix)
             done += tensor.weights
             if progress:
@@ -115,7 +116,8 @@ def _converted(
     if matrix.kind is kind:
         return matrix
     unfit = matrix.columns % kind.group != 0
-    if (name in (EMBEDDING, HEAD) and not recognized) if kind.low_bit else unfit:
+    ordinary_table = name in (EMBEDDING, HEAD) and not recognized
+    if ordinary_table if kind.low_bit else unfit:
         report.kept.append(name)
         return matrix
     if unfit:

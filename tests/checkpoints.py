@@ -97,6 +97,11 @@ def random_weights(family, config, seed=0):
     return {f"{name}.weight": value for name, value in weights.items()}
 
 
+EMBEDDING = "model.embed_tokens.weight"
+UP, UP_NAME = "model.layers.1.mlp.up_proj.weight", "blk.1.ffn_up"  # One matrix, by both names.
+TERNARY = random_weights("ternary", CONFIG)
+
+
 def write_side_files(folder, config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
@@ -159,10 +164,12 @@ def blocks(matrix, layout):
     return type_id, np.concatenate(parts[::-1] if scale_last else parts, axis=-1)
 
 
-def write_gguf(path, weights, layout, *, architecture="qwen3", edit=None, **changes):
+def write_gguf(
+    path, weights, layout, *, architecture="qwen3", edit=None, order="LITTLE", **changes
+):
     """`edit` may change the writer before it writes."""
     config = CONFIG | changes
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = gguf.GGUFWriter(path, architecture, endianess=gguf.GGUFEndian[order])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])

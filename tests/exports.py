@@ -1,15 +1,15 @@
 """The same weights as an MLX folder or an ONNX export, each checked by its own library."""
 
+import ml_dtypes
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
 from safetensors.numpy import save_file
 
-from tests.checkpoints import CONFIG, low_bit_codes, write_side_files
-
-EMBEDDING = "model.embed_tokens.weight"
+from tests.checkpoints import CONFIG, EMBEDDING, low_bit_codes, write_side_files
 
 
 def write_mlx(folder, weights, bits, group=128, **changes):
@@ -35,11 +35,32 @@ def write_mlx(folder, weights, bits, group=128, **changes):
     return folder
 
 
+def quantize_with_mlx(folder, **packing):
+    """Pack a dense folder as mlx-lm does, and return the weights as MLX then sees them.
+
+    A module's name among the keywords gives it settings of its own.
+    """
+    tensors, seen = mx.load(str(folder / "model.safetensors")), {}
+    general = {key: packing[key] for key in ("group_size", "bits")}
+    for name in [name for name, value in tensors.items() if value.ndim == 2]:
+        module, (rows, columns) = name.removesuffix(".weight"), tensors[name].shape
+        linear = nn.Linear(columns, rows, bias=False)
+        linear.weight = tensors[name]
+        packed = linear.to_quantized(**packing.get(module, general))
+        tensors |= {f"{module}.{part}": array for part, array in packed.parameters().items()}
+        sides = (side.astype(mx.float32) for side in (packed.scales, packed.biases))
+        seen[name] = np.array(mx.dequantize(packed.weight, *sides, packed.group_size, packed.bits))
+    mx.eval(tensors)
+    mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+    write_side_files(folder, CONFIG | {"quantization": packing, "quantization_config": packing})
+    return seen
+
+
 def _pack(codes, bits):
-    codes = np.pad(codes, ((0, 0), (0, -codes.shape[1] % (8 // bits)))).astype(np.uint8)
-    return (
-        (codes.reshape(len(codes), -1, 8 // bits) << np.arange(0, 8, bits)).sum(-1).astype(np.uint8)
-    )
+    per_byte = 8 // bits
+    codes = np.pad(codes, ((0, 0), (0, -codes.shape[1] % per_byte))).astype(np.uint8)
+    shifted = codes.reshape(len(codes), -1, per_byte) << np.arange(0, 8, bits)
+    return shifted.sum(-1).astype(np.uint8)
 
 
 class _Export:
@@ -95,10 +116,8 @@ class _Export:
 
     def matrix(self, path, value, tied=False):
         (codes, scales, zero), (rows, columns) = self.codes(value), value.shape
-        stem, blocks = (
-            path.strip("/").replace("/", "_").replace(".", "_") + "_MatMul_weight",
-            [rows, -1, 32],
-        )
+        stem = path.strip("/").replace("/", "_").replace(".", "_") + "_MatMul_weight"
+        blocks = [rows, -1, 32]
         if tied or self.bits == 1:
             stored = (
                 "model_embed_tokens_weight_quant" if tied else self.store(f"{stem}_quant", codes)
@@ -130,27 +149,47 @@ def write_onnx(folder, weights, bits, zero_points="packed", external=True, **cha
             export.matrix("/" + path.replace(".", "/").replace("layers/", "layers."), value)
         else:
             final = f"model.layers.{config['num_hidden_layers']}.final_norm_layernorm"
-            export.store(
-                (final if path == "model.norm" else path.replace("_norm", "_norm.layernorm"))
-                + ".weight",
-                value,
-            )
+            stem = final if path == "model.norm" else path.replace("_norm", "_norm.layernorm")
+            export.store(f"{stem}.weight", value)
     if config["tie_word_embeddings"]:
         export.matrix("/lm_head", weights[EMBEDDING], tied=True)
+    return _saved(export, folder, external)
 
+
+def write_onnx_of_nibbles(folder):
+    """Only an embedding, of ONNX's own 4-bit type."""
+    write_side_files(folder, CONFIG)
+    export, ones = _Export(4, "absent"), np.ones((2, 128), np.float32)
+    arrays = {"codes": ones.astype(ml_dtypes.uint4), "ids": np.arange(2), "scales": ones[:, :1]}
+    inputs = [export.store(*pair) for pair in arrays.items()]
+    export.expected[export.node("GatherBlockQuantized", inputs, "gather")] = ones
+    return _saved(export, folder)
+
+
+def write_onnx_of_padded_rows(folder):
+    """Only a matrix, whose rows end half way through their second block."""
+    write_side_files(folder, CONFIG)
+    export, ones = _Export(2, "absent"), np.ones((192, 2), np.float32)
+    codes = np.full((2, 2, 32), 255, np.uint8)
+    arrays = {"x": np.eye(192, dtype=np.float32), "codes": codes, "scales": ones[:2]}
+    inputs = [export.store(*pair) for pair in arrays.items()]
+    name = export.node("MatMulNBits", inputs, "product", K=192, N=2, bits=2, block_size=128)
+    export.expected[name] = ones
+    return _saved(export, folder)
+
+
+def _saved(export, folder, external=False):
+    """Write the graph, and check that onnxruntime finds the expected matrices in it."""
     outputs = [
         helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in export.expected
     ]
     stored = [numpy_helper.from_array(array, name) for name, array in export.stored.items()]
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    model = helper.make_model(
-        helper.make_graph(export.nodes, "g", [], outputs, stored),
-        opset_imports=opsets,
-        ir_version=10,
-    )
+    graph = helper.make_graph(export.nodes, "g", [], outputs, stored)
+    model = helper.make_model(graph, opset_imports=opsets, ir_version=10)
     (folder / "onnx").mkdir()
     path = folder / "onnx/model_q2.onnx"
-    onnx.save(model, path, save_as_external_data=external, location="model_q2.onnx_data")
+    onnx.save(model, path, save_as_external_data=external, location="weights.data")
 
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3

@@ -1,3 +1,5 @@
+"""Writing GGUFs: what is kept, what is refused, and what other readers make of them."""
+
 import json
 import os
 import resource
@@ -16,10 +18,18 @@ from bonsai_mlx import BonsaiError, InputError, ModelError
 from bonsai_mlx.formats.gguf_header import read_header
 from bonsai_mlx.formats.sources import open_checkpoint
 from tests import checkpoints
-from tests.checkpoints import CONFIG, random_weights, write_folder
+from tests.checkpoints import (
+    CONFIG,
+    EMBEDDING,
+    TERNARY,
+    UP,
+    UP_NAME,
+    YARN,
+    random_weights,
+    write_folder,
+)
 from tests.helpers import assert_same_bits, logits, run
 
-UP, UP_NAME = "model.layers.1.mlp.up_proj.weight", "blk.1.ffn_up"
 TERNARY_TARGETS = ["tq2_0_g128", "pq2_0", "q2_0"]
 
 
@@ -75,11 +85,39 @@ def test_the_gguf_package_reads_our_header(tmp_path, out):
         offset += tensor.n_bytes + -tensor.n_bytes % 32
 
 
+def test_the_gguf_package_reads_our_q4_0(folder, out):
+    convert(folder("dense"), out, "q4_0")
+    tensor = next(t for t in gguf.GGUFReader(out).tensors if t.name == f"{UP_NAME}.weight")
+    ours = open_checkpoint(out).matrix(UP_NAME).floats()
+    np.testing.assert_array_equal(gguf.dequantize(tensor.data, tensor.tensor_type), ours)
+
+
+def test_an_end_token_is_written_even_if_the_source_names_none(tmp_path, out):
+    (write_folder(tmp_path, "binary") / "tokenizer_config.json").unlink()
+    convert(tmp_path, out, "q1_0_g128")
+    end = gguf.GGUFReader(out).fields["tokenizer.ggml.eos_token_id"].contents()
+    assert end == checkpoints.tokenizer().token_to_id("<|im_end|>")
+
+
+def test_rope_settings_convert_alike_from_either_place(tmp_path):
+    def converted(name, **rope):
+        source = write_folder(tmp_path / name / "model", **rope)
+        path = convert(source, tmp_path / name / "model.gguf", "pq2_0").path
+        return read_header(path).fields.values, logits(path, count=3)
+
+    keys, expected = converted("top", rope_theta=5e4)
+    nested = YARN | {"rope_theta": 5e4}
+    same = converted("nested", rope_theta=None, rope_scaling=None, rope_parameters=nested)
+    plain = converted("plain", rope_theta=5e4, rope_scaling=None)
+    assert same[0] == keys != plain[0] and keys["qwen3.rope.freq_base"] == 5e4
+    assert_same_bits(same[1], expected)
+    assert not np.array_equal(plain[1], expected)
+
+
 def test_a_llama_file_has_llama_cpp_s_row_order(folder, out):
     convert(folder("binary", model_type="llama"), out, "q1_0_g128")
-    k = random_weights("binary", CONFIG | {"model_type": "llama"})[
-        "model.layers.0.self_attn.k_proj.weight"
-    ]
+    weights = random_weights("binary", CONFIG | {"model_type": "llama"})
+    k = weights["model.layers.0.self_attn.k_proj.weight"]
     _, blocks = checkpoints.blocks(k.reshape(2, 2, 32, -1).swapaxes(1, 2).reshape(k.shape), "q1_0")
     assert stored(out, "blk.0.attn_k", blocks.size)[1] == blocks.tobytes()
 
@@ -130,11 +168,10 @@ def test_ternary_weights_are_not_taken_for_1_bit_ones(folder, out):
 
 
 def test_a_dense_embedding_stays_dense(tmp_path, out):
-    name = "model.embed_tokens.weight"
-    weights = random_weights("ternary", CONFIG) | {name: random_weights("dense", CONFIG)[name]}
-    source = write_folder(tmp_path / "source", weights=weights)
+    dense = random_weights("dense", CONFIG)[EMBEDDING]
+    source = write_folder(tmp_path / "source", weights=TERNARY | {EMBEDDING: dense})
     assert convert(source, out, "tq2_0_g128").kept == ["token_embd"]
-    np.testing.assert_array_equal(open_checkpoint(out).matrix("token_embd").floats(), weights[name])
+    np.testing.assert_array_equal(open_checkpoint(out).matrix("token_embd").floats(), dense)
     assert_same_bits(logits(out), logits(source, backend="reference"))
 
 
@@ -143,9 +180,9 @@ def test_a_template_in_its_own_file_reaches_the_gguf(tmp_path, out):
     (source / "chat_template.jinja").write_text("marker {{ messages[0].content }}")
     convert(source, out, "pq2_0")
     for model in map(bonsai_mlx.load, (source, out)):
-        assert model.generate("hi", max_tokens=1).prompt_tokens == len(
-            model.tokenizer.encode("marker hi")
-        )
+        chat = model.generate("hi", max_tokens=1, fingerprint=True)
+        raw = model.generate("marker hi", raw=True, max_tokens=1, fingerprint=True)
+        assert chat.logits_sha256 == raw.logits_sha256
 
 
 def test_an_existing_file_survives_unless_forced_and_a_failure_even_then(folder, out):

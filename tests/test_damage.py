@@ -20,7 +20,7 @@ FILES = {
     "safetensors": lambda d: [write_folder(d, weights=WEIGHTS, **SMALL), d / "model.safetensors"],
     "mlx": lambda d: [write_mlx(d, WEIGHTS, 2, **SMALL), d / "model.safetensors"],
     "onnx": lambda d: [write_onnx(d, WEIGHTS, 2, **SMALL)] * 2,
-    "onnx data": lambda d: [write_onnx(d, WEIGHTS, 2, **SMALL), d / "onnx/model_q2.onnx_data"],
+    "onnx data": lambda d: [write_onnx(d, WEIGHTS, 2, **SMALL), d / "onnx/weights.data"],
 }
 
 
@@ -80,14 +80,8 @@ def test_any_value_in_any_place_of_a_json_file(tmp_path, name):
         ("{{ 'a' | center(9999999999) }}", "center"),
         ("{% set s = 'a' * 99999 %}{{ s.replace('a', s) }}", "characters"),
         ("{% set s = 'a' * 99999 %}{{ s | join(s) }}", "characters"),
-        (
-            DOUBLING.replace("TWICE", "n.s ~ n.s"),
-            "characters",
-        ),
-        (
-            DOUBLING.replace("TWICE", "[n.s, n.s]") + "{{ n.s }}",
-            "over",
-        ),
+        (DOUBLING.replace("TWICE", "n.s ~ n.s"), "characters"),
+        (DOUBLING.replace("TWICE", "[n.s, n.s]") + "{{ n.s }}", "over"),
         ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recursion"),
         ("{% include 'config.json' %}", "loader"),
         ("{% if %}", "expression"),

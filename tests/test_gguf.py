@@ -1,6 +1,7 @@
 """Reading GGUFs that another writer made."""
 
 import json
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,19 +9,29 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
+from bonsai_mlx.convert import convert
 
 import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.config import Yarn
-from bonsai_mlx.formats.gguf import _restore_yarn
+from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.gguf import _missing_yarn
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.sources import open_checkpoint
-from tests.checkpoints import CONFIG, GGUF_NAMES, LAYOUTS, random_weights, write_gguf
-from tests.helpers import SHARED, assert_same_bits, logits, needs_shared, run
-
-TERNARY = random_weights("ternary", CONFIG)
-UP, UP_NAME = "model.layers.0.mlp.up_proj.weight", "blk.0.ffn_up"
+from tests.checkpoints import (
+    CONFIG,
+    GGUF_NAMES,
+    LAYOUTS,
+    PROSE,
+    TERNARY,
+    UP,
+    UP_NAME,
+    random_weights,
+    tokenizer,
+    write_gguf,
+)
+from tests.helpers import SHARED, TIERS, assert_same_bits, logits, needs_shared, run
 
 
 def up_blocks(writer):
@@ -88,12 +99,14 @@ def test_a_layout_that_cannot_be_told_can_be_named(tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("keep", [lambda size: size - 100, lambda size: size // 2, lambda _: 900])
-def test_a_truncated_file_is_refused_with_both_sizes(tmp_path, layout, keep):
+@pytest.mark.parametrize("cut", ["the end", "half", "the header"])
+def test_a_truncated_file_is_refused_with_both_sizes(tmp_path, layout, cut):
     path = write_gguf(tmp_path / "model.gguf", TERNARY, layout)
-    size = keep(path.stat().st_size)
+    whole = path.stat().st_size
+    size = {"the end": whole - 100, "half": whole // 2, "the header": 900}[cut]
     path.write_bytes(path.read_bytes()[:size])
-    with pytest.raises(ModelError, match=f"incomplete: it needs [0-9,]+ bytes, but has {size:,}"):
+    needed = "[0-9,]+" if cut == "the header" else f"{whole:,}"
+    with pytest.raises(ModelError, match=f"incomplete: it needs {needed} bytes, but has {size:,}"):
         bonsai_mlx.load(path)
 
 
@@ -103,11 +116,12 @@ def test_a_truncated_file_is_refused_with_both_sizes(tmp_path, layout, keep):
 )
 def test_every_command_refuses_a_truncated_file(tmp_path, command):
     path = write_gguf(tmp_path / "model.gguf", TERNARY, "pq2_0")
-    path.write_bytes(path.read_bytes()[:-100])
-    done = run(*command.split(), path, cwd=tmp_path)
-    assert (
-        done.returncode == 1 and "incomplete" in done.stderr and list(tmp_path.iterdir()) == [path]
-    )
+    data = path.read_bytes()
+    for size in (len(data) - 100, len(data) // 2):
+        path.write_bytes(data[:size])
+        done = run(*command.split(), path, cwd=tmp_path)
+        assert done.returncode == 1 and f"{len(data):,} bytes, but has {size:,}" in done.stderr
+        assert list(tmp_path.iterdir()) == [path]
 
 
 def _retyped(type_id):
@@ -126,12 +140,56 @@ def _retyped(type_id):
         ({"edit": _retyped(143)}, "type 143 .PTQ1_0.*Q1_0"),
         ({"edit": _retyped(12)}, "type 12 .Q4_K"),
         ({"edit": lambda w: w.add_tensor("blk.0.attn_q.bias", np.ones(256, "f4"))}, "attn_q.bias"),
+        ({"order": "BIG"}, "big-endian"),
+        ({"edit": lambda w: w.add_rope_scaling_factor(2), "rope_scaling": None}, "'linear'"),
+        ({"edit": lambda w: w.add_rope_scaling_attn_factors(0.5)}, "attn_factor"),
+        ({"edit": lambda w: w.add_rope_scaling_yarn_beta_fast(16)}, "beta_fast"),
     ],
 )
 def test_what_is_not_supported_is_named_and_not_called_damaged(tmp_path, details, message):
     with pytest.raises(ModelError, match=message) as caught:
         bonsai_mlx.load(write_gguf(tmp_path / "model.gguf", TERNARY, "pq2_0", **details))
     assert "support" in str(caught.value) and "again" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("details", "line"),
+    [
+        ({"edit": _retyped(143)}, "type 143.*Q1_0, PQ2_0"),
+        ({"architecture": "qwen35"}, "qwen35.*qwen3 and llama"),
+    ],
+)
+def test_the_command_says_in_one_line_what_it_supports_instead(tmp_path, details, line):
+    done = run("generate", "Hi", "-m", write_gguf(tmp_path / "m.gguf", TERNARY, "pq2_0", **details))
+    assert done.returncode == 1 and re.fullmatch(f".*{line}.*\n", done.stderr)
+    assert not re.search("download|damaged", done.stderr, re.IGNORECASE)
+
+
+def test_what_the_format_allows_but_few_files_use_changes_nothing(tmp_path, folder):
+    def edit(writer):
+        writer.add_custom_alignment(256)
+        writer.add_array("extra.nested", [[1, 2], [3]])
+        writer.add_uint64("qwen3.block_count", 2)
+        writer.add_rope_scaling_yarn_beta_fast(32)
+
+    path = write_gguf(tmp_path / "model.gguf", TERNARY, "q2_0", edit=edit)
+    assert_same_bits(logits(path), logits(folder()))
+
+
+def test_a_qwen3_that_names_no_pre_tokenizer_splits_text_as_qwen_does(tmp_path):
+    def edit(writer):
+        del writer.kv_data[0]["tokenizer.ggml.pre"]
+
+    model = bonsai_mlx.load(write_gguf(tmp_path / "model.gguf", TERNARY, "pq2_0", edit=edit))
+    text = f"{PROSE} Cafe\u0301"
+    assert model.tokenizer.encode(text) == tokenizer().encode(text).ids
+
+
+def test_two_tensors_cannot_share_a_name(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", TERNARY, "pq2_0")
+    path.write_bytes(path.read_bytes().replace(b"blk.1.attn_k.", b"blk.0.attn_k."))
+    with pytest.raises(ModelError, match="two tensors with one name"):
+        bonsai_mlx.load(path)
 
 
 def test_a_scale_that_is_not_finite_is_refused(tmp_path):
@@ -143,16 +201,25 @@ def test_a_scale_that_is_not_finite_is_refused(tmp_path):
 
 
 @needs_shared
-def test_files_shaped_like_the_published_ones_agree_in_every_layout(tmp_path):
-    hashes = []
-    for layout in ("q2_0", "q2_0_legacy", "pq2_0", "oxibonsai"):
-        script = SHARED / "tools/bonsai_shaped.py"
-        subprocess.check_call([sys.executable, script, "tiny", layout, tmp_path / "model.gguf"])
-        done = run("generate", "-m", tmp_path / "model.gguf", "Hi", "--temp", 0, "-n", 4, "--json")
-        hashes.append(json.loads(done.stdout)["logits_sha256"])
-    assert len(set(hashes)) == 1
+def test_files_shaped_like_the_published_ones_agree_in_every_layout_and_tier(tmp_path):
+    def fingerprint(path, backend="cpu"):
+        model = bonsai_mlx.load(path, backend=backend)
+        return model.generate("Hi", temperature=0, max_tokens=4, fingerprint=True).logits_sha256
+
+    path, script, found = tmp_path / "model.gguf", SHARED / "tools/bonsai_shaped.py", set()
+    for layout in ("Q2_0", "Q2_0_legacy", "PQ2_0", "TQ2_0_g128"):
+        asked = "oxibonsai" if layout == "TQ2_0_g128" else layout.lower()
+        subprocess.check_call([sys.executable, script, "tiny", asked, path])
+        info = json.loads(run("info", path, "--json").stdout)
+        assert (info["layout"], info["config"]["head_dim"]) == (layout, 128)  # Not 256 / 4.
+        found.add(fingerprint(path))
+    converted = convert(path, tmp_path / "converted.gguf", "q2_0").path
+    assert {fingerprint(converted, tier) for tier in TIERS} == found and len(found) == 1
 
 
 @pytest.mark.parametrize(("size", "original"), [("1.7b", 8192), ("4b", 8192), ("8b", 16384)])
-def test_a_published_shape_without_yarn_gets_its_own_back(tmp_path, size, original):
-    assert _restore_yarn(replace(SHAPES[size], yarn=None), tmp_path).yarn == Yarn(4, original)
+def test_a_published_shape_without_yarn_gets_it_back_or_a_warning(tmp_path, caplog, size, original):
+    bare = replace(SHAPES[size], yarn=None)
+    assert _missing_yarn(bare, Fields({"llm.block_count": 1}, tmp_path)).yarn == Yarn(4, original)
+    assert "YaRN is off" not in caplog.text
+    assert _missing_yarn(bare, Fields({}, tmp_path)) == bare and "YaRN is off" in caplog.text

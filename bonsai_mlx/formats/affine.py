@@ -1,13 +1,12 @@
 """Weights stored as scale * code + offset, as MLX and ONNX have them."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bonsai_mlx.formats.matrix import Floats, Matrix, stack, unpack_codes
+from bonsai_mlx.formats.matrix import Bytes, Floats, Matrix, stack, unpack_codes
 from bonsai_mlx.formats.quantize import recognize
 
 
-def from_affine(codes: NDArray[np.uint8], bits: int, scales: Floats, offsets: Floats) -> Matrix:
+def from_affine(codes: Bytes, bits: int, scales: Floats, offsets: Floats) -> Matrix:
     """Codes are [rows, bytes], and the rest [rows, groups].
 
     The result is packed if the values are 1-bit or ternary, and dense if not. Judging the values

@@ -5,9 +5,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_mlx.formats.matrix import DTYPES, Kind, Matrix, has_code_three, stack, unpack_codes
-
-Bytes = NDArray[np.uint8]
+from bonsai_mlx.formats.matrix import (
+    DTYPES,
+    Bytes,
+    Kind,
+    Matrix,
+    has_code_three,
+    stack,
+    unpack_codes,
+)
 
 
 @dataclass(frozen=True)
@@ -78,7 +84,7 @@ def encode(layout: Layout, matrix: Matrix) -> Bytes:
     return blocks.reshape(matrix.rows, -1)
 
 
-def from_integers(integers: NDArray[np.int8], scales: NDArray[np.float16]) -> Matrix:
+def _from_integers(integers: NDArray[np.int8], scales: NDArray[np.float16]) -> Matrix:
     """Pack small integers [rows, columns], whose scales each cover a multiple of 32 columns.
 
     The result is ternary where each 128 weights allow it, and Q8_0 otherwise.
@@ -108,4 +114,4 @@ def _decode_ternary(layout: Layout, codes: Bytes, scales: NDArray[np.float16]) -
         integers = integers.reshape(rows, -1, 32, 4).swapaxes(2, 3)
     if layout is TQ2_0_G128:  # Code 3 is +2 in the other layouts.
         integers[integers == 2] = 0
-    return from_integers(integers.reshape(rows, -1), scales)
+    return _from_integers(integers.reshape(rows, -1), scales)

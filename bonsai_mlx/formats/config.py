@@ -65,8 +65,15 @@ _FIXED_IN_YARN: dict[str, object] = {
     "attention_factor": None,
     "mscale_all_dim": None,
 }
+_FIXED_IN_GGUF: dict[str, object] = {
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_beta_fast": 32,
+    "rope.scaling.yarn_beta_slow": 1,
+    "rope.scaling.yarn_truncate": True,
+}
 
-_KNOWN_STRANGERS = {
+# What some architectures that we refuse are, by how their names start.
+_OTHER_ARCHITECTURES = {
     ("qwen35", "qwen3_5"): "Bonsai 27B or Bonsai 2",
     ("prism_hadamard",): "Bonsai 2, whose weights are Hadamard-rotated",
     ("clip",): "a vision tower, not a language model",
@@ -77,31 +84,34 @@ _KNOWN_STRANGERS = {
 def check_architecture(name: str, source: Path) -> str:
     if name in ARCHITECTURES:
         return name
-    kinds = [kind for prefixes, kind in _KNOWN_STRANGERS.items() if name.startswith(prefixes)]
+    known = [what for starts, what in _OTHER_ARCHITECTURES.items() if name.startswith(starts)]
     if "moe" in name or name == "mixtral":
-        kinds = ["a mixture of experts"]
+        known = ["a mixture of experts"]
     raise ModelError(
-        f"{source} has the architecture {name[:40]!r}{f' ({kinds[0]})' if kinds else ''}, "
+        f"{source} has the architecture {name[:40]!r}{f' ({known[0]})' if known else ''}, "
         "which is not supported. bonsai-mlx runs dense qwen3 and llama models."
     )
 
 
 def from_json(fields: Fields, vocabulary: int) -> Config:
+    architecture = check_architecture(fields.get("model_type", str), fields.source)
     sizes = {name: fields.get(key, int) for name, (_, key) in _SIZES.items()}
     rope = fields.section(
         "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
     )
     _check_fixed(fields, _FIXED)
+    _check_fixed(rope, _FIXED)
     yarn = None
     if _is_yarn(rope.find("rope_type", str) or rope.find("type", str), fields.source):
         _check_fixed(rope, _FIXED_IN_YARN)
         original = rope.get("original_max_position_embeddings", int, sizes["context"])
         yarn = Yarn(_float32(rope.get("factor", float)), original)
     base = rope.find("rope_theta", float) or fields.get("rope_theta", float, 1e4)
+    usual_head_dim = 128 if architecture == "qwen3" else sizes["hidden"] // max(sizes["heads"], 1)
     config = Config(
-        architecture=check_architecture(fields.get("model_type", str), fields.source),
+        architecture=architecture,
         kv_heads=fields.get("num_key_value_heads", int, sizes["heads"]),
-        head_dim=fields.get("head_dim", int, sizes["hidden"] // max(sizes["heads"], 1)),
+        head_dim=fields.get("head_dim", int, usual_head_dim),
         vocabulary=vocabulary,
         tied=fields.get("tie_word_embeddings", bool, False),
         norm_epsilon=_float32(fields.get("rms_norm_eps", float, 1e-6)),
@@ -119,7 +129,7 @@ def from_gguf(fields: Fields, vocabulary: int, query_rows: int, tied: bool) -> C
     prefix = "llm" if old else architecture
     sizes = {name: fields.get(f"{prefix}.{key}", int) for name, (key, _) in _SIZES.items()}
     yarn = None
-    if _is_yarn(fields.find(f"{prefix}.rope.scaling.type", str), fields.source):
+    if _is_yarn(_gguf_scaling(fields, prefix), fields.source):
         yarn = Yarn(
             _float32(fields.get(f"{prefix}.rope.scaling.factor", float)),
             fields.get(f"{prefix}.rope.scaling.original_context_length", int, sizes["context"]),
@@ -127,7 +137,8 @@ def from_gguf(fields: Fields, vocabulary: int, query_rows: int, tied: bool) -> C
     head_dim = fields.get(
         f"{prefix}.attention.key_length", int, query_rows // max(sizes["heads"], 1)
     )
-    _check_fixed(fields, {f"{prefix}.rope.dimension_count": head_dim})
+    fixed = _FIXED_IN_GGUF | {"rope.dimension_count": head_dim}
+    _check_fixed(fields, {f"{prefix}.{key}": value for key, value in fixed.items()})
     config = Config(
         architecture=architecture,
         kv_heads=fields.get(f"{prefix}.attention.head_count_kv", int, sizes["heads"]),
@@ -164,6 +175,13 @@ def to_gguf(config: Config) -> dict[str, object]:
 
 def _float32(value: float) -> float:
     return struct.unpack("f", struct.pack("f", value))[0] if abs(value) < 3e38 else value
+
+
+def _gguf_scaling(fields: Fields, prefix: str) -> str | None:
+    """To llama.cpp, a factor without a type means linear scaling."""
+    keys = (f"{prefix}.rope.scaling.factor", f"{prefix}.rope.scale_linear")
+    scaled = any(fields.find(key, float) not in (None, 0, 1) for key in keys)
+    return fields.find(f"{prefix}.rope.scaling.type", str) or ("linear" if scaled else None)
 
 
 def _is_yarn(scaling: str | None, source: Path) -> bool:

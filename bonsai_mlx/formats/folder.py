@@ -16,6 +16,8 @@ from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Kind, Matrix
 from bonsai_mlx.formats.mlx_folder import packed_tensor
 
+HF_EMBEDDING, HF_HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
 
 def read_folder(folder: Path, *, tokenizer: Path | None = None) -> Checkpoint:
     settings = read_settings(folder)
@@ -43,6 +45,12 @@ def read_settings(folder: Path) -> Fields:
         raise ModelError(f"{folder} is not a checkpoint folder: it has no config.json.{hint}")
     settings = Fields.read(folder / "config.json")
     config.check_architecture(settings.get("model_type", str), settings.source)
+    method = settings.section("quantization_config").find("quant_method", str)
+    if method and not settings.values.get("quantization"):  # MLX's own key overrules it.
+        raise ModelError(
+            f"{folder} is quantized by {method!r:.40}, which is not supported. "
+            "Use the original checkpoint with --quant q4_0 or q8_0."
+        )
     return settings
 
 
@@ -50,20 +58,20 @@ def assemble(
     path: Path, settings: Fields, stored: Mapping[str, Tensor], tokenizer: Path | None
 ) -> Checkpoint:
     """Join tensors that have Hugging Face's names with the files that lie beside config.json."""
-    if "model.embed_tokens.weight" not in stored:
-        raise ModelError(f"{path} lacks the tensor model.embed_tokens.weight.")
-    shape = config.from_json(settings, stored["model.embed_tokens.weight"].shape[0])
-    used = {name: t for name, t in stored.items() if not (shape.tied and name == "lm_head.weight")}
-    tensors = select_tensors(shape, used, lambda spec: f"{spec.hf_name}.weight", path)
+    if HF_EMBEDDING not in stored:
+        raise ModelError(f"{path} lacks the tensor {HF_EMBEDDING}.")
+    model = config.from_json(settings, stored[HF_EMBEDDING].shape[0])
+    used = {name: t for name, t in stored.items() if not (model.tied and name == HF_HEAD)}
+    tensors = select_tensors(model, used, lambda spec: f"{spec.hf_name}.weight", path)
 
     folder = settings.source.parent
-    words = vocabulary.from_json(tokenizer or folder / "tokenizer.json", shape.vocabulary)
+    tokens = vocabulary.from_json(tokenizer or folder / "tokenizer.json", model.vocabulary)
     generation = Fields.read(folder / "generation_config.json", optional=True)
     sampling = sampling_defaults(generation, {name: name for name in SAMPLING_KEYS})
-    return Checkpoint(path, shape, words, tensors, sampling)
+    return Checkpoint(path, model, tokens, tensors, sampling)
 
 
 def _dense(name: str, entry: safetensors.Entry) -> Tensor:
     if entry.dtype not in Kind.__members__:
-        raise ModelError(f"{entry.path}: {name} is packed, but config.json does not say how.")
+        raise ModelError(f"{entry.path}: {name} is packed, but is not the weight of an MLX layer.")
     return Tensor(entry.shape, Kind[entry.dtype], entry.dtype, lambda: Matrix.dense(entry.read()))

@@ -23,7 +23,7 @@ from bonsai_mlx.formats.config import Config
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.gguf_header import Entry, Header, read_header
 from bonsai_mlx.formats.mapping import check_complete, map_bytes
-from bonsai_mlx.formats.matrix import Matrix
+from bonsai_mlx.formats.matrix import Bytes, Matrix
 from bonsai_mlx.formats.names import EMBEDDING, HEAD, llama_row_order
 
 log = logging.getLogger(__name__)
@@ -50,26 +50,24 @@ def read_gguf(
     if head in stored and _is_copy(header, layouts, head, embedding):
         del stored[head]
     rows, query_rows = stored[embedding].shape[0], stored["blk.0.attn_q.weight"].shape[0]
-    shape = config.from_gguf(fields, rows, query_rows, tied=head not in stored)
-    if "llm.block_count" in fields.values and not shape.yarn:
-        shape = _restore_yarn(shape, path)
+    model = config.from_gguf(fields, rows, query_rows, tied=head not in stored)
+    if not model.yarn:
+        model = _missing_yarn(model, fields)
 
-    tensors = select_tensors(shape, stored, lambda spec: f"{spec.name}.weight", path)
+    tensors = select_tensors(model, stored, lambda spec: f"{spec.name}.weight", path)
     for name, tensor in tensors.items():
-        if order := llama_row_order(shape, name):
+        if order := llama_row_order(model, name):
             tensors[name] = replace(tensor, read=partial(_read_reordered, tensor, order))
-    words = _vocabulary(fields, tokenizer, rows)
-    return Checkpoint(path, shape, words, tensors, sampling_defaults(fields, SAMPLING_KEYS))
+    tokens = _vocabulary(fields, tokenizer, rows)
+    return Checkpoint(path, model, tokens, tensors, sampling_defaults(fields, SAMPLING_KEYS))
 
 
 def _refuse_other_models(fields: Fields) -> None:
     architecture = fields.get("general.architecture", str)
     config.check_architecture(architecture, fields.source)
+    rotated = any(key.startswith("prism.hadamard.") for key in fields.values)
     for found, what in (
-        (
-            any(key.startswith("prism.hadamard.") for key in fields.values),
-            "Hadamard-rotated weights",
-        ),
+        (rotated, "Hadamard-rotated weights"),
         (fields.find(f"{architecture}.expert_count", int), "a mixture of experts"),
         (fields.get("split.count", int, 1) > 1, "one part of a split GGUF"),
     ):
@@ -103,15 +101,14 @@ def _layouts(header: Header, override: str | None) -> dict[int, Layout]:
     return layouts
 
 
-def _bytes(header: Header, entry: Entry, layout: Layout) -> blocks.Bytes:
+def _bytes(header: Header, entry: Entry, layout: Layout) -> Bytes:
     return map_bytes(header.path, header.data_start + entry.offset, layout.size(entry.weights))
 
 
 def _tensor(header: Header, entry: Entry, layout: Layout) -> Tensor:
     def read() -> Matrix:
-        return blocks.decode(
-            layout, _bytes(header, entry, layout), entry.weights // entry.shape[-1]
-        )
+        rows = entry.weights // entry.shape[-1]
+        return blocks.decode(layout, _bytes(header, entry, layout), rows)
 
     return Tensor(entry.shape, layout.kind, layout.name, read)
 
@@ -133,14 +130,17 @@ def _is_copy(header: Header, layouts: dict[int, Layout], *names: str) -> bool:
     )
 
 
-def _restore_yarn(shape: Config, path: Path) -> Config:
-    """OxiBonsai's older files drop YaRN. The published models are known by their shapes."""
+def _missing_yarn(model: Config, fields: Fields) -> Config:
+    """OxiBonsai's converter drops YaRN. The published models are known by their shapes."""
     size = attrgetter("layers", "hidden", "context", "vocabulary")
-    if published := next((one for one in SHAPES.values() if size(one) == size(shape)), None):
-        log.info("%s has no YaRN settings; using those of the published Bonsai model.", path)
-        return replace(shape, yarn=published.yarn)
-    log.warning("%s has no YaRN settings, so YaRN is off.", path)
-    return shape
+    published = next((one for one in SHAPES.values() if size(one) == size(model)), None)
+    old_oxibonsai = "llm.block_count" in fields.values
+    if published and old_oxibonsai:
+        log.info("%s has no YaRN settings; using the published Bonsai model's.", fields.source)
+        return replace(model, yarn=published.yarn)
+    if published or old_oxibonsai:
+        log.warning("%s has no YaRN settings, so YaRN is off.", fields.source)
+    return model
 
 
 def _vocabulary(fields: Fields, tokenizer: Path | None, rows: int) -> vocabulary.Vocabulary:

@@ -8,7 +8,7 @@ from typing import Any
 
 from bonsai_mlx.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.mapping import check_complete, file_size, map_bytes
+from bonsai_mlx.formats.mapping import check_complete, file_size, map_bytes, wrong_format
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
@@ -17,6 +17,7 @@ SCALARS = dict(zip((0, 1, 2, 3, U32, I32, F32, BOOL, 10, 11, 12), "BbHhIif?Qqd",
 
 _MAX_ENTRIES = 1 << 16
 _MAX_ITEMS = 1 << 22
+_MAX_DEPTH = 8  # Of arrays within arrays.
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,12 @@ class _Cursor:
         self.take(at - self.at)
         return strings
 
-    def values(self, type_id: int, count: int) -> list[Any]:
+    def values(self, type_id: int, count: int, depth: int = 0) -> list[Any]:
+        if type_id == ARRAY and depth < _MAX_DEPTH:
+            return [
+                self.values(self.numbers("I")[0], self.count("Q", _MAX_ITEMS), depth + 1)
+                for _ in range(count)
+            ]
         if type_id == STRING:
             return self.strings(count)
         if type_id not in SCALARS:
@@ -91,10 +97,7 @@ class _Cursor:
         return list(self.numbers(SCALARS[type_id], count))
 
     def value(self) -> Any:
-        (type_id,) = self.numbers("I")
-        if type_id == ARRAY:
-            return self.values(self.numbers("I")[0], self.count("Q", _MAX_ITEMS))
-        return self.values(type_id, 1)[0]
+        return self.values(self.numbers("I")[0], 1)[0]
 
     def entry(self) -> Entry:
         (name,) = self.strings(1)
@@ -106,25 +109,21 @@ def read_header(path: Path) -> Header:
     size = file_size(path)
     cursor = _Cursor(path, map_bytes(path, 0, size).data)
     if cursor.data[:4] != MAGIC:
-        raise ModelError(f"{path} is not a GGUF file: {_describe(bytes(cursor.data[:64]))}.")
+        advice = "For safetensors, give the checkpoint's folder"
+        start = bytes(cursor.data[:4])
+        raise wrong_format(path, "a GGUF file", f"it starts with {start!r}. {advice}")
     _, version = cursor.numbers("I", 2)
+    if version in (2 << 24, 3 << 24):
+        raise ModelError(f"{path} is big-endian; only little-endian GGUF files are supported.")
     if version not in (2, 3):
         raise ModelError(f"{path} is GGUF version {version}; versions 2 and 3 are supported.")
 
     tensors, keys = cursor.count("Q", _MAX_ENTRIES), cursor.count("Q", _MAX_ENTRIES)
     fields = Fields({cursor.strings(1)[0]: cursor.value() for _ in range(keys)}, path)
     entries = [cursor.entry() for _ in range(tensors)]
+    if len({entry.name for entry in entries}) < tensors:
+        raise cursor.damaged("two tensors with one name")
     alignment = fields.get("general.alignment", int, ALIGNMENT)
     if alignment < 1:
         raise cursor.damaged(f"an alignment of {alignment}")
     return Header(path, size, fields, entries, alignment, cursor.at + -cursor.at % alignment)
-
-
-def _describe(start: bytes) -> str:
-    if not start:
-        return "it is empty"
-    if start.lstrip().startswith(b"<"):
-        return "it is a web page, saved by a download that failed"
-    if start.startswith(b"version https://git-lfs"):
-        return "it is a Git LFS pointer; run `git lfs pull`"
-    return f"it starts with {start[:4]!r}. For safetensors, give the checkpoint's folder"

@@ -1,13 +1,13 @@
-"""Mapping one tensor's bytes at a time, so that its pages are released once it has been used."""
+"""A model's files: checking them, and mapping their bytes."""
 
 import mmap
 import os
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bonsai_mlx.errors import ModelError
+from bonsai_mlx.formats.matrix import Bytes
 
 
 def file_size(path: Path) -> int:
@@ -28,7 +28,24 @@ def check_complete(path: Path, size: int, needed: int) -> None:
         )
 
 
-def map_bytes(path: Path, start: int, count: int) -> NDArray[np.uint8]:
+def wrong_format(path: Path, expected: str, otherwise: str) -> ModelError:
+    """Say what a file is instead, if it is one of the things that a bad download leaves."""
+    start, reason = map_bytes(path, 0, min(file_size(path), 200)).tobytes(), otherwise
+    if not start:
+        reason = "it is empty"
+    elif is_web_page(start):
+        reason = "it is a web page, saved by a download that failed"
+    elif start.startswith(b"version https://git-lfs"):
+        reason = "it is a Git LFS pointer; run `git lfs pull`"
+    return ModelError(f"{path} is not {expected}: {reason}.")
+
+
+def is_web_page(start: bytes) -> bool:
+    return start.lstrip().lower().startswith((b"<!doctype html", b"<html"))
+
+
+def map_bytes(path: Path, start: int, count: int) -> Bytes:
+    """Each tensor gets a mapping of its own, so that its pages are released after use."""
     if count == 0:
         return np.empty(0, np.uint8)
     lead = start % mmap.ALLOCATIONGRANULARITY

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 _CHUNK_WEIGHTS = 1 << 19  # Small enough for NumPy's temporaries to stay in cache.
@@ -120,14 +121,14 @@ class Matrix:
         )
 
 
-def unpack_codes(data: NDArray[np.uint8], bits: int) -> NDArray[np.int8]:
+def unpack_codes(data: Bytes, bits: int) -> NDArray[np.int8]:
     """Split the bytes of the last axis into codes of 1, 2 or 4 bits, lowest first."""
     table = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
     words = table.astype(np.int8).view(f"u{8 // bits}")[:, 0]
     return np.ascontiguousarray(words[data]).view(np.int8)
 
 
-def has_code_three(data: NDArray[np.uint8]) -> bool:
+def has_code_three(data: Bytes) -> bool:
     """Whether any two-bit code is 3. The last axis must be a multiple of 8 adjacent bytes."""
     words = data.view(np.uint64)
     return bool(np.bitwise_or.reduce(words & words >> 1, axis=None) & 0x5555_5555_5555_5555)

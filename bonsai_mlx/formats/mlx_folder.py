@@ -13,12 +13,15 @@ from bonsai_mlx.formats.safetensors import Entry
 
 
 def packed_tensor(module: str, entries: Mapping[str, Entry], settings: Fields) -> Tensor:
-    general = settings.section(
-        "quantization" if "quantization" in settings.values else "quantization_config"
-    )
-    own = general.section(module) if isinstance(general.values.get(module), dict) else general
-    bits, group = (own.get(key, int, general.find(key, int)) for key in ("bits", "group_size"))
-    mode = own.get("mode", str, "affine")
+    general = settings.section("quantization").values
+    general = general or settings.section("quantization_config").values
+    if not general:
+        raise ModelError(f"{settings.source} does not say how {module} is packed.")
+    # What a module's own settings leave out is MLX's default, and not the general setting.
+    own = general.get(module)
+    packing = Fields(own if isinstance(own, dict) else general, settings.source)
+    bits, group = packing.get("bits", int, 4), packing.get("group_size", int, 64)
+    mode = packing.get("mode", str, "affine")
     if mode != "affine" or bits not in (1, 2):
         raise ModelError(
             f"{settings.source.parent}: {module} is MLX {bits}-bit {mode}, which is not supported. "
@@ -27,11 +30,9 @@ def packed_tensor(module: str, entries: Mapping[str, Entry], settings: Fields) -
 
     words = entries[f"{module}.weight"]
     shape = (words.shape[0], words.shape[-1] * 32 // bits)
-    sides = [entries.get(f"{module}.{name}") for name in ("scales", "biases")]
-    sound = [
-        s for s in sides if s and s.dtype != "U32" and (s.shape[0], s.shape[-1] * group) == shape
-    ]
-    if len(sound) != 2 or any(len(entry.shape) != 2 for entry in (words, *sound)):
+    sides = [entry for name in ("scales", "biases") if (entry := entries.get(f"{module}.{name}"))]
+    covered = [(s.shape[0], s.shape[-1] * group) for s in sides if s.dtype != "U32"]
+    if covered != [shape, shape] or any(len(entry.shape) != 2 for entry in (words, *sides)):
         raise ModelError(
             f"{words.path} is damaged: the scales or biases of {module} do not fit it."
         )
@@ -39,14 +40,13 @@ def packed_tensor(module: str, entries: Mapping[str, Entry], settings: Fields) -
 
     def read() -> Matrix:
         codes = words.read().view(np.uint8)
-        scales, biases = (Matrix.dense(side.read()).floats() for side in sound)
+        scales, biases = (Matrix.dense(side.read()).floats() for side in sides)
         with np.errstate(all="ignore"):
-            halves = (-biases).astype(np.float16)
-            symmetric = np.array_equal(scales, halves * np.float32(2 // bits)) and np.array_equal(
-                -biases, halves
-            )
+            d = (-biases).astype(np.float16)
+            step = d * np.float32(2 if bits == 1 else 1)  # From one code's weight to the next's.
+        symmetric = np.array_equal(biases, -d) and np.array_equal(scales, step)
         if group == kind.group and symmetric:  # The bytes are then a GGUF's own.
-            matrix = Matrix(kind, codes.reshape(*scales.shape, -1), halves)
+            matrix = Matrix(kind, codes.reshape(*scales.shape, -1), d)
             if bits == 1 or not any(has_code_three(chunk.data) for chunk in matrix.chunks()):
                 return matrix
         return from_affine(codes, bits, scales, biases)

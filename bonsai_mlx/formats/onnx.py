@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from bonsai_mlx.errors import ModelError
 from bonsai_mlx.formats.affine import from_affine
 from bonsai_mlx.formats.checkpoint import Checkpoint, Tensor
-from bonsai_mlx.formats.folder import assemble, read_settings
-from bonsai_mlx.formats.mapping import check_complete, file_size, inside, map_bytes
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix, unpack_codes
+from bonsai_mlx.formats.folder import HF_EMBEDDING, HF_HEAD, assemble, read_settings
+from bonsai_mlx.formats.mapping import check_complete, file_size, inside, map_bytes, wrong_format
+from bonsai_mlx.formats.matrix import Bytes, Floats, Kind, Matrix, unpack_codes
 
 _DTYPES: dict[int, Any] = {
     onnx.TensorProto.FLOAT: np.float32,
@@ -25,6 +25,7 @@ _DTYPES: dict[int, Any] = {
     onnx.TensorProto.BFLOAT16: np.uint16,
     onnx.TensorProto.UINT8: np.uint8,
 }
+_KINDS = {1: Kind.BINARY, 2: Kind.TERNARY, 4: Kind.F32}  # By stored bits.
 _RENAMES = {
     r"\.attn\.": ".self_attn.",
     r"(_norm)\.layernorm": r"\1",
@@ -40,6 +41,19 @@ def read_onnx(path: Path, *, tokenizer: Path | None = None) -> Checkpoint:
     return assemble(path, settings, dict(_Graph(path).tensors(tied)), tokenizer)
 
 
+def data_files(path: Path) -> set[str]:
+    """The files that hold a graph's larger tensors, relative to its folder."""
+    entries = (entry for stored in _parse(path).initializer for entry in stored.external_data)
+    return {str(entry.value) for entry in entries if entry.key == "location"}
+
+
+def _parse(path: Path) -> onnx.GraphProto:
+    try:
+        return onnx.load_model_from_string(map_bytes(path, 0, file_size(path)).tobytes()).graph
+    except DecodeError:
+        raise wrong_format(path, "an ONNX graph", "it is damaged or cut short") from None
+
+
 def _hf_name(name: str) -> str:
     name = name.strip("/").replace("/", ".")
     for pattern, replacement in _RENAMES.items():
@@ -49,75 +63,56 @@ def _hf_name(name: str) -> str:
 
 class _Graph:
     def __init__(self, path: Path) -> None:
-        self._path = path
-        try:
-            data = map_bytes(path, 0, file_size(path)).tobytes()
-            graph = onnx.load_model_from_string(data).graph
-        except DecodeError:
-            raise self._damaged("it is not an ONNX graph, or is cut short") from None
+        self._path, graph = path, _parse(path)
         self._nodes = graph.node
         self._stored = {str(tensor.name): tensor for tensor in graph.initializer}
         self._makers = {output: node for node in graph.node for output in node.output}
 
     def tensors(self, tied: bool) -> Iterator[tuple[str, Tensor]]:
         for name, stored in self._stored.items():
-            if name.endswith("layernorm.weight") or name == "model.embed_tokens.weight":
+            if name.endswith("layernorm.weight") or name == HF_EMBEDDING:
                 kind = self._floats(name).kind
                 read = partial(self._floats, name)
                 yield _hf_name(name), Tensor(tuple(stored.dims), kind, kind.label, read)
         for node in self._nodes:
             name = _hf_name(str(node.name))
             if node.op_type == "GatherBlockQuantized":
-                yield "model.embed_tokens.weight", self._packed(node, 0)
-            elif node.op_type == "MatMulNBits" and not (tied and name == "lm_head.weight"):
-                yield name, self._packed(node, 1)
+                yield HF_EMBEDDING, self._packed(node, codes_input=0)
+            elif node.op_type == "MatMulNBits" and not (tied and name == HF_HEAD):
+                yield name, self._packed(node, codes_input=1)
 
     def _packed(self, node: onnx.NodeProto, codes_input: int) -> Tensor:
-        inputs, given = [*map(str, node.input), *[""] * 6], {a.name: a.i for a in node.attribute}
-        if inputs[4] or inputs[5] or given.get("weight_prepacked"):
-            raise ModelError(
-                f"{self._path}: {node.name} has g_idx, a bias or prepacked weights, "
-                "which are not supported."
-            )
-        said_bits, block = given.get("bits", 4), given.get("block_size", 128)
-        codes, scale_count = (
-            self._array(self._codes_name(inputs[codes_input], inputs[2])),
-            self._array(inputs[2]).size,
-        )
-        rows = given.get("N", len(codes))
-        columns = given.get("K", scale_count // max(rows, 1) * block)
-        if (
-            min(rows, columns, block) < 1
-            or scale_count * block != rows * columns
-            or columns % block
-        ):
+        inputs = [*map(str, node.input), *[""] * 6]  # An absent input has an empty name.
+        attributes = {attribute.name: attribute.i for attribute in node.attribute}
+        if inputs[4] or inputs[5] or attributes.get("weight_prepacked"):
+            raise self._unsupported(f"{node.name} has g_idx, a bias or prepacked weights")
+        scales_name, zeros_name = inputs[2:4]
+        codes_name = self._codes_name(inputs[codes_input], scales_name)
+        codes, scale_count = self._array(codes_name), self._array(scales_name).size
+
+        block, rows = attributes.get("block_size", 128), attributes.get("N", len(codes))
+        columns = attributes.get("K", scale_count // max(rows, 1) * block)
+        if min(rows, columns, block) < 1 or scale_count != rows * -(-columns // block):
             raise self._damaged(f"the scales of {node.name} do not fit its shape")
+        if columns % block or block % 8:
+            raise self._unsupported(f"{node.name} has rows of {columns:,} in blocks of {block:,}")
         # Exports say 2 or 4 bits for what they store in fewer, and widen it as the graph runs.
-        bits = 8 * codes.size / (rows * columns)
-        if (
-            codes.dtype != np.uint8
-            or bits not in (1, 2, 4)
-            or said_bits not in (2, 4)
-            or columns % 8
-        ):
-            raise ModelError(
-                f"{self._path}: {node.name} has {bits:g}-bit weights, which are not supported."
-            )
-        self._zero_points(inputs[3], said_bits, rows, columns // block)
+        said_bits, bits = attributes.get("bits", 4), 8 * codes.size / (rows * columns)
+        if codes.dtype != np.uint8 or bits not in _KINDS or said_bits not in (2, 4):
+            raise self._unsupported(f"{node.name} has {bits:g}-bit weights")
+        zero_points = partial(self._zero_points, zeros_name, said_bits, rows, columns // block)
+        zero_points()  # A wrong size is refused now, and not half way through loading.
 
         def read() -> Matrix:
-            scales = self._floats(inputs[2]).floats().reshape(rows, -1)
-            zeros = self._zero_points(inputs[3], said_bits, rows, columns // block)
-            packed = self._array(self._codes_name(inputs[codes_input], inputs[2])).reshape(rows, -1)
+            scales, zeros = self._floats(scales_name).floats().reshape(rows, -1), zero_points()
             with np.errstate(all="ignore"):
                 if bits == 1:  # A bit widens to the code just below or just above the middle one.
-                    return from_affine(
-                        packed, 1, 2 * scales, (2 ** (said_bits - 1) - 1 - zeros) * scales
-                    )
-                return from_affine(packed, int(bits), scales, -zeros * scales)
+                    steps, offsets = 2 * scales, (2 ** (said_bits - 1) - 1 - zeros) * scales
+                else:
+                    steps, offsets = scales, -zeros * scales
+            return from_affine(self._array(codes_name).reshape(rows, -1), int(bits), steps, offsets)
 
-        kind = {1: Kind.BINARY, 2: Kind.TERNARY, 4: Kind.F32}[int(bits)]
-        return Tensor((rows, columns), kind, f"ONNX {bits:g}-bit", read)
+        return Tensor((rows, columns), _KINDS[int(bits)], f"ONNX {bits:g}-bit", read)
 
     def _codes_name(self, name: str, scales: str) -> str:
         """Codes are often computed, from a tensor named after the scales or through a Reshape."""
@@ -149,8 +144,11 @@ class _Graph:
 
     def _array(self, name: str) -> NDArray[Any]:
         stored = self._stored.get(name)
-        if not stored or stored.data_type not in _DTYPES or min(stored.dims, default=0) < 1:
+        if not stored or min(stored.dims, default=0) < 1:
             raise self._damaged(f"it lacks a usable tensor {name!r}")
+        if stored.data_type not in _DTYPES:
+            names = {number: label for label, number in onnx.TensorProto.DataType.items()}
+            raise self._unsupported(f"{name} has type {names.get(stored.data_type, 'UNDEFINED')}")
         dtype = np.dtype(_DTYPES[stored.data_type])
         size = math.prod(stored.dims) * dtype.itemsize
         if stored.data_location == onnx.TensorProto.EXTERNAL:
@@ -164,7 +162,7 @@ class _Graph:
             raise self._damaged(f"the shape of {name} does not match its size")
         return np.reshape(raw.view(dtype), tuple(stored.dims))
 
-    def _external(self, stored: onnx.TensorProto, size: int) -> NDArray[np.uint8]:
+    def _external(self, stored: onnx.TensorProto, size: int) -> Bytes:
         place = {entry.key: str(entry.value) for entry in stored.external_data}
         offset = place.get("offset", "0")
         if not re.fullmatch("[0-9]{1,18}", offset) or place.get("length", str(size)) != str(size):
@@ -175,3 +173,8 @@ class _Graph:
 
     def _damaged(self, what: str) -> ModelError:
         return ModelError(f"{self._path} is damaged: {what}.")
+
+    def _unsupported(self, what: str) -> ModelError:
+        return ModelError(
+            f"{self._path}: {what}, which is not supported. Use a 1-bit or 2-bit export."
+        )

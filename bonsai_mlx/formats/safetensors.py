@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from bonsai_mlx.errors import ModelError
 from bonsai_mlx.files import parse_json
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.mapping import check_complete, file_size, inside, map_bytes
+from bonsai_mlx.formats.mapping import check_complete, file_size, inside, map_bytes, wrong_format
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -41,18 +41,22 @@ def read_entries(folder: Path) -> dict[str, Entry]:
         return _read_file(folder / SINGLE)
     if not (folder / INDEX).exists():
         raise ModelError(f"{folder} holds no weights: it has neither {SINGLE} nor {INDEX}.")
-    shards = Fields.read(folder / INDEX).section("weight_map")
     entries: dict[str, Entry] = {}
-    for name in sorted({shards.get(tensor, str) for tensor in shards.values}):
-        entries |= _read_file(inside(folder, name, shards.source))
+    for name in sorted(shard_files(folder / INDEX)):
+        entries |= _read_file(inside(folder, name, folder / INDEX))
     return entries
+
+
+def shard_files(index: Path) -> set[str]:
+    places = Fields.read(index).section("weight_map")
+    return {places.get(tensor, str) for tensor in places.values}
 
 
 def _read_file(path: Path) -> dict[str, Entry]:
     size = file_size(path)
     length = int.from_bytes(map_bytes(path, 0, 8).tobytes(), "little")
     if length > _MAX_HEADER:
-        raise ModelError(f"{path} is not a safetensors file. Download it again.")
+        raise wrong_format(path, "a safetensors file", "it has no header. Download it again")
     text = map_bytes(path, 8, length).tobytes()
     header = Fields(parse_json(text, f"The header of {path}", ModelError), path)
 
@@ -65,8 +69,10 @@ def _read_file(path: Path) -> dict[str, Entry]:
                 f"{path}: {name} has type {dtype}, which is not supported. "
                 "Supported types are F32, F16, BF16 and MLX's packed U32."
             )
+        if len(shape) not in (1, 2) or 0 in shape:
+            raise ModelError(f"{path}: {name} has shape {list(shape)}, which is not supported.")
         offsets = fields.items("data_offsets", int)
-        if len(offsets) != 2 or offsets[0] < 0 or not 1 <= len(shape) <= 4 or min(shape) < 1:
+        if len(offsets) != 2 or min(*offsets, *shape) < 0:
             raise ModelError(f"{path} is damaged: {name} has no valid shape or place.")
         entries[name] = entry = Entry(path, 8 + length + offsets[0], dtype, shape)
         if offsets[1] - offsets[0] != entry.size:

@@ -45,11 +45,8 @@ def _hub_address(model: Source) -> tuple[str, str | None] | None:
     if published := PUBLISHED.get(model.lower()):
         return published.repo, published.file
     found = _HUB_NAME.fullmatch(model)
-    if (
-        not found
-        or found[1].endswith((".gguf", ".onnx", ".safetensors"))
-        or os.path.isdir(found[1])
-    ):
+    suffixes = (".gguf", ".onnx", ".safetensors")
+    if not found or found[1].endswith(suffixes) or os.path.isdir(found[1]):
         return None  # A mistyped path is not worth a request.
     return found[1], found[2]
 
@@ -59,18 +56,18 @@ def open_checkpoint(
 ) -> Checkpoint:
     if layout is not None and layout not in type42.LAYOUTS:
         raise InputError(f"layout must be one of {', '.join(type42.LAYOUTS)}, not {layout!r}.")
-    path, words = locate(model), tokenizer_file(tokenizer)
-    if path.suffix == ".safetensors":
+    path, tokenizer = locate(model), _tokenizer_file(tokenizer)
+    if path.match("model*.safetensors"):
         path = path.parent
     if path.is_dir() and not any(path.glob("*.safetensors*")):
         path = _only_graph(path) or path
     if path.is_dir():
-        return read_folder(path, tokenizer=words)
+        return read_folder(path, tokenizer=tokenizer)
     if path.suffix == ".onnx":
         from bonsai_mlx.formats.onnx import read_onnx
 
-        return read_onnx(path, tokenizer=words)
-    return read_gguf(path, tokenizer=words, layout=layout)
+        return read_onnx(path, tokenizer=tokenizer)
+    return read_gguf(path, tokenizer=tokenizer, layout=layout)
 
 
 def _only_graph(folder: Path) -> Path | None:
@@ -80,7 +77,7 @@ def _only_graph(folder: Path) -> Path | None:
     return graphs[0] if graphs else None
 
 
-def tokenizer_file(tokenizer: Source | None) -> Path | None:
+def _tokenizer_file(tokenizer: Source | None) -> Path | None:
     if tokenizer is None:
         return None
     path = Path(os.path.expanduser(tokenizer))

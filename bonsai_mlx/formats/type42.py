@@ -7,7 +7,7 @@ import numpy as np
 from bonsai_mlx.errors import ModelError
 from bonsai_mlx.formats.blocks import Q2_0, Q2_0_LEGACY, TQ2_0_G128, Layout
 from bonsai_mlx.formats.gguf_header import Entry, Header
-from bonsai_mlx.formats.mapping import check_complete, map_bytes
+from bonsai_mlx.formats.mapping import map_bytes
 from bonsai_mlx.formats.matrix import has_code_three
 
 TYPE_ID = 42
@@ -37,8 +37,9 @@ def detect(header: Header, override: str | None) -> Layout:
         return TQ2_0_G128
 
     last = max(entries, key=lambda entry: entry.offset)
-    end = header.data_start + last.offset + min(layout.size(last.weights) for layout in layouts)
-    check_complete(header.path, header.file_size, end)
+    smallest = min(layouts, key=lambda layout: layout.size(last.weights))
+    if header.data_start + last.offset + smallest.size(last.weights) > header.file_size:
+        return smallest  # The file is cut short, and the caller will tell by how much.
     sample = entries[:: max(1, len(entries) // 8)]
     plausible = [one for one in layouts if all(_plausible(header, e, one) for e in sample)]
     if len(plausible) != 1:
@@ -53,7 +54,7 @@ def _fits(header: Header, entries: list[Entry], layout: Layout) -> bool:
     offsets = sorted(entry.offset for entry in header.entries)
     following = dict(pairwise(offsets))
     for entry in entries:
-        if not entry.shape or entry.shape[-1] % layout.group:
+        if entry.shape[-1] % layout.group:
             return False
         end = entry.offset + layout.size(entry.weights)
         if not 0 <= following.get(entry.offset, end) - end < header.alignment:

@@ -9,6 +9,9 @@ from bonsai_mlx.files import read_text
 from bonsai_mlx.formats.fields import Fields
 
 NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5
+END_MARKERS = ("<|im_end|>", "<|endoftext|>")
+
+_END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")]
 
 
 class PreTokenizer(NamedTuple):
@@ -47,11 +50,13 @@ class Vocabulary:
 
 def from_gguf(fields: Fields) -> Vocabulary:
     model = fields.get("tokenizer.ggml.model", str)
-    pre = fields.get("tokenizer.ggml.pre", str, "gpt-2")
+    # Every Qwen3 splits text alike. For another model, a guess would give wrong ids unnoticed.
+    is_qwen3 = fields.find("general.architecture", str) == "qwen3"
+    pre = fields.get("tokenizer.ggml.pre", str, "qwen2" if is_qwen3 else "no pre-tokenizer")
     if model != "gpt2" or pre not in PRE_TOKENIZERS:
         raise _unsupported(fields.source, f"{model}/{pre}")
     tokens = fields.items("tokenizer.ggml.tokens", str)
-    ends = (fields.find(f"tokenizer.ggml.{name}_token_id", int) for name in ("eos", "eot", "eom"))
+    ends = (fields.find(key, int) for key in _END_KEYS)
     vocabulary = Vocabulary(
         tokens=tokens,
         types=fields.items("tokenizer.ggml.token_type", int),
@@ -78,8 +83,12 @@ def to_gguf(vocabulary: Vocabulary, size: int) -> dict[str, object]:
         "tokenizer.ggml.add_bos_token": vocabulary.add_bos,
         "tokenizer.chat_template": vocabulary.chat_template,
     }
-    for name, end in zip(("eos", "eot", "eom"), vocabulary.end_ids, strict=False):
-        keys[f"tokenizer.ggml.{name}_token_id"] = end
+    # Where a file names no end, llama.cpp ends replies at token 11, which is Qwen's comma.
+    ends = vocabulary.end_ids or [
+        vocabulary.tokens.index(marker) for marker in END_MARKERS if marker in vocabulary.tokens
+    ]
+    for name, end in zip(_END_KEYS, ends, strict=False):
+        keys[name] = end
     return {key: value for key, value in keys.items() if value is not None}
 
 
@@ -105,14 +114,15 @@ def from_json(path: Path, size: int) -> Vocabulary:
     for name in ("generation_config.json", "config.json"):
         listed = Fields.read(path.with_name(name), optional=True).values.get("eos_token_id")
         ends += listed if isinstance(listed, list) else [listed]
+    leading = _leading_token(fields.section("post_processor"))
     vocabulary = Vocabulary(
         tokens=[by_id.get(index) or _filler(index) for index in range(count)],
         types=types,
         merges=[_merge(pair) for pair in model.get("merges", list)],
         pre_tokenizer=pre_tokenizer,
         end_ids=list(dict.fromkeys(end for end in ends if type(end) is int and end < count)),
-        bos_id=ids.get(_token_text(settings, "bos_token")),
-        add_bos=settings.get("add_bos_token", bool, False),
+        bos_id=ids.get(leading or _token_text(settings, "bos_token")),
+        add_bos=bool(leading) or settings.get("add_bos_token", bool, False),
         chat_template=_chat_template(settings),
     )
     return _checked(vocabulary, path)
@@ -130,6 +140,15 @@ def _token_text(settings: Fields, key: str) -> str | None:
     if isinstance(settings.values.get(key), dict):
         return settings.section(key).find("content", str)
     return settings.find(key, str)
+
+
+def _leading_token(post_processor: Fields) -> str | None:
+    """The token put before every text. transformers 5 saves it here, and not as add_bos_token."""
+    for step in post_processor.get("processors", list, [post_processor.values]):
+        match step:
+            case {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": token}}, *_]}:
+                return str(token)
+    return None
 
 
 def _chat_template(settings: Fields) -> str | None:
@@ -160,6 +179,10 @@ def _pre_tokenizer(fields: Fields) -> str:
             case _:
                 patterns.append(None)
     model = fields.section("model").get("type", str, "BPE")
+    normalizer = fields.section("normalizer")
+    for step in normalizer.get("normalizers", list, [normalizer.values]):
+        if step not in ({}, {"type": "NFC"}):
+            raise _unsupported(fields.source, f"{model} with a normalizer other than NFC")
     for name, known in PRE_TOKENIZERS.items():
         if model == "BPE" and tuple(patterns) == known.patterns:
             return name
