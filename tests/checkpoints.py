@@ -118,7 +118,7 @@ def write_folder(folder, family="ternary", *, weights=None, dtype="f16", shards=
     if shards == 1:
         save_file(weights, folder / "model.safetensors")
         return folder
-    places = {name: f"model-{n % shards}.safetensors" for n, name in enumerate(weights)}
+    places = {name: f"part-{n % shards}.safetensors" for n, name in enumerate(weights)}
     for file in set(places.values()):
         save_file({n: w for n, w in weights.items() if places[n] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))

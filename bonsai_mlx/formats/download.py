@@ -7,12 +7,13 @@ So the blob is fetched and checked here, and that function then only links it.
 import fcntl
 import hashlib
 import logging
+import os
 import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -20,6 +21,7 @@ from huggingface_hub.file_download import http_get, repo_folder_name
 
 from bonsai_mlx.errors import BonsaiError, ModelError
 from bonsai_mlx.files import format_size
+from bonsai_mlx.formats.mapping import is_web_page
 
 log = logging.getLogger(__name__)
 
@@ -30,16 +32,20 @@ DEMO_HINT = "To try without a download, use --model demo."
 class Remote(NamedTuple):
     repo: str
     file: str
-    size: int
+    size: int  # 0 if the server does not tell.
     etag: str
 
     @property
+    def blob(self) -> Path:
+        return _folder(self.repo) / "blobs" / self.etag
+
+    @property
     def partial(self) -> Path:
-        return _folder(self.repo) / "blobs" / f"{self.etag}.bonsai.incomplete"
+        return self.blob.with_name(f"{self.etag}.bonsai.incomplete")
 
     @property
     def missing(self) -> int:
-        held = [path for path in (self.partial.with_name(self.etag), self.partial) if path.exists()]
+        held = [path for path in (self.blob, self.partial) if path.exists()]
         return max(0, self.size - held[0].stat().st_size) if held else self.size
 
 
@@ -47,14 +53,22 @@ def _folder(repo: str) -> Path:
     return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
 
 
-def cached_files(repo: str) -> dict[str, Path]:
-    """The sound files that the cache holds of a repo's main branch."""
+def snapshots(repo: str) -> Iterator[dict[str, Path]]:
+    """The sound files that the cache holds of each commit of a repo's main branch, latest first.
+
+    Asking for any file moves `refs/main` on, and leaves the other files with an earlier commit.
+    """
     try:
-        snapshot = _folder(repo) / "snapshots" / (_folder(repo) / "refs/main").read_text().strip()
-    except (OSError, errors.HFValidationError):
-        return {}
-    files = (path for path in snapshot.rglob("*") if path.is_file() and not _is_web_page(path))
-    return {path.relative_to(snapshot).as_posix(): path for path in files}
+        folder = _folder(repo)
+        refs = {p: p.read_text().strip() for p in folder.glob("refs/**/*") if p.is_file()}
+        main = refs.get(folder / "refs/main")
+        earlier = [p for p in folder.glob("snapshots/*") if p.name not in refs.values()]
+        earlier.sort(key=lambda path: path.stat().st_mtime, reverse=True)
+    except (OSError, ValueError):
+        return
+    for snapshot in [folder / "snapshots" / main, *earlier] if main else []:
+        files = (path for path in snapshot.rglob("*") if path.is_file() and not _is_web_page(path))
+        yield {path.relative_to(snapshot).as_posix(): path for path in files}
 
 
 @contextmanager
@@ -74,6 +88,8 @@ def explained(what: str) -> Iterator[None]:
                 problem = "the repo has no such file"
             case errors.RepositoryNotFoundError() | errors.HFValidationError():
                 problem = "there is no such file here, and no such public repo on the Hub"
+            case errors.HfHubHTTPError() if error.response.status_code == 401:
+                problem = "the Hub rejected your token. Unset HF_TOKEN, or run `hf auth login`"
             case errors.HfHubHTTPError():
                 problem = f"the Hub answered with status {error.response.status_code}"
             case OSError(strerror=str(reason)):
@@ -86,23 +102,20 @@ def explained(what: str) -> Iterator[None]:
         raise ModelError(f"Cannot get {what}: {problem}. {DEMO_HINT}") from None
 
 
-def describe(repo: str, file: str) -> Remote:
+def _describe(repo: str, file: str) -> Remote:
     with explained(f"{repo}/{file}"):
         found = hub.get_hf_file_metadata(hub.hf_hub_url(repo, file), timeout=PATIENCE)
-    if (
-        found.size is None
-        or not found.commit_hash
-        or not re.fullmatch(r"[\w.-]+", found.etag or "")
-    ):
+    if not found.commit_hash or not re.fullmatch(r"\w[\w.-]*", found.etag or ""):
         raise ModelError(f"Cannot get {repo}/{file}: the answer is not the Hub's. {DEMO_HINT}")
-    return Remote(repo, file, found.size, str(found.etag))
+    return Remote(repo, file, found.size or 0, str(found.etag))
 
 
-def fetch(remotes: list[Remote]) -> Path:
+def fetch(repo: str, *files: str) -> Path:
     """Download the files in order, and return the last one's path."""
-    repo, needed = remotes[0].repo, sum(remote.missing for remote in remotes)
+    remotes = [_describe(repo, file) for file in files]
+    needed = sum(remote.missing for remote in remotes)
     with explained(repo):
-        remotes[0].partial.parent.mkdir(parents=True, exist_ok=True)
+        remotes[0].blob.parent.mkdir(parents=True, exist_ok=True)
         if needed > (free := shutil.disk_usage(_folder(repo)).free):
             raise ModelError(
                 f"{repo} needs {format_size(needed)}, but {constants.HF_HUB_CACHE} has "
@@ -118,39 +131,55 @@ def fetch(remotes: list[Remote]) -> Path:
 
 
 def _fetch_blob(remote: Remote) -> None:
-    partial, blob = remote.partial, remote.partial.with_name(remote.etag)
-    with partial.open("ab") as file:
+    with remote.partial.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # Waits for another process that is fetching it.
-        if blob.exists() and not _is_web_page(blob):
-            partial.unlink(missing_ok=True)
+        if remote.blob.exists() and not _is_web_page(remote.blob):
+            remote.partial.unlink(missing_ok=True)
             return
-        try:
-            http_get(
-                hub.hf_hub_url(remote.repo, remote.file),
-                file,
-                resume_size=file.seek(0, 2),
-                headers=hub.utils.build_hf_headers(),  # type: ignore[attr-defined]
-                expected_size=remote.size,
-                displayed_filename=remote.file,
-            )
-        finally:
-            file.flush()
-            spoiled = file.tell() > remote.size or _is_web_page(partial)
-            if spoiled or (file.tell() == remote.size and not _matches(partial, remote.etag)):
-                partial.unlink()
-                raise ModelError(
-                    f"Cannot get {remote.repo}/{remote.file}: what arrived is a web page or is "
-                    f"damaged, and was not kept. Check your proxy, and try again. {DEMO_HINT}"
-                )
-        partial.replace(blob)
+        # What an earlier try left may be the bad part, so a resumed file gets a second chance.
+        for _ in range(2 if file.seek(0, os.SEEK_END) else 1):
+            if _complete(remote, file):
+                remote.partial.replace(remote.blob)
+                return
+            file.truncate(0)
+    raise ModelError(
+        f"Cannot get {remote.repo}/{remote.file}: what arrived is a web page or is damaged, "
+        f"and was not kept. Check your proxy, and try again. {DEMO_HINT}"
+    )
+
+
+def _complete(remote: Remote, file: BinaryIO) -> bool:
+    """Append the rest, and tell whether the whole is sound. Raise if it is only cut short."""
+    if not remote.size:
+        file.truncate(0)
+    try:
+        http_get(
+            hub.hf_hub_url(remote.repo, remote.file),
+            file,
+            resume_size=file.seek(0, os.SEEK_END),
+            headers=hub.utils.build_hf_headers(),  # type: ignore[attr-defined]
+            expected_size=remote.size or None,
+            displayed_filename=remote.file,
+        )
+    except Exception:
+        file.flush()
+        if _is_web_page(remote.partial) or file.tell() > remote.size > 0:
+            return False
+        raise
+    file.flush()
+    return not _is_web_page(remote.partial) and _matches(remote.partial, remote.etag)
 
 
 def _is_web_page(path: Path) -> bool:
     with path.open("rb") as file:
-        return file.read(200).lstrip().lower().startswith((b"<!doctype html", b"<html"))
+        return is_web_page(file.read(200))
 
 
 def _matches(path: Path, etag: str) -> bool:
-    """A large file's ETag is its SHA-256."""
+    """A large file's ETag is its SHA-256, and a small one's its id in Git."""
+    if not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", etag):
+        return True
+    git_header = b"blob %d\0" % path.stat().st_size
+    digest = hashlib.sha256() if len(etag) == 64 else hashlib.sha1(git_header)
     with path.open("rb") as file:
-        return len(etag) != 64 or hashlib.file_digest(file, "sha256").hexdigest() == etag
+        return hashlib.file_digest(file, lambda: digest).hexdigest() == etag

@@ -8,9 +8,9 @@ import huggingface_hub
 
 from bonsai_mlx.errors import ModelError
 from bonsai_mlx.formats import download
-from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.folder import read_settings
-from bonsai_mlx.formats.safetensors import INDEX, SINGLE
+from bonsai_mlx.formats.mapping import inside
+from bonsai_mlx.formats.safetensors import INDEX, SINGLE, shard_files
 
 _NEEDED = ("config.json", "tokenizer.json")
 _OPTIONAL = ("tokenizer_config.json", "generation_config.json", "chat_template.jinja")
@@ -19,43 +19,32 @@ _ENDINGS = (
     "-PQ2_0.gguf", "-Q1_0.gguf", "-Q2_0_g64.gguf", "-Q2_0.gguf", "Q8_0.gguf", "Q4_0.gguf",
     "/model_q2f16.onnx", "/model_q2.onnx", "/model_q1.onnx", "F16.gguf",
 )  # fmt: skip
+_NOT_A_MODEL = re.compile(r"mmproj|dspark|dflash|imatrix\.gguf|(^|/)mtp-")
 
 
 def is_cached(repo: str, file: str) -> bool:
-    return file in download.cached_files(repo)
+    return any(file in cached for cached in download.snapshots(repo))
 
 
 def fetch_model(repo: str, file: str | None = None) -> Path:
     """Return the path of a model's file, or of its folder."""
-    cached = download.cached_files(repo)
-    main = file or _main_file(cached)
-    if not main or not _is_complete(main, cached):
-        path = _download(repo, file)
-        return path.parent if path.name in (SINGLE, INDEX) else path
-    return cached[main].parent if main in (SINGLE, INDEX) else cached[main]
+    path = _from_cache(repo, file) or _download(repo, file)
+    return path.parent if path.name in (SINGLE, INDEX) else path
 
 
-def _main_file(files: Collection[str]) -> str | None:
-    ranked = [name for name in (SINGLE, INDEX) if name in files]
-    ranked += [f for end in _ENDINGS for f in sorted(files) if f.lower().endswith(end.lower())]
-    ggufs = [name for name in files if name.endswith(".gguf")]
-    ranked += ggufs if len(ggufs) == 1 else []
-    return next((name for name in ranked if not re.search("mmproj|dspark|dflash", name)), None)
-
-
-def _is_complete(main: str, cached: dict[str, Path]) -> bool:
-    """The main file is fetched last, so it vouches for the rest, unless another tool fetched it."""
-    if main not in cached or main.endswith(".gguf"):
-        return main in cached
-    shards = (
-        Fields.read(cached[main]).section("weight_map").values.values() if main == INDEX else ()
-    )
-    return all(str(name) in cached for name in (*_NEEDED, *shards))
+def _from_cache(repo: str, file: str | None) -> Path | None:
+    for cached in download.snapshots(repo):
+        main = file or _main_file(cached)
+        if main and main in cached:
+            needed = [] if main.endswith(".gguf") else [*_NEEDED, *_parts(main, cached[main])]
+            if all(name in cached for name in needed):
+                return cached[main]
+    return None
 
 
 def _download(repo: str, file: str | None) -> Path:
     if file and file.endswith(".gguf"):
-        return download.fetch([download.describe(repo, file)])
+        return download.fetch(repo, file)
     with download.explained(repo):
         listing = huggingface_hub.model_info(repo, timeout=download.PATIENCE).siblings or []
     files = [entry.rfilename for entry in listing]
@@ -64,17 +53,34 @@ def _download(repo: str, file: str | None) -> Path:
             f"{repo} has no model that bonsai-mlx can pick; name a file, as in {repo}/FILE.gguf. "
             + download.DEMO_HINT
         )
-    wanted = [main]
-    if not main.endswith(".gguf"):
-        # A model that we do not run is refused before its weights are fetched.
-        read_settings(download.fetch([download.describe(repo, "config.json")]).parent)
-        parts = (
-            r"model-\d+(-of-\d+)?\.safetensors"
-            if main == INDEX
-            else rf"{re.escape(main)}_data(_\d+)?"
-        )
-        wanted[:0] = [
-            "tokenizer.json",
-            *(f for f in files if f in _OPTIONAL or re.fullmatch(parts, f)),
-        ]
-    return download.fetch([download.describe(repo, name) for name in wanted])
+    if main.endswith(".gguf"):
+        return download.fetch(repo, main)
+
+    # A model that we do not run is refused before its weights are fetched.
+    read_settings(download.fetch(repo, "config.json").parent)
+    # The main file comes after the optional ones, so that in the cache it vouches for them.
+    path = download.fetch(repo, "tokenizer.json", *(f for f in _OPTIONAL if f in files), main)
+    if parts := _parts(main, path):
+        download.fetch(repo, *parts)
+    return path
+
+
+def _main_file(files: Collection[str]) -> str | None:
+    files = sorted(name for name in files if not _NOT_A_MODEL.search(name))
+    ranked = [name for name in (SINGLE, INDEX) if name in files]
+    ranked += [name for end in _ENDINGS for name in files if name.lower().endswith(end.lower())]
+    ggufs = [name for name in files if name.endswith(".gguf")]
+    ranked += ggufs if len(ggufs) == 1 else []
+    return next(iter(ranked), None)
+
+
+def _parts(main: str, path: Path) -> list[str]:
+    """The repo's files that an index or a graph refers to. They may be called anything."""
+    names: set[str] = set()
+    if main == INDEX:
+        names = shard_files(path)
+    elif main.endswith(".onnx"):
+        from bonsai_mlx.formats.onnx import data_files
+
+        names = data_files(path)
+    return sorted(inside(Path(main).parent, name, path).as_posix() for name in names)
