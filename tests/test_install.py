@@ -1,5 +1,6 @@
 """The package as it is built and installed, away from the checkout."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -11,7 +12,7 @@ import pytest
 
 from tests.checkpoints import CONFIG, ROOT, random_weights
 from tests.exports import write_mlx
-from tests.helpers import COMMAND, run
+from tests.helpers import COMMAND, TIERS, run
 
 HEAVY = {"numpy", "mlx", "rich", "fastapi", "onnx", "huggingface_hub", "jinja2", "prompt_toolkit"}
 
@@ -32,24 +33,27 @@ def test_a_wheel_made_from_the_sdist_works_with_or_without_a_compiler(tmp_path, 
         script += "import bonsai_mlx.__main__"
         path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
         command = [sys.executable, "-S", "-c", script, *map(str, arguments)]
-        done = subprocess.run(
-            command, env=os.environ | {"PYTHONPATH": path}, capture_output=True, text=True
-        )
+        variables = os.environ | {"PYTHONPATH": path, "PATH": ""}  # No compiler is in reach.
+        done = subprocess.run(command, env=variables, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
         return done
 
     installed("convert", "demo", tmp_path / "copy.gguf", "--quant", "q2_0")
-    assert (
-        installed("generate", "-m", tmp_path / "copy.gguf", "What is 2 + 2?").stdout
-        == "2 + 2 = 4.\n"
-    )
+    reply = installed("generate", "-m", tmp_path / "copy.gguf", "What is 2 + 2?")
+    assert reply.stdout == "2 + 2 = 4.\n"
+
     one_bit = write_mlx(tmp_path / "mlx", random_weights("binary", CONFIG), 1)
-    said = installed("generate", "-m", one_bit, "Hi", "-n", 2, hidden="mlx").stderr
-    assert (
-        ("on cpu:" in said)
-        if compiler == "cc"
-        else ("not compiled" in said and "on reference" in said)
-    )
+    for hidden, fallback in (("mlx", "reference"), ("", "mlx")):
+        done = installed("generate", "-m", one_bit, "Hi", "-n", 2, "--json", hidden=hidden)
+        backend = json.loads(done.stdout)["backend"]
+        assert backend in (TIERS[0] if compiler == "cc" else fallback, "metal")
+        assert ("not compiled" in done.stderr) == (backend == fallback)
+
+
+def test_info_and_benchmark_show_the_tier_that_is_chosen():
+    assert ", ".join(TIERS) in run("info", "demo").stdout
+    done = run("benchmark", "-m", "demo", "--backend", "cpu", "-p", 2, "-n", 0, "-r", 1)
+    assert TIERS[0] in done.stdout
 
 
 @pytest.mark.parametrize("arguments", [["--help"], ["serve", "--help"]], ids=" ".join)
