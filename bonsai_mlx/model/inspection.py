@@ -68,7 +68,7 @@ def trace(checkpoint: Checkpoint, network: Network, ids: list[int], page: int) -
     def forward(depth: int, projected: bool, ops: Ops[Any, Any, Any]) -> Any:
         x = ops.embed(weights.embedding)
         for layer in weights.layers[:depth]:
-            x = layer.forward(ops, x)
+            x = layer.feed_forward(ops, layer.attention(ops, x))
         return weights.layers[depth].project(ops, x) if projected else x
 
     def run(depth: int, projected: bool) -> Floats:

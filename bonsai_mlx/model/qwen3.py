@@ -21,10 +21,11 @@ class Layer(Generic[Array, Weight]):
         """Return each token's queries, keys and values, side by side."""
         return ops.linear(ops.rms_norm(x, self.attn_norm), self.qkv)
 
-    def forward(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
+    def attention(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
         attended = ops.attend(self.project(ops, x), self.index, self.qk_norms)
-        x = ops.linear(attended, self.attn_output, add=x)
+        return ops.linear(attended, self.attn_output, add=x)
 
+    def feed_forward(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
         hidden = ops.swiglu(ops.rms_norm(x, self.ffn_norm), self.gate_up)
         return ops.linear(hidden, self.ffn_down, add=x)
 
@@ -40,5 +41,8 @@ class Qwen3(Generic[Array, Weight]):
         """Return logits [outputs, vocabulary] for the step that `ops` is bound to."""
         x = ops.embed(self.embedding)
         for layer in self.layers:
-            x = layer.forward(ops, x)
-        return ops.linear(ops.rms_norm(ops.select_outputs(x), self.output_norm), self.head)
+            x = layer.attention(ops, x)
+            if layer is self.layers[-1]:  # From here on, no token depends on another.
+                x = ops.select_outputs(x)
+            x = layer.feed_forward(ops, x)
+        return ops.linear(ops.rms_norm(x, self.output_norm), self.head)
