@@ -15,7 +15,7 @@ _LLAMA = {"model_type": "llama", "num_attention_heads": 6, "tie_word_embeddings"
 _NARROW = {"hidden_size": 80, "intermediate_size": 272, "head_dim": 16}
 LOW_BIT = {
     "1-bit": ("binary", "q1_0", {"head_dim": 128, "hidden_size": 384}),
-    "ternary": ("ternary", "pq2_0", {}),
+    "ternary": ("ternary", "pq2_0", {"intermediate_size": 640}),
     "llama": ("ternary", None, _LLAMA),
 }
 MODELS = LOW_BIT | {
@@ -27,13 +27,14 @@ MODELS = LOW_BIT | {
 }
 
 # Each step is a list of (sequence, new tokens, logits wanted): chunked prefill over three pages,
-# a step with no logits, several sequences at once, and decode.
+# a step with no logits, several sequences at once, decode, and part of half a strip.
 STEPS = [
     [(0, 37, 37)],
     [(0, 90, 0), (1, 3, 2)],
     [(0, 1, 1), (1, 63, 1), (2, 1, 1)],
     [(0, 1, 1)],
     [(2, 2, 2), (0, 5, 3)],
+    [(2, 13, 13)],
 ]
 
 

@@ -44,7 +44,7 @@ def test_a_tier_matches_the_reference(tier, name, threads, root, ran):
     ran(tier)
 
 
-@pytest.mark.parametrize("chunk", [1, 5, 64, 100])
+@pytest.mark.parametrize("chunk", [1, 5, 16, 47, 64, 100])
 def test_prefill_chunks_do_not_matter(folder, monkeypatch, chunk):
     expected = logits(folder(), 200, backend="reference")
     monkeypatch.setattr(cpu.CpuBackend, "step_tokens", chunk)

@@ -17,6 +17,8 @@ enum {
     SLICE = 512,    // Columns in one item of an elementwise op.
     MAX_HEAD = 256, // The largest head size.
     MAX_QUERIES = 32,
+    STRIP = 32,     // Tokens that a large step multiplies at once.
+    STRIP_ITEM = 4, // Panels in one item of that product.
 };
 
 typedef uint16_t half;
@@ -35,8 +37,16 @@ typedef struct {
     uint8_t digits[GROUP / 4][2][16];
 } tables;
 
-// A quantized input is [run][token][8] of tables, and then the same of groups.
+// One group of each token in a strip. Values are in the order that short_slot gives.
+typedef struct {
+    int16_t values[GROUP][STRIP];
+    float scales[STRIP];
+} strip;
+
+// A quantized input is [run][token][8] of tables, and then the same of groups. Or it is
+// [strip][group] of strips, which take less room.
 enum { QUANTIZED_RUN_BYTES = RUN / GROUP * (sizeof(tables) + sizeof(group)) };
+_Static_assert(RUN / GROUP * sizeof(strip) <= STRIP / 4 * QUANTIZED_RUN_BYTES, "a strip must fit");
 
 typedef enum { EMBED, NORM, QUANTIZE, MATMUL, SWIGLU, ROTATE, ATTEND, SELECT, OP_TYPES } op_type;
 
@@ -125,6 +135,12 @@ static inline size_t panel_bytes(kind k, size_t columns) {
 // Bytes that one KV head of one layer takes in a page.
 static inline size_t head_bytes(const op *o) {
     return 2 * panel_bytes(o->kind, o->head_dim); // A page has as many positions as a panel rows.
+}
+
+// Strips come whole or halved, and pay once three quarters of their lanes work. Measured on Zen 3.
+static inline bool uses_strips(const op *o, const step *s) {
+    return o->kind <= TERNARY && s->tokens &&
+           4 * s->tokens >= 3 * ceil_div(s->tokens, STRIP / 2) * (STRIP / 2);
 }
 
 // An item of ATTEND is this many queries of one KV head: as many as leave every thread some work.

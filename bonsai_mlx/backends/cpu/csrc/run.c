@@ -41,10 +41,13 @@ extents op_extents(const op *o, size_t tokens) {
 }
 
 static size_t op_items(const op *o, const step *s) {
+    size_t strips = uses_strips(o, s) ? ceil_div(s->tokens, STRIP) : 0;
     switch (o->type) {
-    case QUANTIZE:
+    case QUANTIZE: return (strips ? strips : s->tokens) * ceil_div(o->columns, SLICE);
     case SWIGLU: return s->tokens * ceil_div(o->columns, SLICE);
-    case MATMUL: return s->tokens ? ceil_div(o->rows, PANEL) : 0;
+    case MATMUL:
+        if (strips) return strips * ceil_div(o->rows, STRIP_ITEM * PANEL);
+        return s->tokens ? ceil_div(o->rows, PANEL) : 0;
     case ROTATE: return o->kv_heads * s->tokens;
     case ATTEND:
         return o->kv_heads * ceil_div(s->tokens * o->heads / o->kv_heads, queries_per_item(o, s));

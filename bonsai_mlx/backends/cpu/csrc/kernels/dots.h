@@ -61,7 +61,8 @@ INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, 
                         const int8_t *values = x[t * GROUPS + g].values + 4 * word;
                         dots[t][v] = k == INT8 ? dot_signed(dots[t][v], w, values)
                                                : dot_small(dots[t][v], w, values);
-                        IN_REGISTERS(dots[t][v], w);
+                        IN_REGISTER(dots[t][v]);
+                        IN_REGISTER(w);
                     }
                 }
             }

@@ -12,6 +12,7 @@
 enum {
     AHEAD = 4096,                  // Bytes from a load to its prefetch. Measured on Zen 3.
     TILES = WIDTH < PANEL ? 2 : 1, // Vectors of rows that share each load of a table.
+    BIAS = 4096,                   // Keeps a group's dot product positive.
     NIBBLE_BLOCK = PANEL * (sizeof(half) + 128 / 4),
 };
 
@@ -42,7 +43,8 @@ INLINE void look_up_group(int planes, bool expanded, const uint8_t *signs, const
             vbyte nibble = expanded ? byte : table % 2 ? byte >> 4 : byte & 15;
             low[i] += look_up(t->digits[table][0], nibble);
             high[i] += look_up(t->digits[table][1], nibble);
-            IN_REGISTERS(low[i], high[i]);
+            IN_REGISTER(low[i]);
+            IN_REGISTER(high[i]);
         }
     }
     UNROLL
@@ -56,7 +58,7 @@ INLINE void lookup_run(kind k, bool expanded, const uint8_t *weights, size_t col
     const size_t block_size = expanded ? NIBBLE_BLOCK : block_bytes(k);
     const size_t group_size = block_size / 4 - PANEL / 2;
     const vshort exponent = (vshort){0} + (uint16_t)(k == TERNARY ? 0x4AC0 : 0x4B40);
-    const float offset = ROUNDER / (float)planes + 4096;
+    const float offset = ROUNDER / (float)planes + BIAS;
 
     for (int pass = 0; pass < passes; pass++) {
         size_t row = (size_t)pass * TILES * WIDTH;

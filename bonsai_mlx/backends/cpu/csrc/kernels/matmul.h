@@ -2,10 +2,10 @@
 //
 // A row's total is the sum of its runs, in order. For packed weights, a run is a chain over its
 // groups: sum = fma(weight scale * I, group scale, sum). The integer dot product I is exact, so
-// lookup.h and dots.h may each find it in their own way.
+// lookup.h, dots.h and strips.h may each find it in their own way.
 //
-// Weights stream from memory once, in the order in which they lie. Each run of them stays in L1
-// while the tokens pass.
+// Unless they go to strips.h, weights stream from memory once, in the order in which they lie.
+// Each run of them stays in L1 while the tokens pass.
 #pragma once
 
 enum {
@@ -14,21 +14,10 @@ enum {
     SWEEP = 4,    // Panels that share a token's tables while they are in L1.
 };
 
-typedef struct {
-    const op *op;
-    size_t all_tokens, first_token, tokens; // The step's, and this batch's.
-    size_t first_panel, panels;
-    float (*totals)[SWEEP * PANEL];
-} batch;
+typedef float sweep_totals[SWEEP * PANEL];
 
-INLINE const uint8_t *weights_of(const batch *b, size_t panel, size_t column) {
-    const op *o = b->op;
-    return (const uint8_t *)o->weights +
-           (b->first_panel + panel) * panel_bytes(o->kind, o->columns) +
-           panel_bytes(o->kind, column);
-}
-
-INLINE void signs_run(kind k, bool expand, const batch *b, size_t column, size_t count) {
+INLINE void signs_run(kind k, bool expand, const batch *b, size_t column, size_t count,
+                      sweep_totals *totals) {
     _Alignas(64) uint8_t expanded[SWEEP][2 * NIBBLE_BLOCK];
     const uint8_t *weights[SWEEP];
     for (size_t p = 0; p < b->panels; p++) {
@@ -39,80 +28,79 @@ INLINE void signs_run(kind k, bool expand, const batch *b, size_t column, size_t
     const group *x = groups_of(b->op->input, b->all_tokens, b->first_token, column, b->op->columns);
     for (size_t token = 0; token < b->tokens; token++, t += GROUPS, x += GROUPS)
         for (size_t p = 0; p < b->panels; p++)
-            lookup_run(k, expand, weights[p], count, t, x, &b->totals[token][p * PANEL]);
+            lookup_run(k, expand, weights[p], count, t, x, &totals[token][p * PANEL]);
 }
 
-INLINE void bytes_run(kind k, const batch *b, size_t column, size_t count) {
+INLINE void bytes_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
     _Alignas(64) uint8_t expanded[PANEL * (RUN + GROUPS * sizeof(half))];
     if (k == TERNARY) expand_ternary(weights_of(b, 0, column), count, expanded);
     const uint8_t *weights = k == TERNARY ? expanded : weights_of(b, 0, column);
     const group *x = groups_of(b->op->input, b->all_tokens, b->first_token, column, b->op->columns);
     size_t t = 0;
     for (; t + TOGETHER <= b->tokens; t += TOGETHER)
-        dot_run(k, TOGETHER, weights, count, x + t * GROUPS, b->totals[t], SWEEP * PANEL);
-    for (; t < b->tokens; t++) dot_run(k, 1, weights, count, x + t * GROUPS, b->totals[t], 0);
+        dot_run(k, TOGETHER, weights, count, x + t * GROUPS, totals[t], SWEEP * PANEL);
+    for (; t < b->tokens; t++) dot_run(k, 1, weights, count, x + t * GROUPS, totals[t], 0);
 }
 
-INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t t, size_t column,
-                         size_t count) {
+INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t t, size_t column, size_t count,
+                         sweep_totals *totals) {
     size_t stride = padded(b->op->columns);
     const float *x = (const float *)b->op->input + (b->first_token + t) * stride + column;
     for (size_t row = 0; row < PANEL; row += chain_vectors(tokens) * LANES)
         chains(tokens, chain_vectors(tokens), count, x, stride, k,
                weights_of(b, 0, column) + row * code_bytes(k), PANEL, panel_bytes(k, RUN),
-               &b->totals[t][row], SWEEP * PANEL, true);
+               &totals[t][row], SWEEP * PANEL, true);
 }
 
-INLINE void dense_run(kind k, const batch *b, size_t column, size_t count) {
+INLINE void dense_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
     size_t t = 0;
-    for (; t + TOGETHER <= b->tokens; t += TOGETHER) dense_tokens(k, TOGETHER, b, t, column, count);
-    for (; t < b->tokens; t++) dense_tokens(k, 1, b, t, column, count);
+    for (; t + TOGETHER <= b->tokens; t += TOGETHER)
+        dense_tokens(k, TOGETHER, b, t, column, count, totals);
+    for (; t < b->tokens; t++) dense_tokens(k, 1, b, t, column, count, totals);
 }
 
 // Separate functions, so that the compiler allocates each inner loop's registers by itself.
 #define RUN_KERNEL(name, call)                                                                     \
-    KERNEL void name(const batch *b, size_t column, size_t count) {                                \
+    KERNEL void name(const batch *b, size_t column, size_t count, sweep_totals *totals) {          \
         call;                                                                                      \
     }
-RUN_KERNEL(binary_few, signs_run(BINARY, false, b, column, count))
-RUN_KERNEL(binary_many, signs_run(BINARY, true, b, column, count))
-RUN_KERNEL(ternary_few, signs_run(TERNARY, false, b, column, count))
-RUN_KERNEL(ternary_many, bytes_run(TERNARY, b, column, count))
-RUN_KERNEL(int4_any, bytes_run(INT4, b, column, count))
-RUN_KERNEL(int8_any, bytes_run(INT8, b, column, count))
-RUN_KERNEL(f16_any, dense_run(F16, b, column, count))
-RUN_KERNEL(bf16_any, dense_run(BF16, b, column, count))
-RUN_KERNEL(f32_any, dense_run(F32, b, column, count))
+RUN_KERNEL(binary_few, signs_run(BINARY, false, b, column, count, totals))
+RUN_KERNEL(binary_many, signs_run(BINARY, true, b, column, count, totals))
+RUN_KERNEL(ternary_few, signs_run(TERNARY, false, b, column, count, totals))
+RUN_KERNEL(ternary_many, bytes_run(TERNARY, b, column, count, totals))
+RUN_KERNEL(int4_any, bytes_run(INT4, b, column, count, totals))
+RUN_KERNEL(int8_any, bytes_run(INT8, b, column, count, totals))
+RUN_KERNEL(f16_any, dense_run(F16, b, column, count, totals))
+RUN_KERNEL(bf16_any, dense_run(BF16, b, column, count, totals))
+RUN_KERNEL(f32_any, dense_run(F32, b, column, count, totals))
 
 KERNEL void multiply(const batch *b, bool many) {
-    static void (*const kernels[KINDS][2])(const batch *, size_t, size_t) = {
+    static void (*const kernels[KINDS][2])(const batch *, size_t, size_t, sweep_totals *) = {
         {binary_few, binary_many}, {ternary_few, ternary_many}, {int4_any, int4_any},
         {int8_any, int8_any},      {f16_any, f16_any},          {bf16_any, bf16_any},
         {f32_any, f32_any},
     };
     const op *o = b->op;
-    size_t rows = b->panels * PANEL;
-    for (size_t t = 0; t < b->tokens; t++) memset(b->totals[t], 0, sizeof b->totals[t]);
+    _Alignas(64) sweep_totals totals[BATCH];
+    for (size_t t = 0; t < b->tokens; t++)
+        for (size_t row = 0; row < b->panels * PANEL; row += PANEL)
+            memset(&totals[t][row], 0, PANEL * sizeof(float));
     for (size_t column = 0; column < o->columns; column += RUN)
-        kernels[o->kind][many](b, column, min_size(RUN, o->columns - column));
-
-    for (size_t t = 0; t < b->tokens; t++) {
-        size_t at = (b->first_token + t) * padded(o->rows) + b->first_panel * PANEL;
-        for (size_t i = 0; i < rows; i += LANES) {
-            vfloat total = load(&b->totals[t][i]);
-            if (o->extra) total += load((const float *)o->extra + at + i);
-            store((float *)o->output + at + i, total);
-        }
-    }
+        kernels[o->kind][many](b, column, min_size(RUN, o->columns - column), totals);
+    for (size_t t = 0; t < b->tokens; t++)
+        for (size_t p = 0; p < b->panels; p++) write_totals(b, t, p, &totals[t][p * PANEL]);
 }
 
-KERNEL void matmul(const op *o, const step *s, size_t begin, size_t end) {
-    _Alignas(64) float totals[BATCH][SWEEP * PANEL];
+KERNEL void multiply_panels(const op *o, const step *s, size_t begin, size_t end) {
     bool many = s->tokens >= MANY_TOKENS;
     size_t sweep = many && o->kind == BINARY ? SWEEP : 1;
     for (size_t panel = begin; panel < end; panel += sweep)
         for (size_t token = 0; token < s->tokens; token += BATCH)
             multiply(&(batch){o, s->tokens, token, min_size(BATCH, s->tokens - token), panel,
-                              min_size(sweep, end - panel), totals},
+                              min_size(sweep, end - panel)},
                      many);
+}
+
+KERNEL void matmul(const op *o, const step *s, size_t begin, size_t end) {
+    (uses_strips(o, s) ? multiply_strips : multiply_panels)(o, s, begin, end);
 }

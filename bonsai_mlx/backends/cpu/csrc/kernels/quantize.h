@@ -26,23 +26,36 @@ INLINE float group_peak(const float *x) {
     return largest_lane(peaks);
 }
 
-// With `strided`, values are stored in the order 0, 8, 16, 24, 1, 9, ..., as expand_ternary's are.
-INLINE void quantize_group(const float *x, float peak, bool strided, group *g, int16_t *values) {
-    bool vanishing = peak < 0x1p-60f;
-    float factor = vanishing ? 0 : 127 / peak;
-    int16_t sum = 0;
-    for (int i = 0; i < GROUP; i++) {
-        union {
-            float value;
-            int32_t bits;
-        } rounded = {x[i] * factor + ROUNDER};
-        values[i] = (int16_t)rounded.bits;
-        sum += values[i];
+// Rounds up to SLICE floats to int8's range. Each stage goes over them all, so that one group's
+// long latencies overlap the next's.
+INLINE void round_slice(const float *x, size_t count, int16_t values[SLICE],
+                        float scales[SLICE / GROUP]) {
+    float peaks[SLICE / GROUP] = {0}, factors[SLICE / GROUP];
+    for (size_t g = 0; g < count / GROUP; g++) peaks[g] = group_peak(x + g * GROUP);
+    for (int g = 0; g < SLICE / GROUP; g += LANES) {
+        vfloat peak = load(peaks + g);
+        vint vanishing = peak < 0x1p-60f;
+        store(factors + g, pick(vanishing, (vfloat){0}, 127 / peak));
+        store(scales + g, pick(vanishing, (vfloat){0}, peak / 127));
     }
+    for (size_t g = 0; g < count / GROUP; g++) {
+        for (int i = 0; i < GROUP; i++) {
+            union {
+                float value;
+                int32_t bits;
+            } rounded = {x[g * GROUP + i] * factors[g] + ROUNDER};
+            values[g * GROUP + i] = (int16_t)rounded.bits;
+        }
+    }
+}
+
+// With `strided`, values are stored in the order 0, 8, 16, 24, 1, 9, ..., as expand_ternary's are.
+INLINE void fill_group(const int16_t *values, bool strided, group *g) {
+    int16_t sum = 0;
+    for (int i = 0; i < GROUP; i++) sum += values[i];
     for (int i = 0; i < GROUP / 4; i++)
         for (int j = 0; j < 4; j++)
             g->values[4 * i + j] = (int8_t)values[strided ? 8 * j + i : 4 * i + j];
-    g->scale = vanishing ? 0 : peak / 127;
     g->sum = sum;
 }
 
@@ -62,22 +75,56 @@ INLINE void build_tables(const int16_t *values, tables *t) {
     }
 }
 
-// Each stage goes over the whole slice, so that one group's long latencies overlap the next's.
-KERNEL void quantize(const op *o, const step *s, size_t begin, size_t end) {
+// Widening shorts to floats by a zip reorders them. Tokens sit in slots that undo this.
+INLINE size_t short_slot(size_t token) {
+    size_t within = token % (2 * LANES);
+    return token - within + within % LANES / 4 * 8 + within / LANES * 4 + token % 4;
+}
+
+// An item is a slice of one strip.
+KERNEL void quantize_strips(const op *o, const step *s, size_t begin, size_t end) {
+    size_t slices = ceil_div(o->columns, SLICE), stride = padded(o->columns);
+    for (size_t item = begin; item < end; item++) {
+        size_t token = item / slices * STRIP, first = item % slices * SLICE;
+        size_t count = min_size(SLICE, o->columns - first);
+        size_t tokens = min_size(STRIP, s->tokens - token);
+        strip *to = (strip *)o->output + (item / slices * o->columns + first) / GROUP;
+        if (tokens < STRIP) memset(to, 0, count / GROUP * sizeof *to);
+        for (size_t t = 0; t < tokens; t++) {
+            int16_t values[SLICE];
+            float scales[SLICE / GROUP];
+            round_slice((const float *)o->input + (token + t) * stride + first, count, values,
+                        scales);
+            for (size_t g = 0; g < count / GROUP; g++) {
+                to[g].scales[t] = scales[g];
+                for (int i = 0; i < GROUP; i++)
+                    to[g].values[i][short_slot(t)] = values[g * GROUP + i];
+            }
+        }
+    }
+}
+
+// An item is a slice of one token.
+KERNEL void quantize_tokens(const op *o, const step *s, size_t begin, size_t end) {
     size_t slices = ceil_div(o->columns, SLICE), tokens = s->tokens;
-    bool tabled = uses_tables(o->kind, tokens);
     for (size_t item = begin; item < end; item++) {
         size_t token = item / slices, first = item % slices * SLICE;
         size_t count = min_size(SLICE, o->columns - first);
-        const float *x = (const float *)o->input + token * padded(o->columns) + first;
-        float peaks[SLICE / GROUP];
         int16_t values[SLICE];
-        for (size_t at = 0; at < count; at += GROUP) peaks[at / GROUP] = group_peak(x + at);
-        for (size_t at = 0; at < count; at += GROUP)
-            quantize_group(x + at, peaks[at / GROUP], o->kind == TERNARY && !tabled,
-                           groups_of(o->output, tokens, token, first + at, o->columns),
-                           values + at);
-        for (size_t at = 0; tabled && at < count; at += GROUP)
-            build_tables(values + at, tables_of(o->output, tokens, token, first + at));
+        float scales[SLICE / GROUP];
+        round_slice((const float *)o->input + token * padded(o->columns) + first, count, values,
+                    scales);
+        for (size_t at = 0; at < count; at += GROUP) {
+            group *g = groups_of(o->output, tokens, token, first + at, o->columns);
+            g->scale = scales[at / GROUP];
+            if (uses_tables(o->kind, tokens))
+                build_tables(values + at, tables_of(o->output, tokens, token, first + at));
+            else
+                fill_group(values + at, o->kind == TERNARY, g);
+        }
     }
+}
+
+KERNEL void quantize(const op *o, const step *s, size_t begin, size_t end) {
+    (uses_strips(o, s) ? quantize_strips : quantize_tokens)(o, s, begin, end);
 }

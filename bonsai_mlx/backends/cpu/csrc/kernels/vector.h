@@ -121,7 +121,7 @@ INLINE int chain_vectors(int rows) {
 
 // Compilers regroup long integer sums into trees, whose partial results spill. This stops them.
 #ifdef VECTOR_REGISTER
-#define IN_REGISTERS(a, b) __asm__("" : "+" VECTOR_REGISTER(a), "+" VECTOR_REGISTER(b))
+#define IN_REGISTER(v) __asm__("" : "+" VECTOR_REGISTER(v))
 #else
-#define IN_REGISTERS(a, b) (void)0
+#define IN_REGISTER(v) (void)0
 #endif

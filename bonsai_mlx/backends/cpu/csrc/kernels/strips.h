@@ -1,0 +1,116 @@
+// 1-bit or ternary weights times a strip of tokens, with a token in each vector lane: for prefill.
+//
+// Method  For each few columns, patterns.h tabulates the strip's dot product with any weights. A
+//         row's group is then six loads and adds in 1-bit, and eight in ternary, for 32 tokens.
+//         The sums become floats as in lookup.h, and are added up in matmul.h's order.
+// Limits  Filling the tables costs as much as a hundred rows, so they must serve several hundred.
+//         Takes 300 kB of stack.
+#pragma once
+
+enum {
+    STRIP_PANELS = 16, // Panels that share the tables. Their sums lie in L2. Measured on Zen 3.
+    STRIP_VECTORS = STRIP * sizeof(int16_t) / WIDTH,
+    STRIP_SUMS = STRIP_PANELS * PANEL * STRIP / LANES,
+};
+
+// Takes one panel through one pass. A run's chains wait in `sums` from its first pass to its last.
+INLINE void strip_pass(kind k, int vectors, bool first, bool last, const picks *w,
+                       const vshort *entries, const strip *x, vfloat *restrict sums,
+                       vfloat *restrict totals) {
+    const vshort exponent = (vshort){0} + 0x4B40;
+    const int floats = 2 * vectors;
+    NO_UNROLL
+    for (size_t row = 0; row < PANEL; row++, sums += floats, totals += floats) {
+        vfloat scale = splat(w->scales[row]), offset = splat(w->offsets[row]);
+        vfloat chain[2 * STRIP_VECTORS];
+        UNROLL
+        for (int v = 0; v < floats; v++) chain[v] = first ? (vfloat){0} : sums[v];
+        UNROLL
+        for (int g = 0; g < pass_groups(k); g++) {
+            vshort dots[STRIP_VECTORS] = {0};
+            UNROLL
+            for (int chunk = 0; chunk < group_chunks(k); chunk++) {
+                const uint8_t *table = (const void *)(entries + first_entry(k, g, chunk) * vectors);
+                size_t pick = w->bytes[(g * group_chunks(k) + chunk) / 2][row][chunk % 2];
+                UNROLL
+                for (int v = 0; v < vectors; v++) {
+                    dots[v] += (vshort)load_bytes(table + pick + v * WIDTH);
+                    IN_REGISTER(dots[v]);
+                }
+            }
+            UNROLL
+            for (int v = 0; v < floats; v++) {
+                vfloat shifted = (vfloat)zip_shorts(dots[v / 2], exponent, v % 2);
+                chain[v] =
+                    fused(fused(shifted, scale, offset), load(x[g].scales + v * LANES), chain[v]);
+            }
+        }
+        UNROLL
+        for (int v = 0; v < floats; v++) {
+            if (last)
+                totals[v] += chain[v];
+            else
+                sums[v] = chain[v];
+        }
+    }
+}
+
+INLINE void multiply_strip(kind k, int vectors, const batch *b) {
+    _Alignas(64) vshort entries[MAX_ENTRIES * STRIP_VECTORS];
+    _Alignas(64) vfloat sums[STRIP_SUMS], totals[STRIP_SUMS];
+    _Alignas(64) picks w;
+    const size_t groups = b->op->columns / GROUP, stride = pass_groups(k);
+    const size_t lanes = 2 * vectors * LANES, panel_sums = PANEL * lanes / LANES;
+    const strip *x = (const strip *)b->op->input + b->first_token / STRIP * groups;
+
+    memset(totals, 0, b->panels * panel_sums * sizeof(vfloat));
+    for (size_t g = 0; g < groups; g += stride, x += stride) {
+        for (int i = 0; i < pass_groups(k); i++) fill_entries(k, vectors, x, i, entries);
+        bool first = g % GROUPS == 0, last = (g + stride) % GROUPS == 0 || g + stride == groups;
+        for (size_t p = 0; p < b->panels; p++) {
+            const uint8_t *block = weights_of(b, p, g * GROUP);
+            read_picks(k, vectors, block, g % 4, &w);
+            prefetch(block, block_bytes(k), block_bytes(k), g % 4 / stride, 4 / stride);
+            vfloat *sum = sums + p * panel_sums, *total = totals + p * panel_sums;
+            if (first)
+                strip_pass(k, vectors, true, false, &w, entries, x, sum, total);
+            else if (last)
+                strip_pass(k, vectors, false, true, &w, entries, x, sum, total);
+            else
+                strip_pass(k, vectors, false, false, &w, entries, x, sum, total);
+        }
+    }
+    for (size_t p = 0; p < b->panels; p++) {
+        for (size_t t = 0; t < b->tokens; t++) {
+            const float *from = (const float *)(totals + p * panel_sums) + t;
+            float rows[PANEL];
+            for (size_t row = 0; row < PANEL; row++) rows[row] = from[row * lanes];
+            write_totals(b, t, p, rows);
+        }
+    }
+}
+
+#define STRIP_KERNEL(name, k, vectors)                                                             \
+    KERNEL void name(const batch *b) {                                                             \
+        multiply_strip(k, vectors, b);                                                             \
+    }
+STRIP_KERNEL(binary_strip, BINARY, STRIP_VECTORS)
+STRIP_KERNEL(ternary_strip, TERNARY, STRIP_VECTORS)
+STRIP_KERNEL(binary_half_strip, BINARY, (STRIP_VECTORS + 1) / 2)
+STRIP_KERNEL(ternary_half_strip, TERNARY, (STRIP_VECTORS + 1) / 2)
+
+// An item is STRIP_ITEM panels of one strip. Neighbours are taken together, to share their tables.
+KERNEL void multiply_strips(const op *o, const step *s, size_t begin, size_t end) {
+    static void (*const kernels[2][2])(const batch *) = {{binary_half_strip, binary_strip},
+                                                         {ternary_half_strip, ternary_strip}};
+    size_t panels = ceil_div(o->rows, PANEL), across = ceil_div(panels, STRIP_ITEM);
+    for (size_t item = begin, count; item < end; item += count) {
+        size_t left = min_size(end - item, across - item % across);
+        count = ceil_div(left, ceil_div(left, STRIP_PANELS / STRIP_ITEM));
+        batch b = {o, s->tokens, .first_token = item / across * STRIP,
+                   .first_panel = item % across * STRIP_ITEM};
+        b.tokens = min_size(STRIP, s->tokens - b.first_token);
+        b.panels = min_size(count * STRIP_ITEM, panels - b.first_panel);
+        kernels[o->kind][b.tokens > STRIP / 2](&b);
+    }
+}
