@@ -10,6 +10,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -20,11 +21,17 @@
 enum { SPINS = 400, CACHE_LINE = 128, STACK_BYTES = 1 << 21 };
 static const double PATIENCE = 2e-3; // Seconds; outlasts the Python between two tokens.
 
+// Each thread starts with an even share of the items. It works from the front, so that it streams
+// through memory, and threads that have run out take from the back.
+typedef struct {
+    _Alignas(CACHE_LINE) _Atomic uint64_t unclaimed; // begin << 32 | end
+    pool *pool;
+    pthread_t thread;
+} share;
+
 struct pool {
-    _Alignas(CACHE_LINE) atomic_size_t unclaimed;
-    task *run;
+    _Alignas(CACHE_LINE) task *run;
     const void *context;
-    size_t items;
     _Alignas(CACHE_LINE) atomic_size_t finished;
     _Alignas(CACHE_LINE) atomic_size_t sleepers;
     atomic_bool stopping;
@@ -32,7 +39,7 @@ struct pool {
     pid_t owner;
     pthread_mutex_t mutex;
     pthread_cond_t wake;
-    pthread_t *workers;
+    share shares[]; // The caller's is the first.
 };
 
 double monotonic_seconds(void) {
@@ -54,26 +61,38 @@ static void wait_a_moment(size_t attempt) {
 #endif
 }
 
-// Claims are long while much is left, which streams memory well, and short near the end, which
-// lets uneven cores finish together. The job is read only after a claim, when it cannot change.
-static bool work(pool *p) {
-    bool worked = false;
-    size_t left = atomic_load_explicit(&p->unclaimed, memory_order_relaxed);
-    while (left) {
-        size_t count = 1 + left / (2 * p->threads);
-        if (!atomic_compare_exchange_weak(&p->unclaimed, &left, left - count)) continue;
-        p->run(p->context, p->items - left, p->items - left + count);
-        atomic_fetch_add_explicit(&p->finished, count, memory_order_release);
-        left = atomic_load_explicit(&p->unclaimed, memory_order_relaxed);
-        worked = true;
+// Each claim takes half of what is left, which lets uneven cores finish together. The job is read
+// only after a claim, when it cannot change. Returns the number of items done.
+static size_t drain(share *s, bool from_front) {
+    size_t done = 0;
+    uint64_t range = atomic_load_explicit(&s->unclaimed, memory_order_relaxed);
+    while (range) {
+        uint64_t begin = range >> 32, end = (uint32_t)range, count = (end - begin + 1) / 2;
+        uint64_t rest = count == end - begin ? 0
+                        : from_front         ? range + (count << 32)
+                                             : range - count;
+        if (!atomic_compare_exchange_weak(&s->unclaimed, &range, rest)) continue;
+        size_t first = from_front ? begin : end - count;
+        s->pool->run(s->pool->context, first, first + count);
+        done += count;
+        range = atomic_load_explicit(&s->unclaimed, memory_order_relaxed);
     }
-    return worked;
+    return done;
 }
 
-static void sleep_until_needed(pool *p) {
+static void work(share *own) {
+    pool *p = own->pool;
+    size_t done = drain(own, true), index = (size_t)(own - p->shares);
+    for (size_t i = 1; i < p->threads; i++)
+        done += drain(&p->shares[(index + i) % p->threads], false);
+    if (done) atomic_fetch_add_explicit(&p->finished, done, memory_order_release);
+}
+
+static void sleep_until_needed(share *own) {
+    pool *p = own->pool;
     pthread_mutex_lock(&p->mutex);
     atomic_fetch_add(&p->sleepers, 1);
-    if (!p->unclaimed && !p->stopping) pthread_cond_wait(&p->wake, &p->mutex);
+    if (!own->unclaimed && !p->stopping) pthread_cond_wait(&p->wake, &p->mutex);
     atomic_fetch_sub(&p->sleepers, 1);
     pthread_mutex_unlock(&p->mutex);
 }
@@ -85,16 +104,20 @@ static void wake_all(pool *p) {
 }
 
 static void *worker(void *argument) {
-    pool *p = argument;
+    share *own = argument;
+    pool *p = own->pool;
 #ifdef __APPLE__
     pthread_set_qos_class_self_np(QOS_CLASS_USER_INTERACTIVE, 0); // Asks for a performance core.
 #endif
     double idle_since = 0;
     for (size_t attempt = 0; !p->stopping; attempt++) {
-        if (work(p)) attempt = 0;
+        if (atomic_load_explicit(&own->unclaimed, memory_order_relaxed)) {
+            work(own);
+            attempt = 0;
+        }
         if (attempt == SPINS) idle_since = monotonic_seconds();
         if (attempt > SPINS && monotonic_seconds() - idle_since > PATIENCE) {
-            sleep_until_needed(p);
+            sleep_until_needed(own);
             attempt = 0;
         }
         wait_a_moment(attempt);
@@ -109,19 +132,25 @@ void pool_run(pool *p, task *run, const void *context, size_t items) {
     }
     p->run = run;
     p->context = context;
-    p->items = items;
     atomic_store_explicit(&p->finished, 0, memory_order_relaxed);
-    atomic_store(&p->unclaimed, items);
+    for (size_t i = 0, begin = 0; begin < items; i++) {
+        size_t end = (items * (i + 1) + p->threads - 1) / p->threads;
+        if (begin < end)
+            atomic_store_explicit(&p->shares[i].unclaimed, (uint64_t)begin << 32 | end,
+                                  memory_order_release);
+        begin = end;
+    }
+    atomic_thread_fence(memory_order_seq_cst); // A worker sees its share, or we see that it sleeps.
     if (p->sleepers && p->owner == getpid()) wake_all(p);
-    work(p);
+    work(p->shares);
     for (size_t attempt = 0; p->finished < items; attempt++) wait_a_moment(attempt);
 }
 
 pool *pool_create(size_t threads) {
-    pool *p = aligned_alloc(CACHE_LINE, sizeof *p);
+    pool *p = aligned_alloc(CACHE_LINE, sizeof *p + threads * sizeof(share));
     if (!p) return NULL;
     *p = (pool){.threads = threads, .owner = getpid()};
-    p->workers = calloc(threads, sizeof *p->workers);
+    for (size_t i = 0; i < threads; i++) p->shares[i] = (share){.pool = p};
     pthread_mutex_init(&p->mutex, NULL);
     pthread_cond_init(&p->wake, NULL);
 
@@ -131,9 +160,8 @@ pool *pool_create(size_t threads) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
-    while (p->workers && p->started < threads - 1 &&
-           pthread_create(&p->workers[p->started], &attributes, worker, p) == 0)
-        p->started++;
+    for (share *s = p->shares + 1; s < p->shares + threads; s++, p->started++)
+        if (pthread_create(&s->thread, &attributes, worker, s)) break;
     pthread_attr_destroy(&attributes);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 
@@ -146,11 +174,10 @@ void pool_destroy(pool *p) {
     if (p->owner == getpid()) {
         p->stopping = true;
         wake_all(p);
-        for (size_t i = 0; i < p->started; i++) pthread_join(p->workers[i], NULL);
+        for (size_t i = 0; i < p->started; i++) pthread_join(p->shares[i + 1].thread, NULL);
         pthread_cond_destroy(&p->wake);
         pthread_mutex_destroy(&p->mutex);
     }
-    free(p->workers);
     free(p);
 }
 

@@ -11,7 +11,7 @@ pool *pool_create(size_t threads);
 void pool_destroy(pool *);
 size_t pool_threads(const pool *);
 
-// Runs `run` over [0, items) and returns when all are done. One caller at a time.
+// Runs `run` over [0, items) and returns when all are done. One caller at a time; items < 2^32.
 void pool_run(pool *, task *run, const void *context, size_t items);
 
 double monotonic_seconds(void);
