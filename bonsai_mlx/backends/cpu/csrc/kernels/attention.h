@@ -45,7 +45,7 @@ typedef struct {
     float queries[MAX_QUERIES][MAX_HEAD], results[MAX_QUERIES][MAX_HEAD];
     float peaks[MAX_QUERIES], totals[MAX_QUERIES];
     size_t lengths[MAX_QUERIES]; // Keys that each may see.
-    size_t ahead;                // Bytes from this page of keys to the next.
+    uintptr_t next;              // The page to fetch meanwhile.
 } softmax;
 
 // Turns a block's scores into weights relative to its own peak. Returns their sum.
@@ -84,17 +84,18 @@ INLINE void attend_block(kind k, int rows, softmax *m, size_t first, size_t size
     float scores[4][PAGE], results[4][MAX_HEAD], peaks[4], totals[4];
     for (size_t key = 0; key < most; key += vectors * LANES)
         chains(rows, (int)vectors, size, m->queries[first], MAX_HEAD, k, keys + key * code_bytes(k),
-               PAGE, m->ahead, &scores[0][key], PAGE, false);
+               PAGE, m->next + key * size * code_bytes(k), &scores[0][key], PAGE, false);
     for (int r = 0; r < rows; r++) totals[r] = weigh(scores[r], visible[r], &peaks[r]);
 
     const uint8_t *values = keys + PAGE * size * code_bytes(k);
+    uintptr_t next = m->next + PAGE * size * code_bytes(k);
     size_t at = 0;
     for (; at + vectors * LANES <= size; at += vectors * LANES)
         chains(rows, (int)vectors, most, scores[0], PAGE, k, values + at * code_bytes(k), size,
-               m->ahead, &results[0][at], MAX_HEAD, false);
+               next + at * PAGE * code_bytes(k), &results[0][at], MAX_HEAD, false);
     for (; at < size; at += LANES)
-        chains(rows, 1, most, scores[0], PAGE, k, values + at * code_bytes(k), size, m->ahead,
-               &results[0][at], MAX_HEAD, false);
+        chains(rows, 1, most, scores[0], PAGE, k, values + at * code_bytes(k), size,
+               next + at * PAGE * code_bytes(k), &results[0][at], MAX_HEAD, false);
     for (int r = 0; r < rows; r++)
         if (visible[r]) merge(m, first + r, size, peaks[r], totals[r], results[r]);
 }
@@ -130,13 +131,13 @@ KERNEL void attend_sequence(const op *o, const step *s, size_t kv_head, size_t f
     for (size_t start = 0; start < longest; start += PAGE) {
         const uint8_t *keys = keys_of(o, s, first / shared, start / PAGE, kv_head);
         size_t next = min_size(start + PAGE, longest - 1) / PAGE;
-        m.ahead = (uintptr_t)keys_of(o, s, first / shared, next, kv_head) - (uintptr_t)keys;
+        m.next = (uintptr_t)keys_of(o, s, first / shared, next, kv_head);
         if (o->kind == F16) {
             attend_page(F16, &m, count, size, keys, start);
         } else {
             float wide[2 * PAGE * MAX_HEAD];
-            prefetch(keys, m.ahead, head_bytes(o), 0, 1);
-            m.ahead = 0;
+            prefetch(m.next, head_bytes(o), 0, 1);
+            m.next = (uintptr_t)wide;
             if (o->kind == INT8) widen_page(INT8, o, keys, wide);
             if (o->kind == INT4) widen_page(INT4, o, keys, wide);
             attend_page(F32, &m, count, size, (const uint8_t *)wide, start);

@@ -6,7 +6,7 @@ INLINE void expand_ternary(const uint8_t *block, size_t columns, uint8_t *to) {
     for (size_t g = 0; g < columns / GROUP; g++, to += block_bytes(INT8)) {
         const uint8_t *from = block + g / 4 * block_bytes(TERNARY);
         const uint8_t *signs = from + PANEL * (sizeof(half) + g % 4 * 8);
-        prefetch(from, panel_bytes(TERNARY, RUN), block_bytes(TERNARY), g % 4, 4);
+        prefetch((uintptr_t)from + panel_bytes(TERNARY, RUN), block_bytes(TERNARY), g % 4, 4);
         memcpy(to, from, PANEL * sizeof(half));
         for (size_t tile = 0; tile < PANEL; tile += WIDTH) {
             UNROLL
@@ -46,8 +46,8 @@ INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, 
             const uint8_t *block = weights + g * block_size;
             const uint8_t *codes = block + PANEL * sizeof(half) + 4 * row;
             if (k != TERNARY)
-                prefetch(block, tokens == 1 ? AHEAD : panel_bytes(k, RUN), block_size, row / pass,
-                         PANEL / pass);
+                prefetch((uintptr_t)block + (tokens == 1 ? AHEAD : panel_bytes(k, RUN)), block_size,
+                         row / pass, PANEL / pass);
             vint dots[4][PANEL / LANES] = {0};
             UNROLL
             for (int word = 0; word < GROUP / 4; word++) {

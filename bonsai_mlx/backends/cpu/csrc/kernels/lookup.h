@@ -19,7 +19,7 @@ enum {
 // Copies a run of 1-bit blocks with a byte for each nibble, which spares each token the masking.
 INLINE void expand_nibbles(const uint8_t *block, size_t columns, uint8_t *to) {
     for (size_t at = 0; at < columns; at += 128, block += block_bytes(BINARY), to += NIBBLE_BLOCK) {
-        prefetch(block, panel_bytes(BINARY, RUN), block_bytes(BINARY), 0, 1);
+        prefetch((uintptr_t)block + panel_bytes(BINARY, RUN), block_bytes(BINARY), 0, 1);
         memcpy(to, block, PANEL * sizeof(half));
         for (size_t line = 0; line < 16; line++) {
             for (size_t tile = PANEL * sizeof(half); tile < PANEL * 3; tile += WIDTH) {
@@ -73,7 +73,8 @@ INLINE void lookup_run(kind k, bool expanded, const uint8_t *weights, size_t col
             }
             NO_UNROLL
             for (size_t g = 0; g < 4; g++) {
-                if (!expanded) prefetch(block, AHEAD, block_size, 4 * pass + g, 4 * passes);
+                if (!expanded)
+                    prefetch((uintptr_t)block + AHEAD, block_size, 4 * pass + g, 4 * passes);
                 vshort dots[TILES][2] = {0};
                 look_up_group(planes, expanded, block + PANEL * sizeof(half) + g * group_size + row,
                               t + 4 * b + g, dots);

@@ -46,10 +46,11 @@ INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t t, size_t co
                          sweep_totals *totals) {
     size_t stride = padded(b->op->columns);
     const float *x = (const float *)b->op->input + (b->first_token + t) * stride + column;
+    const uint8_t *weights = weights_of(b, 0, column);
+    uintptr_t next = (uintptr_t)weights + panel_bytes(k, count);
     for (size_t row = 0; row < PANEL; row += chain_vectors(tokens) * LANES)
-        chains(tokens, chain_vectors(tokens), count, x, stride, k,
-               weights_of(b, 0, column) + row * code_bytes(k), PANEL, panel_bytes(k, RUN),
-               &totals[t][row], SWEEP * PANEL, true);
+        chains(tokens, chain_vectors(tokens), count, x, stride, k, weights + row * code_bytes(k),
+               PANEL, next + row * count * code_bytes(k), &totals[t][row], SWEEP * PANEL, true);
 }
 
 INLINE void dense_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
@@ -101,6 +102,35 @@ KERNEL void multiply_panels(const op *o, const step *s, size_t begin, size_t end
                      many);
 }
 
+// Decode, in which finding each run's place in a batch would cost a twentieth of the time.
+INLINE void multiply_token(kind k, const op *o, size_t begin, size_t end) {
+    const batch b = {o, 1, 0, 1, begin, end - begin};
+    const tables *t = tables_of(o->input, 1, 0, 0);
+    const group *x = groups_of(o->input, 1, 0, 0, o->columns);
+    const uint8_t *weights = weights_of(&b, 0, 0);
+    for (size_t p = 0; p < b.panels; p++) {
+        _Alignas(64) float totals[PANEL] = {0};
+        for (size_t g = 0; g < o->columns / GROUP; g += GROUPS) {
+            size_t count = min_size(RUN, o->columns - g * GROUP);
+            lookup_run(k, false, weights, count, t + g, x + g, totals);
+            weights += panel_bytes(k, count);
+        }
+        write_totals(&b, 0, p, totals);
+    }
+}
+
+KERNEL void binary_token(const op *o, size_t begin, size_t end) {
+    multiply_token(BINARY, o, begin, end);
+}
+KERNEL void ternary_token(const op *o, size_t begin, size_t end) {
+    multiply_token(TERNARY, o, begin, end);
+}
+
 KERNEL void matmul(const op *o, const step *s, size_t begin, size_t end) {
-    (uses_strips(o, s) ? multiply_strips : multiply_panels)(o, s, begin, end);
+    if (uses_strips(o, s))
+        multiply_strips(o, s, begin, end);
+    else if (s->tokens > 1 || o->kind > TERNARY)
+        multiply_panels(o, s, begin, end);
+    else
+        (o->kind == BINARY ? binary_token : ternary_token)(o, begin, end);
 }

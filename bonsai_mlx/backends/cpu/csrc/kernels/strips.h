@@ -70,7 +70,7 @@ INLINE void multiply_strip(kind k, int vectors, const batch *b) {
         for (size_t p = 0; p < b->panels; p++) {
             const uint8_t *block = weights_of(b, p, g * GROUP);
             read_picks(k, vectors, block, g % 4, &w);
-            prefetch(block, block_bytes(k), block_bytes(k), g % 4 / stride, 4 / stride);
+            prefetch((uintptr_t)block + block_bytes(k), block_bytes(k), g % 4 / stride, 4 / stride);
             vfloat *sum = sums + p * panel_sums, *total = totals + p * panel_sums;
             if (first)
                 strip_pass(k, vectors, true, false, &w, entries, x, sum, total);

@@ -12,6 +12,7 @@
 // Counts that reach these functions are constants, so their loops unroll into registers.
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL_BY_4 _Pragma("GCC unroll 4")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
 enum { LANES = WIDTH / 4 };

@@ -77,25 +77,25 @@ INLINE float tree_sum(vfloat *v, int vectors) {
     return lanes[0];
 }
 
-// Asks for part `part` of `parts` of the `bytes` that lie `ahead` of `at`. That may be past the
-// end.
-INLINE void prefetch(const void *at, size_t ahead, size_t bytes, size_t part, size_t parts) {
+// Asks for part `part` of `parts` of some bytes. An integer may point past the end of a buffer.
+INLINE void prefetch(uintptr_t from, size_t bytes, size_t part, size_t parts) {
     size_t lines = ceil_div(ceil_div(bytes, 64), parts);
     UNROLL
     for (size_t i = 0; i < lines; i++)
-        __builtin_prefetch((const void *)((uintptr_t)at + ahead + (part * lines + i) * 64));
+        __builtin_prefetch((const void *)(from + (part * lines + i) * 64));
 }
 
 // out[r][c] = the chain over i < count of fma(a[r][i], b[i][c], .), for `vectors` vectors of c.
 // It is both products of attention, and the dense matrix product. With `add`, out gains the chain.
-// What lies `ahead` bytes after each part of b is fetched meanwhile.
+// Meanwhile it fetches as many bytes as it reads, from `next` on: memory is faster in order.
 INLINE void chains(int rows, int vectors, size_t count, const float *a, size_t a_stride, kind k,
-                   const void *b, size_t b_stride, size_t ahead, float *out, size_t out_stride,
+                   const void *b, size_t b_stride, uintptr_t next, float *out, size_t out_stride,
                    bool add) {
     vfloat sums[4][4] = {0};
+    const size_t bytes = vectors * LANES * code_bytes(k);
+    UNROLL_BY_4
     for (size_t i = 0; i < count; i++) {
-        prefetch((const uint8_t *)b + i * b_stride * code_bytes(k), ahead,
-                 vectors * LANES * code_bytes(k), 0, 1);
+        prefetch(next + i * bytes, bytes, 0, 1);
         UNROLL
         for (int v = 0; v < vectors; v++) {
             vfloat column = load_dense(k, b, i * b_stride + v * LANES);
