@@ -19,6 +19,10 @@ INLINE void strip_pass(kind k, int vectors, bool first, bool last, const picks *
                        vfloat *restrict totals) {
     const vshort exponent = (vshort){0} + 0x4B40;
     const int floats = 2 * vectors;
+    vfloat token_scales[2][2 * STRIP_VECTORS];
+    UNROLL
+    for (int i = 0; i < pass_groups(k) * floats; i++)
+        token_scales[i / floats][i % floats] = load(x[i / floats].scales + i % floats * LANES);
     NO_UNROLL
     for (size_t row = 0; row < PANEL; row++, sums += floats, totals += floats) {
         vfloat scale = splat(w->scales[row]), offset = splat(w->offsets[row]);
@@ -41,8 +45,7 @@ INLINE void strip_pass(kind k, int vectors, bool first, bool last, const picks *
             UNROLL
             for (int v = 0; v < floats; v++) {
                 vfloat shifted = (vfloat)zip_shorts(dots[v / 2], exponent, v % 2);
-                chain[v] =
-                    fused(fused(shifted, scale, offset), load(x[g].scales + v * LANES), chain[v]);
+                chain[v] = fused(fused(shifted, scale, offset), token_scales[g][v], chain[v]);
             }
         }
         UNROLL
