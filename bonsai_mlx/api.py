@@ -11,7 +11,7 @@ from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import GenerateOptions, Prompt
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
 from bonsai_mlx.errors import InputError
-from bonsai_mlx.formats.catalog import DEFAULT_MODEL
+from bonsai_mlx.formats import DEFAULT_MODEL
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.formats.sources import Source
 from bonsai_mlx.loading import LoadOptions, load_engine

@@ -91,9 +91,8 @@ class Benchmark:
             import mlx.core as mx
 
             return mx.get_peak_memory()
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-            1 if sys.platform == "darwin" else 1024
-        )
+        unit = 1 if sys.platform == "darwin" else 1024
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self._engine.codec.size), k=count)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from bonsai_mlx.checks import check_number
 from bonsai_mlx.convert.targets import engines
-from bonsai_mlx.engine.sampling import check_number
 from bonsai_mlx.formats import blocks, type42
 from bonsai_mlx.formats.catalog import PUBLISHED
 from bonsai_mlx.formats.checkpoint import Checkpoint

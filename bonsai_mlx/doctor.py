@@ -142,10 +142,8 @@ def _timings() -> Iterator[Check]:
     from bonsai_mlx.metal import first_use, gpu, tuning
 
     for kind in _LOW_BIT if gpu.current.lazy else ():
-        stopwatch, variant = (
-            tuning.Stopwatch(gpu.current, kind),
-            first_use.trusted_variant(gpu.current, kind),
-        )
+        stopwatch = tuning.Stopwatch(gpu.current, kind)
+        variant = first_use.trusted_variant(gpu.current, kind)
         kernels = ("embed", "norm", "gemv", "attend_pages", "gemm", "attend_prefill")
         times = (f"{kernel} {1e6 * stopwatch.seconds(kernel, variant):,.0f}" for kernel in kernels)
         yield Check(f"microseconds, {kind.label}", None, ", ".join(times))

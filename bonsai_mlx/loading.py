@@ -4,12 +4,12 @@ import math
 from dataclasses import replace
 from typing import Any, TypedDict, Unpack
 
+from bonsai_mlx.checks import check_choice, check_number
 from bonsai_mlx.engine.budget import Budget
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import given_options
 from bonsai_mlx.engine.pages import PagePool
 from bonsai_mlx.engine.precision import KV_BITS
-from bonsai_mlx.engine.sampling import check_choice, check_number
 from bonsai_mlx.engine.scheduler import Scheduler
 from bonsai_mlx.errors import InputError, ModelError
 from bonsai_mlx.formats.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ def load_engine(model: Source, **options: Unpack[LoadOptions]) -> Engine:
 
 
 def open_model(model: Source, given: dict[str, Any]) -> Checkpoint:
-    quant = check_choice("quant", given["quant"], list(QUANTS)) if "quant" in given else None
+    quant = check_choice("quant", given["quant"], QUANTS) if "quant" in given else None
     checkpoint = open_checkpoint(
         model, tokenizer=given.get("tokenizer"), layout=given.get("layout")
     )

@@ -9,7 +9,7 @@ from typing import Any
 from bonsai_mlx import machine
 from bonsai_mlx.backends.protocol import Backend
 from bonsai_mlx.backends.reference import ReferenceBackend
-from bonsai_mlx.engine.sampling import check_number
+from bonsai_mlx.checks import check_number
 from bonsai_mlx.errors import BackendError
 from bonsai_mlx.formats.checkpoint import Checkpoint
 from bonsai_mlx.model.network import Network

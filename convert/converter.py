@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from bonsai_mlx.checks import check_choice, check_path
 from bonsai_mlx.convert.targets import TARGETS, engines
 from bonsai_mlx.convert.writer import GgufWriter
-
 from bonsai_mlx.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.files import atomic_write, format_size
 from bonsai_mlx.formats import blocks, config, quantize, type42, vocabulary
@@ -46,9 +46,7 @@ def convert(
     progress: Callable[[int, int], None] | None = None,
 ) -> Report:
     """Write `source` to `out`, whole or not at all. `progress` gets (weights done, total)."""
-    if quant not in TARGETS:
-        raise InputError(f"quant must be one of {', '.join(TARGETS)}, not {quant!r:.40}.")
-    path, target = Path(os.path.expanduser(out)), TARGETS[quant]
+    path, target = check_path("out", out), TARGETS[check_choice("quant", quant, TARGETS)]
     if os.path.isfile(path) and not force:
         raise InputError(f"{path} already exists. Use --force to replace it.")
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, layout=layout)

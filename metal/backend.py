@@ -3,15 +3,15 @@
 from collections.abc import Sequence
 
 import mlx.core as mx
-from bonsai_mlx.metal.gpu import Gpu
-from bonsai_mlx.metal.ops import MetalOps, Quantized, Variant
-from bonsai_mlx.metal.weights import Weights, upload
 
 from bonsai_mlx.backends.lazy import LazyBackend
 from bonsai_mlx.backends.step import Step
 from bonsai_mlx.errors import BackendError
 from bonsai_mlx.formats.config import Config
 from bonsai_mlx.formats.matrix import Kind, Matrix, common_kind, stack
+from bonsai_mlx.metal.gpu import Gpu
+from bonsai_mlx.metal.ops import MetalOps, Quantized, Variant
+from bonsai_mlx.metal.weights import Weights, upload
 
 MAX_COLUMNS = 32768  # A GEMV's partial sums must fit in 32 kB of threadgroup memory.
 

@@ -9,18 +9,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 import mlx.core as mx
-from bonsai_mlx.metal import source
-from bonsai_mlx.metal.backend import MetalBackend
-from bonsai_mlx.metal.gpu import Gpu
-from bonsai_mlx.metal.ops import Variant
-from bonsai_mlx.metal.probes import ADVISORY, run_probes
-from bonsai_mlx.metal.tuning import CHOICES, tune, varied
 
 from bonsai_mlx import machine
 from bonsai_mlx.backends.selfcheck import first_difference
 from bonsai_mlx.errors import BackendError, BonsaiError
 from bonsai_mlx.files import atomic_write, read_json
 from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.metal import source
+from bonsai_mlx.metal.backend import MetalBackend
+from bonsai_mlx.metal.gpu import Gpu
+from bonsai_mlx.metal.ops import Variant
+from bonsai_mlx.metal.probes import ADVISORY, run_probes
+from bonsai_mlx.metal.tuning import CHOICES, tune, varied
 
 log = logging.getLogger(__name__)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
+
 from bonsai_mlx.metal import source
 
 Shape = tuple[int, ...]

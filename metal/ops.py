@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
-from bonsai_mlx.metal.gpu import Gpu, Shape
-from bonsai_mlx.metal.weights import DENSE_KINDS, ROW_MULTIPLE, Weights
 
 from bonsai_mlx.backends.lazy import small_array
 from bonsai_mlx.backends.step import PAGE, Step, head_words
 from bonsai_mlx.errors import BackendError
 from bonsai_mlx.formats.config import Config
+from bonsai_mlx.metal.gpu import Gpu, Shape
+from bonsai_mlx.metal.weights import DENSE_KINDS, ROW_MULTIPLE, Weights
 
 GROUP_WORDS = 28  # The size of common.metal's Group.
 MAX_THREADS = 256  # Registers can hold a threadgroup well below Metal's limit of 1,024.
@@ -178,11 +178,8 @@ class MetalOps:
         )[0]
 
     def _attend_decode(self, inputs: list[mx.array]) -> mx.array:
-        c, tokens, width = (
-            self._config,
-            inputs[0].shape[0],
-            self._config.heads * self._config.head_dim,
-        )
+        c, tokens = self._config, inputs[0].shape[0]
+        width = c.heads * c.head_dim
         together = max(n for n in (1, 2, 3, 4) if c.heads // c.kv_heads % n == 0)
         pages = max(len(span.pages) for span in self._step.spans)
         (partials,) = self._launch(

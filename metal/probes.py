@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 import mlx.core as mx
 import numpy as np
-from bonsai_mlx.metal.gpu import Gpu
 
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.lazy import on_stream
 from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.metal.gpu import Gpu
 
 COUNT = 4096
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
-from bonsai_mlx.metal.gpu import Gpu
-from bonsai_mlx.metal.ops import MetalOps, Variant
-from bonsai_mlx.metal.weights import upload
 
 from bonsai_mlx.backends.lazy import on_stream
 from bonsai_mlx.backends.step import Span, Step, page_bytes, pages_for
 from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.synthetic import random_matrix
+from bonsai_mlx.metal.gpu import Gpu
+from bonsai_mlx.metal.ops import MetalOps, Variant
+from bonsai_mlx.metal.weights import upload
 
 # For each kernel, the settings of a Variant that are worth a try.
 CHOICES: dict[str, list[dict[str, int]]] = {
@@ -24,6 +24,7 @@ CHOICES: dict[str, list[dict[str, int]]] = {
     ],
     "attend_prefill": [{"prefill_queries": count} for count in (4, 8)],
 }
+_PREFILL = ("gemm", "attend_prefill")
 
 
 def varied(variant: Variant, choice: dict[str, int]) -> Variant:
@@ -47,24 +48,20 @@ class Stopwatch:
         """The best time for one call of the operation that `kernel` is the heart of."""
         with on_stream():
             call = self._call(kernel, variant)
-            repeats = (
-                self._repeats if kernel not in ("gemm", "attend_prefill") else min(self._repeats, 2)
-            )
+            repeats = min(self._repeats, 2) if kernel in _PREFILL else self._repeats
             mx.eval(call())  # Compiles it.
             return min(_timed([call() for _ in range(repeats)]) for _ in range(3)) / repeats
 
     def _call(self, kernel: str, variant: Variant) -> Callable[[], mx.array]:
-        c, tokens = self._config, self._tokens if kernel in ("gemm", "attend_prefill") else 1
+        c, tokens = self._config, self._tokens if kernel in _PREFILL else 1
         stop = 4 * self._tokens
         span = Span(stop - tokens, stop, tokens, tuple(range(pages_for(stop))))
         step = Step.of([span], lambda positions: np.ones((len(positions), c.head_dim), np.float32))
         pools = [mx.zeros(len(span.pages) * page_bytes(c) // 2, mx.uint16)]
         ops = MetalOps(self._gpu, variant, c, step, mx.zeros(8 * tokens, mx.int32), pools)
         x, gain = mx.ones((tokens, c.hidden)), mx.ones(c.hidden)
-        qkv, normed = (
-            mx.ones((tokens, (c.heads + 2 * c.kv_heads) * c.head_dim)),
-            ops.rms_norm(x, gain),
-        )
+        qkv = mx.ones((tokens, (c.heads + 2 * c.kv_heads) * c.head_dim))
+        normed = ops.rms_norm(x, gain)
         if kernel.startswith("attend"):
             return lambda: ops.attend(qkv, 0, None).groups
         if kernel == "norm":

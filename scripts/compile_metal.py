@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from bonsai_mlx.metal import probes
-from bonsai_mlx.metal.backend import MetalBackend
-from bonsai_mlx.metal.gpu import Gpu
-from bonsai_mlx.metal.ops import Variant
-from bonsai_mlx.metal.tuning import CHOICES, varied
 
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.synthetic import random_checkpoint
+from bonsai_mlx.metal import probes
+from bonsai_mlx.metal.backend import MetalBackend
+from bonsai_mlx.metal.gpu import Gpu
+from bonsai_mlx.metal.ops import Variant
+from bonsai_mlx.metal.tuning import CHOICES, varied
 from bonsai_mlx.model.network import Network
 from tests.emulator.generated import export
 

@@ -5,11 +5,11 @@ import sys
 
 import mlx.core as mx
 import pytest
+
+from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.metal import first_use
 from bonsai_mlx.metal.gpu import Gpu
 from bonsai_mlx.metal.ops import Variant
-
-from bonsai_mlx.formats.matrix import Kind
 
 REAL = mx.metal.is_available()
 EMULATED = not REAL and (sys.platform, platform.machine()) == ("linux", "x86_64")

@@ -1,5 +1,6 @@
 """The Python interface, mostly on the demo model."""
 
+import json
 import tomllib
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, ContextLengthError, InputError, ModelError, machine, selection
+from bonsai_mlx.convert import convert
 from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.sources import DEMO
@@ -125,6 +127,26 @@ def test_logits_have_a_row_for_each_token(demo):
 def test_a_wrong_request_is_explained(demo, prompt, options, message):
     with pytest.raises(InputError, match=message):
         demo.generate(prompt, **options)
+
+
+@pytest.mark.parametrize("path", [None, 3, b"bytes", "nul\0"])
+def test_what_is_no_path_is_explained_wherever_a_path_is_taken(demo, path):
+    uses = [demo.chat().save, demo.chat().load, lambda out: convert("demo", out, "q2_0")]
+    for use in [*uses, lambda file: bonsai_mlx.load("demo", tokenizer=file or 0)]:
+        with pytest.raises(InputError, match="must be a path"):
+            use(path)
+
+
+def test_a_chat_saves_whatever_it_loaded_and_refuses_what_is_not_json(demo, tmp_path):
+    path, chat = tmp_path / "chat.json", demo.chat()
+    messages = [{"role": "user", "content": "é", "name": "\ud800"}]
+    path.write_text(json.dumps(messages))
+    chat.load(path)
+    chat.save(path)
+    chat.messages[0]["name"] = {1, 2}
+    with pytest.raises(InputError, match="not JSON"):
+        chat.save(path)
+    assert json.loads(path.read_bytes()) == messages
 
 
 def test_the_context_shrinks_to_fit_memory_unless_it_was_asked_for(monkeypatch):

@@ -5,12 +5,12 @@ import json
 import numpy as np
 import onnx
 import pytest
-from bonsai_mlx.convert import convert
 from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, normalizers
 
 import bonsai_mlx
 from bonsai_mlx import InputError, ModelError
+from bonsai_mlx.convert import convert
 from bonsai_mlx.formats.sources import open_checkpoint
 from tests import checkpoints
 from tests.checkpoints import (

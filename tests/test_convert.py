@@ -11,10 +11,10 @@ import sys
 import gguf
 import numpy as np
 import pytest
-from bonsai_mlx.convert import convert
 
 import bonsai_mlx
 from bonsai_mlx import BonsaiError, InputError, ModelError
+from bonsai_mlx.convert import convert
 from bonsai_mlx.formats.gguf_header import read_header
 from bonsai_mlx.formats.sources import open_checkpoint
 from tests import checkpoints

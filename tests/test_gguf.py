@@ -9,10 +9,10 @@ from dataclasses import replace
 import gguf
 import numpy as np
 import pytest
-from bonsai_mlx.convert import convert
 
 import bonsai_mlx
 from bonsai_mlx import ModelError
+from bonsai_mlx.convert import convert
 from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.config import Yarn
 from bonsai_mlx.formats.fields import Fields

@@ -5,9 +5,9 @@ import ast
 from tests.checkpoints import ROOT
 
 LAYERS = [
-    "__main__", "cli", "batch", "server", "description", "convert", "__init__", "api", "doctor",
-    "benchmark", "loading", "selection", "engine", "text", "model", "metal", "backends", "formats",
-    "machine", "files", "display", "errors",
+    "__main__", "cli", "batch", "server", "description", "doctor", "benchmark", "convert",
+    "__init__", "api", "loading", "selection", "engine", "text", "model", "metal", "backends",
+    "formats", "machine", "files", "display", "checks", "errors",
 ]  # fmt: skip
 
 

@@ -7,10 +7,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from bonsai_mlx.metal import first_use, probes
-from bonsai_mlx.metal.backend import MetalBackend
-from bonsai_mlx.metal.ops import Variant
-from bonsai_mlx.metal.tuning import CHOICES, varied
 
 import bonsai_mlx
 from bonsai_mlx.backends.step import Span
@@ -18,6 +14,10 @@ from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.sources import open_checkpoint
 from bonsai_mlx.formats.synthetic import random_checkpoint
+from bonsai_mlx.metal import first_use, probes
+from bonsai_mlx.metal.backend import MetalBackend
+from bonsai_mlx.metal.ops import Variant
+from bonsai_mlx.metal.tuning import CHOICES, varied
 from bonsai_mlx.model.network import Network
 from bonsai_mlx.selection import create_backend
 from tests import checkpoints, scenarios

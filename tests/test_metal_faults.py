@@ -1,12 +1,12 @@
 """Planted faults: the emulator must catch each, and the self-check must fall back."""
 
 import pytest
-from bonsai_mlx.metal import first_use, gpu, source
-from bonsai_mlx.metal.ops import Variant
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, machine
 from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.metal import first_use, gpu, source
+from bonsai_mlx.metal.ops import Variant
 from scripts.compile_metal import generated_sources
 from tests.gpus import make_gpu, needs_emulator
 

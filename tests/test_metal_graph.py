@@ -7,15 +7,15 @@ from itertools import pairwise
 import mlx.core as mx
 import numpy as np
 import pytest
-from bonsai_mlx.metal.backend import MetalBackend
-from bonsai_mlx.metal.gpu import Gpu
-from bonsai_mlx.metal.ops import Variant
 
 from bonsai_mlx.backends.step import Span, Step, page_bytes
 from bonsai_mlx.formats.catalog import SHAPES
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.formats.synthetic import random_checkpoint
 from bonsai_mlx.loading import start_engine
+from bonsai_mlx.metal.backend import MetalBackend
+from bonsai_mlx.metal.gpu import Gpu
+from bonsai_mlx.metal.ops import Variant
 from bonsai_mlx.model.network import Network
 
 SMALL = replace(SHAPES["1.7b"], layers=2, hidden=128, feed_forward=128, vocabulary=333)

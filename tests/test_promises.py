@@ -5,10 +5,10 @@ import inspect
 import json
 import shutil
 
-import bonsai_mlx.convert
 import pytest
 
 import bonsai_mlx
+import bonsai_mlx.convert
 from bonsai_mlx.cli.main import cli
 from bonsai_mlx.engine.options import GenerateOptions
 from bonsai_mlx.loading import LoadOptions
@@ -26,6 +26,9 @@ def surface():
     for module in (bonsai_mlx, bonsai_mlx.convert):
         for name in module.__all__:
             lines |= _described(f"{module.__name__}.{name}", getattr(module, name))
+    model = bonsai_mlx.load("demo")
+    for made in (model, model.chat(), model.weight("token_embd")):
+        lines |= {f"bonsai_mlx.{type(made).__name__}.{key}" for key in vars(made) if key[0] != "_"}
     for name, command in cli.commands.items():
         for option in command.params:
             flags = [
@@ -48,6 +51,27 @@ def _described(name, value):
 
 def test_the_public_names_flags_and_routes_are_the_pinned_ones():
     assert surface() == set((STORED / "surface.txt").read_text().splitlines())
+
+
+def json_keys(arguments, folder):
+    def keys(value, path):
+        if isinstance(value, list):
+            return {key for item in value for key in keys(item, path)}
+        if not isinstance(value, dict) or path in ("layouts.", "logits_sha256.", "rounded."):
+            return set()  # Those are keyed by data.
+        return {
+            k for key, item in value.items() for k in (path + key, *keys(item, f"{path}{key}."))
+        }
+
+    (folder / "text.txt").write_text("A bonsai is a small tree.")
+    return keys(json.loads(run(*arguments.split(), "--json", cwd=folder).stdout), "")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "pinned"), json.loads((STORED / "json-keys.json").read_text()).items()
+)
+def test_a_command_s_json_keeps_its_keys(arguments, pinned, tmp_path):
+    assert json_keys(arguments, tmp_path) >= set(pinned.split())
 
 
 @pytest.mark.parametrize(

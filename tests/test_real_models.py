@@ -5,10 +5,10 @@ import sys
 
 import pytest
 import torch
-from bonsai_mlx.convert import convert
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bonsai_mlx
+from bonsai_mlx.convert import convert
 from bonsai_mlx.formats.sources import locate
 from tests.checkpoints import PROSE
 from tests.helpers import SHARED, mean_kl, needs_shared

@@ -10,7 +10,7 @@ import pytest
 from bonsai_mlx.loading import load_engine
 from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.responses import Response
+from bonsai_mlx.server.responses import Responses
 from bonsai_mlx.server.worker import Worker
 from tests import checkpoints
 from tests.helpers import token_ids
@@ -138,7 +138,7 @@ def test_a_full_context_is_told_in_anthropic_s_words(server):
 
 
 def test_a_stream_that_fails_by_the_caller_s_fault_does_not_invite_a_retry():
-    call = Response(Body({"input": "Hi"}), "m", codec=None)
+    call = Responses(Body({"input": "Hi"}), "m", codec=None)
     assert '"code": "invalid_prompt"' in call.failure(400, "The schema cannot be enforced.")
 
 

@@ -78,6 +78,14 @@ def test_a_required_call_fits_its_schema_on_random_weights(noise):
         jsonschema.validate(call.arguments, parameters)
 
 
+@pytest.mark.parametrize("name", ["auto", "none", "required", "other"])
+def test_a_choice_in_openai_s_form_forces_a_tool_of_any_name(noise, name):
+    tools = [{"name": name} for name in ("auto", "none", "required", "other")]
+    choice = {"type": "function", "function": {"name": name}}
+    reply = noise.generate("Hi", tools=tools, tool_choice=choice, seed=0)
+    assert [call.name for call in reply.tool_calls] == [name]
+
+
 def test_a_pydantic_model_and_a_schema_file_work(demo, tmp_path):
     class City(pydantic.BaseModel, extra="forbid"):
         name: str

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from bonsai_mlx.convert import convert
 from transformers import PreTrainedTokenizerFast
 
 from bonsai_mlx import InputError
+from bonsai_mlx.convert import convert
 from bonsai_mlx.loading import load_engine
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.calls import generations

@@ -68,9 +68,8 @@ def _resume(file: BinaryIO, out: Path, lines: list[Line], tally: Tally) -> None:
     done = [_parsed(record) or {} for record in records]
     last = _parsed(torn)
     cut_short = b'{"id": '.startswith(torn[:7]) and (last is None or "input_hash" in last)
-    if not cut_short or [r.get("input_hash") for r in done] != [
-        x.digest for x in lines[: len(done)]
-    ]:
+    answered = [record.get("input_hash") for record in done]
+    if not cut_short or answered != [line.digest for line in lines[: len(done)]]:
         raise InputError(f"{out} is not an earlier run of this input. Choose another output file.")
     tally.resumed, tally.errors = len(done), sum(bool(record.get("error")) for record in done)
     file.truncate(file.tell() - len(torn))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from bonsai_mlx.checks import check_choice
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.reply import Reply
@@ -15,15 +16,7 @@ from bonsai_mlx.errors import InputError
 from bonsai_mlx.files import parse_json
 from bonsai_mlx.server import calls
 from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.dialect import Call, Json, new_id
-from bonsai_mlx.server.openai import ChatCompletion, TextCompletion
-from bonsai_mlx.server.responses import Response
-
-_ROUTES: dict[str, type[Call]] = {
-    "/v1/chat/completions": ChatCompletion,
-    "/v1/completions": TextCompletion,
-    "/v1/responses": Response,
-}
+from bonsai_mlx.server.dialect import Json, new_id
 
 
 class Line(NamedTuple):
@@ -97,14 +90,11 @@ def _start(
     engine: Engine, request: Json, defaults: Mapping[str, Any]
 ) -> tuple[list[Generation], Callable[[list[Reply]], Json]]:
     if "custom_id" in request:
-        url = str(request.get("url", "/v1/chat/completions"))
-        if url not in _ROUTES:
-            raise InputError(f"url must be one of {', '.join(_ROUTES)}.")
-        call = _ROUTES[url](Body(request.get("body")), engine.checkpoint.name, engine.codec)
+        url = check_choice("url", request.get("url", "/v1/chat/completions"), calls.DIALECTS)
+        call = calls.DIALECTS[url](Body(request.get("body")), engine.checkpoint.name, engine.codec)
         head = {"status_code": 200, "request_id": new_id("req_")}
-        return calls.generations(call, engine, defaults), lambda r: {
-            "response": head | {"body": call.whole(r)}
-        }
+        made = calls.generations(call, engine, defaults)
+        return made, lambda replies: {"response": head | {"body": call.whole(replies)}}
 
     prompts = [request[key] for key in ("prompt", "messages") if key in request]
     if len(prompts) != 1:

@@ -9,6 +9,7 @@ from click.core import ParameterSource
 
 from bonsai_mlx.cli.settings import PREFIX
 from bonsai_mlx.files import read_json
+from bonsai_mlx.formats import DEFAULT_MODEL
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -77,7 +78,7 @@ source = Group(
         "-m",
         "--model",
         metavar="MODEL",
-        default="ternary-1.7b",
+        default=DEFAULT_MODEL,
         show_default=True,
         help="A short name, a GGUF or ONNX file, a folder, a Hub repo, or demo.",
     ),

@@ -7,8 +7,9 @@ from contextlib import closing
 from typing import Any
 
 from bonsai_mlx.cli import console
-from bonsai_mlx.cli.generate import cut_notice
-from bonsai_mlx.cli.terminal import ReplyView, line_reader
+from bonsai_mlx.cli.editor import line_reader
+from bonsai_mlx.cli.markdown import ReplyView
+from bonsai_mlx.cli.replies import cut_notice
 from bonsai_mlx.engine.chat import Chat, Turn
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.sampling import PRESETS, Sampling, layered, resolve

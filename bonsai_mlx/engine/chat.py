@@ -6,10 +6,10 @@ from bisect import bisect_left
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from json import dumps
-from pathlib import Path
 from typing import Any, Unpack
 
 from bonsai_mlx import display
+from bonsai_mlx.checks import check_path
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import GenerateOptions, given_options
@@ -62,12 +62,17 @@ class Chat:
         return self._recorded([dict(message) for message in new], generation)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        with atomic_write(Path(os.path.expanduser(path))) as file:
-            file.write(f"{dumps(self.messages, indent=2, ensure_ascii=False)}\n".encode())
+        try:
+            text = dumps(self.messages, indent=2, ensure_ascii=False)
+        except (TypeError, ValueError) as cause:
+            raise InputError(f"The messages are not JSON: {cause}.") from None
+        with atomic_write(check_path("The file", path)) as file:
+            # A loaded field that we do not read may hold a lone surrogate, which JSON can escape.
+            file.write(f"{text}\n".encode(errors="backslashreplace"))
 
     def load(self, path: str | os.PathLike[str]) -> None:
         """Replace the messages with those in a JSON file: a list, or an object with `messages`."""
-        stored = read_json(Path(os.path.expanduser(path)))
+        stored = read_json(check_path("The file", path))
         messages = stored.get("messages") if isinstance(stored, dict) else stored
         if not isinstance(messages, list):
             raise InputError(f"{path} does not hold a list of messages.")

@@ -20,6 +20,8 @@ from bonsai_mlx.formats.checkpoint import Checkpoint
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.text.tokenizer import Codec
 
+MAX_UNDELIVERED = 1024  # Outcomes of `replies` that may wait behind a slow one.
+
 
 class Engine:
     def __init__(
@@ -62,16 +64,14 @@ class Engine:
         self, generations: Iterable[Generation | Exception]
     ) -> Generator[Reply | Exception, None, None]:
         """Run many at once, and yield each outcome in order. An exception is its own outcome."""
-        waiting, finished = iter(generations), dict[Generation, Reply]()
+        waiting, finished = iter(generations), dict[object, Reply]()
         window: deque[Generation | Exception] = deque()
         running: list[Generation] = []
         try:
             while True:
-                while (
-                    len(running) < MAX_RUNNING
-                    and len(window) < 1024
-                    and (item := next(waiting, None))
-                ):
+                while len(running) < MAX_RUNNING and len(window) < MAX_UNDELIVERED:
+                    if not (item := next(waiting, None)):
+                        break
                     window.append(item)
                     if isinstance(item, Generation):
                         running.append(item)
@@ -80,11 +80,8 @@ class Engine:
                     return
                 if window[0] not in running:
                     first = window.popleft()
-                    yield (
-                        first
-                        if isinstance(first, Exception)
-                        else first.error or finished.pop(first)
-                    )
+                    error = first if isinstance(first, Exception) else first.error
+                    yield error or finished.pop(first)
                     continue
                 self.scheduler.step()
                 for generation in running:

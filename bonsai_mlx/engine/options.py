@@ -29,7 +29,7 @@ class GenerateOptions(TypedDict, total=False):
     raw: bool | None
     schema: Mapping[str, Any] | type | None
     tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | None
+    tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     logprobs: int | None
     fingerprint: bool | None

@@ -5,14 +5,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from bonsai_mlx.checks import check_number, check_switch, check_text
 from bonsai_mlx.engine.generation import Form
 from bonsai_mlx.engine.options import Prompt
-from bonsai_mlx.engine.sampling import Sampling, check_number, check_switch
+from bonsai_mlx.engine.sampling import Sampling
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.text import messages
 from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
 from bonsai_mlx.text.template import ChatTemplate
-from bonsai_mlx.text.tokenizer import Codec, check_text
+from bonsai_mlx.text.tokenizer import Codec
 from bonsai_mlx.text.tools import Tools, check_schema, check_tools
 
 if TYPE_CHECKING:
@@ -34,24 +35,13 @@ class PromptBuilder:
         parallel = check_switch("parallel_tool_calls", options.get("parallel_tool_calls", True))
         tools = check_tools(options.get("tools", ()), options.get("tool_choice", "auto"), parallel)
         ids, ending = self._tokens(prompt, options, tools)
-        parser = ReplyParser(
-            sampling.stop,
-            [function["name"] for function in tools.callable],
-            may_think=bool(ending)
-            and THINK in self._codec.markers
-            and not ending.endswith(THINK_END),
-            thinking=ending.endswith(THINK),
-        )
-        logprobs = options.get("logprobs")
-        if isinstance(logprobs, bool):
-            logprobs = 0 if logprobs else None
+        may_think = bool(ending) and THINK in self._codec.markers and not ending.endswith(THINK_END)
+        names = [function["name"] for function in tools.callable]
         return ids, Form(
-            parser,
+            ReplyParser(sampling.stop, names, may_think=may_think, thinking=ending.endswith(THINK)),
             self._constraint(options.get("schema"), tools, sampling),
             single_call=not tools.parallel,
-            logprobs=None
-            if logprobs is None
-            else check_number("logprobs", logprobs, int, 0, MAX_LOGPROBS),
+            logprobs=_alternatives(options.get("logprobs", False)),
             fingerprint=check_switch("fingerprint", options.get("fingerprint", False)),
         )
 
@@ -64,9 +54,8 @@ class PromptBuilder:
         items: Sequence[Any] = prompt if isinstance(prompt, str) else list(prompt)
         if not items:
             raise InputError("The prompt is empty.")
-        if check_switch("raw", options.get("raw", False)) or not isinstance(
-            items[0], str | Mapping
-        ):
+        are_ids = not isinstance(items[0], str | Mapping)
+        if check_switch("raw", options.get("raw", False)) or are_ids:
             return self._plain(items, options), ""
 
         think = check_switch("think", options["think"]) if "think" in options else None
@@ -107,3 +96,9 @@ class PromptBuilder:
         from bonsai_mlx.engine.constraint import Grammars
 
         return Grammars(self._codec)
+
+
+def _alternatives(logprobs: object) -> int | None:
+    if isinstance(logprobs, bool):
+        return 0 if logprobs else None
+    return check_number("logprobs", logprobs, int, 0, MAX_LOGPROBS)

@@ -3,13 +3,10 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral, Real
-from typing import Any, TypeVar
+from typing import Any
 
+from bonsai_mlx.checks import check_choice, check_number, check_switch, check_text
 from bonsai_mlx.errors import InputError
-from bonsai_mlx.text.tokenizer import check_text
-
-Number = TypeVar("Number", int, float)
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 256
 
@@ -62,7 +59,7 @@ def layered(outer: Mapping[str, Any], inner: Mapping[str, Any]) -> dict[str, Any
 def resolve(given: Mapping[str, Any], defaults: Mapping[str, float], vocabulary: int) -> Sampling:
     """Check the options. They beat their preset, which beats the model's own defaults."""
     preset = given.get("preset")
-    chosen = PRESETS[check_choice("preset", preset, list(PRESETS))] if preset is not None else {}
+    chosen = PRESETS[check_choice("preset", preset, PRESETS)] if preset is not None else {}
     merged = {**defaults, **chosen, **given}
     numbers: dict[str, Any] = {
         name: check_number(name, merged[name], *limits)
@@ -75,27 +72,6 @@ def resolve(given: Mapping[str, Any], defaults: Mapping[str, float], vocabulary:
         stop=_stops(merged.get("stop", ())),
         ignore_eos=check_switch("ignore_eos", merged.get("ignore_eos", False)),
     )
-
-
-def check_number(name: str, value: Any, kind: type[Number], low: float, high: float) -> Number:
-    right_type = isinstance(value, Integral if kind is int else Real) and type(value) is not bool
-    if not right_type or not low <= value <= high:
-        bounds = f"of at least {low:,}" if high == math.inf else f"from {low:,.20g} to {high:,.20g}"
-        noun = "a whole number" if kind is int else "a number"
-        raise InputError(f"{name} must be {noun} {bounds}, not {value!r:.40}.")
-    return kind(value)
-
-
-def check_switch(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
-        raise InputError(f"{name} must be true or false, not {value!r:.40}.")
-    return value
-
-
-def check_choice(name: str, value: object, choices: Sequence[str]) -> str:
-    if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}.")
-    return value
 
 
 def _stops(value: object) -> tuple[str, ...]:

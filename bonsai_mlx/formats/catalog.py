@@ -5,8 +5,6 @@ from typing import NamedTuple
 from bonsai_mlx.formats import blocks
 from bonsai_mlx.formats.config import Config, Yarn
 
-DEFAULT_MODEL = "ternary-1.7b"
-
 
 def _shape(layers: int, hidden: int, wide: int, heads: int, context: int, base: float) -> Config:
     tied, yarn = hidden < 4096, Yarn(4.0, context // 4)

@@ -5,6 +5,7 @@ import os
 import re
 from pathlib import Path
 
+from bonsai_mlx.checks import check_choice, check_path
 from bonsai_mlx.errors import InputError, ModelError
 from bonsai_mlx.formats import type42
 from bonsai_mlx.formats.catalog import PUBLISHED
@@ -54,8 +55,8 @@ def _hub_address(model: Source) -> tuple[str, str | None] | None:
 def open_checkpoint(
     model: Source, *, tokenizer: Source | None = None, layout: str | None = None
 ) -> Checkpoint:
-    if layout is not None and layout not in type42.LAYOUTS:
-        raise InputError(f"layout must be one of {', '.join(type42.LAYOUTS)}, not {layout!r}.")
+    if layout is not None:
+        check_choice("layout", layout, type42.LAYOUTS)
     path, tokenizer = locate(model), _tokenizer_file(tokenizer)
     if path.match("model*.safetensors"):
         path = path.parent
@@ -80,5 +81,5 @@ def _only_graph(folder: Path) -> Path | None:
 def _tokenizer_file(tokenizer: Source | None) -> Path | None:
     if tokenizer is None:
         return None
-    path = Path(os.path.expanduser(tokenizer))
+    path = check_path("tokenizer", tokenizer)
     return path / "tokenizer.json" if path.is_dir() else path

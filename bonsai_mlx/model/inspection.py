@@ -72,9 +72,9 @@ def trace(checkpoint: Checkpoint, network: Network, ids: list[int], page: int) -
         return weights.layers[depth].project(ops, x) if projected else x
 
     def run(depth: int, projected: bool) -> Floats:
-        return network.backend.prepare(step, partial(forward, depth, projected))(
-            np.array(ids, np.int32)
-        )()
+        launch = network.backend.prepare(step, partial(forward, depth, projected))
+        wait = launch(np.array(ids, np.int32))
+        return wait()
 
     depths = range(len(weights.layers) + 1)
     attention = [_attention(checkpoint, n, run(n, True), step.rotations) for n in depths[:-1]]

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from bonsai_mlx.checks import check_choice
 from bonsai_mlx.engine.reply import Piece, Reply
-from bonsai_mlx.engine.sampling import check_choice
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import ERROR_TYPES, TOO_LONG, Call, Json, event, new_id, segments
@@ -70,11 +70,10 @@ def _tools(body: Body) -> Json:
     ]
     choice = body.child("tool_choice")
     kind = check_choice("tool_choice", choice.raw("type", "auto"), ["auto", "none", "any", "tool"])
+    mode = "required" if kind == "any" else kind
     return {
         "tools": tools,
-        "tool_choice": choice.take("name", str)
-        if kind == "tool"
-        else kind.replace("any", "required"),
+        "tool_choice": {"name": choice.take("name", str)} if kind == "tool" else mode,
         "parallel_tool_calls": not choice.take("disable_parallel_tool_use", bool, False),
     }
 

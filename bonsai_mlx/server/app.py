@@ -15,25 +15,16 @@ from starlette.types import ASGIApp
 
 from bonsai_mlx.engine.sampling import Sampling
 from bonsai_mlx.errors import BonsaiError
-from bonsai_mlx.server import responses
 from bonsai_mlx.server.answer import Answer
 from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.calls import options_for
+from bonsai_mlx.server.calls import DIALECTS, options_for
 from bonsai_mlx.server.dialect import Call, Json
 from bonsai_mlx.server.failures import error_response, json_response
 from bonsai_mlx.server.guard import Guard
-from bonsai_mlx.server.openai import ChatCompletion, TextCompletion
 from bonsai_mlx.server.settings import MAX_BODY, Settings
 from bonsai_mlx.server.worker import Worker
 from bonsai_mlx.text.tokenizer import Tokenizer
-
-DIALECTS: dict[str, type[Call]] = {
-    "/v1/chat/completions": ChatCompletion,
-    "/v1/completions": TextCompletion,
-    "/v1/responses": responses.Response,
-    "/v1/messages": Messages,
-}
 
 
 def create_app(worker: Worker, settings: Settings) -> FastAPI:

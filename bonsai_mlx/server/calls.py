@@ -1,4 +1,4 @@
-"""From a call to the engine's generations."""
+"""Which call each route makes, and from a call to the engine's generations."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,17 @@ from typing import Any
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.sampling import layered
+from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.dialect import Call
+from bonsai_mlx.server.openai import ChatCompletion, TextCompletion
+from bonsai_mlx.server.responses import Responses
+
+DIALECTS: dict[str, type[Call]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": TextCompletion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+}
 
 
 def options_for(call: Call, engine: Engine, defaults: Mapping[str, Any]) -> dict[str, Any]:

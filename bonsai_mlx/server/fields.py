@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bonsai_mlx.engine.sampling import check_choice
+from bonsai_mlx.checks import check_choice
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import Json
@@ -55,7 +55,7 @@ def tool_options(functions: list[Json], choice: Any) -> Json:
         functions = [function for function in functions if function_name(function) in names]
         choice = check_choice("tool_choice's mode", allowed.raw("mode"), ["auto", "required"])
     elif choice.get("type", "function") == "function":
-        choice = function_name(choice)
+        choice = {"name": function_name(choice)}
     else:
         raise InputError(f"tool_choice can name only a function, not {choice['type']!r:.40}.")
     return {"tools": functions, "tool_choice": choice}

@@ -56,9 +56,8 @@ class Guard:
 
     def _check(self, scope: Scope, headers: Headers) -> None:
         settings, origin = self._settings, headers.get("origin")
-        if is_loopback(
-            settings.host
-        ):  # A web page must not reach us by DNS rebinding or by a form.
+        # A web page must not reach us by DNS rebinding or by a form.
+        if is_loopback(settings.host):
             if not is_loopback(_host(f"//{headers.get('host', 'localhost')}")):
                 raise HTTPException(403, "This server answers only to localhost.")
             named = origin in settings.cors_origin or "*" in settings.cors_origin

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from bonsai_mlx.checks import check_number
 from bonsai_mlx.engine.reply import Piece, Reply, TokenLogprob
-from bonsai_mlx.engine.sampling import check_number
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import Call, Json, event, new_id

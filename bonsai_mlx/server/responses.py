@@ -80,7 +80,7 @@ def _status(reply: Reply) -> str:
     return "incomplete" if reply.finish_reason == "length" else "completed"
 
 
-class Response(Call):
+class Responses(Call):
     def read(self, body: Body) -> None:
         given = body.raw("input")
         items = given if isinstance(given, list) else [{"role": "user", "content": given}]

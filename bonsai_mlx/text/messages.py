@@ -8,27 +8,14 @@ from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
+from bonsai_mlx.checks import check_text
 from bonsai_mlx.errors import InputError
 from bonsai_mlx.files import parse_json
 from bonsai_mlx.text.parser import THINK, THINK_END, ToolCall
-from bonsai_mlx.text.tokenizer import check_text
 
 Message = dict[str, Any]
 
-MAX_DEPTH = 64
-
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
-
-
-def check_depth(value: object, what: str, room: int = MAX_DEPTH) -> None:
-    """Refuse data that would overflow the stack of whatever walks it next, or that holds itself."""
-    if not isinstance(value, Mapping | list | tuple):
-        return
-    if not room:
-        raise InputError(f"{what} is nested more than {MAX_DEPTH} deep.")
-    for item in value.values() if isinstance(value, Mapping) else value:
-        if not isinstance(item, (str, int, float)):  # Spares a call for each token id.
-            check_depth(item, what, room - 1)
 
 
 def normalize(messages: Sequence[object]) -> list[Message]:

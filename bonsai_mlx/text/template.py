@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from bonsai_mlx.checks import check_depth, check_text
 from bonsai_mlx.errors import ContextLengthError, InputError, ModelError
-from bonsai_mlx.text.messages import Message, check_depth
+from bonsai_mlx.text.messages import Message
 from bonsai_mlx.text.sandbox import Refusal, compile_template
-from bonsai_mlx.text.tokenizer import Codec, check_text
+from bonsai_mlx.text.tokenizer import Codec
 
 # Far beyond any context, and far within the sandbox's limits, which are for a template's faults.
 MAX_MESSAGES, MAX_CHARACTERS = 10_000, 8_000_000

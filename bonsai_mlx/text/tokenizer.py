@@ -4,21 +4,13 @@ import re
 from collections.abc import Iterable
 from numbers import Integral
 
+from bonsai_mlx.checks import SURROGATE, check_text
 from bonsai_mlx.errors import InputError
-from bonsai_mlx.formats.vocabulary import CONTROL, NORMAL, USER_DEFINED, Vocabulary
+from bonsai_mlx.formats.vocabulary import CONTROL, END_MARKERS, NORMAL, USER_DEFINED, Vocabulary
 from bonsai_mlx.text.bpe import Bpe, spelled_bytes
 
 # Put inside a marker to keep it from being one. No valid text holds a lone surrogate.
 _SHIELD = "\ud800"
-_SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def check_text(text: object, what: str) -> str:
-    if not isinstance(text, str):
-        raise InputError(f"{what} must be text, not {type(text).__name__}.")
-    if found := _SURROGATE.search(text):
-        raise InputError(f"{what} is not valid Unicode: see character {found.start():,}.")
-    return text
 
 
 class Tokenizer:
@@ -55,7 +47,7 @@ class Codec:
         }
         longest_first = sorted(self.markers, key=len, reverse=True)
         self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        named = (self.markers.get(name) for name in ("<|im_end|>", "<|endoftext|>"))
+        named = (self.markers.get(name) for name in END_MARKERS)
         self.end_ids = {*vocabulary.end_ids, *(index for index in named if index is not None)}
 
     def shield(self, text: str) -> str:
@@ -68,7 +60,7 @@ class Codec:
             if n % 2:
                 ids.append(self.markers[part])
             elif part:
-                ids += self._bpe.encode(_SURROGATE.sub("", part))
+                ids += self._bpe.encode(SURROGATE.sub("", part))
         return ids
 
     def with_bos(self, ids: list[int]) -> list[int]:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from bonsai_mlx.checks import check_text
 from bonsai_mlx.errors import InputError
-from bonsai_mlx.text.tokenizer import check_text
 
 Schema = dict[str, Any]
 
@@ -38,18 +38,20 @@ def check_schema(schema: object) -> Schema:
 
 
 def check_tools(tools: object, choice: object, parallel: bool) -> Tools:
-    """`choice` is auto, none, required, or the name of the one tool to call."""
+    """`choice` is auto, none or required, or the one tool to call, by name or as an object."""
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise InputError(f"tools must be a list of at most {MAX_TOOLS} functions.")
     functions = [_function(tool) for tool in tools]
-    usable = [
-        f for f in functions if choice in ("auto", "required", f["name"]) and choice != "none"
-    ]
+    if choice in ("auto", "none", "required"):
+        usable = [] if choice == "none" else functions
+    else:
+        name = _function(choice)["name"] if isinstance(choice, Mapping) else choice
+        usable, parallel = [function for function in functions if function["name"] == name], False
     required = choice not in ("auto", "none")
     if required and not usable:
         raise InputError(f"tool_choice is {choice!r:.40}, but there is no such tool.")
     offered = [{"type": "function", "function": function} for function in functions]
-    return Tools(offered, usable, required, parallel and choice in ("auto", "required"))
+    return Tools(offered, usable, required, parallel)
 
 
 def _function(tool: object) -> dict[str, Any]:

@@ -6,8 +6,8 @@ import re
 
 import mlx.core as mx
 import numpy as np
-from bonsai_mlx.metal.gpu import Gpu
 
+from bonsai_mlx.metal.gpu import Gpu
 from tests.emulator.compiler import compile_kernel, runtime
 from tests.emulator.generated import KernelFault, export
 

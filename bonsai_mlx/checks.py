@@ -1,0 +1,63 @@
+"""Checks on the values that a user gives. Each error names the value and what it must be."""
+
+import math
+import os
+import re
+from collections.abc import Collection, Mapping
+from numbers import Integral, Real
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bonsai_mlx.errors import InputError
+
+Number = TypeVar("Number", int, float)
+
+MAX_DEPTH = 64
+SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def check_number(name: str, value: Any, kind: type[Number], low: float, high: float) -> Number:
+    right_type = isinstance(value, Integral if kind is int else Real) and type(value) is not bool
+    if not right_type or not low <= value <= high:
+        bounds = f"of at least {low:,}" if high == math.inf else f"from {low:,.20g} to {high:,.20g}"
+        noun = "a whole number" if kind is int else "a number"
+        raise InputError(f"{name} must be {noun} {bounds}, not {value!r:.40}.")
+    return kind(value)
+
+
+def check_switch(name: str, value: object) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{name} must be true or false, not {value!r:.40}.")
+    return value
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, not {value!r:.40}.")
+    return value
+
+
+def check_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be text, not {type(text).__name__}.")
+    if found := SURROGATE.search(text):
+        raise InputError(f"{what} is not valid Unicode: see character {found.start():,}.")
+    return text
+
+
+def check_path(name: str, value: object) -> Path:
+    """A leading ~ is the home folder, as in a shell."""
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise InputError(f"{name} must be a path, not {value!r:.40}.")
+    return Path(os.path.expanduser(value))
+
+
+def check_depth(value: object, what: str, room: int = MAX_DEPTH) -> None:
+    """Refuse data that would overflow the stack of whatever walks it next, or that holds itself."""
+    if not isinstance(value, Mapping | list | tuple):
+        return
+    if not room:
+        raise InputError(f"{what} is nested more than {MAX_DEPTH} deep.")
+    for item in value.values() if isinstance(value, Mapping) else value:
+        if not isinstance(item, (str, int, float)):  # Spares a call for each token id.
+            check_depth(item, what, room - 1)

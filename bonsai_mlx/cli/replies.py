@@ -1,0 +1,46 @@
+"""A reply as plain text, and the notes that follow it."""
+
+from typing import TYPE_CHECKING
+
+from bonsai_mlx.cli import console
+
+if TYPE_CHECKING:
+    from bonsai_mlx.engine.reply import Piece, Reply
+
+
+class PlainView:
+    """Writes a reply's text to stdout, and its reasoning to stderr."""
+
+    def __init__(self) -> None:
+        self._reasoning = self._writing = False
+
+    def add(self, piece: "Piece") -> None:
+        self.add_reasoning(piece)
+        self._writing = self._writing or bool(piece.text or piece.reply)
+        console.write(piece.text, end="")
+
+    def add_reasoning(self, piece: "Piece") -> None:
+        if piece.reasoning or (self._reasoning and piece.text):
+            self._reasoning = not piece.text
+            console.note(piece.reasoning, end="" if self._reasoning else "\n\n", dim=True)
+
+    def close(self) -> None:
+        if self._reasoning:
+            console.note("")
+        if self._writing:
+            console.write("")
+
+
+def statistics(reply: "Reply") -> str:
+    return (
+        f"{reply.prompt_tokens:,} prompt tokens at {reply.prompt_tps:,.1f}/s, "
+        f"{reply.generated_tokens:,} generated at {reply.generation_tps:,.1f}/s, on {reply.backend}"
+    )
+
+
+def cut_notice(reply: "Reply", context: int, setting: str = "--max-tokens") -> str | None:
+    if reply.finish_reason != "length":
+        return None
+    if reply.prompt_tokens + reply.generated_tokens >= context:
+        return f"The reply was cut: the context of {context:,} tokens is full."
+    return f"The reply was cut at {reply.generated_tokens:,} tokens; {setting} sets the limit."
