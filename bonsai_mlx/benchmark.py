@@ -119,9 +119,9 @@ class Benchmark:
 
 
 def bandwidth(backend: str, threads: int) -> float:
-    """Bytes a second in the best of several plain reads of memory, by the backend's processor."""
+    """Bytes a second in plain reads of memory by the backend's processor: a median, as speeds are."""
     read = _mlx_reader() if backend in _ON_MLX else _cpu_reader(threads)
-    return _BANDWIDTH_BYTES / min(_seconds(read) for _ in range(8))
+    return _BANDWIDTH_BYTES / statistics.median(_seconds(read) for _ in range(25))
 
 
 def _seconds(action: Callable[[], object]) -> float:

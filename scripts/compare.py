@@ -21,10 +21,12 @@ def output(*command: object) -> str:
 
 
 def ours(a: argparse.Namespace) -> list[float]:
+    """Prefill, decode, and the decode speed that would use all of the memory's bandwidth."""
     flags = ["-p", a.prefill, "-n", a.decode, "-r", 1, "--threads", a.threads, "--json"]
     command = [sys.executable, "-m", "bonsai_mlx", "benchmark", "--backend", a.backend]
     (result,) = json.loads(output(*command, "-m", a.model, *flags))["results"]
-    return [result[name]["median"] for name in ("prefill_tps", "decode_tps")]
+    speeds = [result[name]["median"] for name in ("prefill_tps", "decode_tps")]
+    return [*speeds, speeds[1] / result["bandwidth_share"]]
 
 
 def peer(binary: str, a: argparse.Namespace) -> list[float]:
@@ -52,11 +54,12 @@ def main() -> None:
         [statistics.median(samples) for samples in zip(*runs, strict=True)]
         for runs in zip(*rounds, strict=True)
     ]
+    limit = medians[0].pop()
     rows = [["tokens/s", f"prefill {a.prefill}", f"decode {a.decode}"]]
     for name, speeds in zip(["bonsai-mlx", *a.binaries], medians, strict=True):
         pairs = zip(speeds, medians[0], strict=True)
         rows.append([name, *(f"{speed:.1f} ({own / speed:.2f}x)" for speed, own in pairs)])
-    write_table(rows)
+    write_table([*rows, ["memory limit", "", f"{limit:.1f} ({medians[0][1] / limit:.0%})"]])
 
 
 if __name__ == "__main__":
