@@ -119,7 +119,7 @@ class Benchmark:
 
 
 def bandwidth(backend: str, threads: int) -> float:
-    """Bytes a second in plain reads of memory by the backend's processor: a median, as speeds are."""
+    """Bytes a second in the median of many plain reads of memory, by the backend's processor."""
     read = _mlx_reader() if backend in _ON_MLX else _cpu_reader(threads)
     return _BANDWIDTH_BYTES / statistics.median(_seconds(read) for _ in range(25))
 
