@@ -4,7 +4,7 @@ ROOT=$(cd "$(dirname "$0")/.." && pwd)
 VENV=$ROOT/.venv
 
 if [ ! -x "$VENV/bin/pip" ]; then
-    for python in python3 python3.13 python3.12 python3.11 python ""; do
+    for python in python3 python3.15 python3.14 python3.13 python3.12 python3.11 python ""; do
         [ -n "$python" ] || { echo "bonsai-mlx needs Python 3.11 or later." >&2; exit 1; }
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
     done

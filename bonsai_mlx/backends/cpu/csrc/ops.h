@@ -1,8 +1,9 @@
 // The contract between a recorded forward pass and the kernels that run it.
 //
 // A pass is a list of ops, and each op is a number of independent items. A kernel computes the
-// range of items that it is given: it allocates nothing and starts no threads. No float sum is
-// ever split between items or vector lanes, so neither threads nor vector width can change a bit.
+// range of items that it is given: it allocates nothing, starts no threads, and takes up to 400 kB
+// of stack. No float sum is ever split between items or vector lanes, so neither threads nor
+// vector width can change a bit.
 #pragma once
 
 #include <stdbool.h>
@@ -32,21 +33,25 @@ typedef struct {
     int32_t sum;
 } group;
 
-// For each four activations of a group, their 16 signed sums plus 512, as two 5-bit digits.
+// A group's dot product plus BIAS is positive, and so is each of its eight parts plus BIAS / 8.
+enum { BIAS = 8 * 512 };
+
+// For each four activations of a group, their 16 signed sums plus BIAS / 8, as two 5-bit digits.
 typedef struct {
     uint8_t digits[GROUP / 4][2][16];
 } tables;
 
-// One group of each token in a strip. Values are in the order that short_slot gives.
+// One group of each token in a strip: values[column][short_slot(token)], and scales[token].
 typedef struct {
     int16_t values[GROUP][STRIP];
     float scales[STRIP];
-} strip;
+} strip_group;
 
 // A quantized input is [run][token][8] of tables, and then the same of groups. Or it is
-// [strip][group] of strips, which take less room.
+// [strip][columns / 32] of strip groups. A strip fits in the room of eight tokens, and uses_strips
+// never leaves it fewer.
 enum { QUANTIZED_RUN_BYTES = RUN / GROUP * (sizeof(tables) + sizeof(group)) };
-_Static_assert(RUN / GROUP * sizeof(strip) <= STRIP / 4 * QUANTIZED_RUN_BYTES, "a strip must fit");
+_Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BYTES, "a strip must fit");
 
 typedef enum { EMBED, NORM, QUANTIZE, MATMUL, SWIGLU, ROTATE, ATTEND, SELECT, OP_TYPES } op_type;
 
@@ -137,7 +142,8 @@ static inline size_t head_bytes(const op *o) {
     return 2 * panel_bytes(o->kind, o->head_dim); // A page has as many positions as a panel rows.
 }
 
-// Strips come whole or halved, and pay once three quarters of their lanes work. Measured on Zen 3.
+// Strips come whole or halved, and pay once three quarters of their lanes work. Measured on Zen 3;
+// untuned elsewhere, and AVX-512 has no half.
 static inline bool uses_strips(const op *o, const step *s) {
     return o->kind <= TERNARY && s->tokens &&
            4 * s->tokens >= 3 * ceil_div(s->tokens, STRIP / 2) * (STRIP / 2);

@@ -24,7 +24,7 @@ static const double PATIENCE = 2e-3; // Seconds; outlasts the Python between two
 // Each thread starts with an even share of the items. It works from the front, so that it streams
 // through memory, and threads that have run out take from the back.
 typedef struct {
-    _Alignas(CACHE_LINE) _Atomic uint64_t unclaimed; // begin << 32 | end
+    _Alignas(CACHE_LINE) _Atomic uint64_t unclaimed; // begin << 32 | end, or 0 for none
     pool *pool;
     pthread_t thread;
 } share;

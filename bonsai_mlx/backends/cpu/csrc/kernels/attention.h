@@ -137,7 +137,7 @@ KERNEL void attend_sequence(const op *o, const step *s, size_t kv_head, size_t f
         } else {
             float wide[2 * PAGE * MAX_HEAD];
             prefetch(m.next, head_bytes(o), 0, 1);
-            m.next = (uintptr_t)wide;
+            m.next = (uintptr_t)wide; // Which makes the later prefetches idle.
             if (o->kind == INT8) widen_page(INT8, o, keys, wide);
             if (o->kind == INT4) widen_page(INT4, o, keys, wide);
             attend_page(F32, &m, count, size, (const uint8_t *)wide, start);

@@ -2,7 +2,7 @@
 //
 // Method  A nibble of signs picks one of the 16 sums that the quantizer prepared for its four
 //         columns. The 5-bit digits of eight such sums cannot overflow a byte, so one byte shuffle
-//         and one add serve WIDTH rows. Joining the digits gives I + 4096 for each plane, where I
+//         and one add serve WIDTH rows. Joining the digits gives I + BIAS for each plane, where I
 //         is the group's integer dot product.
 //         That sum becomes the low half of a float whose last place is 1 (or 1/2, to average two
 //         planes). The float is OFFSET + I, and fma(it, scale, -OFFSET * scale) is scale * I
@@ -12,7 +12,6 @@
 enum {
     AHEAD = 4096,                  // Bytes from a load to its prefetch. Measured on Zen 3.
     TILES = WIDTH < PANEL ? 2 : 1, // Vectors of rows that share each load of a table.
-    BIAS = 4096,                   // Keeps a group's dot product positive.
     NIBBLE_BLOCK = PANEL * (sizeof(half) + 128 / 4),
 };
 

@@ -9,7 +9,8 @@
 
 enum { MAX_CHUNKS = 2 * 6, MAX_ENTRIES = 8 * 81 };
 
-// Groups whose tables are in use at once: about what L1 holds. Measured on Zen 3.
+// A pass is as many groups as have tables that about fill L1. Every row goes through one pass before
+// the next one's tables are made. Measured on Zen 3.
 INLINE int pass_groups(kind k) {
     return k == TERNARY ? 1 : 2;
 }
@@ -25,13 +26,13 @@ INLINE int chunk_column(kind k, int chunk, int i) {
     return chunk < 4 ? 8 * chunk + i : 16 * (chunk - 4) + i / 3 * 8 + 5 + i % 3;
 }
 
-// Where the table of a chunk of a pass's group `g` begins.
+// Where a chunk's table begins, in group `g` of a pass. 1-bit tables have 32 entries, or 64.
 INLINE int first_entry(kind k, int g, int chunk) {
     return k == TERNARY ? 81 * chunk : 256 * g + 32 * (chunk + (chunk == 5));
 }
 
-// Lists every signed sum of some columns of a chunk, in pattern order. Returns how many there are.
-INLINE int signed_sums(kind k, const strip *x, int vector, int chunk, int first, int stop,
+// Lists sums[0] plus each signed sum of some of a chunk's columns, by pattern. Returns how many.
+INLINE int signed_sums(kind k, const strip_group *x, int vector, int chunk, int first, int stop,
                        vshort sums[9]) {
     const int radix = k == TERNARY ? 3 : 2;
     int count = 1;
@@ -51,7 +52,7 @@ INLINE int signed_sums(kind k, const strip *x, int vector, int chunk, int first,
 
 // An entry is `vectors` wide. Each is the sum of one for the chunk's low columns and one for its
 // high.
-INLINE void fill_entries(kind k, int vectors, const strip *x, int g, vshort *entries) {
+INLINE void fill_entries(kind k, int vectors, const strip_group *x, int g, vshort *entries) {
     const int split = k == TERNARY ? 2 : 3;
     UNROLL
     for (int chunk = 0; chunk < group_chunks(k); chunk++) {
@@ -86,7 +87,7 @@ INLINE vbyte patterns(kind k, int chunk, const uint8_t *signs) {
 // One pass of one panel's weights, row by row.
 typedef struct {
     float scales[PANEL], offsets[PANEL];      // As in lookup.h.
-    uint16_t bytes[MAX_CHUNKS / 2][PANEL][2]; // How far into each two tables its entries lie.
+    uint16_t bytes[MAX_CHUNKS / 2][PANEL][2]; // [chunk / 2][row][chunk % 2]: its entry's offset.
 } picks;
 
 // The pass begins at group `g` of the block.

@@ -26,8 +26,8 @@ INLINE float group_peak(const float *x) {
     return largest_lane(peaks);
 }
 
-// Rounds up to SLICE floats to int8's range. Each stage goes over them all, so that one group's
-// long latencies overlap the next's.
+// Turns `count` floats into whole numbers within 127 of zero. Each stage goes over the whole slice,
+// so that one group's long latencies overlap the next's.
 INLINE void round_slice(const float *x, size_t count, int16_t values[SLICE],
                         float scales[SLICE / GROUP]) {
     float peaks[SLICE / GROUP] = {0}, factors[SLICE / GROUP];
@@ -64,7 +64,7 @@ INLINE void build_tables(const int16_t *values, tables *t) {
     typedef uint8_t digits __attribute__((vector_size(16)));
     const entries nibble = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     for (int table = 0; table < GROUP / 4; table++) {
-        entries sums = (entries){0} + 512;
+        entries sums = (entries){0} + BIAS / 8;
         UNROLL
         for (int bit = 0; bit < 4; bit++)
             sums += ((nibble >> bit & 1) * 2 - 1) * values[4 * table + bit];
@@ -88,7 +88,7 @@ KERNEL void quantize_strips(const op *o, const step *s, size_t begin, size_t end
         size_t token = item / slices * STRIP, first = item % slices * SLICE;
         size_t count = min_size(SLICE, o->columns - first);
         size_t tokens = min_size(STRIP, s->tokens - token);
-        strip *to = (strip *)o->output + (item / slices * o->columns + first) / GROUP;
+        strip_group *to = (strip_group *)o->output + (item / slices * o->columns + first) / GROUP;
         if (tokens < STRIP) memset(to, 0, count / GROUP * sizeof *to);
         for (size_t t = 0; t < tokens; t++) {
             int16_t values[SLICE];

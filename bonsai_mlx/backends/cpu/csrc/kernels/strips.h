@@ -4,7 +4,6 @@
 //         row's group is then six loads and adds in 1-bit, and eight in ternary, for 32 tokens.
 //         The sums become floats as in lookup.h, and are added up in matmul.h's order.
 // Limits  Filling the tables costs as much as a hundred rows, so they must serve several hundred.
-//         Takes 300 kB of stack.
 #pragma once
 
 enum {
@@ -15,7 +14,7 @@ enum {
 
 // Takes one panel through one pass. A run's chains wait in `sums` from its first pass to its last.
 INLINE void strip_pass(kind k, int vectors, bool first, bool last, const picks *w,
-                       const vshort *entries, const strip *x, vfloat *restrict sums,
+                       const vshort *entries, const strip_group *x, vfloat *restrict sums,
                        vfloat *restrict totals) {
     const vshort exponent = (vshort){0} + 0x4B40;
     const int floats = 2 * vectors;
@@ -64,11 +63,12 @@ INLINE void multiply_strip(kind k, int vectors, const batch *b) {
     _Alignas(64) picks w;
     const size_t groups = b->op->columns / GROUP, stride = pass_groups(k);
     const size_t lanes = 2 * vectors * LANES, panel_sums = PANEL * lanes / LANES;
-    const strip *x = (const strip *)b->op->input + b->first_token / STRIP * groups;
+    const strip_group *x = (const strip_group *)b->op->input + b->first_token / STRIP * groups;
 
     memset(totals, 0, b->panels * panel_sums * sizeof(vfloat));
     for (size_t g = 0; g < groups; g += stride, x += stride) {
         for (int i = 0; i < pass_groups(k); i++) fill_entries(k, vectors, x, i, entries);
+        // A run has four groups or more, so no pass is both.
         bool first = g % GROUPS == 0, last = (g + stride) % GROUPS == 0 || g + stride == groups;
         for (size_t p = 0; p < b->panels; p++) {
             const uint8_t *block = weights_of(b, p, g * GROUP);

@@ -77,7 +77,7 @@ INLINE float tree_sum(vfloat *v, int vectors) {
     return lanes[0];
 }
 
-// Asks for part `part` of `parts` of some bytes. An integer may point past the end of a buffer.
+// Asks for part `part` of `parts` of some bytes. They may lie where a pointer may not.
 INLINE void prefetch(uintptr_t from, size_t bytes, size_t part, size_t parts) {
     size_t lines = ceil_div(ceil_div(bytes, 64), parts);
     UNROLL
