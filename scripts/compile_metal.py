@@ -58,7 +58,7 @@ def generated_sources() -> dict[str, str]:
             checkpoint = replace(checkpoint, tensors={**checkpoint.tensors, "token_embd": dense})
         network = Network(checkpoint, MetalBackend(config, gpu, variant))
         for tokens, kv_bits in product((1, 16), (16, 8, 4)):
-            network.run([Span(0, tokens, 1, (0,), kv_bits)], [0] * tokens)
+            network.run([Span(0, tokens, tokens, (0,), kv_bits)], [0] * tokens)
     return gpu.sources
 
 

@@ -69,7 +69,7 @@ def test_a_layer_of_the_published_widths_matches_the_cpu(kind, size):
     # Nine tokens of one sequence take the prefill kernels; two sequences then decode together.
     flush = kind is Kind.BINARY
     assert_like_cpu(
-        model, [[(0, 9, 1)], [(0, 1, 1), (1, 1, 1)]], thorough=False, flush_to_zero=flush
+        model, [[(0, 9, 9)], [(0, 1, 1), (1, 1, 1)]], thorough=False, flush_to_zero=flush
     )
 
 
