@@ -1,6 +1,5 @@
 """What `info` tells of a model."""
 
-import math
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -9,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_mlx.checks import check_number
 from bonsai_mlx.convert.targets import engines
 from bonsai_mlx.formats import blocks, type42
 from bonsai_mlx.formats.catalog import PUBLISHED
 from bonsai_mlx.formats.checkpoint import Checkpoint
 from bonsai_mlx.formats.config import Config
 from bonsai_mlx.formats.synthetic import random_checkpoint
-from bonsai_mlx.loading import budget_for, open_model
+from bonsai_mlx.loading import budget_for, check_options, open_model
 from bonsai_mlx.selection import cpu_tiers
 
 
@@ -43,6 +41,7 @@ class Description:
 
 
 def describe(model: str, given: dict[str, Any]) -> Description:
+    check_options(given)
     published = None if os.path.exists(model) else PUBLISHED.get(model.lower())
     if published:
         from bonsai_mlx.formats.hub import is_cached
@@ -62,7 +61,7 @@ def describe(model: str, given: dict[str, Any]) -> Description:
     layout, weights = layouts.most_common(1)[0][0], sum(tensor.weights for tensor in tensors)
     size = published.size if published else _stored_size(checkpoint)
     budget = budget_for(checkpoint, given)
-    context = check_number("context", given.get("context", config.context), int, 2, math.inf)
+    context = given.get("context", config.context)
     return Description(
         name=checkpoint.name,
         path=None if published else checkpoint.path,

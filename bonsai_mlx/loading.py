@@ -11,13 +11,21 @@ from bonsai_mlx.engine.options import given_options
 from bonsai_mlx.engine.pages import PagePool
 from bonsai_mlx.engine.precision import KV_BITS
 from bonsai_mlx.engine.scheduler import Scheduler
-from bonsai_mlx.errors import InputError, ModelError
+from bonsai_mlx.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.formats.checkpoint import Checkpoint
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.formats.sources import Source, open_checkpoint
-from bonsai_mlx.selection import load_network, thread_count
+from bonsai_mlx.formats.sources import Source, locate, open_checkpoint
+from bonsai_mlx.selection import check_backend, load_network, thread_count
 
 QUANTS = {"q8_0": Kind.INT8, "q4_0": Kind.INT4}
+KV_SETTINGS = (*KV_BITS, "auto")
+DRAFTS = ("lookup", "off")
+
+_RANGES: dict[str, tuple[Any, float, float]] = {
+    "context": (int, 2, math.inf),
+    "kv_memory": (float, 0, 1e9),
+    "cache_memory": (float, 0, 1e9),
+}
 
 
 class LoadOptions(TypedDict, total=False):
@@ -39,15 +47,32 @@ def load_engine(model: Source, **options: Unpack[LoadOptions]) -> Engine:
 
 
 def open_model(model: Source, given: dict[str, Any]) -> Checkpoint:
-    quant = check_choice("quant", given["quant"], QUANTS) if "quant" in given else None
+    """Check the options first, since opening may mean a long download."""
+    check_options(given)
     checkpoint = open_checkpoint(
         model, tokenizer=given.get("tokenizer"), layout=given.get("layout")
     )
-    return checkpoint.quantized(QUANTS[quant]) if quant else checkpoint
+    return checkpoint.quantized(QUANTS[given["quant"]]) if "quant" in given else checkpoint
+
+
+def check_options(given: dict[str, Any]) -> None:
+    thread_count(given.get("threads"))
+    check_backend(given.get("backend", "auto"))
+    for name, choices in (("quant", QUANTS), ("kv", KV_SETTINGS)):
+        if name in given:
+            check_choice(name, given[name], choices)
+    for name, limits in _RANGES.items():
+        if name in given:
+            check_number(name, given[name], *limits)
+    if (draft := given.get("draft", "off")) not in DRAFTS:
+        try:
+            locate(draft)
+        except BonsaiError as error:
+            raise type(error)(f"draft must be lookup, off or a smaller model. {error}") from None
 
 
 def budget_for(checkpoint: Checkpoint, given: dict[str, Any]) -> Budget:
-    kv = check_choice("kv", given.get("kv", "f16"), [*KV_BITS, "auto"])
+    kv = given.get("kv", "f16")
     if kv != "f16" and checkpoint.config.head_dim % 32:
         raise InputError("A quantized KV cache needs a head size that 32 divides.")
     limit = _megabytes(given, "kv_memory")
@@ -55,15 +80,14 @@ def budget_for(checkpoint: Checkpoint, given: dict[str, Any]) -> Budget:
 
 
 def start_engine(checkpoint: Checkpoint, **given: Any) -> Engine:
+    """The options are those that `check_options` has passed."""
     threads, budget = thread_count(given.get("threads")), budget_for(checkpoint, given)
     asked, cache = given.get("context"), _megabytes(given, "cache_memory")
-    context = budget.context(
-        None if asked is None else check_number("context", asked, int, 2, math.inf)
-    )
+    context = budget.context(asked)
 
     choice = given.get("draft", "lookup")
     draft: Engine | bool = choice == "lookup"
-    if choice not in ("off", "lookup"):
+    if choice not in DRAFTS:
         draft = _draft_engine(checkpoint, open_checkpoint(choice), context, budget, given)
         taken = draft.checkpoint.loaded_size() + draft.scheduler.pool.capacity
         budget = replace(budget, weights=budget.weights + taken)
@@ -90,4 +114,4 @@ def _draft_engine(
 
 
 def _megabytes(given: dict[str, Any], name: str) -> int | None:
-    return round(1e6 * check_number(name, given[name], float, 0, 1e9)) if name in given else None
+    return round(1e6 * given[name]) if name in given else None

@@ -74,3 +74,10 @@ def cache_folder() -> Path:
     usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
     return Path(os.environ.get("BONSAI_CACHE") or f"{base}/bonsai-mlx")
+
+
+def install_hint(package: str) -> str:
+    """How to add a package to this Python. A uv tool's environment has no pip."""
+    if Path(sys.prefix, "uv-receipt.toml").exists():
+        return f"Run `uv tool install` again, with `--with '{package}'`."
+    return f"Install it with `{sys.executable} -m pip install '{package}'`."

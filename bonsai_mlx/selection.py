@@ -45,7 +45,7 @@ def why_no_mlx() -> str | None:
         importlib.import_module("mlx.core")
     except ImportError as error:
         package = "mlx" if sys.platform == "darwin" else "mlx[cpu]"
-        return f"MLX cannot be imported ({error}). Install it with `pip install '{package}'`."
+        return f"MLX cannot be imported ({error}). {machine.install_hint(package)}"
     return None
 
 
@@ -77,8 +77,21 @@ def thread_count(asked: int | None) -> int:
     return check_number("threads", asked, int, 1, MAX_THREADS)
 
 
+def backend_names() -> list[str]:
+    return ["auto", "metal", "cpu", *(f"cpu:{tier}" for tier in cpu_tiers()), "mlx", "reference"]
+
+
+def check_backend(name: object) -> None:
+    if name not in backend_names():
+        _require(why_no_cpu() if str(name).startswith("cpu:") else None)
+        raise BackendError(
+            f"There is no backend {name!r:.40} here. Use {', '.join(backend_names())}."
+        )
+
+
 def load_network(checkpoint: Checkpoint, backend: str, threads: int, kv: str = "f16") -> Network:
     """Load on the named backend, or for "auto" on the best one that takes the model."""
+    check_backend(backend)
     if machine.under_rosetta():
         log.warning(ROSETTA)
     names = [backend]
@@ -104,7 +117,7 @@ def _load(checkpoint: Checkpoint, name: str, threads: int, kv: str) -> Network:
 
 
 def create_backend(name: str, checkpoint: Checkpoint, threads: int) -> Backend[Any, Any, Any]:
-    match str(name).split(":", 1):
+    match name.split(":", 1):
         case ["metal"]:
             return _metal(checkpoint)
         case ["cpu", *tier]:
@@ -114,11 +127,8 @@ def create_backend(name: str, checkpoint: Checkpoint, threads: int) -> Backend[A
             from bonsai_mlx.backends.stock import StockBackend
 
             return StockBackend(checkpoint.config)
-        case ["reference"]:
+        case _:
             return ReferenceBackend(checkpoint.config)
-    raise BackendError(
-        f"There is no backend {name!r:.40}. Use auto, metal, cpu, cpu:TIER, mlx or reference."
-    )
 
 
 def _require(problem: str | None, advice: str = "") -> None:
@@ -141,10 +151,6 @@ def _metal(checkpoint: Checkpoint) -> Backend[Any, Any, Any]:
 
 def _cpu(checkpoint: Checkpoint, tier: str | None, threads: int) -> Backend[Any, Any, Any]:
     _require(why_no_cpu())
-    tiers = cpu_tiers()
-    if tier is not None and tier not in tiers:
-        names = ", ".join(f"cpu:{name}" for name in tiers)
-        raise BackendError(f"This processor has no tier {tier!r:.40}. It runs {names}.")
     from bonsai_mlx.backends.cpu.backend import CpuBackend
 
-    return CpuBackend(checkpoint.config, tier or tiers[0], threads)
+    return CpuBackend(checkpoint.config, tier or cpu_tiers()[0], threads)

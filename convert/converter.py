@@ -50,6 +50,8 @@ def convert(
     if os.path.isfile(path) and not force:
         raise InputError(f"{path} already exists. Use --force to replace it.")
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, layout=layout)
+    if path.exists() and path.samefile(checkpoint.path):
+        raise InputError(f"{path} is the source. Write to another file.")
     shapes = {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
     repeats_embedding = target is blocks.TQ2_0_G128 and checkpoint.config.tied
     if repeats_embedding:  # OxiBonsai wants a head even in a tied model.

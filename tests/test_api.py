@@ -110,6 +110,8 @@ def test_logits_have_a_row_for_each_token(demo):
     rows = demo.logits(np.array([1, 2, 3]))
     assert (rows.shape, rows.dtype) == ((3, len(demo.tokenizer)), np.float32)
     assert demo.logits([]).shape == (0, len(demo.tokenizer))
+    with pytest.raises(InputError, match=r"tokenizer\.encode"):
+        demo.logits("Hello")
 
 
 @pytest.mark.parametrize(
@@ -121,6 +123,8 @@ def test_logits_have_a_row_for_each_token(demo):
         (["a", "b"], {}, "Message 1"),
         ([{"role": "wizard", "content": "x"}], {}, "wizard"),
         ("Hi", {"temprature": 1}, "Did you mean 'temperature'"),
+        ("Hi", {"temp": 1}, "Did you mean 'temperature'"),
+        ("Hi", {"stream": True}, "This call takes max_tokens"),
         ("Hi", {"raw": True, "system": "x"}, "chat template"),
     ],
 )

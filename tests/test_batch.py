@@ -117,3 +117,11 @@ def test_two_ray_workers_give_the_same_replies_though_one_is_killed(job, tmp_pat
         assert not any("dashboard.py" in title for title in titles.values())
         os.kill(workers[1], signal.SIGKILL)
     assert process.returncode == 0 and hashes(out) == expected
+
+
+def test_a_job_in_which_every_line_fails_says_why_and_exits_with_1(tmp_path):
+    (tmp_path / "in").write_text('[\n{"prompt": "Hi"},\n]\n')
+    for _ in ("first", "resumed"):
+        done = run("batch", "in", "out", "-m", "demo", cwd=tmp_path)
+        assert done.returncode == 1 and "Line 1 is not valid JSON" in done.stderr
+        assert "Delete out" in done.stderr

@@ -158,3 +158,10 @@ def test_a_turn_s_preset_beats_the_chat_s_own_settings(demo):
     assert chat.send("What is 2 + 2?", preset="greedy").text == "2 + 2 = 4."
     with pytest.raises(InputError, match="list"):
         demo.chat("Be brief")
+
+
+def test_save_replaces_a_chat_and_no_other_file(tmp_path):
+    (tmp_path / "notes").write_text("precious")
+    done = run("chat", "-m", "demo", input="/save c\nHi\n/save c\n/save notes\n", cwd=tmp_path)
+    assert len(json.loads((tmp_path / "c").read_text())) == 2
+    assert (tmp_path / "notes").read_text() == "precious" and "not a saved chat" in done.stderr

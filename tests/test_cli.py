@@ -104,6 +104,8 @@ def test_a_stop_variable_is_one_string_and_a_preset_flag_beats_variables():
         (["-m", "demo", "Hi", "--threads", "0"], "threads must be"),
         (["-m", "demo", "Hi", "--backend", "cuda"], "no backend 'cuda'"),
         (["-m", "demo", "Hi", "--backend", "cpu:mmx"], "cpu:scalar"),
+        (["-m", "demo", "Hi", "--kv-memory", "0.1"], "--kv-memory allows 100.0 kB. Raise it"),
+        (["-m", "demo", "Hi", "--layout", "q2_0"], "do not fit --layout q2_0"),
         (["-m", "demo", "Hi", "--context", "9999"], "more than this model's 4,096"),
         (
             ["-m", "demo", "--raw", "<think>" * 256, "--context", "256"],
@@ -115,6 +117,42 @@ def test_a_mistake_gets_one_message(arguments, message):
     done = run("generate", *arguments)
     assert done.returncode in (1, 2) and not done.stdout
     assert done.stderr.count("Error:") == 1 and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("generate demo", "use -m demo"),
+        ("verify model.gguf", "use -m model.gguf"),
+        ("chat demo", "goes after -m"),
+        ("generate Hi --top-p 90", "top_p must be"),
+        ("generate Hi --logprobs 2", "for --json"),
+        ("generate Hi --draft on", "lookup, off or"),
+        ("chat --kv q9", "kv must be"),
+        ("chat --preset wild", "preset must be"),
+        ("verify --backend cpu,cuda", "no backend 'cuda'"),
+        ("benchmark --threads 0", "threads must be"),
+        ("benchmark --weights 1-bit", "--shape"),
+        ("info demo -m other", "one model"),
+    ],
+)
+def test_a_wrong_flag_is_refused_before_any_download(line, message, tmp_path):
+    done = run(*line.split(), variables={"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path)})
+    assert done.returncode in (1, 2) and message in done.stderr and "Cannot get" not in done.stderr
+
+
+def test_piped_text_joins_a_prompt_on_request_and_is_never_left_out_in_silence(demo):
+    command = ["generate", "-m", "demo", "Read:", "--temp", 0, "--json"]
+    for flags, prompt in (([], "Read:"), (["--prompt-file", "-"], "Read:\n\nA tree")):
+        done = run(*command, *flags, input="A tree")
+        expected = demo.generate(prompt, temperature=0, fingerprint=True)
+        assert json.loads(done.stdout)["logits_sha256"] == expected.logits_sha256
+        assert ("left out" in done.stderr) == (not flags)
+
+
+def test_a_closed_stdout_gets_one_message():
+    done = run("generate", "-m", "demo", "Hi", preexec_fn=lambda: os.close(1))
+    assert done.returncode == 1 and "standard output is closed" in done.stderr
 
 
 def test_a_wrong_variable_is_named():

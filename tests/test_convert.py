@@ -193,6 +193,8 @@ def test_an_existing_file_survives_unless_forced_and_a_failure_even_then(folder,
         convert(folder("dense"), out, "pq2_0", force=True)
     assert out.read_text() == "precious"
     convert(folder(), out, "pq2_0", force=True)
+    with pytest.raises(InputError, match="is the source"):
+        convert(out, out, "q4_0", force=True)
     assert out.read_bytes()[:4] == b"GGUF"
 
 

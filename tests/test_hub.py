@@ -209,7 +209,8 @@ def test_only_the_files_that_are_needed_are_fetched(hub, tmp_path):
         ("a/missing", {}, "no such public repo"),
         (f"{REPO}/other.gguf", {}, "no such file"),
         ("ternary-1.7b", {"HF_TOKEN": "expired"}, "rejected your token"),
-        ("bonsai-8", {}, "Did you mean bonsai-8b"),
+        ("bonsai-8", {}, "short names are bonsai-1.7b, bonsai-4b, bonsai-8b"),
+        ("https://example.invalid/a/b", {}, "OWNER/REPO"),
     ],
 )
 def test_each_failure_has_its_own_message(hub, name, variables, message):

@@ -72,3 +72,8 @@ def test_shell_completion_offers_commands_and_flags():
 
     assert complete("bonsai-mlx gen") == ["plain,generate"]
     assert complete("bonsai-mlx chat --thr") == ["plain,--threads"]
+    assert complete("bonsai-mlx chat -m ternary-8") == ["plain,ternary-8b"]
+    assert complete("bonsai-mlx chat --preset cr") == ["plain,creative"]
+    assert complete("bonsai-mlx convert --quant t") == ["plain,tq2_0_g128"]
+    for words in ("chat -m ./m", "batch ./m", "convert ./m", "generate --json-schema ./m"):
+        assert complete(f"bonsai-mlx {words}") == ["file,./m"]

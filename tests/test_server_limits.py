@@ -125,6 +125,11 @@ def test_foreign_hosts_and_origins_are_refused_and_named_ones_get_cors(server):
     assert (status, headers["access-control-allow-origin"]) == (200, "http://app.example")
 
 
+def test_a_wrong_route_is_told_the_right_ones(server):
+    status, body, _ = server.ask("/chat/completions", {})
+    assert status == 404 and CHAT in str(body)
+
+
 def test_logs_carry_the_request_id_and_no_prompt_or_key(server):
     headers = server.ask(
         TEXT + "?key=secret", {"prompt": "secret"}, x_request_id="mine-1", authorization="secret"

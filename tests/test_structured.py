@@ -220,3 +220,8 @@ def test_a_strict_tool_is_held_to_its_schema_and_text_stays_free(demo):
     calls = demo.generate("Weather in Oslo?", tools=tools, temperature=0).tool_calls
     assert calls[0] == ToolCall("get_weather", {"city": "Lima"})
     assert demo.generate("What is 2 + 2?", tools=tools, temperature=0).text == "2 + 2 = 4."
+
+
+def test_json_starts_at_the_reply_s_first_character(demo):
+    reply = demo.generate("Is grass green?", schema={"enum": ["yes", "no"]}, temperature=0)
+    assert reply.text in ('"yes"', '"no"')

@@ -39,7 +39,7 @@ def _connect(address: str) -> Any:
     try:
         import ray
     except ImportError:
-        raise BonsaiError("--ray needs Ray. Install it with `pip install ray`.") from None
+        raise BonsaiError(f"--ray needs Ray. {machine.install_hint('ray')}") from None
     memory = 100_000_000 if address == "local" else None
     try:
         # Ray's dashboard process queries cloud metadata addresses, even with the dashboard and

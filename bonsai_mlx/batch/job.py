@@ -3,15 +3,18 @@
 import codecs
 import fcntl
 import json
+import logging
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from bonsai_mlx.batch.records import Line
 from bonsai_mlx.errors import BonsaiError, InputError
 from bonsai_mlx.files import decode_text
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -28,7 +31,7 @@ def run_job(
     progress: Callable[[int, int], None],
 ) -> Tally:
     lines = _read_lines(source)
-    if out.exists() and (out.samefile(source) or not out.is_file()):
+    if str(out) == "-" or (out.exists() and (out.samefile(source) or not out.is_file())):
         raise InputError(f"The output must be an ordinary file other than the input, not {out}.")
     existed, tally = out.exists(), Tally(len(lines))
     try:
@@ -37,7 +40,7 @@ def run_job(
             left = lines[tally.resumed :]
             for done, record in enumerate(answer(left) if left else (), tally.resumed + 1):
                 _append(file, f"{record}\n".encode())
-                tally.errors += bool(json.loads(record).get("error"))
+                _count(json.loads(record), tally)
                 progress(done, len(lines))
             os.fsync(file.fileno())
     except BaseException as error:
@@ -71,11 +74,21 @@ def _resume(file: BinaryIO, out: Path, lines: list[Line], tally: Tally) -> None:
     answered = [record.get("input_hash") for record in done]
     if not cut_short or answered != [line.digest for line in lines[: len(done)]]:
         raise InputError(f"{out} is not an earlier run of this input. Choose another output file.")
-    tally.resumed, tally.errors = len(done), sum(bool(record.get("error")) for record in done)
+    tally.resumed = len(done)
+    for record in done:
+        _count(record, tally)
     file.truncate(file.tell() - len(torn))
 
 
-def _parsed(record: bytes) -> dict[str, object] | None:
+def _count(record: dict[str, Any], tally: Tally) -> None:
+    match record:
+        case {"error": {"line": line, "message": message}}:
+            if not tally.errors:
+                log.warning("The first error is in line %s: %s", line, message)
+            tally.errors += 1
+
+
+def _parsed(record: bytes) -> dict[str, Any] | None:
     try:
         return Line(0, record).request()
     except InputError:

@@ -7,11 +7,12 @@ from typing import Any
 import click
 
 from bonsai_mlx.cli import console, options
+from bonsai_mlx.errors import BonsaiError
 
 
 @click.command()
-@click.argument("source", metavar="IN.jsonl", type=Path)
-@click.argument("out", metavar="OUT.jsonl", type=Path)
+@click.argument("source", metavar="IN.jsonl", type=options.PATH)
+@click.argument("out", metavar="OUT.jsonl", type=options.PATH)
 @options.model
 @options.sampling
 @click.option(
@@ -39,11 +40,9 @@ def batch(
     if workers and not ray:
         raise click.UsageError("--workers is for --ray.")
     from bonsai_mlx.batch import cluster, job, records
-    from bonsai_mlx.engine import sampling
     from bonsai_mlx.loading import load_engine
 
-    loading, defaults = options.model.pick(given), options.sampling.pick(given)
-    sampling.resolve(defaults, {}, 1)  # A wrong flag is not each line's fault.
+    loading, defaults = options.model.pick(given), options.checked(options.sampling.pick(given))
 
     def answer(lines: list[records.Line]) -> Iterable[str]:
         if ray:
@@ -55,7 +54,7 @@ def batch(
     if as_json:
         console.write_json(tally)
     else:
-        console.write(
-            f"{out}: {tally.requests:,} requests, {tally.errors:,} errors, "
-            f"{tally.resumed:,} done earlier"
-        )
+        counts = {"Requests": tally.requests, "Errors": tally.errors, "Done earlier": tally.resumed}
+        console.write_table([("Wrote", out), *((name, f"{n:,}") for name, n in counts.items())])
+    if tally.errors and tally.errors == tally.requests:
+        raise BonsaiError(f"Every request failed. Delete {out} to try them again.")

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bonsai_mlx.cli import console, options
+from bonsai_mlx.cli import completion, console, options
 from bonsai_mlx.files import format_size
 
 if TYPE_CHECKING:
@@ -23,7 +23,11 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(0), "show_default": True, "meta
     "--weights", type=click.Choice(["ternary", "1-bit"]), default="ternary", help="For --shape."
 )
 @options.setting(
-    "--backend", multiple=True, metavar="NAME", help="Repeat it, or use commas, to compare."
+    "--backend",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=completion.backends,
+    help="Repeat it, or use commas, to compare.",
 )
 @click.option("-p", "--prefill", default=512, help="Prompt tokens; 0 skips it.", **_COUNT)
 @click.option("-n", "--decode", default=128, help="Generated tokens; 0 skips it.", **_COUNT)
@@ -40,21 +44,24 @@ def benchmark(
 
     Each figure is a median, with the lowest and highest in brackets. Drafts are off.
     """
+    if options.on_command_line("model" if shape else "weights"):
+        raise click.UsageError("Give either --model, or --shape with its --weights.")
     from bonsai_mlx import machine
     from bonsai_mlx.benchmark import bandwidth
     from bonsai_mlx.formats.catalog import SHAPES
     from bonsai_mlx.formats.matrix import Kind
     from bonsai_mlx.formats.synthetic import random_checkpoint
-    from bonsai_mlx.loading import open_model, start_engine
+    from bonsai_mlx.loading import check_options, open_model, start_engine
     from bonsai_mlx.selection import thread_count
 
     loading, threads = options.for_comparing.pick(given), thread_count(given["threads"])
+    names = options.backend_list(backend) or ["auto"]
     if shape:
+        check_options(loading)
         kind = Kind.BINARY if weights == "1-bit" else Kind.TERNARY
         checkpoint = random_checkpoint(f"random {weights} {shape}", SHAPES[shape], kind)
     else:
         checkpoint = open_model(loading["model"], loading)
-    names = [name for value in backend for name in value.split(",")] or ["auto"]
 
     results = []
     # The CPU goes first, because a process's peak memory cannot be reset.

@@ -15,4 +15,5 @@ def chat(**given: Any) -> None:
     from bonsai_mlx.cli.session import Session
     from bonsai_mlx.loading import load_engine
 
-    Session(load_engine(**options.model.pick(given)), options.sampling.pick(given)).run()
+    sampling = options.checked(options.sampling.pick(given))
+    Session(load_engine(**options.model.pick(given)), sampling).run()

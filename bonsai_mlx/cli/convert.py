@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bonsai_mlx.cli import console, options
+from bonsai_mlx.cli import completion, console, options
 from bonsai_mlx.files import format_size
 
 if TYPE_CHECKING:
@@ -12,10 +12,28 @@ if TYPE_CHECKING:
 
 
 @click.command()
-@click.argument("paths", metavar="SOURCE OUT", nargs=-1)
-@click.option("--quant", required=True, metavar="TARGET", help="One of the targets above.")
-@click.option("--from", "source", metavar="SOURCE", help="The source, as a flag.")
-@click.option("--to", "out", metavar="OUT", help="The output, as a flag.")
+@click.argument("paths", metavar="SOURCE OUT", nargs=-1, shell_complete=options.PATH.shell_complete)
+@click.option(
+    "--quant",
+    required=True,
+    metavar="TARGET",
+    shell_complete=completion.targets,
+    help="One of the targets above.",
+)
+@click.option(
+    "--from",
+    "source",
+    metavar="SOURCE",
+    shell_complete=completion.models,
+    help="The source, as a flag.",
+)
+@click.option(
+    "--to",
+    "out",
+    metavar="OUT",
+    shell_complete=options.PATH.shell_complete,
+    help="The output, as a flag.",
+)
 @click.option("--onnx", is_flag=True, expose_value=False, help="Not needed: ONNX is recognized.")
 @click.option("--lossy", is_flag=True, help="Round weights that are not 1-bit or ternary.")
 @click.option("-f", "--force", is_flag=True, help="Replace OUT if it exists.")
@@ -31,7 +49,7 @@ def convert(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Write a model as a GGUF, keeping its weights exactly.
+    """Write a model as a GGUF. The 1-bit and ternary targets keep its weights exactly.
 
     \b
     q1_0_g128   1-bit; llama.cpp opens it too

@@ -1,6 +1,10 @@
 """bonsai-mlx generate"""
 
+import fcntl
+import os
+import stat
 import sys
+import termios
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -22,8 +26,13 @@ _FORM = options.Group(
 
 @click.command()
 @click.argument("text", metavar="[PROMPT]", required=False)
-@click.option("-p", "--prompt", help="The prompt; - reads standard input, as does a pipe.")
-@click.option("--prompt-file", type=Path, metavar="FILE", help="Read the prompt from a file.")
+@click.option("-p", "--prompt", help="The prompt; - reads standard input, as does a pipe alone.")
+@click.option(
+    "--prompt-file",
+    type=options.PATH,
+    metavar="FILE",
+    help="Read the prompt, or the rest of it, from a file or from -.",
+)
 @options.model
 @_FORM
 @options.as_json
@@ -31,12 +40,17 @@ def generate(
     text: str | None, prompt: str | None, prompt_file: Path | None, as_json: bool, **given: Any
 ) -> None:
     """Stream one reply. Reasoning and statistics go to stderr."""
-    question = _read_prompt(text, prompt, prompt_file)
+    if options.on_command_line("logprobs") and not as_json:
+        raise click.UsageError("--logprobs is for --json.")
+    options.refuse_model_as_prompt(text)
+    form, question = options.checked(_FORM.pick(given)), _read_prompt(text, prompt, prompt_file)
     from bonsai_mlx import load
 
     model = load(**options.model.pick(given))
+    if _pipe_has_text():
+        console.note("The piped text was left out. To add it to the prompt, pass --prompt-file -.")
     with closing(PlainView()) as view:
-        for piece in model.stream(question, **_FORM.pick(given), fingerprint=as_json):
+        for piece in model.stream(question, **form, fingerprint=as_json):
             if not as_json:
                 view.add(piece)
     assert piece.reply
@@ -49,12 +63,26 @@ def generate(
 
 
 def _read_prompt(text: str | None, flag: str | None, path: Path | None) -> str:
-    given = [source for source in (text, flag, path) if source is not None]
-    if len(given) > 1:
-        raise click.UsageError("Give one prompt: as an argument, with --prompt, or in a file.")
-    if given and str(given[0]) != "-":
-        return read_text(given[0]) if isinstance(given[0], Path) else given[0]
-    piped = sys.stdin.buffer.read() if sys.stdin and (given or not sys.stdin.isatty()) else b""
-    if not piped:
+    if text is not None and flag is not None:
+        raise click.UsageError("Give one prompt: as an argument, or with --prompt.")
+    parts = []
+    for part in [part for part in (text, flag, path) if part is not None]:
+        if str(part) == "-":
+            parts.append(_read_input())
+        else:
+            parts.append(read_text(part) if isinstance(part, Path) else part)
+    return "\n\n".join(parts) if parts else _read_input(unless_terminal=True)
+
+
+def _read_input(*, unless_terminal: bool = False) -> str:
+    absent = not sys.stdin or (unless_terminal and sys.stdin.isatty())
+    if absent or not (data := sys.stdin.buffer.read()):
         raise click.UsageError('There is no prompt. Try: bonsai-mlx generate -m demo "Hello"')
-    return decode_text(piped, "Standard input")
+    return decode_text(data, "Standard input")
+
+
+def _pipe_has_text() -> bool:
+    """Only a look: an inherited pipe may never end, and a shell's loop may own what is in it."""
+    if not sys.stdin or not stat.S_ISFIFO(os.fstat(0).st_mode):
+        return False
+    return any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))

@@ -4,18 +4,20 @@ from typing import Any
 
 import click
 
-from bonsai_mlx.cli import console, options
+from bonsai_mlx.cli import completion, console, options
 from bonsai_mlx.files import format_size
 
 _OPTIONS = options.Group(options.source, options.context, options.kv)
 
 
 @click.command()
-@click.argument("name", metavar="[MODEL]", required=False)
+@click.argument("name", metavar="[MODEL]", required=False, shell_complete=completion.models)
 @_OPTIONS
 @options.as_json
 def info(name: str | None, as_json: bool, **given: Any) -> None:
     """Describe a model, and say whether it fits this machine. A short name needs no download."""
+    if name and options.on_command_line("model"):
+        raise click.UsageError("Give one model: as an argument, or with --model.")
     from bonsai_mlx.description import describe
 
     picked = _OPTIONS.pick(given)

@@ -47,14 +47,16 @@ COMMANDS = [
 def cli() -> None:
     """Run and convert 1-bit and ternary Bonsai models.
 
-    A flag beats its BONSAI_* variable (BONSAI_MODEL for --model), which beats the same name in a
-    .env file here or in a parent folder.
+    The flags for the model, for sampling and for the server have BONSAI_* variables (BONSAI_MODEL
+    for --model). A flag beats its variable, which beats a .env file here or in a parent folder.
     """
     settings.load_dotenv()
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     console.set_up()
+    if not sys.stdout:
+        _fail("Cannot write the output: standard output is closed.")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside ours.
     for name in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(name) is signal.SIG_DFL:
@@ -63,6 +65,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         cli.main(arguments, prog_name="bonsai-mlx", standalone_mode=False)
     except click.ClickException as error:
         error.show()
+        if error.message.startswith("Got unexpected extra"):
+            console.note("A model goes after -m, and a prompt of several words goes in quotes.")
         sys.exit(error.exit_code)
     except (click.Abort, KeyboardInterrupt):
         console.note("Interrupted.")

@@ -1,5 +1,6 @@
 """The flags that commands share. Each is a Python keyword of the same name."""
 
+import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -7,11 +8,16 @@ from typing import Any, TypeVar
 import click
 from click.core import ParameterSource
 
+from bonsai_mlx.cli import completion
 from bonsai_mlx.cli.settings import PREFIX
 from bonsai_mlx.files import read_json
 from bonsai_mlx.formats import DEFAULT_MODEL
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(
+    readable=False, path_type=Path
+)  # Completes as a file; the reader does the checks.
 
 
 def setting(*names: str, **details: Any) -> Callable[[Command], Command]:
@@ -49,24 +55,58 @@ class Group:
         return {name: value for name, value in given.items() if name not in _outranked(given)}
 
 
+def on_command_line(name: str) -> bool:
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
 def _outranked(given: dict[str, Any]) -> Iterable[str]:
     """A flag also beats the variables of the options that it covers or rules out."""
     source = click.get_current_context().get_parameter_source
     covered = {"preset": ("temperature", "top_k", "top_p"), "raw": ("system", "think")}
-    flags = [
-        flag for flag in covered if flag in given and source(flag) is ParameterSource.COMMANDLINE
-    ]
+    flags = [flag for flag in covered if flag in given and on_command_line(flag)]
     return [n for flag in flags for n in covered[flag] if source(n) is ParameterSource.ENVIRONMENT]
+
+
+def checked(sampling_options: dict[str, Any]) -> dict[str, Any]:
+    """Refuse a wrong sampling flag before a model is fetched."""
+    from bonsai_mlx.engine.sampling import resolve
+
+    resolve(sampling_options, {}, vocabulary=1)
+    return sampling_options
+
+
+def refuse_model_as_prompt(prompt: str | None) -> None:
+    """`generate demo` would download the default model, to ask it about the word "demo"."""
+    from bonsai_mlx.formats.catalog import PUBLISHED
+
+    unset = click.get_current_context().get_parameter_source("model") is ParameterSource.DEFAULT
+    if unset and prompt and (prompt in ("demo", *PUBLISHED) or re.fullmatch(r"\S+\.gguf", prompt)):
+        raise click.UsageError(f"That argument is the prompt. For a model, use -m {prompt}.")
 
 
 def _json_file(path: str) -> Any:
     return read_json(Path(path))
 
 
+def backend_list(values: Iterable[str]) -> list[str]:
+    """A flag that names several backends may be repeated, or hold commas."""
+    from bonsai_mlx.selection import check_backend
+
+    names = [name for value in values for name in value.split(",")]
+    for name in names:
+        check_backend(name)
+    return names
+
+
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 repairs = Group(
-    setting("--tokenizer", metavar="FILE", help="A tokenizer.json, for a model that has none."),
+    setting(
+        "--tokenizer",
+        type=PATH,
+        metavar="FILE",
+        help="A tokenizer.json, for a model that has none.",
+    ),
     setting(
         "--layout",
         metavar="NAME",
@@ -78,6 +118,7 @@ source = Group(
         "-m",
         "--model",
         metavar="MODEL",
+        shell_complete=completion.models,
         default=DEFAULT_MODEL,
         show_default=True,
         help="A short name, a GGUF or ONNX file, a folder, a Hub repo, or demo.",
@@ -85,7 +126,12 @@ source = Group(
     repairs,
 )
 threads = setting("--threads", type=int, metavar="N", help="[default: the performance cores]")
-kv = setting("--kv", metavar="TYPE", help="KV cache: f16 (the default), q8, q4 or auto.")
+kv = setting(
+    "--kv",
+    metavar="TYPE",
+    shell_complete=completion.kv,
+    help="KV cache: f16 (the default), q8, q4 or auto.",
+)
 quant = setting("--quant", metavar="TYPE", help="Round a dense model while loading: q8_0 or q4_0.")
 context = setting(
     "-c", "--context", type=int, metavar="N", help="[default: the model's, or what fits]"
@@ -93,6 +139,7 @@ context = setting(
 resources = Group(
     setting(
         "--backend",
+        shell_complete=completion.backends,
         metavar="NAME",
         help="auto (the default), metal, cpu, cpu:TIER, mlx or reference.",
     ),
@@ -131,7 +178,12 @@ choosing = Group(
     setting("--frequency-penalty", type=float, help="For each use of a token in the reply."),
     setting("--seed", type=int, metavar="N", help="Makes a sampled reply repeatable."),
     setting("--stop", multiple=True, help="End the reply before this text. Repeatable."),
-    setting("--preset", metavar="NAME", help="greedy, precise, balanced, creative or code."),
+    setting(
+        "--preset",
+        metavar="NAME",
+        shell_complete=completion.presets,
+        help="greedy, precise, balanced, creative or code.",
+    ),
     setting("--ignore-eos", is_flag=True, help="Go on past the model's end token."),
     setting("--think/--no-think", help="Reason first, if the model can.  [default: the model's]"),
 )
@@ -142,6 +194,7 @@ sampling = Group(
         "--json-schema",
         "schema",
         type=_json_file,
+        shell_complete=PATH.shell_complete,
         metavar="FILE",
         help="Reply in this JSON Schema.",
     ),

@@ -12,7 +12,7 @@ from bonsai_mlx.files import read_text
 
 
 @click.command()
-@click.argument("file", type=Path)
+@click.argument("file", type=options.PATH)
 @options.model
 @click.option("--window", type=click.IntRange(2), default=512, show_default=True, metavar="N")
 @options.as_json

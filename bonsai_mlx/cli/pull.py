@@ -2,11 +2,11 @@
 
 import click
 
-from bonsai_mlx.cli import console, options
+from bonsai_mlx.cli import completion, console, options
 
 
 @click.command()
-@click.argument("model")
+@click.argument("model", shell_complete=completion.models)
 @options.as_json
 def pull(model: str, as_json: bool) -> None:
     """Download a model, and print where it is.

@@ -61,5 +61,5 @@ def serve(**given: Any) -> None:
     loading = options.model.pick(given)
     serve(
         lambda: load_engine(**loading),
-        Settings(**_SERVER.pick(given), defaults=options.choosing.pick(given)),
+        Settings(**_SERVER.pick(given), defaults=options.checked(options.choosing.pick(given))),
     )

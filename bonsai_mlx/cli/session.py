@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from bonsai_mlx.checks import check_path
 from bonsai_mlx.cli import console
 from bonsai_mlx.cli.editor import line_reader
 from bonsai_mlx.cli.markdown import ReplyView
@@ -115,7 +116,9 @@ class Session:
             self._resolved(options)
             self._chat.options = options
         now = vars(self._resolved(self._chat.options))
-        console.note(", ".join(f"{key} {now[key]}" for key in _SETTINGS if key in now), dim=True)
+        console.note(
+            ", ".join(f"{key} {json.dumps(now[key])}" for key in _SETTINGS if key in now), dim=True
+        )
 
     def _retry(self, _: str) -> None:
         before = self._chat.messages
@@ -130,7 +133,13 @@ class Session:
                 self._chat.messages = before
 
     def _save(self, path: str) -> None:
-        self._chat.save(_file("/save", path))
+        file = check_path("The file", _file("/save", path))
+        if file.is_file() and file.stat().st_size:
+            try:
+                Chat(self._engine, [], {}).load(file)
+            except InputError:
+                raise InputError(f"{path} is not a saved chat, so it was not replaced.") from None
+        self._chat.save(file)
         console.note(f"Saved {len(self._chat.messages)} messages to {path}.", dim=True)
 
     def _load(self, path: str) -> None:

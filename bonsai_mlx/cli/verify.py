@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from bonsai_mlx.cli import console, options
+from bonsai_mlx.cli import completion, console, options
 from bonsai_mlx.errors import BonsaiError
 
 _SMALL = 100_000_000  # Weights that the reference gets through in a few seconds a token.
@@ -15,7 +15,12 @@ _SMALL = 100_000_000  # Weights that the reference gets through in a few seconds
 @click.argument("prompt", default="What is the capital of France?")
 @options.for_comparing
 @click.option(
-    "--backend", "names", multiple=True, metavar="NAME", help="Compare these. Repeatable."
+    "--backend",
+    "names",
+    multiple=True,
+    metavar="NAME",
+    shell_complete=completion.backends,
+    help="Compare these. Repeat it, or use commas.",
 )
 @click.option("--reference", is_flag=True, help="Run the reference too, however large the model.")
 @click.option("-n", "--max-tokens", default=16, show_default=True, metavar="N")
@@ -39,9 +44,11 @@ def verify(
     from bonsai_mlx.loading import open_model, start_engine
     from bonsai_mlx.selection import same_bits_backends
 
-    loading = options.for_comparing.pick(given)
+    options.refuse_model_as_prompt(prompt)
+    options.checked({"max_tokens": max_tokens})
+    loading, named = options.for_comparing.pick(given), options.backend_list(names)
     checkpoint = open_model(loading["model"], loading)
-    backends = list(names) or same_bits_backends(checkpoint)
+    backends = named or same_bits_backends(checkpoint)
     small = sum(tensor.weights for tensor in checkpoint.tensors.values()) <= _SMALL
     if reference or (small and not names):
         backends.append("reference")

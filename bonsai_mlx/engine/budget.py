@@ -45,17 +45,26 @@ class Budget:
         own, longest = self.config.context, self.longest_context
         if asked is not None and asked > own:
             raise InputError(f"A context of {asked:,} is more than this model's {own:,}.")
-        context = asked or longest or PAGE
+        context = int(asked or longest or PAGE)
         if context > longest:
-            limit = "this machine can spare" if self.kv_limit is None else "--kv-memory allows"
-            raise ModelError(
-                f"The model with a context of {context:,} needs "
-                f"{format_size(self.weights + self.kv_size(context))}, but {limit} "
-                f"{format_size(self.usable)}. "
-                + (f"Use --context {longest} or less." if longest else "Use a smaller model.")
-            )
+            raise ModelError(self._too_large(context))
         if asked is None and context < own:
             log.info(
                 "The context is %s tokens; the model's %s do not fit.", f"{context:,}", f"{own:,}"
             )
         return context
+
+    def _too_large(self, context: int) -> str:
+        kv, longest = self.kv_size(context), self.longest_context
+        shorter = f"use --context {longest} or less"
+        if self.kv_limit == self.kv_capacity:
+            otherwise = f", or {shorter}" if longest else ""
+            return (
+                f"A context of {context:,} needs {format_size(kv)} of KV memory, but --kv-memory "
+                f"allows {format_size(self.kv_capacity)}. Raise it{otherwise}."
+            )
+        return (
+            f"The model with a context of {context:,} needs {format_size(self.weights + kv)}, "
+            f"but this machine can spare {format_size(self.usable)}. "
+            f"{shorter.capitalize() if longest else 'Use a smaller model'}."
+        )

@@ -38,7 +38,10 @@ class GenerateOptions(TypedDict, total=False):
 def given_options(options: Mapping[str, Any], known: type) -> dict[str, Any]:
     """Drop what is None, and refuse a name that the TypedDict `known` lacks."""
     for name in options.keys() - known.__annotations__.keys():
-        close = difflib.get_close_matches(name, known.__annotations__, n=1, cutoff=0.5)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise InputError(f"There is no option {name!r:.40}.{hint}")
+        names = list(known.__annotations__)
+        close = [n for n in names if n.startswith(name)] or difflib.get_close_matches(
+            name, names, 1, 0.7
+        )
+        hint = f"Did you mean {close[0]!r}?" if close else f"This call takes {', '.join(names)}."
+        raise InputError(f"There is no option {name!r:.40}. {hint}")
     return {name: value for name, value in options.items() if value is not None}

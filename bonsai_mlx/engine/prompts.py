@@ -38,7 +38,13 @@ class PromptBuilder:
         may_think = bool(ending) and THINK in self._codec.markers and not ending.endswith(THINK_END)
         names = [function["name"] for function in tools.callable]
         return ids, Form(
-            ReplyParser(sampling.stop, names, may_think=may_think, thinking=ending.endswith(THINK)),
+            ReplyParser(
+                sampling.stop,
+                names,
+                may_think=may_think,
+                thinking=ending.endswith(THINK),
+                skip_newlines="schema" in options,
+            ),
             self._constraint(options.get("schema"), tools, sampling),
             single_call=not tools.parallel,
             logprobs=_alternatives(options.get("logprobs", False)),

@@ -35,9 +35,17 @@ def locate(model: Source) -> Path:
         from bonsai_mlx.formats.hub import fetch_model
 
         return fetch_model(*address)
-    close = difflib.get_close_matches(str(model).lower(), PUBLISHED, n=1)
-    hint = f" Did you mean {close[0]}?" if close else ""
-    raise ModelError(f"There is no model at {path}.{hint} To try without one, use --model demo.")
+    raise ModelError(
+        f"There is no model at {model}.{_hint(str(model))} To try without one, use --model demo."
+    )
+
+
+def _hint(name: str) -> str:
+    if "://" in name:
+        return " Name a model on the Hub as OWNER/REPO or OWNER/REPO/FILE.gguf."
+    if difflib.get_close_matches(name.lower(), PUBLISHED):
+        return f" The models that have short names are {', '.join(PUBLISHED)}."
+    return ""
 
 
 def _hub_address(model: Source) -> tuple[str, str | None] | None:

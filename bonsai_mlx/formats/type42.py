@@ -23,13 +23,12 @@ def detect(header: Header, override: str | None) -> Layout:
     """Decide by the tensors' extents, then by OxiBonsai's markers, then by the bytes themselves."""
     entries = [entry for entry in header.entries if entry.type_id == TYPE_ID]
     layouts = [layout for layout in LAYOUTS.values() if _fits(header, entries, layout)]
-    if override:
-        layouts = [layout for layout in layouts if layout is LAYOUTS[override]]
     if not layouts:
-        raise ModelError(
-            f"{header.path} is damaged: the sizes of its ternary tensors fit "
-            f"{f'another layout than {override}' if override else 'no known layout'}."
-        )
+        raise ModelError(f"{header.path} is damaged: its ternary tensors fit no known layout.")
+    if override:
+        if LAYOUTS[override] not in layouts:
+            raise ModelError(f"The tensors of {header.path} do not fit --layout {override}.")
+        return LAYOUTS[override]
     if len(layouts) == 1:
         return layouts[0]
     marked = any(header.fields.values.get(key) == mark for key, mark in OXIBONSAI_MARKERS.items())

@@ -97,6 +97,8 @@ def from_json(path: Path, size: int) -> Vocabulary:
     fields = Fields.read(path)
     settings = Fields.read(path.with_name("tokenizer_config.json"), optional=True)
     model = fields.section("model")
+    if not model.values:
+        raise ModelError(f"{path} is not a tokenizer.json: it has no model.")
     added = [Fields(token, path) for token in fields.get("added_tokens", list, [])]
     pre_tokenizer = _pre_tokenizer(fields)
 

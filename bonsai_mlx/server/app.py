@@ -98,6 +98,11 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
+    async def not_found(*_: object) -> None:
+        routes = ", ".join([*DIALECTS, "/v1/models", "/health"])
+        raise HTTPException(404, f"There is no such route. The main ones are {routes}.")
+
+    app.router.default = not_found
     for kind in (HTTPException, BonsaiError):
         app.add_exception_handler(
             kind, lambda request, error: error_response(request.scope["path"], error)

@@ -10,7 +10,6 @@ from collections.abc import Callable
 
 import uvicorn
 
-from bonsai_mlx.engine import sampling
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.errors import BonsaiError
 from bonsai_mlx.server.app import create_app, guarded
@@ -37,7 +36,6 @@ class _Format(logging.Formatter):
 
 def serve(load: Callable[[], Engine], settings: Settings) -> None:
     """The port opens first, so that a taken one is known at once and /health can say "loading"."""
-    sampling.resolve(settings.defaults, {}, 1)
     handlers = logging.getLogger("bonsai_mlx").handlers
     for handler in handlers:
         handler.setFormatter(_Format(settings.log_format == "json"))

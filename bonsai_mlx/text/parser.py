@@ -41,12 +41,14 @@ class ReplyParser:
         *,
         may_think: bool = True,
         thinking: bool = False,
+        skip_newlines: bool = False,
     ) -> None:
         self.stop: str | None = None  # The stop string that ended the reply.
         self._stops, self._tools = stops, tools
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held, self._out = "", Parsed()
-        self._skipped = "\n" if thinking else ""  # Characters to drop from the start of this part.
+        # Characters to drop from the start of this part.
+        self._skipped = "\n" if thinking or skip_newlines else ""
         self._state: Callable[[], None] = (
             self._reasoning if thinking else self._opening if may_think else self._text
         )

@@ -68,6 +68,8 @@ class Codec:
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
     def check_ids(self, ids: Iterable[object]) -> list[int]:
+        if isinstance(ids, str):
+            raise InputError("This takes token ids, which `model.tokenizer.encode` makes of text.")
         if not isinstance(ids, Iterable):
             raise InputError(f"Token ids come in a list, not as {type(ids).__name__}.")
         checked = []

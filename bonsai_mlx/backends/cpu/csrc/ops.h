@@ -51,7 +51,8 @@ typedef struct {
 // [strip][columns / 32] of strip groups. A strip fits in the room of eight tokens, and uses_strips
 // never leaves it fewer.
 enum { QUANTIZED_RUN_BYTES = RUN / GROUP * (sizeof(tables) + sizeof(group)) };
-_Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BYTES, "a strip must fit");
+_Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BYTES,
+               "a strip must fit");
 
 typedef enum { EMBED, NORM, QUANTIZE, MATMUL, SWIGLU, ROTATE, ATTEND, SELECT, OP_TYPES } op_type;
 

@@ -9,8 +9,8 @@
 
 enum { MAX_CHUNKS = 2 * 6, MAX_ENTRIES = 8 * 81 };
 
-// A pass is as many groups as have tables that about fill L1. Every row goes through one pass before
-// the next one's tables are made. Measured on Zen 3.
+// A pass is as many groups as have tables that about fill L1. Every row goes through one pass
+// before the next one's tables are made. Measured on Zen 3.
 INLINE int pass_groups(kind k) {
     return k == TERNARY ? 1 : 2;
 }

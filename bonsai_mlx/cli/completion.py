@@ -1,0 +1,41 @@
+"""The values that a shell offers. Each list is imported only when Tab is pressed."""
+
+from collections.abc import Iterable
+
+from click import Context, Parameter
+from click.shell_completion import CompletionItem
+
+
+def _starting(typed: str, words: Iterable[str]) -> list[CompletionItem]:
+    return [CompletionItem(word) for word in words if word.startswith(typed)]
+
+
+def models(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    """A shell takes words or files, not both: files, once no short name starts this way."""
+    from bonsai_mlx.formats.catalog import PUBLISHED
+
+    return _starting(typed, ["demo", *PUBLISHED]) or [CompletionItem(typed, "file")]
+
+
+def backends(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.selection import backend_names
+
+    return _starting(typed, backend_names())
+
+
+def kv(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.loading import KV_SETTINGS
+
+    return _starting(typed, KV_SETTINGS)
+
+
+def presets(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.engine.sampling import PRESETS
+
+    return _starting(typed, PRESETS)
+
+
+def targets(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.convert.targets import TARGETS
+
+    return _starting(typed, TARGETS)
