@@ -15,9 +15,8 @@ from bonsai_mlx.formats import DEFAULT_MODEL
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-PATH = click.Path(
-    readable=False, path_type=Path
-)  # Completes as a file; the reader does the checks.
+# Completes as a file. Whatever reads it does the checks.
+PATH = click.Path(readable=False, path_type=Path)
 
 
 def setting(*names: str, **details: Any) -> Callable[[Command], Command]:
