@@ -12,9 +12,9 @@ def _starting(typed: str, words: Iterable[str]) -> list[CompletionItem]:
 
 def models(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
     """A shell takes words or files, not both: files, once no short name starts this way."""
-    from bonsai_mlx.formats.catalog import PUBLISHED
+    from bonsai_mlx.formats.catalog import SHORT_NAMES
 
-    return _starting(typed, ["demo", *PUBLISHED]) or [CompletionItem(typed, "file")]
+    return _starting(typed, SHORT_NAMES) or [CompletionItem(typed, "file")]
 
 
 def backends(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:

@@ -76,10 +76,10 @@ def checked(sampling_options: dict[str, Any]) -> dict[str, Any]:
 
 def refuse_model_as_prompt(prompt: str | None) -> None:
     """`generate demo` would download the default model, to ask it about the word "demo"."""
-    from bonsai_mlx.formats.catalog import PUBLISHED
+    from bonsai_mlx.formats.catalog import SHORT_NAMES
 
     unset = click.get_current_context().get_parameter_source("model") is ParameterSource.DEFAULT
-    if unset and prompt and (prompt in ("demo", *PUBLISHED) or re.fullmatch(r"\S+\.gguf", prompt)):
+    if unset and prompt and (prompt in SHORT_NAMES or re.fullmatch(r"\S+\.gguf", prompt)):
         raise click.UsageError(f"That argument is the prompt. For a model, use -m {prompt}.")
 
 

@@ -43,3 +43,4 @@ PUBLISHED = {
     "ternary-4b": _published("Ternary-Bonsai", blocks.PQ2_0, "4b", 1_074_969_344),
     "ternary-8b": _published("Ternary-Bonsai", blocks.PQ2_0, "8b", 2_182_184_672),
 }
+SHORT_NAMES = ("demo", *PUBLISHED)

@@ -56,7 +56,8 @@ INLINE void lookup_run(kind k, bool expanded, const uint8_t *weights, size_t col
     const int planes = k == TERNARY ? 2 : 1, passes = PANEL / WIDTH / TILES;
     const size_t block_size = expanded ? NIBBLE_BLOCK : block_bytes(k);
     const size_t group_size = block_size / 4 - PANEL / 2;
-    const vshort exponent = (vshort){0} + (uint16_t)(k == TERNARY ? 0x4AC0 : 0x4B40);
+    const vshort exponent =
+        (vshort){0} + (uint16_t)(k == TERNARY ? HALF_ROUNDER_HIGH : ROUNDER_HIGH);
     const float offset = ROUNDER / (float)planes + BIAS;
 
     for (int pass = 0; pass < passes; pass++) {

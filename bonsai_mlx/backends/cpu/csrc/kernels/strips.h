@@ -16,7 +16,7 @@ enum {
 INLINE void strip_pass(kind k, int vectors, bool first, bool last, const picks *w,
                        const vshort *entries, const strip_group *x, vfloat *restrict sums,
                        vfloat *restrict totals) {
-    const vshort exponent = (vshort){0} + 0x4B40;
+    const vshort exponent = (vshort){0} + (uint16_t)ROUNDER_HIGH;
     const int floats = 2 * vectors;
     vfloat token_scales[2][2 * STRIP_VECTORS];
     UNROLL
