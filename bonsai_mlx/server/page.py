@@ -1,0 +1,104 @@
+"""The chat page: its files, and the three routes that only it calls."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import cast
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+
+from bonsai_mlx.engine.reply import Reply
+from bonsai_mlx.server import markdown
+from bonsai_mlx.server.answer import Answer
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.dialect import event
+from bonsai_mlx.server.failures import json_response
+from bonsai_mlx.server.openai import ChatCompletion
+from bonsai_mlx.server.settings import Settings
+from bonsai_mlx.server.worker import Worker
+from bonsai_mlx.text.messages import Message
+
+_STATIC = Path(__file__).with_name("static")
+_TYPES = {
+    ".html": "text/html",
+    ".js": "text/javascript",
+    ".css": "text/css",
+    ".svg": "image/svg+xml",
+}
+# These hold nothing of the model or its users, so they need no key: the page has to ask for it.
+FILES = {"/": _STATIC / "index.html"} | {
+    f"/page/{file.name}": file
+    for kind in ("js", "css", "svg")
+    for file in _STATIC.glob(f"*.{kind}")
+}
+FREQUENT = ("/page/model", "/page/markdown")  # They would drown the log.
+
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types markdown"
+)
+_HEADERS = {
+    "content-security-policy": _POLICY,
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "same-origin",
+    "cache-control": "no-cache",  # Modules of two releases must not meet.
+}
+
+
+class PageReply(ChatCompletion):
+    """A chat completion that outlives the context, and tells the page its figures."""
+
+    def read(self, body: Body) -> None:
+        super().read(body)
+        self.trimmable = cast(list[Message], self.prompts[0])
+
+    def opening(self, prompt_tokens: int) -> Iterator[str]:
+        yield event({"figures": {"prompt": prompt_tokens, "leftOut": self.turns_left_out}})
+
+    def closing(self, replies: list[Reply]) -> Iterator[str]:
+        (reply,) = replies
+        figures = {"generated": reply.generated_tokens, "speed": reply.generation_tps}
+        yield event({"figures": figures, "ending": reply.finish_reason})
+
+
+def add_routes(
+    app: FastAPI,
+    post: Callable[[str, Callable[[Body], Response]], None],
+    worker: Worker,
+    settings: Settings,
+) -> None:
+    @app.get("/")
+    @app.get("/page/{name}")
+    def file(request: Request) -> Response:
+        if not (path := FILES.get(request.scope["path"])):
+            raise HTTPException(404, "The chat page has no such file.")
+        return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
+
+    def model(body: Body) -> Response:
+        body.finish()
+        engine, flags = worker.engine, settings.defaults
+        # Unless a flag says otherwise, a reply may fill the context: the page has a stop button.
+        limits = {"max_tokens": flags.max_tokens, "think": flags.think is not False}
+        return json_response(
+            {
+                "name": engine.checkpoint.name,
+                "context": engine.context,
+                "canThink": engine.prompts.template.can_think,
+                "defaults": asdict(engine.sampling(flags)) | limits,
+            }
+        )
+
+    def reply(body: Body) -> Response:
+        call = PageReply(body, worker.engine.checkpoint.name, worker.engine.codec)
+        return Answer(call, worker, settings)
+
+    def render(body: Body) -> Response:
+        text = body.take("text", str)
+        body.finish()
+        return json_response(list(markdown.blocks(text)))
+
+    post("/page/model", model)
+    post("/page/reply", reply)
+    post("/page/markdown", render)
