@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 from click.core import ParameterSource
 
-from bonsai_mlx.base.files import read_json
+from bonsai_mlx.base.files import read_json, read_text
 from bonsai_mlx.cli import completion
 from bonsai_mlx.cli.settings import PREFIX, Variables
 from bonsai_mlx.hub import DEFAULT_MODEL
+from bonsai_mlx.text.thinking import EFFORTS
 
 if TYPE_CHECKING:
     from bonsai_mlx.api.settings import LoadSettings
@@ -66,7 +67,13 @@ def on_command_line(name: str) -> bool:
 def _outranked(given: dict[str, Any]) -> Iterable[str]:
     """A flag also beats the variables of the options that it covers or rules out."""
     source = click.get_current_context().get_parameter_source
-    covered = {"preset": ("temperature", "top_k", "top_p"), "raw": ("system", "think")}
+    forms = ("schema", "regex", "grammar")
+    covered = {
+        "preset": ("temperature", "top_k", "top_p"),
+        "raw": ("system", "think"),
+        "reasoning_effort": ("think",),
+        **dict.fromkeys(forms, forms),
+    }
     flags = [flag for flag in covered if flag in given and on_command_line(flag)]
     return [n for flag in flags for n in covered[flag] if source(n) is ParameterSource.ENVIRONMENT]
 
@@ -95,6 +102,10 @@ def refuse_model_as_prompt(prompt: str | None) -> None:
 
 def _json_file(path: str) -> Any:
     return read_json(Path(path))
+
+
+def _text_file(path: str) -> str:
+    return read_text(Path(path))
 
 
 def backend_list(values: Iterable[str]) -> list[str]:
@@ -198,6 +209,17 @@ choosing = Group(
     ),
     setting("--ignore-eos", is_flag=True, help="Go on past the model's end token."),
     setting("--think/--no-think", help="Reason first, if the model can.  [default: the model's]"),
+    setting("--thinking-budget", type=int, metavar="N", help="Close the reasoning after N tokens."),
+    setting(
+        "--reasoning-effort",
+        metavar="LEVEL",
+        shell_complete=click.Choice(EFFORTS).shell_complete,
+        help=f"{', '.join(EFFORTS)}. The model gets its nearest.",
+    ),
+    setting(
+        "--preserve-thinking/--no-preserve-thinking",
+        help="Show the model its earlier reasoning, if its template can.",
+    ),
 )
 sampling = Group(
     choosing,
@@ -209,5 +231,13 @@ sampling = Group(
         shell_complete=PATH.shell_complete,
         metavar="FILE",
         help="Reply in this JSON Schema.",
+    ),
+    setting("--regex", help="Reply with text that this matches whole."),
+    setting(
+        "--grammar",
+        type=_text_file,
+        shell_complete=PATH.shell_complete,
+        metavar="FILE",
+        help="Reply in this Lark or GBNF grammar.",
     ),
 )

@@ -1,4 +1,4 @@
-"""Replies that must be valid JSON or valid tool calls, enforced token by token with llguidance."""
+"""Replies held to a schema, a regex, a grammar or a tool's parameters, by llguidance."""
 
 import json
 import threading
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine import schemas
+from bonsai_mlx.engine.notations import as_lark, regex_as_lark
+from bonsai_mlx.engine.options import FORMS, Options
 from bonsai_mlx.formats.vocabulary import NORMAL
 from bonsai_mlx.text.parser import THINK
 from bonsai_mlx.text.syntax import ToolSyntax
@@ -36,34 +38,50 @@ class Grammars:
     def __init__(self, codec: Codec, syntax: ToolSyntax) -> None:
         self._codec, self._syntax = codec, syntax
         if not codec.end_ids:
-            raise InputError("This model has no end token, so a schema cannot be enforced.")
+            raise InputError("This model has no end token, so no form can be enforced.")
 
-    def constraint(self, schema: Schema | None, tools: Tools) -> "Constraint":
-        return Constraint(_on_a_deep_stack(lambda: self._matcher(schema, tools)), self._codec)
+    def constraint(self, options: Options, tools: Tools) -> "Constraint":
+        form = next((name for name in FORMS if getattr(options, name) is not None), None)
+        form = None if tools.required else form
+        matcher = _on_a_deep_stack(lambda: self._matcher(form, options, tools))
+        return Constraint(matcher, self._codec, form or "schema")
 
-    def _matcher(self, schema: Schema | None, tools: Tools) -> llguidance.LLMatcher:
+    def _matcher(self, form: str | None, options: Options, tools: Tools) -> llguidance.LLMatcher:
         calls = 'call ("\\n" call)*' if tools.parallel else "call"
-        free = schema is None and not tools.required  # Only calls to strict tools are bound.
+        free = not form and not tools.required  # Only calls to strict tools are bound.
         choices = [calls] if tools.callable else []
         rules = self._call_rules(tools.callable, free) if tools.callable else []
-        if schema is not None and not tools.required:
+        others, gap = [], '"\\n\\n"?'
+        if form == "schema":
             choices.append("answer")
-            rules.append(f"answer: {_json_rule(self._enforceable(schema, 'The schema'))}")
-        start = f"/(?s:.+)/? ({calls})?" if free else f'"\\n\\n"? ({" | ".join(choices)})'
-        grammar = "\n".join([f"start: {start}", *rules])
-        return llguidance.LLMatcher(self._tokenizer, grammar, log_level=0)
+            rules.append(f"answer: {_json_rule(self._enforceable(options.schema or {}))}")
+        elif form:
+            choices.append("@answer")
+            others, gap = [{"name": "answer", "lark_grammar": self._lark(form, options)}], ""
+        start = f"/(?s:.+)/? ({calls})?" if free else f"{gap} ({' | '.join(choices)})"
+        grammars = [{"lark_grammar": "\n".join([f"start: {start}", *rules])}, *others]
+        return llguidance.LLMatcher(
+            self._tokenizer, json.dumps({"grammars": grammars}), log_level=0
+        )
 
-    def _enforceable(self, schema: Schema, subject: str) -> Schema:
+    def _lark(self, form: str, options: Options) -> str:
+        lark = regex_as_lark(options.regex) if options.regex else as_lark(options.grammar or "")
+        if problem := self._objection(lark):
+            raise InputError(f"The {form} cannot be enforced: {problem}")
+        return lark
+
+    def _enforceable(self, schema: Schema, subject: str = "The schema") -> Schema:
         """The schema as it is if llguidance takes it, or else in plainer terms."""
         if not (problem := schemas.excess(schema)):
-            if not self._objection(schema):
+            if not self._objection(f"start: {_json_rule(schema)}"):
                 return schema
-            if not (problem := self._objection(plain := schemas.plainer(schema))):
+            plain = schemas.plainer(schema)
+            if not (problem := self._objection(f"start: {_json_rule(plain)}")):
                 return plain
         raise InputError(f"{subject} cannot be enforced: {problem}")
 
-    def _objection(self, schema: Schema) -> str:
-        grammar = f"start: {_json_rule(schema)}"
+    def _objection(self, lark: str) -> str:
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark)
         _, remarks = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, self._tokenizer)
         if not remarks:
             return ""
@@ -71,7 +89,9 @@ class Grammars:
         causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
         return " ".join([first.split("failed to compile JSON schema: ")[-1], *causes])[:300]
 
-    def _parameters(self, function: dict[str, Any]) -> Schema:
+    def _parameters(self, function: dict[str, Any], only_strict: bool) -> Schema:
+        if only_strict and not function.get("strict"):
+            return _ANY_OBJECT
         own = function.get("parameters") or {"additionalProperties": False}
         if schemas.lists_its_keys(own):  # JSON Schema allows others, but the function would not.
             own = {"additionalProperties": False} | own
@@ -84,17 +104,13 @@ class Grammars:
             return _ANY_OBJECT
 
     def _call_rules(self, functions: Sequence[dict[str, Any]], only_strict: bool) -> list[str]:
-        def parameters(function: dict[str, Any]) -> Schema:
-            bound = function.get("strict") or not only_strict
-            return self._parameters(function) if bound else _ANY_OBJECT
-
         markers, syntax = self._codec.markers, self._syntax
         opening, closing = (
             f"<[{markers[tag]}]>" if tag in markers else json.dumps(tag)
             for tag in (syntax.opening, syntax.closing)
         )
-        bodies = syntax.rules([(f["name"], parameters(f)) for f in functions], _json_rule)
-        return [f"call: {opening} body {closing}", *bodies]
+        named = [(f["name"], self._parameters(f, only_strict)) for f in functions]
+        return [f"call: {opening} body {closing}", *syntax.rules(named, _json_rule)]
 
     @cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
@@ -142,8 +158,10 @@ def _json_rule(schema: Schema) -> str:
 class Constraint:
     """One reply's place in its grammar. Reasoning, which comes first, is free."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, codec: Codec) -> None:
-        self._matcher, self._codec = matcher, codec
+    def __init__(self, matcher: llguidance.LLMatcher, codec: Codec, form: str) -> None:
+        self._matcher, self._codec, self._form = matcher, codec, form
+        self.verbatim = form != "schema"  # Whether even white space counts.
+        self.begun = False
         self._check()
 
     def allowed(self, *, thinking: bool, may_think: bool) -> Mask:
@@ -159,10 +177,11 @@ class Constraint:
         return mask
 
     def advance(self, token: int) -> None:
+        self.begun = True
         self._matcher.consume_token(token)
         self._check()
 
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = self._matcher.get_error().splitlines()[0][:300]
-            raise InputError(f"The schema cannot be enforced: {reason}")
+            raise InputError(f"The {self._form} cannot be enforced: {reason}")

@@ -3,16 +3,17 @@
 import hashlib
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from bonsai_mlx.engine.processors import LogitsProcessor, processed
 from bonsai_mlx.engine.reply import FinishReason, Piece, Reply, TokenLogprob
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.sampler import Sampler, log_probabilities, top_ids
 from bonsai_mlx.engine.sampling import Sampling
 from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.text.parser import THINK, Parsed, ReplyParser
+from bonsai_mlx.text.parser import THINK, THINK_END, Parsed, ReplyParser
 from bonsai_mlx.text.tokenizer import Codec
 
 if TYPE_CHECKING:
@@ -27,6 +28,8 @@ class Form:
 
     parser: ReplyParser
     constraint: "Constraint | None" = None
+    thinking_budget: int | None = None
+    processors: Sequence[LogitsProcessor] = ()
     single_call: bool = False
     logprobs: int | None = None  # How many alternatives.
     fingerprint: bool = False
@@ -55,6 +58,8 @@ class Generation(Request):
         self._whole = Parsed()
         self._logprobs: list[TokenLogprob] = []
         self._first_token_at = 0.0
+        self._dictated: deque[int] = deque()  # Tokens that come next, whatever the logits.
+        self._thoughts = 0  # Tokens of reasoning.
 
     @property
     def paused(self) -> bool:
@@ -68,13 +73,19 @@ class Generation(Request):
         self._first_token_at = self._first_token_at or time.perf_counter()
         if self._hash:
             self._hash.update(logits.astype("<f4", copy=False).data)
-        token = self._choose(logits)
+        thinking = self._form.parser.thinking
+        if thinking and self._thoughts == self._form.thinking_budget:
+            self._close_reasoning()
+        self._thoughts += thinking
+        token = self._dictated.popleft() if self._dictated else self._choose(logits)
         ended = token in self._end_ids
         if not ended:
             self.tokens.append(token)
         full = len(self.tokens) >= self.limit
         data = b"" if ended else self._codec.token_bytes(token, controls=False)
         new = self._parse(data, last=ended or full, whole=ended)
+        if thinking and not self._form.parser.thinking:
+            self._leave_reasoning()
         logprob = None if ended or self._form.logprobs is None else self._score(logits, token)
 
         calls, reply = self._whole.tool_calls, None
@@ -89,14 +100,28 @@ class Generation(Request):
             self.done = True
         self.notify()
 
+    def _close_reasoning(self) -> None:
+        ends_a_line = self._codec.token_bytes(self.tokens[-1]).endswith(b"\n")
+        self._dictated += self._codec.encode(THINK_END if ends_a_line else f"\n{THINK_END}")
+
+    def _leave_reasoning(self) -> None:
+        constraint = self._form.constraint
+        if constraint and constraint.verbatim:  # Its grammar has no place for the usual gap.
+            self._dictated += self._codec.encode("\n\n")
+
     def _choose(self, logits: Floats) -> int:
         parser, constraint = self._form.parser, self._form.constraint
-        if not constraint:
-            return self.sampler.choose(logits, self.tokens)
         may_think = parser.may_think and len(self.tokens) == self.prompt_length
-        allowed = constraint.allowed(thinking=parser.thinking, may_think=may_think)
+        allowed = constraint and constraint.allowed(thinking=parser.thinking, may_think=may_think)
+        # Not in the sampler, which a draft model shares: each token gets one call, and no guess.
+        if self._form.processors:
+            usable = self.sampler.usable(len(logits), allowed)
+            logits = processed(self._form.processors, self.tokens, logits, usable)
         token = self.sampler.choose(logits, self.tokens, allowed)
-        if not parser.thinking and not (may_think and token == self._codec.markers[THINK]):
+        reasons = parser.thinking or (may_think and token == self._codec.markers[THINK])
+        if constraint and not reasons:
+            if constraint.verbatim and not constraint.begun:
+                parser.begin_answer()
             constraint.advance(token)
         return token
 

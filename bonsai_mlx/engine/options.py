@@ -1,18 +1,33 @@
 """The keywords of `generate`, and what they are parsed into. None always means "not given"."""
 
 import math
+import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, TypedDict
 
 from bonsai_mlx.base.checks import check_choice, check_names, check_number, check_switch, check_text
 from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.base.files import read_text
+from bonsai_mlx.engine.processors import LogitsProcessor
 from bonsai_mlx.engine.sampling import PRESETS, Sampling
 from bonsai_mlx.text.messages import flatten
+from bonsai_mlx.text.thinking import EFFORTS
 from bonsai_mlx.text.tools import Schema, check_functions, check_schema
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 256, 20
+MAX_GRAMMAR = 100_000  # Characters, in a regex too.
+FORMS = ("schema", "regex", "grammar")  # A reply can be held to one of these.
+
+_COVERS = {
+    "preset": tuple(PRESETS["balanced"]),
+    "reasoning_effort": ("think",),
+    **dict.fromkeys(FORMS, FORMS),
+}
+_FLAGS = {re.IGNORECASE: "i", re.MULTILINE: "m", re.DOTALL: "s", re.VERBOSE: "x"}
 
 # Text, messages, or token ids.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -28,15 +43,21 @@ class GenerateOptions(TypedDict, total=False):
     presence_penalty: float | None
     frequency_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    logits_processors: Sequence[LogitsProcessor] | None
     seed: int | None
     stop: str | Sequence[str] | None
     preset: str | None
     ignore_eos: bool | None
     system: str | None
     think: bool | None
+    thinking_budget: int | None
+    reasoning_effort: str | None
+    preserve_thinking: bool | None
     raw: bool | None
     continue_final_message: bool | None
     schema: Mapping[str, Any] | type | None
+    regex: str | re.Pattern[str] | None
+    grammar: str | os.PathLike[str] | None
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
@@ -57,15 +78,21 @@ class Options:
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: Mapping[int, float] | None = None
+    logits_processors: tuple[LogitsProcessor, ...] | None = None
     seed: int | None = None
     stop: tuple[str, ...] | None = None
     preset: str | None = None
     ignore_eos: bool | None = None
     system: str | None = None
     think: bool | None = None
+    thinking_budget: int | None = None
+    reasoning_effort: str | None = None
+    preserve_thinking: bool | None = None
     raw: bool | None = None
     continue_final_message: bool | None = None
     schema: Schema | None = None
+    regex: str | None = None
+    grammar: str | None = None  # Its text, in Lark or GBNF.
     tools: list[dict[str, Any]] | None = None
     tool_choice: object = None  # It is checked against the tools, which may come from elsewhere.
     parallel_tool_calls: bool | None = None
@@ -79,15 +106,18 @@ class Options:
     def parse(cls, keywords: Mapping[str, Any]) -> "Options":
         check_names(keywords, GenerateOptions.__annotations__)
         given = {name: value for name, value in keywords.items() if value is not None}
+        if len(forms := [name for name in FORMS if name in given]) > 1:
+            raise InputError(f"A reply can be held to a {' or a '.join(forms)}, but only to one.")
         return cls(**{name: _CHECKS[name](name, value) for name, value in given.items()})
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
     def over(self, general: "Options") -> "Options":
-        """These beat the more general ones. A preset here beats the settings that it covers."""
-        covered: dict[str, Any] = dict.fromkeys(PRESETS["balanced"]) if self.preset else {}
-        return replace(general, **covered | self.given())
+        """These beat the more general ones, also those that they cover or rule out."""
+        given = self.given()
+        covered: dict[str, Any] = {other: None for name in given for other in _COVERS.get(name, ())}
+        return replace(general, **covered | given)
 
     def sampling(self, defaults: Mapping[str, float], vocabulary: int) -> Sampling:
         """The options beat their preset, which beats the model's own defaults."""
@@ -118,6 +148,31 @@ def _logit_bias(name: str, value: object) -> dict[int, float]:
     return biases
 
 
+def _processors(name: str, value: object) -> tuple[LogitsProcessor, ...]:
+    if not isinstance(value, list | tuple) or not all(map(callable, value)):
+        raise InputError(f"{name} must be a list of functions: f(tokens, logits) -> logits.")
+    return tuple(value)
+
+
+def _regex(name: str, value: object) -> str:
+    if not isinstance(value, re.Pattern):
+        return _notation(name, value)
+    flags = "".join(letter for flag, letter in _FLAGS.items() if value.flags & flag)
+    return (f"(?{flags})" if flags else "") + _notation(name, value.pattern)
+
+
+def _grammar(name: str, value: object) -> str:
+    """A string is never a file's name, since the server's clients send strings."""
+    return _notation(name, read_text(Path(value)) if isinstance(value, os.PathLike) else value)
+
+
+def _notation(name: str, value: object) -> str:
+    text = check_text(value, f"The {name}")
+    if not 0 < len(text) <= MAX_GRAMMAR:
+        raise InputError(f"A {name} takes 1 to {MAX_GRAMMAR:,} characters, not {len(text):,}.")
+    return text
+
+
 def _logprobs(name: str, value: object) -> int:
     if isinstance(value, bool):
         return 0 if value else False
@@ -138,15 +193,21 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "presence_penalty": _number(float, -100, 100),
     "frequency_penalty": _number(float, -100, 100),
     "logit_bias": _logit_bias,
+    "logits_processors": _processors,
     "seed": _number(int, -(2**63), 2**64),
     "stop": _stops,
     "preset": partial(check_choice, choices=PRESETS),
     "ignore_eos": check_switch,
     "system": lambda _, value: flatten(value, "The system message"),
     "think": check_switch,
+    "thinking_budget": _number(int, 0, math.inf),
+    "reasoning_effort": partial(check_choice, choices=EFFORTS),
+    "preserve_thinking": check_switch,
     "raw": check_switch,
     "continue_final_message": check_switch,
     "schema": lambda _, value: check_schema(value),
+    "regex": _regex,
+    "grammar": _grammar,
     "tools": lambda _, value: check_functions(value),
     "tool_choice": lambda _, value: value,
     "parallel_tool_calls": check_switch,

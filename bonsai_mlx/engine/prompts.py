@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,8 @@ from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.text import messages
 from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
 from bonsai_mlx.text.template import ChatTemplate
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.thinking import EFFORTS
+from bonsai_mlx.text.tokenizer import Codec, Tokenizer, unshielded
 from bonsai_mlx.text.tools import Tools, choose_tools
 
 if TYPE_CHECKING:
@@ -27,28 +29,36 @@ class PromptBuilder:
         self.template = ChatTemplate(codec)
 
     def build(self, prompt: Prompt, options: Options) -> tuple[list[int], Form]:
-        choice = "auto" if options.tool_choice is None else options.tool_choice
-        tools = choose_tools(options.tools or [], choice, options.parallel_tool_calls is not False)
-        ids, ending = self._tokens(prompt, options, tools)
+        tools = _tools(options)
+        text = self._text(prompt, options, tools)
+        ids = self._encode(text) if isinstance(text, str) else text
+        opens_a_turn = isinstance(text, str) and not (options.raw or options.continue_final_message)
+        ending = str(text[-100:]).rstrip() if opens_a_turn else ""
         may_think = bool(ending) and THINK in self._codec.markers and not ending.endswith(THINK_END)
-        names = [function["name"] for function in tools.callable]
         return ids, Form(
             ReplyParser(
                 self.template.tool_syntax,
                 options.stop or (),
-                names,
+                [function["name"] for function in tools.callable],
                 may_think=may_think,
                 thinking=ending.endswith(THINK),
                 skip_newlines=options.schema is not None,
             ),
             self._constraint(options, tools),
+            thinking_budget=options.thinking_budget,
+            processors=options.logits_processors or (),
             single_call=not tools.parallel,
             logprobs=None if options.logprobs is False else options.logprobs,
             fingerprint=bool(options.fingerprint),
         )
 
-    def _tokens(self, prompt: Prompt, options: Options, tools: Tools) -> tuple[list[int], str]:
-        """Return the ids, and the rendered template's last characters if there is one."""
+    def render(self, prompt: Prompt, options: Options) -> str:
+        """The prompt as the model sees it, whatever its length."""
+        text = self._text(prompt, options, _tools(options))
+        return unshielded(text) if isinstance(text, str) else Tokenizer(self._codec).decode(text)
+
+    def _text(self, prompt: Prompt, options: Options, tools: Tools) -> str | list[int]:
+        """Return text for `Codec.encode`, or the ids if that is what the prompt is."""
         if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping | bytes):
             raise InputError("A prompt must be text, a list of messages or a list of token ids.")
         items: Sequence[Any] = prompt if isinstance(prompt, str) else list(prompt)
@@ -56,24 +66,30 @@ class PromptBuilder:
             raise InputError("The prompt is empty.")
         are_ids = not isinstance(items[0], str | Mapping)
         if options.raw or are_ids:
-            return self._plain(items, options), ""
+            return self._plain(items, options)
 
         if options.think and not self.template.can_think:
             log.warning("This model cannot think; it will answer directly.")
         conversation = [{"role": "user", "content": items}] if isinstance(items, str) else items
         if options.system is not None:
             conversation = [{"role": "system", "content": options.system}, *conversation]
-        switch = {} if options.think is None else {"enable_thinking": options.think}
-        own, turns = (
-            {**(options.template_variables or {}), **switch},
-            messages.normalize(conversation),
-        )
-        if options.continue_final_message:
-            return self._encode(self.template.continued(turns, tools.offered, own)), ""
-        text = self.template.render(turns, tools.offered, own)
-        return self._encode(text), text[-100:].rstrip()
+        write = self.template.continued if options.continue_final_message else self.template.render
+        return write(messages.normalize(conversation), tools.offered, self._variables(options))
 
-    def _plain(self, prompt: Sequence[Any], options: Options) -> list[int]:
+    def _variables(self, options: Options) -> dict[str, Any]:
+        """The template's own. `think` beats what an effort or a budget implies."""
+        own = dict(options.template_variables or {})
+        if own.get("reasoning_effort") in EFFORTS:
+            options = replace(options, reasoning_effort=own.pop("reasoning_effort"))
+        think, effort = options.think, options.reasoning_effort
+        if think is None and (effort or options.thinking_budget == 0):
+            think = effort != "none" and options.thinking_budget != 0
+        if think and effort and effort != "none":
+            own |= self.template.effort(effort)
+        switches = {"enable_thinking": think, "preserve_thinking": options.preserve_thinking}
+        return own | {name: on for name, on in switches.items() if on is not None}
+
+    def _plain(self, prompt: Sequence[Any], options: Options) -> str | list[int]:
         for name in ("system", "think", "tools", "continue_final_message"):
             if getattr(options, name):
                 raise InputError(
@@ -81,7 +97,7 @@ class PromptBuilder:
                 )
         if not isinstance(prompt, str):
             return self._codec.check_ids(prompt)
-        return self._encode(check_text(prompt, "The prompt"))
+        return check_text(prompt, "The prompt")
 
     def _encode(self, text: str) -> list[int]:
         if self._codec.far_exceeds(text, self._context):
@@ -95,17 +111,23 @@ class PromptBuilder:
         return ids
 
     def _constraint(self, options: Options, tools: Tools) -> "Constraint | None":
-        bound = options.schema is not None or tools.required
-        if not bound and not any(function.get("strict") for function in tools.callable):
+        is_json = options.schema is not None or tools.required
+        strict = any(function.get("strict") for function in tools.callable)
+        if not (is_json or strict or options.regex or options.grammar):
             return None
-        if bound and options.continue_final_message:
+        if is_json and options.continue_final_message:
             raise InputError("continue_final_message cannot go with a schema or a required call.")
         if options.ignore_eos:
-            raise InputError("ignore_eos would break a schema or a tool call.")
-        return self._grammars.constraint(options.schema, tools)
+            raise InputError("ignore_eos would break a schema, a regex, a grammar or a tool call.")
+        return self._grammars.constraint(options, tools)
 
     @cached_property
     def _grammars(self) -> "Grammars":
         from bonsai_mlx.engine.constraint import Grammars
 
         return Grammars(self._codec, self.template.tool_syntax)
+
+
+def _tools(options: Options) -> Tools:
+    choice = "auto" if options.tool_choice is None else options.tool_choice
+    return choose_tools(options.tools or [], choice, options.parallel_tool_calls is not False)

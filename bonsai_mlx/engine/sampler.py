@@ -47,6 +47,12 @@ class Sampler:
         mass = tempered[:kept].cumsum()
         return int(ids[mass.searchsorted(self._uniform(len(tokens)) * mass[-1], side="right")])
 
+    def usable(self, size: int, allowed: NDArray[np.bool_] | None) -> NDArray[np.bool_]:
+        """Which of the logits' rows `choose` could pick."""
+        mask = np.ones(size, bool) if allowed is None else allowed.copy()
+        mask[self._spare] = False
+        return mask
+
     def _likely_ids(self, logits: Floats, best: int) -> Ids:
         """With no top-k, leave out only tokens whose odds are under e^-24 at either temperature."""
         floor = logits[best] - 24 * max(1, self._settings.temperature)

@@ -28,11 +28,13 @@ _QWEN2 = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+_QWEN35 = _QWEN2.replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
 _DIGIT = r"\p{N}"
 _LLAMA3 = _QWEN2.replace(f"|{_DIGIT}|", f"|{_DIGIT}{{1,3}}|")
 _LLAMA3_ENDS = ("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 PRE_TOKENIZERS = {
     "qwen2": PreTokenizer((_QWEN2,), nfc=True),
+    "qwen35": PreTokenizer((_QWEN35,), nfc=True),
     "smollm": PreTokenizer((_DIGIT, _GPT2)),
     "gpt-2": PreTokenizer((_GPT2,)),
     "llama-bpe": PreTokenizer((_LLAMA3,), ignore_merges=True, ends=_LLAMA3_ENDS),

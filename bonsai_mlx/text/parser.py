@@ -64,6 +64,10 @@ class ReplyParser:
     def thinking(self) -> bool:
         return self._state in (self._reasoning, self._call_in_reasoning)
 
+    def begin_answer(self) -> None:
+        """Take what comes next as it is: it opens no reasoning, and no newline is dropped."""
+        self._enter(self._text)
+
     def feed(
         self, data: bytes, *, last: bool = False, whole: bool = False, only_reasoning: bool = False
     ) -> Parsed:

@@ -12,6 +12,7 @@ from bonsai_mlx.text import sandbox
 from bonsai_mlx.text.messages import Message
 from bonsai_mlx.text.parser import THINK
 from bonsai_mlx.text.syntax import syntax_of
+from bonsai_mlx.text.thinking import EFFORTS, nearest_effort
 from bonsai_mlx.text.tokenizer import Codec
 
 # Far beyond any context, and far within the sandbox's limits, which are for a template's faults.
@@ -29,9 +30,23 @@ class ChatTemplate:
         """By a switch, or always. Bonsai's template closes the block, and SmolLM2's has none."""
         if "enable_thinking" in (self.source or ""):
             return True
+        return self._greeting().rstrip().endswith(THINK)
+
+    def effort(self, wanted: str) -> dict[str, str]:
+        """The variable that asks for the nearest level that this template takes, if it has any."""
+        return {"reasoning_effort": nearest_effort(wanted, self._efforts)} if self._efforts else {}
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        if "reasoning_effort" not in (self.source or ""):
+            return []
+        return [e for e in EFFORTS[1:] if self._greeting(reasoning_effort=e, enable_thinking=True)]
+
+    def _greeting(self, **own: object) -> str:
+        """A trial of the template, which gives nothing if it fails."""
         with suppress(BonsaiError):
-            return self.render([{"role": "user", "content": "Hi"}]).rstrip().endswith(THINK)
-        return False
+            return self.render([{"role": "user", "content": "Hi"}], own=own)
+        return ""
 
     def continued(
         self, messages: Sequence[Message], tools: Sequence[Message], own: Mapping[str, Any]

@@ -20,9 +20,13 @@ from bonsai_mlx.text.bpe import Bpe, spelled_bytes
 
 # Put inside a marker to keep it from being one. No valid text holds a lone surrogate.
 _SHIELD = "\ud800"
-# Characters that are counted at a time, and more tokens than a cut between them can add.
 MAX_MARKS = 1000  # On one letter. Normalizing them takes quadratic time.
+# Characters that are counted at a time, and more tokens than a cut between them can add.
 _PIECE, _CUT_TOKENS = 1 << 16, 32
+
+
+def unshielded(text: str) -> str:
+    return text.replace(_SHIELD, "")
 
 
 class Tokenizer:
@@ -33,6 +37,11 @@ class Tokenizer:
 
     def __len__(self) -> int:
         return self._codec.size
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The tokens that end a reply."""
+        return sorted(self._codec.end_ids)
 
     def encode(self, text: str, *, markers: bool = True) -> list[int]:
         """With `markers=False`, text such as "<|im_end|>" is spelled out like any other."""
