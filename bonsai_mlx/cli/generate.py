@@ -5,6 +5,7 @@ import os
 import stat
 import sys
 import termios
+from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from bonsai_mlx.base.files import decode_text, read_text
 from bonsai_mlx.cli import console, options
 from bonsai_mlx.cli.replies import PlainView, cut_notice, statistics
 
-_FORM = options.Group(
+FORM = options.Group(
     options.sampling,
     options.setting("--raw", is_flag=True, help="Continue the text, with no chat template."),
     options.setting(
@@ -34,17 +35,22 @@ _FORM = options.Group(
     help="Read the prompt, or the rest of it, from a file or from -.",
 )
 @options.model
-@_FORM
+@FORM
 @options.as_json
 def generate(
     text: str | None, prompt: str | None, prompt_file: Path | None, as_json: bool, **given: Any
 ) -> None:
     """Stream one reply. Reasoning and statistics go to stderr."""
+    options.refuse_model_as_prompt(text)
+    answer(lambda: read_prompt(text, prompt, prompt_file), as_json, given)
+
+
+def answer(read: Callable[[], str], as_json: bool, given: dict[str, Any]) -> None:
+    """`read` gives the prompt, once the flags have passed their checks."""
     if options.on_command_line("logprobs") and not as_json:
         raise click.UsageError("--logprobs is for --json.")
-    options.refuse_model_as_prompt(text)
-    form = options.reply_options(_FORM.pick(given) | {"fingerprint": as_json})
-    question = _read_prompt(text, prompt, prompt_file)
+    form = options.reply_options(FORM.pick(given) | {"fingerprint": as_json})
+    question = read()
     from bonsai_mlx.api.loading import load_engine
 
     engine = load_engine(options.load_settings(options.model.pick(given)))
@@ -63,7 +69,7 @@ def generate(
         console.note(notice)
 
 
-def _read_prompt(text: str | None, flag: str | None, path: Path | None) -> str:
+def read_prompt(text: str | None, flag: str | None, path: Path | None) -> str:
     if text is not None and flag is not None:
         raise click.UsageError("Give one prompt: as an argument, or with --prompt.")
     parts = []

@@ -15,14 +15,16 @@ from bonsai_mlx.cli.markdown import ReplyView
 from bonsai_mlx.cli.replies import cut_notice
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.sampling import PRESETS, Sampling
+from bonsai_mlx.engine.sampling import PRESETS
 
 _KEYS = """
 Enter sends, and Alt-Enter starts a new line. Up recalls, Ctrl-R searches, and Tab completes.
 Ctrl-C ends a reply, and Ctrl-D the chat. To send a message that starts with /, type //."""
 _SETTINGS = [
-    name for name in Sampling.__dataclass_fields__ if name not in ("logit_bias", "repeat_last_n")
-] + ["preset"]
+    "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty",
+    "presence_penalty", "frequency_penalty", "seed", "stop", "ignore_eos", "preset",
+    "thinking_budget", "reasoning_effort", "preserve_thinking", "regex",
+]  # fmt: skip
 
 
 class Session:
@@ -113,10 +115,13 @@ class Session:
         if name:
             if name not in _SETTINGS or not text:
                 raise InputError(f"Use /set NAME VALUE, with one of {', '.join(_SETTINGS)}.")
-            change = {name: _value(text)}
+            change = {name: text if name == "regex" and text != "default" else _value(text)}
             others = Options.parse(self._chat.options | {name: None})
             self._chat.options = Options.parse(change).over(others).given()
-        now = vars(self._engine.sampling(Options.parse(self._chat.options)))
+        made = self._engine.generation("Hi", Options.parse(self._chat.options))
+        sampling = made.sampler.settings  # A model's defaults may depend on the prompt's form.
+        now = self._chat.options | vars(sampling)
+        now["presence_penalty"] += sampling.recent_penalty
         console.note(
             ", ".join(f"{key} {json.dumps(now[key])}" for key in _SETTINGS if key in now), dim=True
         )

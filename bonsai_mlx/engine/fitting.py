@@ -20,6 +20,7 @@ class Fitter:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._turns_seen = 64  # A guess at how many the next prompt will hold.
+        self.turns_left_out = 0  # Of the latest prompt.
 
     def generation(self, messages: Sequence[Mapping[str, Any]], options: Options) -> Generation:
         """Leave out as few old turns as give the reply some room."""
@@ -42,6 +43,7 @@ class Fitter:
         # Only the turns at the end can fit, so the search starts there, from what fitted last time.
         dropped = _first(fits, len(starts) - 1, guess=len(starts) - self._turns_seen)
         generation, self._turns_seen = attempt(dropped), len(starts) - dropped + 1
+        self.turns_left_out = dropped
         if dropped:
             log.warning(
                 "The context is full: the model no longer sees the first %d turn(s).", dropped

@@ -52,6 +52,7 @@ class Generation(Request):
         self.notify: Callable[[], None] = lambda: None  # Called for each piece, and on failure.
         self.sampler = Sampler(sampling, len(prompt), codec.spare_ids)
         self.prompt_length = len(prompt)
+        self.prompt_logprobs: list[TokenLogprob] | None = None
         self._end_ids = set() if sampling.ignore_eos else codec.end_ids
         self._form, self._codec, self._backend = form, codec, backend
         self._hash = hashlib.sha256() if form.fingerprint else None
@@ -69,7 +70,14 @@ class Generation(Request):
         super().fail(error)
         self.notify()
 
+    def score_every_token(self) -> None:
+        """Before it runs: report on the prompt, from its second token on, and on the end token."""
+        self.next_output, self.prompt_logprobs = 0, []
+
     def accept(self, logits: Floats) -> None:
+        if self.prompt_logprobs is not None and self.next_output < self.prompt_length - 1:
+            self.prompt_logprobs.append(self._score(logits, self.tokens[self.next_output + 1]))
+            return
         self._first_token_at = self._first_token_at or time.perf_counter()
         if self._hash:
             self._hash.update(logits.astype("<f4", copy=False).data)
@@ -86,7 +94,9 @@ class Generation(Request):
         new = self._parse(data, last=ended or full, whole=ended)
         if thinking and not self._form.parser.thinking:
             self._leave_reasoning()
-        logprob = None if ended or self._form.logprobs is None else self._score(logits, token)
+        logprob = None
+        if self._form.logprobs is not None and (not ended or self.prompt_logprobs is not None):
+            self._logprobs.append(logprob := self._score(logits, token))
 
         calls, reply = self._whole.tool_calls, None
         if ended or self._form.parser.stop is not None or (calls and self._form.single_call):
@@ -143,8 +153,7 @@ class Generation(Request):
             return TokenLogprob(index, text, float(scores[index]), top)
 
         best = top_ids(logits, count).tolist() if count else []
-        self._logprobs.append(entry(token, [entry(index, []) for index in best]))
-        return self._logprobs[-1]
+        return entry(token, [entry(index, []) for index in best])
 
     def _reply(self, reason: FinishReason, ended: bool) -> Reply:
         generated = len(self.tokens) - self.prompt_length + ended

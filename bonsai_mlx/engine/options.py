@@ -124,6 +124,8 @@ class Options:
         for token in self.logit_bias or ():
             check_number("A logit_bias id", token, int, 0, vocabulary - 1)
         merged = {**defaults, **PRESETS.get(self.preset or "", {}), **self.given()}
+        if self.presence_penalty is not None:
+            merged["recent_penalty"] = 0.0
         return Sampling(**{f.name: merged[f.name] for f in fields(Sampling) if f.name in merged})
 
 

@@ -20,14 +20,14 @@ class Sampler:
     def __init__(self, settings: Sampling, prompt_length: int, spare: Sequence[int] = ()) -> None:
         """`spare` are the rows of the logits that stand for no token."""
         self._spare = np.array(spare, np.intp)
-        self._settings, self._prompt_length = settings, prompt_length
+        self.settings, self._prompt_length = settings, prompt_length
         self._seed = int.from_bytes(os.urandom(8)) if settings.seed is None else settings.seed
 
     def choose(
         self, logits: Floats, tokens: Sequence[int], allowed: NDArray[np.bool_] | None = None
     ) -> int:
         """Pick what follows `tokens`. Ties go to the lowest id."""
-        s = self._settings
+        s = self.settings
         logits = self._adjusted(logits, tokens)
         if allowed is not None:
             logits = np.where(allowed, logits, np.float32(-np.inf))
@@ -55,22 +55,23 @@ class Sampler:
 
     def _likely_ids(self, logits: Floats, best: int) -> Ids:
         """With no top-k, leave out only tokens whose odds are under e^-24 at either temperature."""
-        floor = logits[best] - 24 * max(1, self._settings.temperature)
+        floor = logits[best] - 24 * max(1, self.settings.temperature)
         return _ranked(logits, np.flatnonzero(logits >= floor))
 
     def _adjusted(self, logits: Floats, tokens: Sequence[int]) -> Floats:
-        s = self._settings
-        penalized = s.repetition_penalty != 1 or s.presence_penalty or s.frequency_penalty
-        if len(self._spare) or s.logit_bias or penalized:
+        s = self.settings
+        for_window = (s.repetition_penalty != 1 or s.recent_penalty) and s.repeat_last_n
+        for_reply = s.presence_penalty or s.frequency_penalty
+        if len(self._spare) or s.logit_bias or for_window or for_reply:
             logits = logits.copy()
             logits[self._spare] = -np.inf
         if s.logit_bias:
             logits[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), np.float32)
-        if s.repetition_penalty != 1 and s.repeat_last_n:
+        if for_window:
             recent = list(set(tokens[-s.repeat_last_n :] if s.repeat_last_n > 0 else tokens))
             seen, penalty = logits[recent], s.repetition_penalty
-            logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
-        if s.presence_penalty or s.frequency_penalty:
+            logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty) - s.recent_penalty
+        if for_reply:
             reply = np.array(tokens[self._prompt_length :], np.intp)
             used, counts = np.unique(reply, return_counts=True)
             logits[used] -= s.presence_penalty + s.frequency_penalty * counts

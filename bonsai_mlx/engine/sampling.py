@@ -23,7 +23,8 @@ class Sampling:
     min_p: float = 0.0
     repetition_penalty: float = 1.0
     repeat_last_n: int = 64  # Its window, the prompt included, as in llama.cpp. -1 is all.
-    presence_penalty: float = 0.0
+    recent_penalty: float = 0.0  # A model's own presence penalty, which covers that window.
+    presence_penalty: float = 0.0  # The user's covers the reply, and takes the other's place.
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None

@@ -55,6 +55,7 @@ class Vocabulary:
     bos_id: int | None
     add_bos: bool
     chat_template: str | None
+    add_eos: bool = False  # Whether a text to be embedded closes with the first of `end_ids`.
 
 
 def from_gguf(fields: Fields, usual_pre_tokenizer: str | None) -> Vocabulary:
@@ -75,6 +76,7 @@ def from_gguf(fields: Fields, usual_pre_tokenizer: str | None) -> Vocabulary:
         # Early Llama 3 files leave this out, and llama.cpp then adds it.
         add_bos=fields.get("tokenizer.ggml.add_bos_token", bool, pre == "llama-bpe"),
         chat_template=fields.find("tokenizer.chat_template", str),
+        add_eos=fields.get("tokenizer.ggml.add_eos_token", bool, False),
     )
     return _with_usual_ends(_checked(vocabulary, fields.source))
 
@@ -90,6 +92,7 @@ def to_gguf(vocabulary: Vocabulary, size: int) -> dict[str, object]:
         "tokenizer.ggml.merges": vocabulary.merges,
         "tokenizer.ggml.bos_token_id": vocabulary.bos_id,
         "tokenizer.ggml.add_bos_token": vocabulary.add_bos,
+        "tokenizer.ggml.add_eos_token": vocabulary.add_eos or None,
         "tokenizer.chat_template": vocabulary.chat_template,
     }
     # Where a file names no end, llama.cpp ends replies at token 11, which is Qwen's comma.
@@ -121,11 +124,11 @@ def from_json(path: Path, size: int) -> Vocabulary:
         control = token.find("special", bool) or token.get("content", str).startswith("<|")
         types[ids[token.get("content", str)]] = CONTROL if control else USER_DEFINED
 
-    ends = [ids.get(_token_text(settings, "eos_token"))]
+    leading, trailing = (_added_token(fields.section("post_processor"), end) for end in (0, -1))
+    ends = [ids.get(trailing), ids.get(_token_text(settings, "eos_token"))]
     for name in ("generation_config.json", "config.json"):
         listed = Fields.read(path.with_name(name), optional=True).values.get("eos_token_id")
         ends += listed if isinstance(listed, list) else [listed]
-    leading = _leading_token(fields.section("post_processor"))
     vocabulary = Vocabulary(
         tokens=[by_id.get(index) or _filler(index) for index in range(count)],
         types=types,
@@ -135,6 +138,7 @@ def from_json(path: Path, size: int) -> Vocabulary:
         bos_id=ids.get(leading or _token_text(settings, "bos_token")),
         add_bos=bool(leading) or settings.get("add_bos_token", bool, False),
         chat_template=_chat_template(settings),
+        add_eos=bool(trailing) or settings.get("add_eos_token", bool, False),
     )
     return _with_usual_ends(_checked(vocabulary, path))
 
@@ -160,12 +164,14 @@ def _token_text(settings: Fields, key: str) -> str | None:
     return settings.find(key, str)
 
 
-def _leading_token(post_processor: Fields) -> str | None:
-    """The token put before every text. transformers 5 saves it here, and not as add_bos_token."""
+def _added_token(post_processor: Fields, end: int) -> str | None:
+    """What is put at one end of every text. transformers 5 saves it here, not as add_bos_token."""
     for step in post_processor.get("processors", list, [post_processor.values]):
         match step:
-            case {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": token}}, *_]}:
-                return str(token)
+            case {"type": "TemplateProcessing", "single": [_, _, *_] as parts}:
+                match parts[end]:
+                    case {"SpecialToken": {"id": token}}:
+                        return str(token)
     return None
 
 
