@@ -1,7 +1,8 @@
-"""Answers one call, streamed or not, for as long as its client stays."""
+"""Answers one request, streamed or not, for as long as its client stays."""
 
 import asyncio
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import aclosing, suppress
 
@@ -27,13 +28,12 @@ _STREAM_HEADERS = [
 ]
 
 
-class Answer(Response):
-    """No header is sent until the call has passed every check, so a bad one gets a real status."""
+class Answer(Response, ABC):
+    """Work that holds a place in the queue, and ends at the timeout or when its client leaves."""
 
-    def __init__(self, call: Call, worker: Worker, settings: Settings) -> None:
+    def __init__(self, worker: Worker, settings: Settings) -> None:
         super().__init__()
-        self._call, self._worker, self._settings = call, worker, settings
-        self._streaming, self._written_at = False, 0.0
+        self._worker, self._settings = worker, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
@@ -57,15 +57,41 @@ class Answer(Response):
                 async with asyncio.timeout(self._settings.timeout):
                     response = await self._run(scope, send)
         except Exception as error:
-            if self._streaming:
-                await self._write(send, [self._call.failure(*explain(scope, error))])
-            response = None if self._streaming else error_response(scope, error)
+            response = await self._failed(scope, send, error)
         if response:
             await response(scope, receive, send)
         else:
             await send({"type": "http.response.body", "body": b""})
 
+    @abstractmethod
     async def _run(self, scope: Scope, send: Send) -> Response | None:
+        """Return the response, or None if it was streamed."""
+
+    async def _failed(self, scope: Scope, send: Send, error: Exception) -> Response | None:
+        return error_response(scope, error)
+
+
+class Replies(Answer):
+    """No header is sent until the call has passed every check, so a bad one gets a real status."""
+
+    def __init__(self, call: Call, worker: Worker, settings: Settings) -> None:
+        super().__init__(worker, settings)
+        self._call, self._streaming, self._written_at = call, False, 0.0
+
+    async def _failed(self, scope: Scope, send: Send, error: Exception) -> Response | None:
+        if not self._streaming:
+            return error_response(scope, error)
+        await self._write(send, [self._call.failure(*explain(scope, error))])
+        return None
+
+    async def _run(self, scope: Scope, send: Send) -> Response | None:
+        try:
+            return await self._generate(scope, send)
+        except BaseException:
+            self._call.abandon()
+            raise
+
+    async def _generate(self, scope: Scope, send: Send) -> Response | None:
         call, worker, replies = self._call, self._worker, dict[int, Reply]()
         running = await run_in_threadpool(generations, call, worker.engine, self._settings.defaults)
         if call.stream:
@@ -89,7 +115,7 @@ class Answer(Response):
                         await self._write(send, [call.keep_alive()])
         ordered = [replies[index] for index in range(len(running))]
         if not call.stream:
-            return json_response(call.whole(ordered))
+            return await run_in_threadpool(lambda: json_response(call.whole(ordered)))
         await self._write(send, call.closing(ordered))
         return None
 

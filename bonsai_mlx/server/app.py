@@ -1,66 +1,77 @@
-"""The routes."""
+"""A language model's routes."""
 
-import asyncio
-import re
 import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 
-from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.concurrency import run_in_threadpool
-from starlette.exceptions import HTTPException
-from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp
+from fastapi import FastAPI, Response
 
-from bonsai_mlx.base.errors import BonsaiError
-from bonsai_mlx.server import logs
-from bonsai_mlx.server.answer import Answer
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.server.answer import Replies
 from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.calls import DIALECTS, options_for
 from bonsai_mlx.server.dialect import Call, Json
-from bonsai_mlx.server.failures import error_response, json_response
-from bonsai_mlx.server.guard import Guard, locked
-from bonsai_mlx.server.settings import MAX_BODY, MAX_BODY_WITHOUT_MEDIA, Settings
+from bonsai_mlx.server.failures import json_response
+from bonsai_mlx.server.openai import ChatCompletion
+from bonsai_mlx.server.routing import Routes
+from bonsai_mlx.server.settings import Settings
+from bonsai_mlx.server.store import Store
 from bonsai_mlx.server.worker import Worker
 from bonsai_mlx.text.tokenizer import Codec, Tokenizer
 
-_MEDIA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=]{1000,}')
-
 
 def create_app(worker: Worker, settings: Settings) -> FastAPI:
-    app, started = FastAPI(openapi_url=None, redirect_slashes=False), int(time.time())
-    ignored = logs.Ignored()
+    routes = Routes(settings, worker.metrics, [*DIALECTS, "/v1/models", "/health"])
+    store = Store()
+    _add_calls(routes, worker, settings, store)
+    _add_stored(routes, store)
+    _add_tokenizer(routes, worker)
+    _add_status(routes, worker)
+    routes.post("/v1/images/generations", _refuse_pictures)
+    return routes.app
 
-    def post(path: str, handle: Callable[[Body], Response]) -> None:
-        """`handle` runs off the event loop, since parsing and tokenizing can take a while."""
 
-        def respond(data: bytes) -> Response:
-            _check_size(data)
-            body = Body.parse(data, lenient=settings.ignore_unknown_fields)
-            response = handle(body)
-            ignored.note(body.unread())
-            return response
-
-        async def route(request: Request) -> Response:
-            return await run_in_threadpool(respond, await _read(request, settings.timeout))
-
-        app.post(path)(route)
-
+def _add_calls(routes: Routes, worker: Worker, settings: Settings, store: Store) -> None:
     def call(dialect: type[Call], body: Body) -> Call:
-        return dialect(body, worker.engine.checkpoint.name, worker.engine.codec)
+        return dialect(body, worker.engine.checkpoint.name, worker.engine.codec, store)
 
     def answering(dialect: type[Call]) -> Callable[[Body], Response]:
-        return lambda body: Answer(call(dialect, body), worker, settings)
+        return lambda body: Replies(call(dialect, body), worker, settings)
+
+    def prompt(dialect: type[Call], body: Body) -> list[int]:
+        asked = call(dialect, body)
+        options = options_for(asked, worker.engine, settings.defaults)
+        return worker.engine.prompts.build(asked.prompts[0], options)[0]
 
     def count_tokens(body: Body) -> Response:
-        asked = call(Messages, body)
-        options = options_for(asked, worker.engine, settings.defaults)
-        ids, _ = worker.engine.prompts.build(asked.prompts[0], options)
-        return json_response({"input_tokens": len(ids)})
+        return json_response({"input_tokens": len(prompt(Messages, body))})
 
+    def apply_template(body: Body) -> Response:
+        ids = prompt(ChatCompletion, body)
+        return json_response({"prompt": Tokenizer(worker.engine.codec).decode(ids)})
+
+    for path, dialect in DIALECTS.items():
+        routes.post(path, answering(dialect))
+    routes.post("/v1/messages/count_tokens", count_tokens)
+    routes.post("/apply-template", apply_template)
+
+
+def _add_stored(routes: Routes, store: Store) -> None:
+    def retrieve(name: str, stream: str = "false") -> Response:
+        if stream != "false":
+            raise InputError("A stored response cannot be streamed again.")
+        return Response(store.response(name), media_type="application/json")
+
+    def delete(name: str) -> Response:
+        store.delete(name)
+        return json_response({"id": name, "object": "response.deleted", "deleted": True})
+
+    routes.add("GET", "/v1/responses/{name}", retrieve)
+    routes.add("DELETE", "/v1/responses/{name}", delete)
+
+
+def _add_tokenizer(routes: Routes, worker: Worker) -> None:
     def tokenize(body: Body) -> Response:
         text = body.raw("content", body.raw("prompt"))
         markers = body.take("parse_special", bool, True)
@@ -77,14 +88,14 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
         body.finish("model")
         return json_response({"content": Tokenizer(worker.engine.codec).decode(ids)})
 
-    for path, dialect in DIALECTS.items():
-        post(path, answering(dialect))
-    post("/v1/messages/count_tokens", count_tokens)
-    post("/tokenize", tokenize)
-    post("/detokenize", detokenize)
+    routes.post("/tokenize", tokenize)
+    routes.post("/detokenize", detokenize)
 
-    @app.get("/v1/models/{name:path}")
-    async def model(name: str = "") -> Json:
+
+def _add_status(routes: Routes, worker: Worker) -> None:
+    started = int(time.time())
+
+    async def model() -> Json:
         """Both APIs have this route, and their fields do not clash."""
         served, context = worker.engine.checkpoint.name, worker.engine.context
         openai = {"object": "model", "created": started, "owned_by": "bonsai-mlx"}
@@ -97,38 +108,21 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
         }
         return {"id": served, "context_length": context, **openai, **anthropic}
 
-    @app.get("/v1/models")
     async def models() -> Json:
         return {"object": "list", "data": [await model()], "has_more": False}
 
-    @app.get("/health")
     async def health() -> Json:
         return {"status": "ok", "backend": worker.engine.network.backend.name}
 
-    @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    async def not_found(*_: object) -> None:
-        routes = ", ".join([*DIALECTS, "/v1/models", "/health"])
-        raise HTTPException(404, f"There is no such route. The main ones are {routes}.")
-
-    app.router.default = not_found
-    for kind in (HTTPException, BonsaiError):
-        app.add_exception_handler(kind, lambda request, error: error_response(request.scope, error))
-    return app
+    routes.add("GET", "/v1/models/{name:path}", model)
+    routes.add("GET", "/v1/models", models)
+    routes.add("GET", "/health", health)
 
 
-def guarded(app: FastAPI, worker: Worker, settings: Settings) -> ASGIApp:
-    with_cors = CORSMiddleware(  # Outside the lock, or a page could not read its 401.
-        locked(app, settings.api_key) if settings.api_key else app,
-        allow_origins=settings.cors_origin,
-        allow_methods=["*"],
-        allow_headers=["*"],
-        expose_headers=["x-request-id"],
+def _refuse_pictures(body: Body) -> Response:
+    raise InputError(
+        "This server has a language model. For pictures, run: bonsai-mlx serve image-ternary"
     )
-    routes = {getattr(route, "path", "") for route in app.routes}
-    return Guard(with_cors, settings, worker.metrics, routes)
 
 
 def _with_piece(codec: Codec, token: int) -> Json:
@@ -138,22 +132,3 @@ def _with_piece(codec: Codec, token: int) -> Json:
         return {"id": token, "piece": data.decode()}
     except UnicodeDecodeError:
         return {"id": token, "piece": list(data)}
-
-
-async def _read(request: Request, timeout: float) -> bytes:
-    data = bytearray()
-    try:
-        async with asyncio.timeout(timeout):
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > MAX_BODY:
-                    raise HTTPException(413, f"The body is over the limit of {MAX_BODY:,} bytes.")
-    except (TimeoutError, ClientDisconnect):
-        raise HTTPException(408, "The body did not arrive.") from None
-    return bytes(data)
-
-
-def _check_size(data: bytes) -> None:
-    limit = MAX_BODY_WITHOUT_MEDIA
-    if len(data) > limit and len(_MEDIA.sub(b"", data)) > limit:
-        raise HTTPException(413, f"The body is over the limit of {limit:,} bytes, media apart.")

@@ -35,4 +35,6 @@ def generations(call: Call, engine: Engine, defaults: Options) -> list[Generatio
     for copy in range(1, call.copies):
         seed = None if options.seed is None else (options.seed + copy) % 2**64
         copies.append(replace(options, seed=seed))
-    return [engine.generation(prompt, own) for prompt in call.prompts for own in copies]
+    made = [engine.generation(prompt, own) for prompt in call.prompts for own in copies]
+    call.prepare(made)
+    return made

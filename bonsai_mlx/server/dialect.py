@@ -9,9 +9,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from bonsai_mlx.base.checks import check_number
+from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Prompt
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.store import Store
 from bonsai_mlx.text.messages import Message
 from bonsai_mlx.text.tokenizer import Codec
 
@@ -49,8 +51,9 @@ class Call(ABC):
     copies = 1  # Replies for each prompt.
     trimmable: list[Message] | None = None  # The one prompt, if its old turns may be left out.
 
-    def __init__(self, body: Body, model: str, codec: Codec) -> None:
+    def __init__(self, body: Body, model: str, codec: Codec, store: Store | None = None) -> None:
         self.model, self.codec, self.created = model, codec, int(time.time())
+        self.store = store or Store()
         self.stream = body.take("stream", bool, False)
         body.take("model", str, "")  # Any name will do: clients often insist on one of their own.
         self.extras: Json = {}  # Fields of `Options` that are not keywords of `generate`.
@@ -77,6 +80,12 @@ class Call(ABC):
     @abstractmethod
     def closing(self, replies: list[Reply]) -> Iterable[str]:
         """The events that end a stream."""
+
+    def prepare(self, generations: list[Generation]) -> None:
+        """See the generations before they run."""
+
+    def abandon(self) -> None:
+        """Learn that the answer will never be whole."""
 
     def keep_alive(self) -> str:
         """What tells a client that a silent stream is still open."""

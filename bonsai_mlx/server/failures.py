@@ -13,8 +13,11 @@ from bonsai_mlx.base.errors import BonsaiError, ContextLengthError, InputError
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.dialect import TOO_LONG, Call
+from bonsai_mlx.server.store import NoPreviousResponseError, NotStoredError
 
 log = logging.getLogger(__name__)
+
+_CODES = {ContextLengthError: TOO_LONG, NoPreviousResponseError: "previous_response_not_found"}
 
 
 def json_response(content: object, status: int = 200, headers: Any = None) -> Response:
@@ -32,6 +35,8 @@ def _explained(error: Exception) -> tuple[int, str]:
     match error:
         case HTTPException():
             return error.status_code, error.detail
+        case NotStoredError():
+            return 404, str(error)
         case InputError():
             return 400, str(error)
         case TimeoutError():
@@ -48,7 +53,7 @@ def _explained(error: Exception) -> tuple[int, str]:
 
 def error_response(scope: Scope, error: Exception) -> Response:
     status, message = explain(scope, error)
-    code = TOO_LONG if isinstance(error, ContextLengthError) else None
+    code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
     dialect = Messages if scope["path"].startswith("/v1/messages") else Call
     return json_response(
         dialect.error(status, message, code), status, getattr(error, "headers", None)

@@ -6,8 +6,10 @@ import re
 import time
 from urllib.parse import urlsplit
 
+from fastapi import FastAPI
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bonsai_mlx.server import logs
@@ -21,7 +23,19 @@ log = logging.getLogger(__name__)
 _CLIENT_LEFT = 499
 
 
-class Guard:
+def guarded(app: FastAPI, metrics: Metrics, settings: Settings) -> ASGIApp:
+    with_cors = CORSMiddleware(  # Outside the lock, or a page could not read its 401.
+        _locked(app, settings.api_key) if settings.api_key else app,
+        allow_origins=settings.cors_origin,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id"],
+    )
+    routes = {getattr(route, "path", "") for route in app.routes}
+    return _Guard(with_cors, settings, metrics, routes)
+
+
+class _Guard:
     def __init__(
         self, app: ASGIApp, settings: Settings, metrics: Metrics, routes: set[str]
     ) -> None:
@@ -72,7 +86,7 @@ class Guard:
             )
 
 
-def locked(app: ASGIApp, key: str) -> ASGIApp:
+def _locked(app: ASGIApp, key: str) -> ASGIApp:
     """Ask for the key on every route but /health."""
 
     async def checked(scope: Scope, receive: Receive, send: Send) -> None:

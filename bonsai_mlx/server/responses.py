@@ -1,7 +1,7 @@
-"""OpenAI's /v1/responses, without stored state."""
+"""OpenAI's /v1/responses."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import count
 from typing import Any
 
@@ -39,7 +39,7 @@ _HARMLESS = (
 )  # fmt: skip
 
 
-def _messages(items: list[Any]) -> list[Message]:
+def _messages(items: Iterable[Any]) -> list[Message]:
     """One assistant turn arrives as several items: its reasoning, its text and each call."""
     messages: list[Message] = []
 
@@ -92,9 +92,12 @@ def _status(reply: Reply) -> str:
 
 class Responses(Call):
     def read(self, body: Body) -> None:
-        given = body.raw("input")
+        previous = body.take("previous_response_id", str, "")
+        given = body.raw("input", [] if previous else None)
         items = given if isinstance(given, list) else [{"role": "user", "content": given}]
-        self.prompts = [turns := _messages(items)]
+        self._conversation = self.store.conversation(previous, items)
+        self._to_store = body.take("store", bool, True)
+        self.prompts = [turns := _messages(map(json.loads, self._conversation))]
         tools, choice = body.take("tools", list, []), body.raw("tool_choice", "auto")
         self._functions, text = _functions(tools), body.child("text")
         offered = [
@@ -109,7 +112,6 @@ class Responses(Call):
         }
         accept_verbosity(text)
         text.finish()
-        body.only("previous_response_id")
         body.only("background", False)
         truncation = body.raw("truncation", "disabled")
         if check_choice("truncation", truncation, ["auto", "disabled"]) == "auto":
@@ -117,6 +119,7 @@ class Responses(Call):
         body.only("top_logprobs", 0)
         if "message.output_text.logprobs" in body.take("include", list, []):
             raise InputError("Log-probabilities are served by /v1/chat/completions.")
+        metadata = body.raw("metadata", {})
         finish_openai(body, *_HARMLESS)
 
         self._head = {
@@ -124,6 +127,10 @@ class Responses(Call):
             "object": "response",
             "created_at": self.created,
             "model": self.model,
+            "previous_response_id": previous or None,
+            "store": self._to_store,
+            "instructions": self.options.get("system"),
+            "metadata": metadata,
             "tools": tools,
             "tool_choice": choice,
             "parallel_tool_calls": self.options.get("parallel_tool_calls", True),
@@ -151,6 +158,12 @@ class Responses(Call):
         yield from self._close(_status(replies[0]))
         response = self._finished(replies[0])
         yield self._event(response["status"], response=response)
+
+    def abandon(self) -> None:
+        """A client that stops a reply keeps what it got, and may refer to that in its next turn."""
+        if self._output:
+            list(self._close("incomplete"))
+            self._keep(self._head | {"status": "cancelled", "output": self._output})
 
     def failure(self, status: int, message: str) -> str:
         """Codex tries again after a server_error, and not after an invalid_prompt."""
@@ -206,7 +219,7 @@ class Responses(Call):
     def _finished(self, reply: Reply) -> Json:
         cut = reply.finish_reason == "length"
         thought = len(self.codec.encode(self.codec.shield(reply.reasoning or "")))
-        return self._head | {
+        response = self._head | {
             "status": _status(reply),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
             "error": None,
@@ -222,6 +235,13 @@ class Responses(Call):
                 "total_tokens": reply.prompt_tokens + reply.generated_tokens,
             },
         }
+        self._keep(response)
+        return response
+
+    def _keep(self, response: Json) -> None:
+        if self._to_store:
+            self._to_store = False
+            self.store.add(response, self._conversation)
 
     def _progress(self, name: str) -> str:
         response = self._head | {"status": "in_progress", "output": self._output}

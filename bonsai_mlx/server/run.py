@@ -7,12 +7,15 @@ import threading
 from collections.abc import Callable
 
 import uvicorn
+from fastapi import FastAPI
 
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.server import logs
-from bonsai_mlx.server.app import create_app, guarded
+from bonsai_mlx.server.app import create_app
 from bonsai_mlx.server.connection import Connection, watched
+from bonsai_mlx.server.guard import guarded
+from bonsai_mlx.server.metrics import Metrics
 from bonsai_mlx.server.settings import Settings, is_loopback
 from bonsai_mlx.server.worker import Worker
 
@@ -20,19 +23,38 @@ log = logging.getLogger(__name__)
 
 
 def serve(load: Callable[[], Engine], settings: Settings) -> None:
-    """The port opens first, so that a taken one is known at once and /health can say "loading"."""
+    def loaded() -> Engine:
+        engine = load()
+        log.info("Serving %s on %s", engine.checkpoint.name, engine.network.backend.name)
+        return engine
+
+    worker = Worker(settings.max_requests)
+    app = create_app(worker, settings)
+    host(app, worker.metrics, lambda: worker.run(loaded), worker.stop, settings)
+
+
+def host(
+    app: FastAPI,
+    metrics: Metrics,
+    work: Callable[[], None],
+    stop: Callable[[], None],
+    settings: Settings,
+) -> None:
+    """Serve until a signal comes or `work` fails. It has a thread of its own, and `stop` ends it.
+
+    The port opens first, so that a taken one is known at once and /health can say "loading".
+    """
     logs.configure(settings.log_format == "json")
     listener = _listen(settings)
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
-    log.info("Listening on http://%s:%d", host, listener.getsockname()[1])
+    address = f"[{settings.host}]" if ":" in settings.host else settings.host
+    log.info("Listening on http://%s:%d", address, listener.getsockname()[1])
     if not is_loopback(settings.host) and not settings.api_key:
         log.warning("Anyone who can reach this address can use the model. Set --api-key.")
 
-    worker, failures = Worker(settings.max_requests), []
-    app = guarded(create_app(worker, settings), worker, settings)
+    failures = []
     server = uvicorn.Server(
         uvicorn.Config(
-            watched(app, settings.timeout),
+            watched(guarded(app, metrics, settings), settings.timeout),
             http=Connection,
             lifespan="off",
             ws="none",
@@ -42,26 +64,21 @@ def serve(load: Callable[[], Engine], settings: Settings) -> None:
         )
     )
 
-    def loaded() -> Engine:
-        engine = load()
-        log.info("Serving %s on %s", engine.checkpoint.name, engine.network.backend.name)
-        return engine
-
-    def work() -> None:
+    def working() -> None:
         try:
-            worker.run(loaded)
+            work()
         except Exception as error:
             failures.append(error)
             server.should_exit = True
 
-    thread = threading.Thread(target=work, daemon=True)
+    thread = threading.Thread(target=working, daemon=True)
     thread.start()
     # Having drained, uvicorn raises the signal again. A drained SIGTERM is a clean exit.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     try:
         server.run([listener])
     finally:
-        worker.stop()
+        stop()
         thread.join(5)
     if failures:
         raise failures[0]

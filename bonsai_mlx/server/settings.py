@@ -8,6 +8,7 @@ from bonsai_mlx.engine.options import Options
 
 MAX_BODY = 32_000_000  # Bytes, as at Anthropic. An agent resends all its screenshots.
 MAX_BODY_WITHOUT_MEDIA = 8_000_000  # The rest costs far more to parse.
+MAX_STORED = 256_000_000  # Bytes of responses, with their conversations.
 
 
 @dataclass(frozen=True)

@@ -148,7 +148,7 @@ def test_a_lenient_server_lets_unknown_fields_pass_but_not_a_change_of_meaning()
     with Server("--ignore-unknown-fields", "-n", 1) as lenient:
         for path in BODIES:
             answer(lenient, path, typical_p=0.5, mirostat=0, colour="red")
-        assert lenient.ask(RESPONSES, {"input": "Hi", "previous_response_id": "r"})[0] == 400
+        assert lenient.ask(RESPONSES, {"input": "Hi", "background": True})[0] == 400
         named = [lenient.log.count(name) for name in ("'typical_p'", "'colour'", "'mirostat'")]
         assert named == [1, 1, 0]
         answer(lenient, CHAT, **{f"field{n}": 1 for n in range(1000)})

@@ -117,7 +117,6 @@ def test_a_malformed_body_gets_a_4xx_in_the_dialect_s_shape(server, path):
         (CHAT, {"functions": []}),
         (CHAT, {"tool_choice": {"type": "custom", "custom": {"name": "get_weather"}}}),
         (TEXT, {"echo": True}),
-        ("/v1/responses", {"previous_response_id": "resp_1"}),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused(server, path, field):
