@@ -88,7 +88,8 @@ class Replies(Answer):
         try:
             return await self._generate(scope, send)
         except BaseException:
-            self._call.abandon()
+            if self._streaming:
+                self._call.abandon()
             raise
 
     async def _generate(self, scope: Scope, send: Send) -> Response | None:

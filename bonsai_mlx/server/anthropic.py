@@ -8,7 +8,7 @@ from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import ERROR_TYPES, TOO_LONG, Call, Json, event, new_id, segments
-from bonsai_mlx.server.fields import sampling_of, schema_of
+from bonsai_mlx.server.fields import form_of, sampling_of, thinking_of
 from bonsai_mlx.text.messages import Message, flatten, normalize
 from bonsai_mlx.text.tools import IN_HISTORY
 
@@ -132,20 +132,19 @@ class Messages(Call):
             messages += _turn(Body(raw, "A message"), tools)
         self.prompts = [turns := normalize(messages)]
         modes = ["disabled", "enabled", "adaptive", "between_tools"]
-        asked = body.child("thinking", "budget_tokens", "display")
+        asked = body.child("thinking", "display")
         thinking = check_choice("thinking", asked.raw("type", "disabled"), modes)
         output = body.child("output_config")
         forms = output.child("format"), body.child("output_format")
-        output.finish("effort", "task_budget")
         self.options = sampling_of(body, "max_tokens") | body.options(stop_sequences="stop")
         self.options |= tools.options(body.child("tool_choice"))
-        self.options |= {
-            "think": thinking != "disabled",
-            "schema": schema_of(forms[0] if forms[0].unread() else forms[1]),
-        }
+        self.options |= thinking_of(output.raw("effort"), thinking != "disabled")
+        self.options |= asked.options(budget_tokens="thinking_budget")
+        self.options |= form_of(body, forms[0] if forms[0].unread() else forms[1])
+        output.finish("task_budget")
         last = turns[-1]
         # A grammar starts at a reply's beginning, so a reply that is bound to one is a new turn.
-        free = self.options["schema"] is None and self.options["tool_choice"] in ("auto", "none")
+        free = "schema" not in self.options and self.options["tool_choice"] in ("auto", "none")
         self.options["continue_final_message"] = (
             free and last["role"] == "assistant" and "tool_calls" not in last
         )

@@ -7,6 +7,8 @@ from datetime import UTC, datetime
 from fastapi import FastAPI, Response
 
 from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.engine.options import Options, Prompt
+from bonsai_mlx.server import page
 from bonsai_mlx.server.answer import Replies
 from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.body import Body
@@ -28,6 +30,7 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
     _add_stored(routes, store)
     _add_tokenizer(routes, worker)
     _add_status(routes, worker)
+    page.add_routes(routes, worker, settings)
     routes.post("/v1/images/generations", _refuse_pictures)
     return routes.app
 
@@ -39,17 +42,17 @@ def _add_calls(routes: Routes, worker: Worker, settings: Settings, store: Store)
     def answering(dialect: type[Call]) -> Callable[[Body], Response]:
         return lambda body: Replies(call(dialect, body), worker, settings)
 
-    def prompt(dialect: type[Call], body: Body) -> list[int]:
+    def prompt(dialect: type[Call], body: Body) -> tuple[Prompt, Options]:
         asked = call(dialect, body)
-        options = options_for(asked, worker.engine, settings.defaults)
-        return worker.engine.prompts.build(asked.prompts[0], options)[0]
+        return asked.prompts[0], options_for(asked, worker.engine, settings.defaults)
 
     def count_tokens(body: Body) -> Response:
-        return json_response({"input_tokens": len(prompt(Messages, body))})
+        ids, _ = worker.engine.prompts.build(*prompt(Messages, body))
+        return json_response({"input_tokens": len(ids)})
 
     def apply_template(body: Body) -> Response:
-        ids = prompt(ChatCompletion, body)
-        return json_response({"prompt": Tokenizer(worker.engine.codec).decode(ids)})
+        text = worker.engine.prompts.render(*prompt(ChatCompletion, body))
+        return json_response({"prompt": text})
 
     for path, dialect in DIALECTS.items():
         routes.post(path, answering(dialect))

@@ -31,7 +31,10 @@ def generations(call: Call, engine: Engine, defaults: Options) -> list[Generatio
     """Copies of a prompt take consecutive seeds, or they would all be the same."""
     copies = [options := options_for(call, engine, defaults)]
     if call.trimmable:
-        return [Fitter(engine).generation(call.trimmable, options)]
+        fitter = Fitter(engine)
+        fitted = fitter.generation(call.trimmable, options)
+        call.turns_left_out = fitter.turns_left_out
+        return [fitted]
     for copy in range(1, call.copies):
         seed = None if options.seed is None else (options.seed + copy) % 2**64
         copies.append(replace(options, seed=seed))

@@ -50,6 +50,7 @@ class Call(ABC):
     options: Json
     copies = 1  # Replies for each prompt.
     trimmable: list[Message] | None = None  # The one prompt, if its old turns may be left out.
+    turns_left_out = 0
 
     def __init__(self, body: Body, model: str, codec: Codec, store: Store | None = None) -> None:
         self.model, self.codec, self.created = model, codec, int(time.time())
@@ -81,11 +82,11 @@ class Call(ABC):
     def closing(self, replies: list[Reply]) -> Iterable[str]:
         """The events that end a stream."""
 
-    def prepare(self, generations: list[Generation]) -> None:
+    def prepare(self, generations: list[Generation]) -> None:  # noqa: B027
         """See the generations before they run."""
 
-    def abandon(self) -> None:
-        """Learn that the answer will never be whole."""
+    def abandon(self) -> None:  # noqa: B027
+        """Learn that a stream was cut short."""
 
     def keep_alive(self) -> str:
         """What tells a client that a silent stream is still open."""

@@ -1,13 +1,16 @@
 """Request fields that several dialects share."""
 
+import re
 import secrets
 import sys
 from typing import Any
 
 from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.base.files import parse_json
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import Json
+from bonsai_mlx.text.thinking import EFFORTS
 from bonsai_mlx.text.tools import Schema
 
 _SAMPLING = (
@@ -32,16 +35,23 @@ _BOOKKEEPING = (
 
 _FORMATS = ["text", "json_object", "json_schema"]
 _LABELS = ("name", "description", "strict")
-_EFFORTS = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "thinking_budget")
+# The kinds in vLLM's structured_outputs, each with its older name there and its name elsewhere.
+_CONSTRAINTS = {
+    "json": ("guided_json", "json_schema"),
+    "regex": ("guided_regex", "regex"),
+    "grammar": ("guided_grammar", "grammar"),
+    "choice": ("guided_choice",),
+}
 
 
 def sampling_of(body: Body, *limits: str) -> Json:
     """Read the keywords that choose tokens. Of the `limits` on their number, the last one holds."""
-    options = body.options(
-        *_SAMPLING, repeat_penalty="repetition_penalty", **dict.fromkeys(limits, "max_tokens")
-    )
+    renamed = dict.fromkeys(limits, "max_tokens") | dict.fromkeys(_BUDGETS, "thinking_budget")
+    options = body.options(*_SAMPLING, repeat_penalty="repetition_penalty", **renamed)
     # In llama.cpp and vLLM, -1 means none. It is spelled out here, to beat the server's defaults.
-    for name, none in (("max_tokens", sys.maxsize), ("top_k", 0), ("seed", secrets.randbits(63))):
+    unlimited = dict.fromkeys(("max_tokens", "thinking_budget"), sys.maxsize)
+    for name, none in (unlimited | {"top_k": 0, "seed": secrets.randbits(63)}).items():
         if options.get(name) == -1:
             options[name] = none
     for name, values in _OFF.items():
@@ -50,7 +60,29 @@ def sampling_of(body: Body, *limits: str) -> Json:
     return options
 
 
-def schema_of(form: Body) -> Schema | None:
+def form_of(body: Body, own: Body) -> Json:
+    """Read what the reply is held to: the API's `own` format, or another server's field."""
+    structured = body.child("structured_outputs")
+    asked = [("json", _schema_of(own))]
+    asked += [("json", {"type": "object"})] * structured.take("json_object", bool, False)
+    for kind, names in _CONSTRAINTS.items():
+        asked += [(kind, value) for value in (structured.raw(kind), *map(body.raw, names))]
+    structured.finish()
+    match [(kind, value) for kind, value in asked if value not in (None, "")]:
+        case []:
+            return {}
+        case [("json", schema)]:
+            return {"schema": parse_json(schema, "The schema") if type(schema) is str else schema}
+        case [("choice", choices)]:
+            if type(choices) is not list or set(map(type, choices)) != {str}:
+                raise InputError("A choice must be an array of one or more strings.")
+            return {"regex": "|".join(map(re.escape, choices))}
+        case [(kind, text)]:
+            return {kind: text}
+    raise InputError("A reply can be held to only one schema, regex, grammar or choice.")
+
+
+def _schema_of(form: Body) -> Schema | None:
     """Read a response format. Chat completions have the schema one level deeper than the rest."""
     kind = check_choice("The format's type", form.raw("type", "text"), _FORMATS)
     schema = form.child("json_schema", *_LABELS).raw("schema", form.raw("schema"))
@@ -93,10 +125,12 @@ def tool_options(functions: list[Json], choice: Any) -> Json:
     return {"tools": functions, "tool_choice": choice}
 
 
-def thinking_of(effort: object) -> bool | None:
-    if effort is None:
-        return None
-    return check_choice("The reasoning effort", effort, _EFFORTS) != "none"
+def thinking_of(effort: object, switch: object = None) -> Json:
+    """An effort turns thinking on, or off if it is none, unless a switch says otherwise."""
+    if effort is not None:
+        effort = check_choice("The reasoning effort", effort, EFFORTS)
+    implied = None if effort is None else effort != "none"
+    return {"think": implied if switch is None else switch, "reasoning_effort": effort}
 
 
 def accept_verbosity(body: Body) -> None:

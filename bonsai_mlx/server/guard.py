@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bonsai_mlx.server import logs
+from bonsai_mlx.server import logs, page
 from bonsai_mlx.server.dialect import new_id
 from bonsai_mlx.server.failures import error_response
 from bonsai_mlx.server.metrics import Metrics
@@ -21,6 +21,8 @@ from bonsai_mlx.server.settings import Settings, is_loopback
 log = logging.getLogger(__name__)
 
 _CLIENT_LEFT = 499
+_KEYLESS = {"/health", *page.FILES}
+_QUIET = {*_KEYLESS, "/metrics", *page.FREQUENT}
 
 
 def guarded(app: FastAPI, metrics: Metrics, settings: Settings) -> ASGIApp:
@@ -66,7 +68,7 @@ class _Guard:
         finally:
             self._metrics.requests.labels(route, fields["status"]).inc()
             fields["ms"] = round(1e3 * (time.perf_counter() - start))
-            level = logging.DEBUG if route in ("/health", "/metrics") else logging.INFO
+            level = logging.DEBUG if scope["path"] in _QUIET else logging.INFO
             log.log(level, "request", extra={"fields": fields})
 
     def _check(self, headers: Headers) -> None:
@@ -87,7 +89,7 @@ class _Guard:
 
 
 def _locked(app: ASGIApp, key: str) -> ASGIApp:
-    """Ask for the key on every route but /health."""
+    """Ask for the key on every route but /health and the chat page's files."""
 
     async def checked(scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -95,7 +97,7 @@ def _locked(app: ASGIApp, key: str) -> ASGIApp:
         offered = [text.encode("latin-1") for text in (bearer, headers.get("x-api-key", ""))]
         # A sum, so that the time taken does not tell which header matched.
         matches = sum(hmac.compare_digest(given, key.encode()) for given in offered)
-        if matches or scope["path"] == "/health":
+        if matches or scope["path"] in _KEYLESS:
             await app(scope, receive, send)
             return
         challenge = {"WWW-Authenticate": "Bearer"}

@@ -13,9 +13,9 @@ from bonsai_mlx.server.dialect import Call, Json, event, new_id
 from bonsai_mlx.server.fields import (
     accept_verbosity,
     finish_openai,
+    form_of,
     functions_in,
     sampling_of,
-    schema_of,
     thinking_of,
     tool_options,
 )
@@ -37,7 +37,7 @@ class _Completion(Call):
         self.options = sampling_of(body, "n_predict", "max_tokens", "max_completion_tokens")
         self.options |= body.options("stop", "logit_bias")
         body.only("best_of", 1, self.copies)
-        self.options["schema"] = schema_of(body.child("response_format"))
+        self.options |= form_of(body, body.child("response_format"))
 
     @abstractmethod
     def _choice(self, index: int, reply: Reply) -> Json: ...
@@ -91,11 +91,10 @@ class ChatCompletion(_Completion):
         self.options |= body.options("parallel_tool_calls", "continue_final_message")
         body.only("add_generation_prompt", not self.options.get("continue_final_message"))
         think = body.raw("think")  # Ollama's, which is a switch or an effort.
-        think = think if isinstance(think, bool) else thinking_of(think)
-        by_effort = thinking_of(body.raw("reasoning_effort"))
+        effort = body.raw("reasoning_effort", None if isinstance(think, bool) else think)
         variables = dict(body.take("chat_template_kwargs", dict, {}))
-        switches = (variables.pop("enable_thinking", None), by_effort, think)
-        self.options["think"] = next((on for on in switches if on is not None), None)
+        switch = variables.pop("enable_thinking", think if effort is None else None)
+        self.options |= thinking_of(effort, switch)
         self.extras["template_variables"] = variables or None
         alternatives = body.take("top_logprobs", int, 0)
         if body.take("logprobs", bool, False):

@@ -1,20 +1,21 @@
 """The chat page: its files, and the three routes that only it calls."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import cast
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
 from bonsai_mlx.engine.reply import Reply
 from bonsai_mlx.server import markdown
-from bonsai_mlx.server.answer import Answer
+from bonsai_mlx.server.answer import Replies
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import event
 from bonsai_mlx.server.failures import json_response
 from bonsai_mlx.server.openai import ChatCompletion
+from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.worker import Worker
 from bonsai_mlx.text.messages import Message
@@ -63,14 +64,7 @@ class PageReply(ChatCompletion):
         yield event({"figures": figures, "ending": reply.finish_reason})
 
 
-def add_routes(
-    app: FastAPI,
-    post: Callable[[str, Callable[[Body], Response]], None],
-    worker: Worker,
-    settings: Settings,
-) -> None:
-    @app.get("/")
-    @app.get("/page/{name}")
+def add_routes(routes: Routes, worker: Worker, settings: Settings) -> None:
     def file(request: Request) -> Response:
         if not (path := FILES.get(request.scope["path"])):
             raise HTTPException(404, "The chat page has no such file.")
@@ -92,13 +86,15 @@ def add_routes(
 
     def reply(body: Body) -> Response:
         call = PageReply(body, worker.engine.checkpoint.name, worker.engine.codec)
-        return Answer(call, worker, settings)
+        return Replies(call, worker, settings)
 
     def render(body: Body) -> Response:
         text = body.take("text", str)
         body.finish()
         return json_response(list(markdown.blocks(text)))
 
-    post("/page/model", model)
-    post("/page/reply", reply)
-    post("/page/markdown", render)
+    routes.add("GET", "/", file)
+    routes.add("GET", "/page/{name}", file)
+    routes.post("/page/model", model)
+    routes.post("/page/reply", reply)
+    routes.post("/page/markdown", render)

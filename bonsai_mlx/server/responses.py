@@ -13,10 +13,10 @@ from bonsai_mlx.server.dialect import Call, Json, event, new_id, segments
 from bonsai_mlx.server.fields import (
     accept_verbosity,
     finish_openai,
+    form_of,
     function_name,
     functions_in,
     sampling_of,
-    schema_of,
     thinking_of,
     tool_options,
 )
@@ -106,10 +106,8 @@ class Responses(Call):
         ]
         self.options = sampling_of(body, "max_output_tokens")
         self.options |= body.options("parallel_tool_calls", instructions="system")
-        self.options |= tool_options(offered, choice) | {
-            "schema": schema_of(text.child("format")),
-            "think": thinking_of(body.child("reasoning", "summary").raw("effort")),
-        }
+        self.options |= tool_options(offered, choice) | form_of(body, text.child("format"))
+        self.options |= thinking_of(body.child("reasoning", "summary").raw("effort"))
         accept_verbosity(text)
         text.finish()
         body.only("background", False)

@@ -155,7 +155,7 @@ def test_a_named_host_is_let_in_and_a_page_can_read_its_401(server):
 
 
 def test_a_wrong_route_is_told_the_right_ones(server):
-    status, body, _ = server.ask("/chat/completions", {})
+    status, body, _ = server.ask("/api/chat", {})
     assert status == 404 and CHAT in str(body)
 
 
