@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-_NO_EFFECT = ("threads", "kv_memory", "cache_memory", "draft")
+_NO_EFFECT = ("threads", "kv_memory", "cache_memory", "draft", "prompt_cache", "prompt_cache_size")
 _WEIGHTS = (".gguf", ".safetensors", ".onnx", ".onnx_data", ".data")
 _LONGEST = 60  # Characters of a value that every record may repeat.
 _SAMPLES, _SAMPLE_BYTES = 64, 4096

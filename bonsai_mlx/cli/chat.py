@@ -5,13 +5,19 @@ from typing import Any
 import click
 
 from bonsai_mlx.cli import options
+from bonsai_mlx.cli.positional import model_argument
 
 
 @click.command()
+@model_argument
 @options.model
 @options.sampling
 def chat(**given: Any) -> None:
     """Converse in the terminal. Type /help for the commands."""
+    converse(given)
+
+
+def converse(given: dict[str, Any]) -> None:
     from bonsai_mlx.api.loading import load_engine
     from bonsai_mlx.cli.session import Session
 

@@ -10,31 +10,44 @@ from bonsai_mlx.cli.convert import convert
 from bonsai_mlx.cli.doctor import doctor
 from bonsai_mlx.cli.generate import generate
 from bonsai_mlx.cli.info import info
+from bonsai_mlx.cli.list import list_models
 from bonsai_mlx.cli.perplexity import perplexity
 from bonsai_mlx.cli.pull import pull
+from bonsai_mlx.cli.rm import rm
+from bonsai_mlx.cli.run import run
 from bonsai_mlx.cli.serve import serve
 from bonsai_mlx.cli.settings import Variables
 from bonsai_mlx.cli.verify import verify
 
 COMMANDS = [
+    run,
     generate,
     chat,
     serve,
     batch,
     convert,
     pull,
+    list_models,
+    rm,
     info,
     verify,
     doctor,
     benchmark,
     perplexity,
 ]
+ALIASES = {"ls": "list"}
+
+
+class _Commands(click.Group):
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        return super().get_command(ctx, ALIASES.get(cmd_name, cmd_name))
 
 
 @click.group(
+    cls=_Commands,
     commands=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
-    epilog="Try it with no download:  bonsai-mlx generate -m demo 'Why is the sky blue?'",
+    epilog="Try it with no download:  bonsai-mlx run demo 'Why is the sky blue?'",
 )
 @click.version_option(__version__, prog_name="bonsai-mlx")
 @click.pass_context

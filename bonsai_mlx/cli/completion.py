@@ -10,11 +10,40 @@ def _starting(typed: str, words: Iterable[str]) -> list[CompletionItem]:
     return [CompletionItem(word) for word in words if word.startswith(typed)]
 
 
+def _names_or_files(typed: str, names: Iterable[str]) -> list[CompletionItem]:
+    """A shell takes words or files, not both: files, once no name starts this way."""
+    return _starting(typed, names) or [CompletionItem(typed, "file")]
+
+
 def models(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
-    """A shell takes words or files, not both: files, once no short name starts this way."""
     from bonsai_mlx.hub.catalog import SHORT_NAMES
 
-    return _starting(typed, SHORT_NAMES) or [CompletionItem(typed, "file")]
+    return _names_or_files(typed, SHORT_NAMES)
+
+
+def image_models(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.hub.catalog import PACKS
+
+    return _names_or_files(typed, PACKS)
+
+
+def any_models(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.hub.catalog import PACKS, SHORT_NAMES
+
+    return _names_or_files(typed, [*SHORT_NAMES, *PACKS])
+
+
+def downloads(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.hub.library import entries
+
+    return _starting(typed, (entry.name for entry in entries() if entry.downloaded))
+
+
+def drafts(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.api.settings import DRAFTS
+    from bonsai_mlx.hub.catalog import SHORT_NAMES
+
+    return _names_or_files(typed, [*DRAFTS, *SHORT_NAMES])
 
 
 def backends(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:

@@ -1,22 +1,49 @@
 """bonsai-mlx pull"""
 
+from pathlib import Path
+
 import click
 
 from bonsai_mlx.cli import completion, console, options
 
 
 @click.command()
-@click.argument("model", shell_complete=completion.models)
+@click.argument("model", shell_complete=completion.any_models)
+@click.option("--update", is_flag=True, help="Fetch what has changed since it was downloaded.")
 @options.as_json
-def pull(model: str, as_json: bool) -> None:
+def pull(model: str, update: bool, as_json: bool) -> None:
     """Download a model, and print where it is.
 
-    MODEL is bonsai-1.7b, -4b or -8b, ternary-1.7b, -4b or -8b, OWNER/REPO, or OWNER/REPO/FILE.gguf.
+    MODEL is a short name that `list` shows, OWNER/REPO, or OWNER/REPO/FILE.gguf.
     """
-    from bonsai_mlx.models.opening import open_checkpoint
+    from bonsai_mlx.hub import library, repos, sources
+    from bonsai_mlx.hub.address import address_of
 
-    path = open_checkpoint(model).path
+    address, updated = None if sources.on_disk(model) else address_of(model), False
+    if address and update:
+        path, updated = library.update(address, _vet, check=_opened)
+        console.note(f"{model} is {'now' if updated else 'already'} up to date.")
+    elif update:
+        raise click.UsageError(f"--update is for a model on the Hub, which {model} is not.")
+    else:
+        path = _opened(repos.fetch_model(address, _vet) if address else model)
     if as_json:
-        console.write_json({"model": model, "path": path})
+        console.write_json({"model": model, "path": path, "updated": updated})
     else:
         console.write(str(path))
+
+
+def _vet(folder: Path) -> None:
+    from bonsai_mlx.hub.sources import is_image
+    from bonsai_mlx.models.from_folder import read_settings as vet
+
+    if not is_image(folder):
+        vet(folder)
+
+
+def _opened(model: Path | str) -> Path:
+    """Open it, so that a file that cannot be used is noticed now."""
+    from bonsai_mlx.hub.sources import is_image, locate_pack
+    from bonsai_mlx.models.opening import open_checkpoint
+
+    return locate_pack(model) if is_image(model) else open_checkpoint(model).path

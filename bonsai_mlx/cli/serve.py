@@ -7,6 +7,7 @@ import click
 
 from bonsai_mlx.cli import options
 from bonsai_mlx.cli.options import setting
+from bonsai_mlx.cli.positional import model_argument
 
 _SERVER = options.Group(
     setting("--host", default="127.0.0.1", show_default=True, help="The address to listen on."),
@@ -56,6 +57,7 @@ _SERVER = options.Group(
 
 
 @click.command()
+@model_argument
 @options.model
 @_SERVER
 @options.choosing

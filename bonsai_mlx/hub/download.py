@@ -18,12 +18,12 @@ from typing import BinaryIO, NamedTuple
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
-from huggingface_hub.file_download import http_get, repo_folder_name
+from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from bonsai_mlx.base.errors import BonsaiError, ModelError
 from bonsai_mlx.base.files import format_size
-from bonsai_mlx.formats.mapping import is_web_page
+from bonsai_mlx.hub import cache
 
 log = logging.getLogger(__name__)
 
@@ -31,46 +31,33 @@ PATIENCE = 5  # Seconds to wait for the Hub's first answer.
 DEMO_HINT = "To try without a download, use --model demo."
 
 
+class NoSuchFileError(ModelError):
+    """The repo is there, but the file is not."""
+
+
 class Remote(NamedTuple):
     repo: str
     file: str
     size: int  # 0 if the server does not tell.
     etag: str
+    commit: str
+
+    @property
+    def link(self) -> Path:
+        return cache.folder(self.repo) / "snapshots" / self.commit / self.file
 
     @property
     def blob(self) -> Path:
-        return _folder(self.repo) / "blobs" / self.etag
+        return cache.folder(self.repo) / "blobs" / self.etag
 
     @property
     def partial(self) -> Path:
-        return self.blob.with_name(f"{self.etag}.bonsai.incomplete")
+        return self.blob.with_name(self.etag + cache.PARTIAL)
 
     @property
     def missing(self) -> int:
         held = [path for path in (self.blob, self.partial) if path.exists()]
         return max(0, self.size - held[0].stat().st_size) if held else self.size
-
-
-def _folder(repo: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
-
-
-def snapshots(repo: str) -> Iterator[dict[str, Path]]:
-    """The sound files that the cache holds of each commit of a repo's main branch, latest first.
-
-    Asking for any file moves `refs/main` on, and leaves the other files with an earlier commit.
-    """
-    try:
-        folder = _folder(repo)
-        refs = {p: p.read_text().strip() for p in folder.glob("refs/**/*") if p.is_file()}
-        main = refs.get(folder / "refs/main")
-        earlier = [p for p in folder.glob("snapshots/*") if p.name not in refs.values()]
-        earlier.sort(key=lambda path: path.stat().st_mtime, reverse=True)
-    except (OSError, ValueError):
-        return
-    for snapshot in [folder / "snapshots" / main, *earlier] if main else []:
-        files = (path for path in snapshot.rglob("*") if path.is_file() and not _is_web_page(path))
-        yield {path.relative_to(snapshot).as_posix(): path for path in files}
 
 
 @contextmanager
@@ -87,7 +74,9 @@ def explained(what: str) -> Iterator[None]:
             case errors.GatedRepoError():
                 problem = "it is gated. Accept its terms on the Hub, then run `hf auth login`"
             case errors.RemoteEntryNotFoundError():
-                problem = "the repo has no such file"
+                raise NoSuchFileError(
+                    f"Cannot get {what}: the repo has no such file. {DEMO_HINT}"
+                ) from None
             case errors.RepositoryNotFoundError() | errors.HFValidationError():
                 problem = "there is no such file here, and no such public repo on the Hub"
             case errors.HfHubHTTPError() if error.response.status_code == 401:
@@ -113,12 +102,17 @@ def explained(what: str) -> Iterator[None]:
         raise ModelError(f"Cannot get {what}: {problem}. {DEMO_HINT}") from None
 
 
+def listing(repo: str) -> list[str]:
+    with explained(repo):
+        return [file.rfilename for file in hub.model_info(repo, timeout=PATIENCE).siblings or []]
+
+
 def _describe(repo: str, file: str) -> Remote:
     with explained(f"{repo}/{file}"):
         found = hub.get_hf_file_metadata(hub.hf_hub_url(repo, file), timeout=PATIENCE)
     if not found.commit_hash or not re.fullmatch(r"\w[\w.-]*", found.etag or ""):
         raise ModelError(f"Cannot get {repo}/{file}: the answer is not the Hub's. {DEMO_HINT}")
-    return Remote(repo, file, found.size or 0, str(found.etag))
+    return Remote(repo, file, found.size or 0, str(found.etag), found.commit_hash)
 
 
 def fetch(repo: str, *files: str) -> Path:
@@ -127,7 +121,7 @@ def fetch(repo: str, *files: str) -> Path:
     needed = sum(remote.missing for remote in remotes)
     with explained(repo):
         remotes[0].blob.parent.mkdir(parents=True, exist_ok=True)
-        if needed > (free := shutil.disk_usage(_folder(repo)).free):
+        if needed > (free := shutil.disk_usage(cache.folder(repo)).free):
             raise ModelError(
                 f"{repo} needs {format_size(needed)}, but {constants.HF_HUB_CACHE} has "
                 f"{format_size(free)} free. Set HF_HOME to use another disk. {DEMO_HINT}"
@@ -136,15 +130,18 @@ def fetch(repo: str, *files: str) -> Path:
         log.info("Downloading %s (%s) to %s", repo, format_size(needed), constants.HF_HUB_CACHE)
     for remote in remotes:
         with explained(f"{repo}/{remote.file}"):
+            was_there = remote.link.exists()
             _fetch_blob(remote)
             path = Path(hub.hf_hub_download(repo, remote.file, etag_timeout=PATIENCE))
+            if not was_there:
+                cache.Ledger(repo).add_link(path)
     return path
 
 
 def _fetch_blob(remote: Remote) -> None:
     with remote.partial.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # Waits for another process that is fetching it.
-        if remote.blob.exists() and not _is_web_page(remote.blob):
+        if remote.blob.exists() and not cache.holds_a_page(remote.blob):
             remote.partial.unlink(missing_ok=True)
             return
         # What an earlier try left may be the bad part, so a resumed file gets a second chance.
@@ -174,16 +171,11 @@ def _complete(remote: Remote, file: BinaryIO) -> bool:
         )
     except Exception:
         file.flush()
-        if _is_web_page(remote.partial) or file.tell() > remote.size > 0:
+        if cache.holds_a_page(remote.partial) or file.tell() > remote.size > 0:
             return False
         raise
     file.flush()
-    return not _is_web_page(remote.partial) and _matches(remote.partial, remote.etag)
-
-
-def _is_web_page(path: Path) -> bool:
-    with path.open("rb") as file:
-        return is_web_page(file.read(200))
+    return not cache.holds_a_page(remote.partial) and _matches(remote.partial, remote.etag)
 
 
 def _matches(path: Path, etag: str) -> bool:

@@ -2,62 +2,82 @@
 
 import difflib
 import os
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from bonsai_mlx.base.errors import InputError, ModelError
-from bonsai_mlx.hub.catalog import PUBLISHED
+from bonsai_mlx.hub.address import Address, address_of
+from bonsai_mlx.hub.catalog import PACK_INDEX, PACKS, PUBLISHED, WITH_DRAFT_LAYER
 
 DEMO = Path(__file__).parent.parent / "demo.gguf"
 
 Source = str | os.PathLike[str]
 
-_HUB_NAME = re.compile(
-    r"(\w[\w.-]*/\w[\w.-]*)(?:/((?:\w[\w.-]*/)*\w[\w.-]*\.(?:gguf|onnx)))?", re.A
-)
-
 
 def locate(model: Source, vet: Callable[[Path], object]) -> Path:
     """Return a model's file or folder, downloading it if it is a name and not in the cache.
 
-    `vet` gets a folder with only a repo's config.json, and may refuse it before the weights come.
+    `vet` gets a folder with only a repo's settings, and may refuse it before the weights come.
     """
-    if not isinstance(model, str | os.PathLike) or not model:
-        raise InputError(f"A model is a name or a path, not {model!r:.40}.")
-    if model == "demo":
-        return DEMO
-    path = Path(os.path.expanduser(model))
-    if os.path.exists(path):
+    if path := on_disk(model):
         return path
-    if address := _hub_address(model):
-        from bonsai_mlx.hub.repos import fetch_model
-
-        return fetch_model(*address, vet)
+    if is_image(model):
+        raise ModelError(f"{model} makes pictures, not text. Use `bonsai-mlx image -m {model}`.")
+    if address := address_of(model):
+        return _fetch(address, vet)
     raise ModelError(
-        f"There is no model at {model}.{_hint(str(model))} To try without one, use --model demo."
+        f"There is no model at {model}.{hint(model, PUBLISHED)} "
+        "To try without one, use --model demo."
     )
 
 
+def locate_pack(model: Source) -> Path:
+    """As `locate`, for an image model."""
+    if path := on_disk(model):
+        return path
+    address = address_of(model)
+    if address and not address.file:
+        return _fetch(Address(address.repo, PACK_INDEX), vet=lambda _: None)
+    raise ModelError(f"There is no image model at {model}. The short names are {', '.join(PACKS)}.")
+
+
+def on_disk(model: Source) -> Path | None:
+    """A file or folder comes before a model on the Hub of the same name."""
+    if not isinstance(model, str | os.PathLike) or not model:
+        raise InputError(f"A model is a name or a path, not {model!r:.40}.")
+    path = DEMO if model == "demo" else Path(os.path.expanduser(model))
+    return path if os.path.exists(path) else None
+
+
 def is_on_hub(model: Source) -> bool:
-    return _hub_address(model) is not None
+    return address_of(model) is not None
 
 
-def _hint(name: str) -> str:
-    if "://" in name:
+def is_image(model: Source) -> bool:
+    """Whether it is an image model, as far as can be told without a download."""
+    if path := on_disk(model):
+        return os.path.exists(path / PACK_INDEX)
+    return address_of(model) in map(address_of, PACKS)
+
+
+def with_draft_layer(model: Source) -> Source:
+    """A published model's draft layer comes in a file of its own, under another short name."""
+    for name, published in PUBLISHED.items():
+        others = (name.removesuffix(WITH_DRAFT_LAYER), published.repo.lower())
+        if name.endswith(WITH_DRAFT_LAYER) and str(model).lower() in others:
+            return model if on_disk(model) else name
+    return model
+
+
+def hint(model: Source, names: Collection[str]) -> str:
+    if "://" in str(model):
         return " Name a model on the Hub as OWNER/REPO or OWNER/REPO/FILE.gguf."
-    if difflib.get_close_matches(name.lower(), PUBLISHED):
-        return f" The models that have short names are {', '.join(PUBLISHED)}."
+    if difflib.get_close_matches(str(model).lower(), names):
+        return f" The models that have short names are {', '.join(names)}."
     return ""
 
 
-def _hub_address(model: Source) -> tuple[str, str | None] | None:
-    if not isinstance(model, str):
-        return None
-    if published := PUBLISHED.get(model.lower()):
-        return published.repo, published.file
-    found = _HUB_NAME.fullmatch(model)
-    suffixes = (".gguf", ".onnx", ".safetensors")
-    if not found or found[1].endswith(suffixes) or os.path.isdir(found[1]):
-        return None  # A mistyped path is not worth a request.
-    return found[1], found[2]
+def _fetch(address: Address, vet: Callable[[Path], object]) -> Path:
+    from bonsai_mlx.hub.repos import fetch_model  # Importing huggingface_hub takes 0.4 s.
+
+    return fetch_model(address, vet)

@@ -124,7 +124,7 @@ def test_a_mistake_gets_one_message(arguments, message):
     [
         ("generate demo", "use -m demo"),
         ("verify model.gguf", "use -m model.gguf"),
-        ("chat demo", "goes after -m"),
+        ("generate demo Hi", "goes after -m"),
         ("generate Hi --top-p 90", "top_p must be"),
         ("generate Hi --logprobs 2", "for --json"),
         ("generate Hi --draft on", "lookup, off or"),

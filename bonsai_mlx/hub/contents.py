@@ -1,0 +1,104 @@
+"""Which of a repo's files make up a model. A model's main file is the one that stands for it."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from bonsai_mlx.formats import pooling
+from bonsai_mlx.formats.mapping import inside
+from bonsai_mlx.formats.safetensors import INDEX, SINGLE, shard_files
+from bonsai_mlx.hub.catalog import PACK_INDEX, PACK_PARTS
+
+_GENAI = "genai_config.json"
+
+# Most wanted first. K-quants come last, since they are rounded as they load.
+_ENDINGS = (
+    "-PTQ1_0.gguf", "-PQ2_0.gguf", "-Q1_0.gguf", "-Q2_0_g64.gguf", "-Q2_g64.gguf", "-Q2_0.gguf",
+    "Q8_0.gguf", "Q4_0.gguf", "/model_q2f16.onnx", "/model_q2.onnx", "/model_q1.onnx", "F16.gguf",
+    "Q6_K.gguf", "Q5_K_M.gguf", "Q4_K_M.gguf",
+)  # fmt: skip
+_NOT_A_MODEL = re.compile(r"mmproj|dspark|dflash|imatrix\.gguf|(^|/)mtp[-/]", re.I)
+_DRAFT_LAYER = re.compile(r"(?<=\d_0)-mtp(-\w+)?(?=\.gguf$)", re.I)
+_FLOATS = re.compile(r"fp?(16|32)\.gguf$", re.I)
+
+_OPTIONAL = (
+    "tokenizer_config.json", "generation_config.json", "chat_template.jinja", "hadamard.json",
+    pooling.MODULES, pooling.SETTINGS,
+)  # fmt: skip
+
+
+class Companions(NamedTuple):
+    """The files that go with a main file, and have fixed names."""
+
+    settings: tuple[str, ...] = ()  # Enough to tell whether we run the model.
+    optional: tuple[str, ...] = ()
+    needed: tuple[str, ...] = ()
+
+
+def companions(main: str, files: Collection[str]) -> Companions:
+    def present(*names: str) -> tuple[str, ...]:
+        return tuple(name for name in names if name in files)
+
+    if main.endswith(".gguf"):
+        return Companions()
+    if main == PACK_INDEX:
+        return Companions((PACK_INDEX,), needed=PACK_PARTS)
+    if _stands_alone(main, files):
+        settings = present(_beside(main, "config.json"), _beside(main, _GENAI))
+        optional = present(*(_beside(main, name) for name in _OPTIONAL))
+        return Companions(settings, optional, (_beside(main, "tokenizer.json"),))
+    return Companions(("config.json",), present(*_OPTIONAL), ("tokenizer.json",))
+
+
+def parts(main: str, path: Path) -> list[str]:
+    """The repo's files that an index or a graph refers to. They may be called anything."""
+    names: set[str] = set()
+    if main == INDEX:
+        names = shard_files(path)
+    elif main.endswith(".onnx"):
+        from bonsai_mlx.formats.onnx import data_files
+
+        names = data_files(path)
+    return sorted(inside(Path(main).parent, name, path).as_posix() for name in names)
+
+
+def is_folder(main: str) -> bool:
+    return main in (SINGLE, INDEX, PACK_INDEX)
+
+
+def main_files(files: Collection[str]) -> list[str]:
+    mains = (name for name in files if is_folder(name) or name.endswith((".gguf", ".onnx")))
+    return sorted(name for name in mains if not _NOT_A_MODEL.search(name))
+
+
+def best(files: Collection[str]) -> str | None:
+    # A file with a draft layer ranks just after the same one without.
+    mains = sorted(main_files(files), key=_has_draft_layer)
+    plain = {name: _DRAFT_LAYER.sub("", name).lower() for name in mains}
+    ranked = [name for name in (SINGLE, INDEX, PACK_INDEX) if name in mains]
+    ranked += [name for end in _ENDINGS for name in mains if plain[name].endswith(end.lower())]
+    ranked += [name for name in mains if _stands_alone(name, files)]
+    ggufs = [name for name in mains if name.endswith(".gguf")]
+    ranked += ggufs if len(ggufs) == 1 else []
+    return next(iter(ranked), None)
+
+
+def substitute(gone: str, files: Collection[str]) -> str | None:
+    """The best other GGUF. One in floats would be many times the size that was asked for."""
+    ggufs = [name for name in files if name.endswith(".gguf") and not _FLOATS.search(name)]
+    return best([name for name in ggufs if _has_draft_layer(name) or not _has_draft_layer(gone)])
+
+
+def _has_draft_layer(name: str) -> bool:
+    return bool(_DRAFT_LAYER.search(name))
+
+
+def _stands_alone(main: str, files: Collection[str]) -> bool:
+    """onnxruntime-genai's builder writes a folder that needs nothing from the repo's top."""
+    own = (_beside(main, name) in files for name in (_GENAI, "tokenizer.json"))
+    return main.endswith(".onnx") and all(own)
+
+
+def _beside(main: str, name: str) -> str:
+    return str(PurePosixPath(main).parent / name)

@@ -1,0 +1,105 @@
+"""Which files a name downloads."""
+
+from pathlib import Path
+
+import pytest
+
+from bonsai_mlx import ModelError
+from bonsai_mlx.hub import sources
+from bonsai_mlx.hub.sources import DEMO
+from tests.checkpoints import ROOT
+from tests.hub.mock import DEFAULT, REPO
+
+NEVER = ["mmproj-Q8_0", "mmproj-BF16", "DFlash2-Q8_0", "dspark-Q4_0", "F16", "BF16"]
+PACK = {
+    "model_index.json": True,
+    "manifest.json": False,
+    "README.md": False,
+    "runtime/pipeline.py": False,
+    "transformer-packed-mflux/config.json": True,
+    "transformer-packed-mflux/quantization_config.json": True,
+    "transformer-packed-mflux/diffusion_pytorch_model.safetensors": True,
+    "text_encoder-mlx-4bit/config.json": True,
+    "text_encoder-mlx-4bit/model.safetensors": True,
+    "text_encoder-mlx-4bit/tokenizer.json": False,
+    "vae/config.json": True,
+    "vae/diffusion_pytorch_model.safetensors": True,
+    "tokenizer/tokenizer.json": True,
+    "tokenizer/vocab.json": False,
+}
+
+
+def sent(hub):
+    return {name for name, _ in hub.sent}
+
+
+@pytest.mark.parametrize(
+    ("left", "taken"),
+    [
+        (["Q2_0", "Q2_0_g64"], "Q2_0_g64"),
+        (["PQ2_0-MTP-Q8_0", "Q2_0"], "PQ2_0-MTP-Q8_0"),
+        (["Q2_0-mtp", "Q2_0", "Q8_0"], "Q2_0"),
+        (["renamed"], "renamed"),
+    ],
+)
+def test_if_a_short_name_s_file_has_left_the_best_other_takes_its_place(hub, command, left, taken):
+    hub.files = {f"{REPO}/M-{kind}.gguf": DEMO.read_bytes() for kind in [*NEVER, *left]}
+    path = command("pull ternary-1.7b").stdout
+    assert sent(hub) == {f"{REPO}/M-{taken}.gguf"}
+    hub.stop()
+    assert command("pull ternary-1.7b").stdout == path
+    command("rm ternary-1.7b")
+    assert not hub.held()
+
+
+def test_floats_a_projector_or_a_drafter_never_take_its_place(hub, command):
+    hub.files = {f"{REPO}/M-{kind}.gguf": DEMO.read_bytes() for kind in NEVER}
+    with pytest.raises(ModelError, match="has left"):
+        command("pull ternary-1.7b")
+    assert not hub.sent
+
+
+def test_a_repo_s_other_file_in_the_cache_does_not_pass_for_the_short_name_s(hub, command):
+    hub.files[f"{REPO}/M-Q8_0.gguf"] = (ROOT / "tests/stored/q8_0.gguf").read_bytes()
+    command(f"pull {REPO}/M-Q8_0.gguf")
+    assert Path(command("pull ternary-1.7b").stdout.strip()).read_bytes() == hub.files[DEFAULT]
+
+
+def test_a_pack_s_code_and_spare_weights_stay_on_the_hub(hub, command, folder):
+    wanted = hub.publish("a/b", folder())
+    spare = ["runtime/model.py", "runtime/config.json", "mtp/model.safetensors", "model.py"]
+    hub.files |= {f"a/b/{name}": b"spare" for name in spare}
+    command("pull a/b")
+    assert sent(hub) == wanted
+
+
+@pytest.mark.parametrize(
+    ("name", "repo"),
+    [
+        ("image-ternary", "prism-ml/bonsai-image-ternary-4B-mlx-2bit"),
+        ("image-1bit", "prism-ml/bonsai-image-binary-4B-mlx-1bit"),
+        ("a/copy", "a/copy"),
+    ],
+)
+def test_an_image_model_is_the_needed_parts_of_its_pack(hub, command, name, repo):
+    hub.files |= {f"{repo}/{file}": file.encode() for file in PACK}
+    with pytest.raises(ModelError, match="image"):
+        command(f"generate -m {name} Hi")
+    assert sent(hub) <= {"a/copy/model_index.json"}
+
+    folder = sources.locate_pack(name)
+    assert sent(hub) == {f"{repo}/{file}" for file, needed in PACK.items() if needed}
+    (folder / "vae/config.json").unlink()
+    assert command(f"pull {name}").stdout == f"{folder}\n" and (folder / "vae/config.json").exists()
+    hub.stop()
+    assert sources.locate_pack(name) == folder
+    command(f"rm {name}")
+    assert not hub.held()
+
+
+def test_an_image_is_not_asked_of_a_language_model_or_of_another_kind_of_pack(hub, command):
+    hub.files |= {"a/b/model_index.json": b"{}", "a/b/tokenizer/tokenizer.json": b"{}"}
+    for name, message in (("ternary-1.7b", "image-ternary"), ("a/b", "text_encoder-mlx-4bit")):
+        with pytest.raises(ModelError, match=message):
+            sources.locate_pack(name)
+    assert sent(hub) == {"a/b/model_index.json"}
