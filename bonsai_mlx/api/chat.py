@@ -52,12 +52,18 @@ class Chat:
     def stream(
         self, turn: Turn, **options: Unpack[GenerateOptions]
     ) -> Generator[Piece, None, None]:
-        """A reply that is interrupted is kept as far as it got."""
+        """A reply that is interrupted is kept as far as it got.
+
+        With `continue_final_message`, it joins the assistant's message that the turn ends with.
+        """
         new = [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
         normalize(new)
         parsed = Options.parse(options).over(Options.parse(self.options))
         generation = self._fitter.generation([*self.messages, *new], parsed)
-        return self._recorded([dict(message) for message in new], generation)
+        added = [dict(message) for message in new]
+        begun = normalize([added.pop()])[0] if parsed.continue_final_message else {}
+        start = Piece(text=begun.get("content", ""), reasoning=begun.get("reasoning_content", ""))
+        return self._recorded(added, start, generation)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         try:
@@ -78,7 +84,9 @@ class Chat:
             normalize(messages)
         self.messages = messages
 
-    def _recorded(self, new: list[Message], generation: Generation) -> Generator[Piece, None, None]:
+    def _recorded(
+        self, new: list[Message], start: Piece, generation: Generation
+    ) -> Generator[Piece, None, None]:
         pieces: list[Piece] = []
         try:
             with closing(self._engine.stream(generation)) as stream:
@@ -88,11 +96,11 @@ class Chat:
                         index = len(self.messages) - 1
                     pieces.append(piece)
                     if piece.reply or len(pieces) == 1:
-                        self.messages[index] = _message(pieces)
+                        self.messages[index] = _message([start, *pieces])
                     yield piece
         finally:
             if pieces and not pieces[-1].reply and index < len(self.messages):
-                self.messages[index] = _message(pieces)
+                self.messages[index] = _message([start, *pieces])
 
 
 def _message(pieces: list[Piece]) -> Message:

@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.engine import schemas
 from bonsai_mlx.engine.notations import as_lark, regex_as_lark
 from bonsai_mlx.engine.options import FORMS, Options
 from bonsai_mlx.formats.vocabulary import NORMAL
+from bonsai_mlx.text import schemas
 from bonsai_mlx.text.parser import THINK
 from bonsai_mlx.text.syntax import ToolSyntax
 from bonsai_mlx.text.tokenizer import Codec
@@ -44,7 +44,7 @@ class Grammars:
         form = next((name for name in FORMS if getattr(options, name) is not None), None)
         form = None if tools.required else form
         matcher = _on_a_deep_stack(lambda: self._matcher(form, options, tools))
-        return Constraint(matcher, self._codec, form or "schema")
+        return Constraint(matcher, self._codec, self._syntax, form or "schema")
 
     def _matcher(self, form: str | None, options: Options, tools: Tools) -> llguidance.LLMatcher:
         calls = 'call ("\\n" call)*' if tools.parallel else "call"
@@ -89,6 +89,14 @@ class Grammars:
         causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
         return " ".join([first.split("failed to compile JSON schema: ")[-1], *causes])[:300]
 
+    def _objection_to_call(self, name: str, schema: Schema) -> str:
+        """A syntax may be unable to say all that JSON can."""
+        try:
+            rules = self._syntax.rules([(name, schema)], _json_rule)
+        except InputError as error:
+            return str(error)
+        return self._objection("\n".join(["start: body", *rules]))
+
     def _parameters(self, function: dict[str, Any], only_strict: bool) -> Schema:
         if only_strict and not function.get("strict"):
             return _ANY_OBJECT
@@ -97,7 +105,10 @@ class Grammars:
             own = {"additionalProperties": False} | own
         try:
             subject = f"The schema of the tool {function['name']!r:.80}"
-            return self._enforceable(own | _ANY_OBJECT, subject)
+            schema = self._enforceable(own | _ANY_OBJECT, subject)
+            if problem := self._objection_to_call(function["name"], schema):
+                raise InputError(f"{subject} cannot be enforced: {problem}")
+            return schema
         except InputError:
             if function.get("strict"):
                 raise
@@ -158,8 +169,10 @@ def _json_rule(schema: Schema) -> str:
 class Constraint:
     """One reply's place in its grammar. Reasoning, which comes first, is free."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, codec: Codec, form: str) -> None:
-        self._matcher, self._codec, self._form = matcher, codec, form
+    def __init__(
+        self, matcher: llguidance.LLMatcher, codec: Codec, syntax: ToolSyntax, form: str
+    ) -> None:
+        self._matcher, self._codec, self._syntax, self._form = matcher, codec, syntax, form
         self.verbatim = form != "schema"  # Whether even white space counts.
         self.begun = False
         self._check()
@@ -180,6 +193,11 @@ class Constraint:
         self.begun = True
         self._matcher.consume_token(token)
         self._check()
+
+    def open_call(self) -> None:
+        """Catch up with an opening tag that was written as part of the reasoning."""
+        for token in self._codec.encode(self._syntax.opening):
+            self.advance(token)
 
     def _check(self) -> None:
         if self._matcher.is_error():

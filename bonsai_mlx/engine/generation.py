@@ -116,7 +116,9 @@ class Generation(Request):
 
     def _leave_reasoning(self) -> None:
         constraint = self._form.constraint
-        if constraint and constraint.verbatim:  # Its grammar has no place for the usual gap.
+        if constraint and self._form.parser.interrupting:
+            constraint.open_call()
+        elif constraint and constraint.verbatim:  # Its grammar has no place for the usual gap.
             self._dictated += self._codec.encode("\n\n")
 
     def _choose(self, logits: Floats) -> int:

@@ -16,7 +16,7 @@ from bonsai_mlx.engine.processors import LogitsProcessor
 from bonsai_mlx.engine.sampling import PRESETS, Sampling
 from bonsai_mlx.text.messages import flatten
 from bonsai_mlx.text.thinking import EFFORTS
-from bonsai_mlx.text.tools import Schema, check_functions, check_schema
+from bonsai_mlx.text.tools import Schema, Tool, check_functions, check_schema
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 256, 20
 MAX_GRAMMAR = 100_000  # Characters, in a regex too.
@@ -58,8 +58,8 @@ class GenerateOptions(TypedDict, total=False):
     schema: Mapping[str, Any] | type | None
     regex: str | re.Pattern[str] | None
     grammar: str | os.PathLike[str] | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: str | Mapping[str, Any] | None
+    tools: Sequence[Tool] | None
+    tool_choice: str | Tool | None
     parallel_tool_calls: bool | None
     logprobs: int | None
     fingerprint: bool | None

@@ -39,7 +39,7 @@ class PromptBuilder:
             ReplyParser(
                 self.template.tool_syntax,
                 options.stop or (),
-                [function["name"] for function in tools.callable],
+                {f["name"]: f.get("parameters") or {} for f in tools.callable},
                 may_think=may_think,
                 thinking=ending.endswith(THINK),
                 skip_newlines=options.schema is not None,

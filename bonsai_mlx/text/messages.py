@@ -6,7 +6,7 @@ Templates drop in silence what they do not know, such as list content or a `deve
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from bonsai_mlx.base.checks import check_text
@@ -17,6 +17,7 @@ from bonsai_mlx.text.parser import THINK, THINK_END, ToolCall
 Message = dict[str, Any]
 
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
+_PICTURE = {"type": "image"}
 _TEXTS = ("text", "input_text", "output_text")
 # What the model is told that it cannot see, by the type of the part in any API.
 _MEDIA = {
@@ -53,6 +54,17 @@ def normalize(messages: Sequence[object]) -> list[Message]:
     return ordered
 
 
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """For templates that take one only at the start, and only before a user's message.
+
+    A later one stays in its place, as the user's: moving it up would spoil the cached prompt.
+    """
+    texts = [m["content"] for m in takewhile(lambda m: m["role"] == "system", messages)]
+    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[len(texts) :]]
+    role = "system" if any(message["role"] == "user" for message in rest) else "user"
+    return [{"role": role, "content": "\n\n".join(texts)}, *rest] if texts else rest
+
+
 def assistant_message(text: str, reasoning: str | None, calls: Sequence[ToolCall]) -> Message:
     """A reply as OpenAI's API would return it."""
     message: Message = {"role": "assistant", "content": text if text or not calls else None}
@@ -78,6 +90,8 @@ def _message(message: object, what: str, earlier: bool, *, media: bool) -> Messa
         raise InputError(f"{what} has a function_call, which is not supported; use tool_calls.")
     if role != "assistant":
         given = message.get("content")
+        if message.get("images"):  # As Ollama has them.
+            given = [{"type": "text", "text": flatten(given or "", what, media=media)}, _PICTURE]
         content = "" if given is None and role == "tool" else flatten(given, what, media=media)
         return {"role": _ROLES[role], "content": content, **_id_field(message, "tool_call_id")}
 
@@ -110,10 +124,15 @@ def flatten(content: object, what: str, *, media: bool = False) -> str:
             texts.append(check_text(part.get("text"), f"{what}'s text"))
         elif kind == "refusal":
             texts.append(check_text(part.get("refusal"), f"{what}'s refusal"))
-        elif media and isinstance(kind, str) and kind in _MEDIA:
+        elif isinstance(kind, str) and kind in _MEDIA:
+            if not media:
+                raise InputError(
+                    f"{what} has {_MEDIA[kind].lower()} ({kind}), but bonsai-mlx reads only text, "
+                    "whatever the model can do elsewhere. Send it again without."
+                )
             texts.append(f"[{_MEDIA[kind]} was left out here: you can read only text.]")
         else:
-            raise InputError(f"{what} has a part of type {kind!r:.40}; this model reads only text.")
+            raise InputError(f"{what} has a part of type {kind!r:.40}; bonsai-mlx reads only text.")
     return "\n".join(texts)
 
 

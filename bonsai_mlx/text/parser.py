@@ -2,12 +2,13 @@
 
 import codecs
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from bonsai_mlx.text.syntax import ToolSyntax, Unfinished
+from bonsai_mlx.text.tools import Schema
 
 THINK, THINK_END = "<think>", "</think>"
 
@@ -38,8 +39,8 @@ class ReplyParser:
     def __init__(
         self,
         syntax: ToolSyntax,
-        stops: Sequence[str] = (),
-        tools: Collection[str] = (),
+        stops: Sequence[str],
+        tools: Mapping[str, Schema],
         *,
         may_think: bool = True,
         thinking: bool = False,
@@ -63,6 +64,11 @@ class ReplyParser:
     @property
     def thinking(self) -> bool:
         return self._state in (self._reasoning, self._call_in_reasoning)
+
+    @property
+    def interrupting(self) -> bool:
+        """Whether a call's opening tag has just ended the reasoning."""
+        return self._state == self._interruption
 
     def begin_answer(self) -> None:
         """Take what comes next as it is: it opens no reasoning, and no newline is dropped."""
@@ -116,10 +122,21 @@ class ReplyParser:
         if self._held.endswith(THINK_END):
             self._enter(self._text, "\n")
         elif self._tools and self._held.endswith(self._syntax.opening):
-            self._state = self._call_in_reasoning
+            ends = self._syntax.interruption
+            self._state = self._interruption if ends else self._call_in_reasoning
         else:
             tags = (THINK_END, self._syntax.opening) if self._tools else (THINK_END,)
             self._out.reasoning += self._release(min(self._before(tag, "\n") for tag in tags))
+
+    def _interruption(self) -> None:
+        """If no call follows the tag, then the model was only thinking about it."""
+        before, tag, after = self._held.partition(self._syntax.opening)
+        if after.lstrip() == self._syntax.interruption:
+            self._state = self._call
+        elif not str(self._syntax.interruption).startswith(after.lstrip()):
+            self._out.reasoning += before + tag
+            self._enter(self._reasoning)
+            self._take(after)
 
     def _call_in_reasoning(self) -> None:
         """It is only a thought, unless the reply ends with the reasoning still open."""
@@ -150,7 +167,8 @@ class ReplyParser:
         inside = self._held.lstrip("\n").removeprefix(syntax.opening).removesuffix(syntax.closing)
         call = syntax.parse(inside)
         if call and call[0] in self._tools:
-            self._out.tool_calls.append(ToolCall(*call))
+            name, arguments = call
+            self._out.tool_calls.append(ToolCall(name, syntax.typed(arguments, self._tools[name])))
             self._enter(self._text, " \n")
         else:
             self._out.text += self._held
@@ -170,7 +188,7 @@ class ReplyParser:
             if not found.text.strip():
                 self._out.tool_calls += found.tool_calls
                 self._held = ""
-        if self.thinking:
+        if self.thinking or self.interrupting:
             self._out.reasoning += self._held.rstrip("\n")
         else:
             self._out.text += self._held

@@ -9,7 +9,7 @@ from typing import Any
 from bonsai_mlx.base.checks import check_depth, check_text
 from bonsai_mlx.base.errors import BonsaiError, ContextLengthError, InputError
 from bonsai_mlx.text import sandbox
-from bonsai_mlx.text.messages import Message
+from bonsai_mlx.text.messages import Message, with_one_system_message
 from bonsai_mlx.text.parser import THINK
 from bonsai_mlx.text.syntax import syntax_of
 from bonsai_mlx.text.thinking import EFFORTS, nearest_effort
@@ -78,9 +78,32 @@ class ChatTemplate:
         if "tools" not in self.source and (tools or any("tool_calls" in m for m in messages)):
             raise InputError("This model's chat template has no place for tools.")
         check_depth([*messages, *tools, own], "A message or tool")
+        shown = [self._with_calls_shown(message) for message in messages]
+        try:
+            return self._rendered(shown, tools, own or {}, new_turn)
+        except InputError:
+            if (plainer := with_one_system_message(shown)) == shown:
+                raise
+        return self._rendered(plainer, tools, own or {}, new_turn)
+
+    def _with_calls_shown(self, message: Message) -> Message:
+        def shown(call: Message) -> Message:
+            arguments = self.tool_syntax.for_template(call["function"]["arguments"])
+            return call | {"function": call["function"] | {"arguments": arguments}}
+
+        calls = message.get("tool_calls")
+        return message | {"tool_calls": list(map(shown, calls))} if calls else message
+
+    def _rendered(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Message],
+        own: Mapping[str, Any],
+        new_turn: bool,
+    ) -> str:
         vocabulary = self._codec.vocabulary
         variables = {
-            **self._shielded(own or {}),
+            **self._shielded(own),
             "messages": self._shielded(messages),
             "tools": self._shielded(tools) or None,
             "add_generation_prompt": new_turn,
@@ -91,7 +114,7 @@ class ChatTemplate:
             raise ContextLengthError(
                 f"A prompt may have {MAX_MESSAGES:,} messages and {MAX_CHARACTERS:,} characters."
             )
-        return sandbox.render(self.source, variables)
+        return sandbox.render(self.source or "", variables)
 
     def _shielded(self, value: object) -> Any:
         match value:

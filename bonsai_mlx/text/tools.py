@@ -1,7 +1,7 @@
 """Tools and JSON schemas as callers give them, checked."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import InputError
 
 Schema = dict[str, Any]
+Tool = Mapping[str, Any] | Callable[..., object]  # As in OpenAI's API, or a typed function.
 
 MAX_SCHEMA = 100_000  # Characters of JSON.
 MAX_TOOLS = 256
@@ -38,6 +39,12 @@ def check_schema(schema: object) -> Schema:
     return dict(json.loads(text))
 
 
+def check_sendable(value: Any) -> Any:
+    """Python reads NaN and lone surrogates, which no client could read: a ValueError."""
+    json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+    return value
+
+
 def check_functions(tools: object) -> list[dict[str, Any]]:
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise InputError(f"tools must be a list of at most {MAX_TOOLS} functions.")
@@ -45,11 +52,12 @@ def check_functions(tools: object) -> list[dict[str, Any]]:
 
 
 def choose_tools(functions: list[dict[str, Any]], choice: object, parallel: bool) -> Tools:
-    """`choice` is auto, none or required, or the one tool to call, by name or as an object."""
+    """`choice` is auto, none or required, or the one tool to call, by name or as it was given."""
     if choice in ("auto", "none", "required"):
         usable = [] if choice == "none" else functions
     else:
-        name = _function(choice)["name"] if isinstance(choice, Mapping) else choice
+        is_tool = isinstance(choice, Mapping) or callable(choice)
+        name = _function(choice)["name"] if is_tool else choice
         usable, parallel = [function for function in functions if function["name"] == name], False
     required = choice not in ("auto", "none")
     if required and not usable:
@@ -59,9 +67,13 @@ def choose_tools(functions: list[dict[str, Any]], choice: object, parallel: bool
 
 
 def _function(tool: object) -> dict[str, Any]:
+    if callable(tool):
+        from bonsai_mlx.text.functions import describe
+
+        tool = describe(tool)
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None
     if not isinstance(function, Mapping) or not check_text(function.get("name"), "A tool's name"):
-        raise InputError("A tool must be an object with a name, as in OpenAI's API.")
+        raise InputError("A tool must be a function, or an object with a name as in OpenAI's API.")
     if function.get("parameters") is None:
         return dict(function)
     return {**function, "parameters": check_schema(function["parameters"])}

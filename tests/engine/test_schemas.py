@@ -11,7 +11,7 @@ from pydantic import Field
 
 import bonsai_mlx
 from bonsai_mlx import InputError
-from bonsai_mlx.engine.schemas import MAX_DEPTH
+from bonsai_mlx.text.schemas import MAX_DEPTH
 
 WILD = {"temperature": 2, "top_k": 0, "max_tokens": 400}
 

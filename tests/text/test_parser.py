@@ -10,7 +10,7 @@ from bonsai_mlx.text.syntax import JsonSyntax
 
 
 def parse(pieces, stops=(), whole=False):
-    parser = ReplyParser(JsonSyntax(), stops, ["f"])
+    parser = ReplyParser(JsonSyntax(), stops, {"f": {}})
     parts = [*map(parser.feed, pieces), parser.feed(b"", last=True, whole=whole)]
     calls = [call for part in parts for call in part.tool_calls]
     return "".join(p.reasoning for p in parts), "".join(p.text for p in parts), calls, parser.stop
@@ -86,7 +86,7 @@ def test_a_call_that_was_cut_off_by_the_limit_stays_text():
 
 @pytest.mark.parametrize("opening", ["", "<think>\n"])
 def test_a_run_of_newlines_is_kept_and_is_not_read_again_and_again(opening):
-    parser, run = ReplyParser(JsonSyntax(), (), ["f"]), "\n" * 8000
+    parser, run = ReplyParser(JsonSyntax(), (), {"f": {}}), "\n" * 8000
     parts = [parser.feed(f"{opening}a{run}".encode())]
     assert len(parser._held) < 100
     parts.append(parser.feed(b"b", last=True))

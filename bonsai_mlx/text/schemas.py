@@ -11,19 +11,20 @@ MAX_DEPTH = 1000  # Schemas within schemas. Following a $ref is one more level.
 MAX_OPTIONAL_KEYS = 1000
 MAX_PATTERN = 10_000
 
+ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment", "$schema"}
+
 _BY_NAME = ("$defs", "definitions", "properties", "patternProperties")
 _INNER = ("additionalProperties", "items", "prefixItems", "allOf", "anyOf", "oneOf")
 
 _TIME_FORMATS = ("date-time", "time", "date", "duration")
 _ENFORCED_FORMATS = (*_TIME_FORMATS, "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_ANNOTATIONS = {"title", "description", "format"}
 _LARGEST = 2**53 - 1  # The last whole number that every JSON reader keeps exact.
 _NO_STRAY_DOTS = r"(?!\.)(?!.*\.\.)"  # In zod's pattern for email. The format says as much.
 
 
 def excess(schema: Schema) -> str:
     """Say which limit it passes, if any. Beyond them llguidance takes seconds, only to give up."""
-    for node, depth in _walk(schema):
+    for node, depth in _walk(schema, schema):
         if depth > MAX_DEPTH:
             return f"it nests over {MAX_DEPTH:,} levels deep, counting each $ref."
         if _size(node, "properties") - _size(node, "required") > MAX_OPTIONAL_KEYS:
@@ -47,7 +48,7 @@ def lists_its_keys(schema: Schema) -> bool:
 def plainer(schema: Schema) -> Schema:
     """Restate what zod and Pydantic write and llguidance refuses. What fits the result is valid."""
     root: Schema = json.loads(json.dumps(schema))
-    for node, _ in list(_walk(root)):
+    for node, _ in list(_walk(root, root)):
         _ease_string(node)
         _ease_bounds(node)
         _ease_names(node, root)
@@ -57,9 +58,22 @@ def plainer(schema: Schema) -> Schema:
     return root
 
 
-def _walk(root: Schema) -> Iterator[tuple[Schema, int]]:
+def standalone(part: Schema, root: Schema) -> Schema:
+    """A part of a schema, with its own copy of all that it refers to."""
+    referring = (node for node, _ in _walk(part, root) if target(node, root) is not node)
+    targets = {node["$ref"]: target(node, root) for node in referring}
+    names = {pointer: f"part{n}" for n, pointer in enumerate(targets)}
+    definitions = {names[pointer]: found for pointer, found in targets.items()}
+    copy: Schema = json.loads(json.dumps(part | {"$defs": definitions}))
+    for node, _ in list(_walk(copy, {})):
+        if isinstance(node.get("$ref"), str) and node["$ref"] in names:
+            node["$ref"] = f"#/$defs/{names[node['$ref']]}"
+    return copy
+
+
+def _walk(start: Schema, root: Schema) -> Iterator[tuple[Schema, int]]:
     """Each schema once, depth first. A definition is reached through its uses, if it has any."""
-    waiting: list[tuple[Any, int]] = [(root, 1)]
+    waiting: list[tuple[Any, int]] = [(start, 1)]
     seen = set()
     while waiting:
         node, depth = waiting.pop()
@@ -69,7 +83,7 @@ def _walk(root: Schema) -> Iterator[tuple[Schema, int]]:
             seen.add(id(node))
             yield node, depth
             named = [list(node[key].values()) for key in _BY_NAME if type(node.get(key)) is dict]
-            inner = [*named, *map(node.get, _INNER), _target(node, root)]
+            inner = [*named, *map(node.get, _INNER), target(node, root)]
             waiting.append((inner, depth + 1))
 
 
@@ -77,14 +91,16 @@ def _size(node: Schema, key: str) -> int:
     return len(node[key]) if isinstance(node.get(key), Sized) else 0
 
 
-def _target(node: Any, root: Schema) -> Any:
+def target(node: Any, root: Schema) -> Any:
     """What a schema's $ref points at, or else the schema itself."""
     pointer = node.get("$ref") if isinstance(node, dict) else None
-    if not isinstance(pointer, str) or not pointer.startswith("#/"):
+    if not isinstance(pointer, str) or pointer.partition("/")[0] != "#":
         return node
     found: Any = root
     for part in unquote(pointer).split("/")[1:]:
         name = part.replace("~1", "/").replace("~0", "~")
+        if isinstance(found, list):
+            found = {str(n): item for n, item in enumerate(found)}
         found = found.get(name) if isinstance(found, dict) else None
     return found
 
@@ -108,16 +124,17 @@ def _ease_bounds(node: Schema) -> None:
 
 
 def _ease_names(node: Schema, root: Schema) -> None:
-    names = _target(node.get("propertyNames"), root)
+    names = target(node.get("propertyNames"), root)
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return
-    demands, values = names.keys() - _ANNOTATIONS - {"type"}, node.get("additionalProperties", {})
+    demands = names.keys() - ANNOTATIONS - {"type", "format"}
+    values = node.get("additionalProperties", {})
     if demands and ("properties" in node or "patternProperties" in node):
         return
     if demands == {"pattern"} and isinstance(names["pattern"], str):
         node |= {"patternProperties": {names["pattern"]: values}, "additionalProperties": False}
-    elif demands in ({"enum"}, {"const"}) and (listed := _listed(names)):
-        keys = [key for key in listed if isinstance(key, str)]
+    elif demands in ({"enum"}, {"const"}) and listed(names):
+        keys = [key for key in listed(names) if isinstance(key, str)]
         node |= {"properties": dict.fromkeys(keys, values), "additionalProperties": False}
     elif demands:
         return
@@ -129,7 +146,7 @@ def _ease_choices(node: Schema, root: Schema) -> None:
         node["anyOf"] = [choice for choice in node["anyOf"] if choice != {"not": {}}]
     if "anyOf" in node or not isinstance(node.get("oneOf"), list):
         return
-    choices = [_target(choice, root) for choice in node["oneOf"]]
+    choices = [target(choice, root) for choice in node["oneOf"]]
     if tag := _tag(choices, root):
         for choice in choices:  # With its tag written out, a value can fit only one.
             if tag not in choice.setdefault("required", []):
@@ -142,8 +159,8 @@ def _tag(choices: list[Any], root: Schema) -> str | None:
     if not choices or not all(map(_is_record, choices)):
         return None
     for name in choices[0]["properties"]:
-        each = [_listed(_target(choice["properties"].get(name), root)) for choice in choices]
-        values = [json.dumps(value) for listed in each for value in listed]
+        each = [listed(target(choice["properties"].get(name), root)) for choice in choices]
+        values = [json.dumps(value) for own in each for value in own]
         if all(each) and len(values) == len(set(values)):
             return str(name)
     return None
@@ -158,7 +175,7 @@ def _is_record(node: Any) -> bool:
     )
 
 
-def _listed(node: Any) -> list[Any]:
+def listed(node: Any) -> list[Any]:
     """The only values that a schema allows, if it lists them."""
     if not isinstance(node, dict):
         return []

@@ -1,0 +1,84 @@
+"""A JSON schema as a plain list of the kinds of value that it allows.
+
+XML calls need this, since they write a string bare: only the schema tells "7" from 7.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+from bonsai_mlx.text.schemas import ANNOTATIONS, listed, target
+from bonsai_mlx.text.tools import Schema
+
+TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
+INEXACT = "x-inexact"  # Marks an alternative that allows more than the schema does.
+
+_MAX_STEPS = 10_000  # References can loop, and choices multiply.
+_JOINING = {"$ref", "allOf", "anyOf", "oneOf", "$defs", "definitions", *ANNOTATIONS}
+
+
+def type_of(value: object) -> str:
+    if isinstance(value, float):
+        return "integer" if value.is_integer() else "number"
+    names = {str: "string", bool: "boolean", int: "integer", list: "array", dict: "object"}
+    return names.get(type(value), "null")
+
+
+def alternatives(schema: object, root: Schema) -> list[Schema]:
+    """Each has one `type`, and no reference or choice at its top. An `enum` becomes `const`s."""
+    found: list[Schema] = []
+    # What is known of an alternative, and the schemas that it has yet to meet.
+    waiting: list[tuple[Schema, list[Any]]] = [({}, [schema])]
+    for _ in range(_MAX_STEPS):
+        if not waiting:
+            return found
+        known, rest = waiting.pop()
+        if not rest:
+            found += _of_one_type(known)
+        elif isinstance(node := rest[0], dict):
+            known = _merged(known, {k: v for k, v in node.items() if k not in _JOINING})
+            rest = rest[1:] + _list(node.get("allOf"))
+            if (referred := target(node, root)) is not node:
+                rest.append(referred)
+            if "anyOf" in node and "oneOf" in node:
+                rest.append({"oneOf": node["oneOf"]})
+            choices = _list(node.get("anyOf", node.get("oneOf"))) or [True]
+            waiting += [(known, [choice, *rest]) for choice in reversed(choices)]
+        elif node is not False:
+            waiting.append((known, rest[1:]))
+    return list(_of_one_type({INEXACT: True}))
+
+
+def _list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else []
+
+
+def _types(node: Schema) -> list[str]:
+    named = _list(node.get("type")) or [node.get("type")]
+    named = named + ["integer"] * ("number" in named)
+    return [kind for kind in TYPES if kind in named] or list(TYPES)
+
+
+def _merged(outer: Schema, inner: Schema) -> Schema:
+    merged = outer | inner
+    for key in outer.keys() & inner.keys():
+        match key, outer[key], inner[key]:
+            case "type", _, _:
+                merged[key] = [kind for kind in _types(outer) if kind in _types(inner)]
+                if not merged[key]:
+                    merged["enum"] = []
+            case "required", list(first), list(second):
+                merged[key] = first + second
+            case "properties", dict(first), dict(second):
+                both = {k: {"allOf": [first[k], second[k]]} for k in first if k in second}
+                merged[key] = first | second | both
+            case _, first, second if first != second:
+                merged[INEXACT] = True
+    return merged
+
+
+def _of_one_type(node: Schema) -> Iterator[Schema]:
+    kinds, rest = _types(node), {key: value for key, value in node.items() if key != "enum"}
+    if "enum" in node or "const" in node:
+        values = (value for value in listed(node) if type_of(value) in kinds)
+        return (rest | {"type": type_of(value), "const": value} for value in values)
+    return (rest | {"type": kind} for kind in kinds)

@@ -1,0 +1,40 @@
+"""A typed Python function, described as a tool."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import docstring_parser
+from pydantic import PydanticUserError, TypeAdapter
+from pydantic.json_schema import GenerateJsonSchema
+
+from bonsai_mlx.base.errors import InputError
+
+
+class _Untitled(GenerateJsonSchema):
+    """A title only repeats its parameter's name, and would lengthen every prompt."""
+
+    def field_title_should_be_set(self, schema: object) -> bool:
+        return False
+
+
+def describe(function: Callable[..., object]) -> dict[str, Any]:
+    """Its hints give the schema, and its docstring the descriptions."""
+    name = getattr(function, "__name__", "")
+    if not name.isidentifier():
+        raise InputError(f"A tool needs a name, which {function!r:.60} lacks. Define it with def.")
+    try:
+        parameters = TypeAdapter(function).json_schema(schema_generator=_Untitled)
+    except (PydanticUserError, NameError, TypeError, ValueError) as cause:
+        reason = str(cause).splitlines()[0].partition(". ")[0]
+        raise InputError(f"The parameters of {name} cannot be put as JSON: {reason}") from None
+    if parameters.get("type") == "array":
+        raise InputError(f"To be a tool, {name} must take all its arguments by name.")
+
+    docstring = docstring_parser.parse(function.__doc__ or "")
+    for documented in docstring.params:
+        if documented.description and documented.arg_name in parameters.get("properties", {}):
+            own = parameters["properties"][documented.arg_name]
+            own.setdefault("description", documented.description)
+    summary = inspect.cleandoc(docstring.description or "")
+    return {"name": name, **({"description": summary} if summary else {}), "parameters": parameters}

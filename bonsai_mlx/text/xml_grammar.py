@@ -1,0 +1,165 @@
+"""Lark rules for XML calls. What they allow, `xml_values` reads as a value that fits its schema.
+
+llguidance takes any value but a string as JSON. A string is bare, so its rule is written here.
+"""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.text.alternatives import INEXACT, alternatives, type_of
+from bonsai_mlx.text.schemas import standalone
+from bonsai_mlx.text.tools import Schema
+from bonsai_mlx.text.xml_values import PYTHON_WORDS, properties_of
+
+MAX_CHARACTERS = 4_000_000  # Of rules. Each parameter repeats the definitions that it refers to.
+
+_ANY = "(?s:.*)"
+_CLOSE = json.dumps("\n</parameter>\n")
+_HOLDS_CLOSE = rf"/({_ANY}\n)?<\/parameter>{_ANY}/"
+
+# First lines that would be read as another type. A string is ruled out by its first line alone,
+# since llguidance's lexer never goes back: it must give up on the string while JSON is still open.
+_NUMBER = r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?"
+_LOOKS = {
+    "null": "(null|None)",
+    "boolean": "(true|false|True|False)",
+    "integer": _NUMBER,
+    "number": _NUMBER,
+    "array": r"\[.*",
+    "object": r"\{.*",
+}
+
+_DAYS = r"(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
+_FOURTH = r"(0[48]|[2468][048]|[13579][26])"
+_DATE = rf"([12][0-9]{{3}}-({_DAYS})|([12][0-9]{_FOURTH}|{_FOURTH}00)-02-29)"
+_CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
+_HOURS = r"T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_YEARS = r"([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
+_LABEL = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+_BYTE = r"(25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])"
+_HEX = "[0-9a-fA-F]"
+_GROUPS = rf"({_HEX}{{1,4}}(:{_HEX}{{1,4}}){{0,%d}})?"
+_URI_PART = rf"([a-zA-Z0-9._~:/?@!$&'()*+,;=-]|%{_HEX}{{2}})*"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "duration": f"P([0-9]+W|{_YEARS}({_HOURS})?|{_HOURS})",
+    "hostname": rf"{_LABEL}(\.{_LABEL})*",
+    "email": rf"[a-zA-Z0-9_%+-]+(\.[a-zA-Z0-9_%+-]+)*@{_LABEL}(\.{_LABEL})+",
+    "ipv4": rf"{_BYTE}(\.{_BYTE}){{3}}",
+    "ipv6": "|".join(
+        [rf"{_HEX}{{1,4}}(:{_HEX}{{1,4}}){{7}}"]
+        + [f"{_GROUPS % n}::{_GROUPS % (5 - n)}" for n in range(6)]
+    ),
+    "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_PART}(#{_URI_PART})?",
+}
+
+
+class XmlGrammar:
+    def __init__(self, json_rule: Callable[[Schema], str]) -> None:
+        self._json_rule = json_rule
+        self._names: dict[str, str] = {}  # Of the rules so far, by their bodies.
+        self._size = 0
+
+    def rules(self, functions: Sequence[tuple[str, Schema]]) -> list[str]:
+        calls = [
+            f"{_tag('function', name)} {self._arguments(shape, parameters)}"
+            for name, parameters in functions
+            for shape in _exact(alternatives(parameters, parameters))
+        ]
+        body = f'body: "\\n" ({" | ".join(calls)}) "</function>\\n"'
+        return [body, *(f"{name}: {rule}" for rule, name in self._names.items())]
+
+    def _named(self, kind: str, rule: str) -> str:
+        """A `kind` in capitals makes a terminal."""
+        if rule not in self._names:
+            self._names[rule] = f"{kind}{len(self._names)}"
+            self._size += len(rule)
+        if self._size > MAX_CHARACTERS:
+            raise InputError(f"its grammar has over {MAX_CHARACTERS:,} characters.")
+        return self._names[rule]
+
+    def _arguments(self, shape: Schema, root: Schema) -> str:
+        if unsaid := shape.keys() & {"minProperties", "maxProperties", "patternProperties"}:
+            raise InputError(f"a call in XML cannot be held to {min(unsaid)}.")
+        fixed, named = "const" in shape, properties_of(shape)
+        required = list(named) if fixed else shape.get("required", [])
+        others = not fixed and shape.get("additionalProperties", True)
+        named = named | {key: others for key in required if key not in named}
+        parts = [
+            f"({_tag('parameter', key)} {value}){'' if key in required else '?'}"
+            for key, schema in named.items()
+            if (value := self._value(schema, root))
+        ]
+        if others is not False and (value := self._value(others, root)):
+            taken = "".join(f" & ~{json.dumps(key, ensure_ascii=False)}" for key in named)
+            key = rf'"<parameter=" (/[^<>\s]+/{taken}) ">\n"'
+            parts.append(f"({self._named('KEY', key)} {value})*")
+        return " ".join(parts)
+
+    def _value(self, schema: object, root: Schema) -> str:
+        """With its closing tag. It is empty if the schema allows nothing."""
+        allowed = alternatives(schema, root)
+        texts = [each for each in allowed if each["type"] == "string"]
+        others = [each for each in allowed if each["type"] != "string"]
+        if texts and all(len(each) == 1 for each in allowed):  # However it is read, it will fit.
+            others = []
+        choices = []
+        if texts:
+            bare = " | ".join(_text(each, others) for each in _exact(texts))
+            choices.append(self._named("TEXT", f"(({bare}) & ~{_HOLDS_CLOSE}) {_CLOSE}"))
+        if others:
+            rest = standalone({"anyOf": _exact(others) if texts else [schema]}, root)
+            words = [json.dumps(w) for w, value in PYTHON_WORDS.items() if _allows(others, value)]
+            spellings = [self._named("json", self._json_rule(rest)), *words]
+            choices.append(f"({' | '.join(spellings)}) {_CLOSE}")
+        return self._named("value", " | ".join(choices) + ' ""') if choices else ""
+
+
+def _tag(kind: str, name: str) -> str:
+    if not re.fullmatch(r"[^>\n]+", name):
+        raise InputError(f"a call in XML cannot spell the name {name!r:.40}.")
+    return json.dumps(f"<{kind}={name}>\n", ensure_ascii=False)
+
+
+def _exact(allowed: list[Schema]) -> list[Schema]:
+    if any(INEXACT in each for each in allowed):
+        raise InputError("its choices are too many, or restate each other, for a call in XML.")
+    return allowed
+
+
+def _allows(allowed: list[Schema], word: Any) -> bool:
+    return any(
+        each["type"] == type_of(word) and each.get("const", word) == word for each in allowed
+    )
+
+
+def _text(schema: Schema, others: list[Schema]) -> str:
+    """A terminal for the strings that fit, less those that would be read as something else."""
+    demands = [f"/(?s:.{{{schema.get('minLength', 0):.0f},{schema.get('maxLength', '')}}})/"]
+    if "format" in schema:
+        demands.append(_regex(_FORMATS[schema["format"]]))
+    if pattern := schema.get("pattern"):  # It may match anywhere, unless it has anchors.
+        before = "" if re.search(r"(?<![\[\\])\^", pattern) else f"/{_ANY}/"
+        after = "" if re.search(r"(?<!\\)\$", pattern) else f"/{_ANY}/"
+        demands.append(f"({before} {_regex(pattern)} {after})")
+    if "const" in schema:
+        demands.append(json.dumps(schema["const"], ensure_ascii=False))
+    elif others:
+        looks = "|".join(sorted({_LOOKS[each["type"]] for each in others}))
+        demands.append(rf"~/\s*({looks})[^\S\n]*(\n{_ANY})?/")
+        if len(schema) > 1:  # It might not fit without its quotes.
+            demands.append(rf'~/\s*"{_ANY}"\s*/')
+    return f"({' & '.join(demands)})"
+
+
+def _regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"
