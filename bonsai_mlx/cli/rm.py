@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 )
 @options.as_json
 def rm(models: tuple[str, ...], force: bool, as_json: bool) -> None:
-    """Delete a model that bonsai-mlx downloaded, and say what that freed.
+    """Delete a model that bonsai-mlx downloaded.
 
     MODEL is a name that `list` shows. OWNER/REPO means all of that repo's models.
     """

@@ -34,8 +34,9 @@ def run(
 ) -> None:
     """Answer a prompt, or with none start a chat. Piped text is added to the prompt."""
     if name is not None and options.on_command_line("model"):
-        name, words = None, (name, *words)
-    given = with_model(name, given)
+        words = (name, *words)
+    else:
+        given = with_model(name, given)
 
     parts = []
     if words or prompt is not None or prompt_file:

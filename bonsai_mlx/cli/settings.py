@@ -12,8 +12,14 @@ from bonsai_mlx.base.files import read_text
 log = logging.getLogger(__name__)
 
 PREFIX = "BONSAI_"
-_MODEL_FILES = ("BONSAI_MODEL", "BONSAI_DRAFT", "BONSAI_TOKENIZER")
-_FILES = (*_MODEL_FILES, "BONSAI_JSON_SCHEMA")
+_FILES = (
+    "BONSAI_MODEL",
+    "BONSAI_DRAFT",
+    "BONSAI_TOKENIZER",
+    "BONSAI_JSON_SCHEMA",
+    "BONSAI_GRAMMAR",
+)
+_KEYWORDS = ("demo", "mtp")  # Not paths, though a pack has a folder named mtp.
 
 
 class Variables:
@@ -54,8 +60,12 @@ class Variables:
         for name, value in values.items():
             if not name.startswith(PREFIX) or not value or os.environ.get(name):
                 continue
-            # A path should name the same file from every folder below the .env.
-            is_path = name in _MODEL_FILES and value != "demo"
-            beside = path.parent / value
-            os.environ[name] = str(beside) if is_path and os.path.exists(beside) else value
+            os.environ[name] = _anchored(name, value, path.parent)
             self._files[name] = path
+
+
+def _anchored(name: str, value: str, folder: Path) -> str:
+    """A path should name the same file from every folder below the .env."""
+    beside = folder / os.path.expanduser(value)
+    is_path = name in _FILES and value not in _KEYWORDS and os.path.exists(beside)
+    return str(beside) if is_path or name == "BONSAI_PROMPT_CACHE" else value

@@ -30,9 +30,10 @@ class Removal(NamedTuple):
 
 def entries() -> list[Entry]:
     """Each short name, and then the other models that we fetched or that PrismML published."""
-    found = []
-    for name, listed in (*PUBLISHED.items(), *PACKS.items()):
-        found.append(_entry(name) or Entry(name, listed.repo, listed.size, downloaded=False))
+    found = [
+        _entry(name) or Entry(name, listed.repo, listed.size, downloaded=False)
+        for name, listed in (PUBLISHED | PACKS).items()
+    ]
     publishers = {entry.repo.partition("/")[0] for entry in found}
     for repo in cache.repos():
         is_published = repo.partition("/")[0] in publishers
@@ -103,7 +104,7 @@ def _blobs(model: repos.Held) -> dict[str, Path]:
 
 def remove(address: Address, *, force: bool = False) -> Removal:
     """Delete a model, or all of a repo's. Only `force` deletes files that we did not download."""
-    ledger, links = cache.Ledger(address.repo), set()
+    ledger, links = cache.Ledger(address.repo), set[Path]()
     for files in cache.snapshots(address.repo):
         mains = repos.named(address, files) if address.file else contents.main_files(files)
         links.update(_links(files, mains))

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -164,3 +165,23 @@ def test_a_job_resumed_with_other_settings_names_each_difference(tmp_path):
     assert '--model was "m.gguf #' in warning and "--system" not in warning
     assert "--temperature was 0.0 and is now 1.0" in warning
     assert "and is now not set" in resumed("-m", "demo") and len(records(tmp_path / "out")) == 4
+
+
+def test_a_line_s_constraint_beats_the_flag_s_and_a_budget_ends_its_reasoning(tmp_path):
+    lines = [
+        {},
+        {"regex": "[a-c]{3}"},
+        {"schema": {"const": 7}},
+        {"think": True, "thinking_budget": 0},
+        {"reasoning_effort": "high"},
+        {"regex": "("},
+    ]
+    source, out, grammar = (tmp_path / name for name in ("in.jsonl", "out.jsonl", "g.lark"))
+    source.write_text("\n".join(json.dumps({"prompt": "What is 2 + 3?"} | line) for line in lines))
+    grammar.write_text('start: "five"')
+    run("batch", source, out, "-m", "demo", "--temp", 0, "--grammar", grammar)
+    flag, regex, schema, budget, effort, bad = records(out)
+    assert (flag["text"], schema["text"]) == ("five", "7")
+    assert re.fullmatch("[a-c]{3}", regex["text"]) and "regex" in bad["error"]["message"]
+    assert not budget["reasoning"] and effort["reasoning"]
+    assert flag["settings"]["grammar"] == grammar.read_text()

@@ -37,3 +37,10 @@ def test_the_file_is_not_blamed_for_a_flag_or_a_variable(tmp_path):
     assert "BONSAI" not in run("generate", "Hi", "--top-p", 7, cwd=tmp_path).stderr
     done = run("generate", "Hi", cwd=tmp_path, variables={"BONSAI_TOP_P": "7"})
     assert done.stderr.endswith("BONSAI_TOP_P is set in the environment.\n")
+
+
+def test_a_file_that_dotenv_names_is_found_from_a_folder_below(tmp_path):
+    (tmp_path / ".env").write_text("BONSAI_MODEL=demo\nBONSAI_GRAMMAR=g.lark\n")
+    (tmp_path / "g.lark").write_text('start: "oak"')
+    (tmp_path / "below").mkdir()
+    assert run("generate", "Hi", cwd=tmp_path / "below").stdout == "oak\n"
