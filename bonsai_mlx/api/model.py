@@ -1,24 +1,34 @@
 """The Python interface: `load`, and the Model that it returns."""
 
-from collections.abc import Generator, Iterable, Mapping, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bonsai_mlx.api.chat import Chat
 from bonsai_mlx.api.loading import load_engine
 from bonsai_mlx.api.settings import LoadOptions, LoadSettings
 from bonsai_mlx.base import display
-from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.base.checks import check_names
+from bonsai_mlx.base.errors import BonsaiError, InputError
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import GenerateOptions, Options, Prompt
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
+from bonsai_mlx.engine.scoring import score
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.hub import DEFAULT_MODEL
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models.inspection import Trace, Weight, read_weight, trace
 from bonsai_mlx.text.tokenizer import Tokenizer
+
+_OF_THE_PROMPT = (
+    "raw", "system", "think", "reasoning_effort", "preserve_thinking", "tools",
+    "continue_final_message",
+)  # fmt: skip
 
 
 def load(model: Source = DEFAULT_MODEL, **options: Unpack[LoadOptions]) -> "Model":
@@ -34,6 +44,7 @@ class Model:
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.config = engine.checkpoint.config
         self.name = engine.checkpoint.name
         self.backend = engine.network.backend.name
         self.context = engine.context
@@ -61,6 +72,21 @@ class Model:
         """Yield a piece for each token. Closing or dropping the generator ends the work."""
         return self._engine.stream(self._engine.generation(prompt, Options.parse(options)))
 
+    async def astream(
+        self, prompt: Prompt, **options: Unpack[GenerateOptions]
+    ) -> AsyncGenerator[Piece, None]:
+        """As `stream`, for asyncio. Cancelling its task, or closing it, ends the work."""
+        engine, parsed = self._engine, Options.parse(options)
+        generation = await asyncio.to_thread(engine.generation, prompt, parsed)
+        # A thread of its own, since a long prompt would hold up others in the loop's few.
+        pieces, thread = engine.stream(generation), ThreadPoolExecutor(1)
+        try:
+            while piece := await asyncio.wrap_future(thread.submit(next, pieces, None)):
+                yield piece
+        finally:
+            generation.fail(BonsaiError("The reply was cancelled."))  # This wakes the thread.
+            thread.shutdown(wait=False)
+
     def generate_many(
         self, prompts: Iterable[Prompt], **options: Unpack[GenerateOptions]
     ) -> list[Reply]:
@@ -75,6 +101,24 @@ class Model:
     ) -> Chat:
         """Start a conversation, or resume one. The options apply to each of its replies."""
         return Chat(self._engine, messages, options)
+
+    def render(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> str:
+        """Return the text that `generate` would give the model, template and all."""
+        return self._engine.prompts.render(prompt, Options.parse(options))
+
+    def score(
+        self, prompt: Prompt, continuation: str | Iterable[int], **options: Unpack[GenerateOptions]
+    ) -> NDArray[np.float64]:
+        """Return the natural log-probability of each token of the continuation.
+
+        A prompt that is text is taken as it is, unless `raw` is false. Messages get the template.
+        """
+        check_names(options, _OF_THE_PROMPT)
+        plain = Options(raw=isinstance(prompt, str))
+        ids, _ = self._engine.prompts.build(prompt, Options.parse(options).over(plain))
+        if isinstance(continuation, str):
+            continuation = self.tokenizer.encode(continuation)
+        return score(self._engine, ids, self._engine.codec.check_ids(continuation))
 
     def logits(self, ids: Iterable[int]) -> Floats:
         """Return float32 [len(ids), vocabulary]. Row i scores what follows ids[i]."""
