@@ -3,7 +3,7 @@
 import re
 import secrets
 import sys
-from typing import Any
+from typing import Any, cast
 
 from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.base.errors import InputError
@@ -92,6 +92,12 @@ def _schema_of(form: Body) -> Schema | None:
         raise InputError("A format with a schema needs the type json_schema.")
     form.finish(*_LABELS)
     return None if kind == "text" else {"type": "object"} if schema is None else schema
+
+
+def one_or_many(prompt: object) -> list[Any]:
+    """OpenAI takes a text or its token ids, or a list of either."""
+    many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return cast(list[Any], prompt) if many else [prompt]
 
 
 def functions_in(tools: list[Any]) -> list[Json]:

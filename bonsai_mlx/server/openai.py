@@ -3,10 +3,12 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from bonsai_mlx.base.checks import check_number
 from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.reply import Piece, Reply, TokenLogprob
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import Call, Json, event, new_id
@@ -15,13 +17,16 @@ from bonsai_mlx.server.fields import (
     finish_openai,
     form_of,
     functions_in,
+    one_or_many,
     sampling_of,
     thinking_of,
     tool_options,
 )
+from bonsai_mlx.server.transcript import Transcript
 from bonsai_mlx.text.messages import assistant_message, normalize, openai_call
 
 MAX_COPIES, MAX_CHOICES = 16, 256
+MAX_ECHOED = 2_000_000  # Log-probabilities of a request's prompts, alternatives included.
 
 
 class _Completion(Call):
@@ -146,39 +151,58 @@ class TextCompletion(_Completion):
 
     def read(self, body: Body) -> None:
         super().read(body)
-        prompt = body.raw("prompt")
-        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
-        self.prompts = prompt if several else [prompt]
+        self.prompts = one_or_many(body.raw("prompt"))
         if len(self.prompts) * self.copies > MAX_CHOICES:
             raise InputError(f"A request may ask for at most {MAX_CHOICES} completions.")
         self.options |= body.options("logprobs") | {"raw": True}
-        body.only("echo", False)
+        self._echo = body.take("echo", bool, False)
+        # The prompt's last step gives one token for nothing. If none is wanted, it is withheld.
+        self._withholding = self.options.get("max_tokens") == 0
+        if self._withholding:
+            self.options["max_tokens"] = 1
         body.only("suffix", "")
         finish_openai(body)
-        self._offsets: Counter[int] = Counter()
+
+    def prepare(self, generations: list[Generation]) -> None:
+        if self._echo and (rivals := self.options.get("logprobs", False)) is not False:
+            count = (1 + int(rivals)) * sum(made.prompt_length for made in generations)
+            if count > MAX_ECHOED:
+                raise InputError(
+                    f"This echo has {count:,} log-probabilities, and the limit is {MAX_ECHOED:,}. "
+                    "Send fewer prompts at a time, or lower logprobs."
+                )
+            for made in generations:
+                made.score_every_token()
+        self._transcripts = [
+            Transcript(self.codec, made, self.prompts[n // self.copies] if self._echo else None)
+            for n, made in enumerate(generations)
+        ]
 
     def _choice(self, index: int, reply: Reply) -> Json:
-        return {"text": reply.text, "logprobs": self._logprobs(index, reply.logprobs)}
+        return self._transcripts[index].part(reply.text, reply.logprobs)
+
+    def whole(self, replies: list[Reply]) -> Json:
+        return super().whole(list(map(self._shown, replies)))
 
     def opening(self, prompt_tokens: int) -> list[str]:
         return []
 
     def piece(self, index: int, piece: Piece) -> Iterator[str]:
-        if piece.text or piece.logprob or piece.reply:
-            logprobs = self._logprobs(index, [piece.logprob] if piece.logprob else None)
-            finish = piece.reply.finish_reason if piece.reply else None
-            yield self._chunk(index, finish, text=piece.text, logprobs=logprobs)
+        text, entries = piece.text, [piece.logprob] if piece.logprob else None
+        reply = piece.reply and self._shown(piece.reply)
+        if reply and self._withholding:
+            text, entries = reply.text, reply.logprobs
+        if text or entries or reply:
+            part = self._transcripts[index].part(text, entries)
+            yield self._chunk(index, reply.finish_reason if reply else None, **part)
 
-    def _logprobs(self, index: int, entries: list[TokenLogprob] | None) -> Json | None:
-        if entries is None:
-            return None
-        offsets = []
-        for entry in entries:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(entry.text)
-        return {
-            "tokens": [entry.text for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [{t.text: t.logprob for t in (*e.top, e)} for e in entries],
-            "text_offset": offsets,
-        }
+    def closing(self, replies: list[Reply]) -> Iterator[str]:
+        return super().closing(list(map(self._shown, replies)))
+
+    def _shown(self, reply: Reply) -> Reply:
+        if not self._withholding:
+            return reply
+        logprobs: list[TokenLogprob] | None = None if reply.logprobs is None else []
+        return replace(
+            reply, text="", logprobs=logprobs, generated_tokens=0, finish_reason="length"
+        )

@@ -32,7 +32,7 @@ BODIES = {
         "top_logprobs": 1,
         **SAMPLED,
     },
-    TEXT: {"prompt": [[1, 2], "a"], "stop": ["x"], "logprobs": 1, "n": 2, **SAMPLED},
+    TEXT: {"prompt": [[1, 2], "a"], "stop": ["x"], "logprobs": 1, "echo": True, "n": 2, **SAMPLED},
     "/v1/responses": {
         "input": [
             *HI,
@@ -116,7 +116,7 @@ def test_a_malformed_body_gets_a_4xx_in_the_dialect_s_shape(server, path):
         (CHAT, {"n": 17}),
         (CHAT, {"functions": []}),
         (CHAT, {"tool_choice": {"type": "custom", "custom": {"name": "get_weather"}}}),
-        (TEXT, {"echo": True}),
+        (TEXT, {"suffix": "x"}),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused(server, path, field):
