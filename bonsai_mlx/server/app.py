@@ -8,7 +8,7 @@ from fastapi import FastAPI, Response
 
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.options import Options, Prompt
-from bonsai_mlx.server import page
+from bonsai_mlx.server import page, tokens
 from bonsai_mlx.server.answer import Replies
 from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.body import Body
@@ -20,7 +20,6 @@ from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.store import Store
 from bonsai_mlx.server.worker import Worker
-from bonsai_mlx.text.tokenizer import Codec, Tokenizer
 
 
 def create_app(worker: Worker, settings: Settings) -> FastAPI:
@@ -28,7 +27,7 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
     store = Store()
     _add_calls(routes, worker, settings, store)
     _add_stored(routes, store)
-    _add_tokenizer(routes, worker)
+    tokens.add_routes(routes, worker)
     _add_status(routes, worker)
     page.add_routes(routes, worker, settings)
     routes.post("/v1/images/generations", _refuse_pictures)
@@ -74,27 +73,6 @@ def _add_stored(routes: Routes, store: Store) -> None:
     routes.add("DELETE", "/v1/responses/{name}", delete)
 
 
-def _add_tokenizer(routes: Routes, worker: Worker) -> None:
-    def tokenize(body: Body) -> Response:
-        text = body.raw("content", body.raw("prompt"))
-        markers = body.take("parse_special", bool, True)
-        with_pieces = body.take("with_pieces", bool, False)
-        add_bos = body.take("add_special", bool, False)
-        body.finish("model")
-        ids = Tokenizer(worker.engine.codec).encode(text, markers=markers)
-        ids = worker.engine.codec.with_bos(ids) if add_bos else ids
-        tokens = [_with_piece(worker.engine.codec, token) for token in ids] if with_pieces else ids
-        return json_response({"tokens": tokens, "count": len(ids)})
-
-    def detokenize(body: Body) -> Response:
-        ids = body.take("tokens", list)
-        body.finish("model")
-        return json_response({"content": Tokenizer(worker.engine.codec).decode(ids)})
-
-    routes.post("/tokenize", tokenize)
-    routes.post("/detokenize", detokenize)
-
-
 def _add_status(routes: Routes, worker: Worker) -> None:
     started = int(time.time())
 
@@ -126,12 +104,3 @@ def _refuse_pictures(body: Body) -> Response:
     raise InputError(
         "This server has a language model. For pictures, run: bonsai-mlx serve image-ternary"
     )
-
-
-def _with_piece(codec: Codec, token: int) -> Json:
-    """As in llama.cpp, a token that is only part of a character is given as its bytes."""
-    data = codec.token_bytes(token)
-    try:
-        return {"id": token, "piece": data.decode()}
-    except UnicodeDecodeError:
-        return {"id": token, "piece": list(data)}
