@@ -7,10 +7,12 @@ import numpy as np
 from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
+from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.opening import open_checkpoint
 from tests import checkpoints
 from tests.helpers import token_ids
+from tests.random_hybrid import random_hybrid
 
 _LLAMA = {"model_type": "llama", "num_attention_heads": 6, "tie_word_embeddings": False}
 _NARROW = {"hidden_size": 80, "intermediate_size": 272, "head_dim": 16}
@@ -26,6 +28,11 @@ MODELS = LOW_BIT | {
     "bf16": ("dense", "bf16", _NARROW | {"head_dim": 48}),
     "f32": ("dense", "f32", _NARROW),
 }
+HYBRIDS = {
+    "hybrid": {"kind": Kind.BINARY, "heads": 6, "key_heads": 1, "value_heads": 3, "tied": False},
+    "rotated hybrid": {"block": 256, "gates": Kind.F32},
+    "cyclic hybrid": {"block": 128, "gates": Kind.BF16, "cyclic_heads": True, "hidden": 384},
+}
 
 # Each step is a list of (sequence, new tokens, logits wanted): chunked prefill over three pages,
 # a step with no logits, several sequences at once, decode, and part of half a strip.
@@ -37,10 +44,24 @@ STEPS = [
     [(2, 2, 2), (0, 5, 3)],
     [(2, 13, 13)],
 ]
+# These add how many of the tokens are pending, and how many of those are then rejected. Pieces are
+# shorter than the convolution, and a sequence's first tokens are all pending.
+HYBRID_STEPS = [
+    [(0, 37, 37, 0, 0)],
+    [(0, 60, 0, 8, 0), (1, 2, 2, 2, 1)],
+    [(0, 1, 1, 0, 0), (1, 1, 1, 0, 0), (2, 1, 1, 0, 0)],
+    [(0, 8, 8, 7, 7)],
+    [(2, 2, 2, 0, 0), (0, 4, 4, 3, 1), (1, 20, 1, 5, 3)],
+    [(0, 3, 3, 3, 0)],
+    [(0, 1, 1, 0, 0)],
+    [(1, 13, 13, 0, 0), (2, 3, 1, 1, 0)],
+]
 
 
 @cache
 def checkpoint(name, root):
+    if name in HYBRIDS:
+        return random_hybrid(**HYBRIDS[name])
     family, layout, changes = MODELS[name]
     if layout is None:
         return open_checkpoint(checkpoints.write_folder(root / name, family, **changes))
@@ -50,16 +71,18 @@ def checkpoint(name, root):
     )
 
 
-def play(checkpoint, backend, steps=STEPS, precision=Precision.F16):
-    network, lengths, rows = Network(checkpoint, backend), [0, 0, 0], []
-    for step in steps:
+def play(checkpoint, backend, steps=None, precision=Precision.F16):
+    network, lengths, standing, rows = Network(checkpoint, backend), [0, 0, 0], [0, 0, 0], []
+    for step in steps or (HYBRID_STEPS if checkpoint.config.state.recurrence else STEPS):
         spans, ids = [], []
-        for sequence, count, outputs in step:
+        for sequence, count, outputs, *unsure in step:
+            pending, rejected = unsure or (0, 0)
             start, stop = lengths[sequence], lengths[sequence] + count
             pages = tuple(3 * (2 - page) + sequence for page in range(pages_for(stop)))
-            spans.append(Span(start, stop, outputs, pages, precision))
+            state = 2 - sequence, standing[sequence], pending
+            spans.append(Span(start, stop, outputs, pages, precision, *state))
             ids += token_ids(192, seed=sequence)[start:stop]
-            lengths[sequence] = stop
+            lengths[sequence], standing[sequence] = stop - rejected, pending - rejected
         rows.append(network.run(spans, ids))
     return np.concatenate(rows)
 

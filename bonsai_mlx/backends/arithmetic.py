@@ -7,11 +7,15 @@ thread count or vector width. docs/determinism.md gives the reasons.
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bonsai_mlx.backends.state import PAGE
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.backends.state import PAGE, TAPS
+from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
+from bonsai_mlx.formats.rotation import Rotation
 
 GROUP = 32  # Activations that share a scale.
 RUN = 256  # Columns that are summed before they join a row's total.
+FLOOR = 2.0**-40
+STRANDS = 8  # Chains that share a sum over a DeltaNet's keys.
+KEY_EPSILON = 1e-6
 
 f32 = np.float32
 
@@ -63,13 +67,43 @@ def exp(x: Floats) -> Floats:
     return np.where(live, np.ldexp(series, n.astype(np.int32)), f32(0))
 
 
-def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
+def floored(x: Floats) -> Floats:
+    """Zero below FLOOR. Products of such values, and their sums, are multiples of 2^-126.
+
+    So however far a memory decays, nothing is subnormal, and a GPU that flushes those agrees.
+    """
+    return np.where(np.abs(x) < FLOOR, f32(0), x)
+
+
+def sum_of_squares(x: Floats) -> Floats:
     size = x.shape[-1]
     squares = np.zeros((*x.shape[:-1], 128), f32)
     for start in range(0, size, 128):
         part = x[..., start : start + 128]
         squares[..., : part.shape[-1]] = fma(part, part, squares[..., : part.shape[-1]])
-    return x * inverse(np.sqrt(tree_sum(squares) / f32(size) + f32(epsilon))) * gain
+    return tree_sum(squares)
+
+
+def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
+    return x * inverse(np.sqrt(sum_of_squares(x) / f32(x.shape[-1]) + f32(epsilon))) * gain
+
+
+def hadamard(x: Floats, block: int) -> Floats:
+    """Butterflies between neighbours first, then at twice the distance, and so on."""
+    y, distance = floored(x), 1
+    while distance < block:
+        a, b = np.moveaxis(y.reshape(-1, 2, distance), 1, 0)
+        y, distance = np.stack([a + b, a - b], axis=1), 2 * distance
+    result: Floats = y.reshape(x.shape) * (1 / np.sqrt(f32(block)))
+    return result
+
+
+def into_basis(x: Floats, rotation: Rotation) -> Floats:
+    return hadamard(x * rotation.signs, rotation.block)
+
+
+def out_of_basis(x: Floats, rotation: Rotation) -> Floats:
+    return hadamard(x, rotation.block) * rotation.signs
 
 
 def quantize(x: Floats) -> tuple[Floats, Floats]:
@@ -102,33 +136,52 @@ def dense_product(x: Floats, weights: Floats) -> Floats:
     return total
 
 
-def swiglu(gate: Floats, up: Floats) -> Floats:
+def times_sigmoid(value: Floats, gate: Floats) -> Floats:
     e = exp(-np.abs(gate))
-    result: Floats = np.where(gate >= 0, gate, gate * e) / (e + f32(1)) * up
+    result: Floats = np.where(gate >= 0, value, value * e) / (e + f32(1))
     return result
 
 
+def silu(x: Floats) -> Floats:
+    return times_sigmoid(x, x)
+
+
+def swiglu(gate: Floats, up: Floats) -> Floats:
+    return silu(gate) * up
+
+
+def softplus(x: Floats) -> Floats:
+    """ln(1 + e^x). With e = e^-|x|, ln(1 + e) is twice the inverse tanh of e / (e + 2)."""
+    e = exp(-np.abs(x))
+    z = e / (e + f32(2))
+    series = np.full_like(x, f32(2 / 15))
+    for odd in (13, 11, 9, 7, 5, 3, 1):
+        series = fma(series, z * z, f32(2 / odd))
+    return fma(series, z, np.maximum(x, f32(0)))
+
+
 def rotate(x: Floats, rotations: Floats) -> Floats:
-    """RoPE for x [tokens, heads, head_dim]. Element i is paired with i + head_dim / 2."""
-    a, b = np.split(x, 2, axis=-1)
+    """RoPE on the first n values of x [tokens, heads, size]. Value i is paired with i + n / 2."""
+    width = rotations.shape[-1]
+    a, b, rest = np.split(x, [width // 2, width], axis=-1)
     cosine, sine = np.split(rotations[:, None], 2, axis=-1)
-    return np.concatenate([fma(a, cosine, -(b * sine)), fma(a, sine, b * cosine)], axis=-1)
+    return np.concatenate([fma(a, cosine, -(b * sine)), fma(a, sine, b * cosine), rest], axis=-1)
 
 
-def as_cached(x: Floats, bits: int) -> Floats:
-    """Keys or values as they come back from a cache of float16, Q8_0 or Q4_0."""
+def cached(x: Floats, kind: Kind) -> Matrix:
+    """Rows of keys or values as a cache of float16, Q8_0 or Q4_0 holds them."""
     x = np.clip(x, -65504, 65504)
-    if bits == 16:
-        return x.astype(np.float16).astype(f32)
-    groups = x.reshape(-1, GROUP)
-    high, low = groups.max(axis=1, keepdims=True), groups.min(axis=1, keepdims=True)
+    if kind.dense:
+        return Matrix.dense(x.astype(np.float16))
+    groups = x.reshape(len(x), -1, GROUP)
+    high, low = groups.max(axis=-1), groups.min(axis=-1)
     # Q8_0 maps the largest magnitude to 127. Q4_0 maps the extreme, with its sign, to -8.
-    peak = np.where(high > -low, high, -low if bits == 8 else low)
-    level, top = (127, 127) if bits == 8 else (-8, 7)
+    peak = np.where(high > -low, high, -low if kind is Kind.INT8 else low)
+    level, top = (127, 127) if kind is Kind.INT8 else (-8, 7)
     peak[np.abs(peak) < 2.0**-60] = 0
-    codes = np.rint(groups * np.divide(level, peak, out=np.zeros_like(peak), where=peak != 0))
-    result: Floats = np.minimum(codes, top) * (peak / level).astype(np.float16)
-    return result.reshape(x.shape)
+    factor = np.divide(level, peak, out=np.zeros_like(peak), where=peak != 0)
+    codes = np.minimum(np.rint(groups * factor[..., None]), top).astype(np.int8)
+    return Matrix.pack(kind, codes, (peak / level).astype(np.float16))
 
 
 def attention(
@@ -158,3 +211,47 @@ def attention(
         peak[:, rows] = new_peak
     attended: Floats = result * inverse(total)
     return attended
+
+
+def convolve(inputs: Floats, taps: Floats) -> Floats:
+    """Inputs [3 + tokens, channels] and taps [4, channels] give [tokens, channels], after SiLU."""
+    count = len(inputs) - TAPS + 1
+    total = np.zeros((count, inputs.shape[1]), f32)
+    for tap in range(TAPS):
+        total = fma(floored(inputs[tap : tap + count]), floored(taps[tap]), total)
+    return floored(silu(total))
+
+
+def with_length(x: Floats, length: float) -> Floats:
+    """Scale the last axis. A DeltaNet's keys have length 1, and its queries 1 / sqrt(128)."""
+    return floored(x * (f32(length) / np.sqrt(sum_of_squares(x) + f32(KEY_EPSILON))))
+
+
+def decay(alpha: Floats, rates: Floats, biases: Floats) -> Floats:
+    return floored(exp(rates * softplus(alpha + biases)))
+
+
+def strength(beta: Floats) -> Floats:
+    return times_sigmoid(np.ones_like(beta), beta)
+
+
+def recall(memory: Floats, key: Floats) -> Floats:
+    """key [heads, 128] times memory [heads, 128, 128].
+
+    Strand s is a chain over rows s, s + 8, s + 16 and so on, and a tree sums the strands. So eight
+    GPU threads can share a column, and a CPU has eight sums in flight.
+    """
+    strands = np.zeros((len(key), STRANDS, memory.shape[-1]), f32)
+    for first in range(0, key.shape[1], STRANDS):
+        rows = slice(first, first + STRANDS)
+        strands = fma(key[:, rows, None], memory[:, rows], strands)
+    return floored(tree_sum(strands.swapaxes(1, 2))[..., 0])
+
+
+def remember(memory: Floats, key: Floats, value: Floats, kept: Floats, written: Floats) -> Floats:
+    """One token of the delta rule. `kept` is each head's `decay`, and `written` its `strength`.
+
+    Peers prefill in chunks, which round differently. Only this loop has one result for all splits.
+    """
+    change = floored(written[:, None] * fma(-kept[:, None], recall(memory, key), value))
+    return floored(fma(key[:, :, None], change[:, None], memory * kept[:, None, None]))

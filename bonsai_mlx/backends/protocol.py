@@ -1,11 +1,12 @@
 """What a backend provides. The architecture is written once, over these few coarse operations."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Indexes, Step
 from bonsai_mlx.formats.matrix import Floats, Matrix
+from bonsai_mlx.formats.rotation import Rotation
 
 Array = TypeVar("Array")  # Floats: [tokens, features], or a norm's gain.
 Input = TypeVar("Input")  # An Array on its way into a matrix product.
@@ -19,6 +20,31 @@ class AttentionSpec(NamedTuple):
     size: int  # Of a head.
     cache: int  # Which part of a KV page is this layer's.
     epsilon: float  # For the norms on q and k.
+    unrotated: int = 0  # A head's last values, which RoPE leaves alone.
+    gated: bool = False  # Whether each query is followed by a gate for its result, of its size.
+
+    @property
+    def rotary(self) -> int:
+        return self.size - self.unrotated
+
+
+class DeltaSpec(NamedTuple):
+    key_heads: int
+    value_heads: int
+    part: int  # Which part of a slot is this layer's.
+    epsilon: float  # For the norm on each head's result.
+    cyclic: bool = False  # Whether value heads take the key heads in turn, and not in runs.
+
+    def key_head(self, value_head: int) -> int:
+        run = self.value_heads // self.key_heads
+        return value_head % self.key_heads if self.cyclic else value_head // run
+
+
+class DeltaWeights(NamedTuple, Generic[Array]):
+    taps: Array  # [TAPS, channels], flattened. The last tap weighs the newest token.
+    rates: Array  # For each value head, how fast it forgets: at most 0.
+    biases: Array  # For each value head, added to its alpha.
+    gain: Array  # Of the norm on each head's result.
 
 
 class Ops(Protocol[Array, Input, Weight_contra]):
@@ -27,13 +53,22 @@ class Ops(Protocol[Array, Input, Weight_contra]):
     def embed(self, table: Weight_contra) -> Array:
         """Return the table's row for each of the step's tokens."""
 
-    def rms_norm(self, x: Array, gain: Array, epsilon: float) -> Input: ...
+    def given(self, width: int) -> Array:
+        """Return the rows that the host put in the step."""
+
+    def rms_norm(self, x: Array, gain: Array, epsilon: float) -> Input:
+        """The result may feed several matrices, of any kinds and rotations."""
 
     def linear(self, x: Input, weight: Weight_contra, *, add: Array | None = None) -> Array:
         """Return x @ weight.T + add."""
 
     def attend(self, qkv: Array, spec: AttentionSpec, gains: tuple[Array, Array] | None) -> Input:
         """Normalize q and k by their gains, rotate them, store k and v, and attend causally."""
+
+    def delta_net(
+        self, qkvz: Array, gates: Array, spec: DeltaSpec, weights: DeltaWeights[Array]
+    ) -> Input:
+        """Gated DeltaNet, on each span's slot. `gates` has every head's alpha, then its beta."""
 
     def swiglu(self, x: Input, gate_up: Weight_contra) -> Input:
         """Return silu(gate(x)) * up(x), where gate's rows come before up's."""
@@ -49,13 +84,13 @@ Launch = Callable[[Indexes], Callable[[], Floats]]
 
 
 class Backend(Protocol[Array, Input, Weight]):
-    """Holds one model's weights and KV pages. A page is made when a step first names it."""
+    """Holds one model's weights, KV pages and slots. A page or slot is made when first named."""
 
     name: str
     step_tokens: int  # The most that one step may hold.
     asynchronous: bool  # Whether Python is free between a launch and its wait.
 
-    def matrix(self, parts: Sequence[Matrix]) -> Weight:
+    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weight:
         """Take in matrices that multiply the same input, joined by rows."""
 
     def vector(self, values: Floats) -> Array: ...
@@ -67,8 +102,22 @@ class Backend(Protocol[Array, Input, Weight]):
 
     def free_page(self, precision: Precision, page: int) -> None: ...
 
+    def read_page(self, precision: Precision, page: int) -> Matrix:
+        """Return a copy, with a row for each [cache, key or value, KV head, position]."""
+
+    def write_page(self, precision: Precision, page: int, rows: Matrix) -> None: ...
+
+    def copy_slot(self, source: int, target: int) -> None: ...
+
+    def free_slot(self, slot: int) -> None: ...
+
+    def read_slot(self, slot: int) -> Floats:
+        """Return a copy, [parts, floats], laid out as `Recurrence` says."""
+
+    def write_slot(self, slot: int, parts: Floats) -> None: ...
+
     def free_pages(self) -> None:
-        """Free them all, even if an earlier call was cut short."""
+        """Free them all, and the slots, even if an earlier call was cut short."""
 
 
 class Passes(Protocol):

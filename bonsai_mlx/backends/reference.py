@@ -2,17 +2,32 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from bonsai_mlx.backends import arithmetic
-from bonsai_mlx.backends.protocol import AttentionSpec, Forward, Launch
-from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
-from bonsai_mlx.backends.step import Indexes, Step
+from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights, Forward, Launch
+from bonsai_mlx.backends.state import (
+    DELTA_HEAD,
+    PAGE,
+    TAPS,
+    WINDOW,
+    Precision,
+    Recurrence,
+    StateLayout,
+)
+from bonsai_mlx.backends.step import Indexes, Span, Step
 from bonsai_mlx.formats.matrix import Floats, Matrix, stack
+from bonsai_mlx.formats.rotation import Rotation
 
 Pages = dict[tuple[Precision, int], Floats]
+
+
+class Weight(NamedTuple):
+    matrix: Matrix
+    rotation: Rotation | None = None
 
 
 def product(x: Floats, weight: Matrix) -> Floats:
@@ -23,6 +38,13 @@ def product(x: Floats, weight: Matrix) -> Floats:
     return arithmetic.packed_product(x, integers, scales.astype(np.float32))
 
 
+def split_heads(qkv: Floats, spec: AttentionSpec) -> tuple[Floats, Floats, Floats, Floats]:
+    """Queries, their gates (empty if there are none), keys and values: [tokens, heads, size]."""
+    heads = qkv.reshape(len(qkv), -1, spec.size)
+    q, k, v = np.split(heads, [-2 * spec.kv_heads, -spec.kv_heads], axis=1)
+    return (q[:, 0::2], q[:, 1::2], k, v) if spec.gated else (q, q[:, :0], k, v)
+
+
 class ReferenceBackend:
     name = "reference"
     step_tokens = 256
@@ -31,17 +53,21 @@ class ReferenceBackend:
     def __init__(self, state: StateLayout) -> None:
         shape = (state.caches, 2, state.kv_heads, PAGE, state.head_size)
         self.pages: Pages = defaultdict(lambda: np.zeros(shape, np.float32))
+        r = state.recurrence or Recurrence(0, 0, 0)
+        self.slots: dict[int, Floats] = defaultdict(
+            lambda: np.zeros((r.layers, r.part_floats), np.float32)
+        )
 
-    def matrix(self, parts: Sequence[Matrix]) -> Matrix:
-        return stack(parts).copy()
+    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weight:
+        return Weight(stack(parts).copy(), rotation)
 
     def vector(self, values: Floats) -> Floats:
         return values
 
-    def prepare(self, step: Step, forward: Forward[Floats, Floats, Matrix]) -> Launch:
+    def prepare(self, step: Step, forward: Forward[Floats, Floats, Weight]) -> Launch:
         def launch(ids: Indexes) -> Callable[[], Floats]:
             with np.errstate(all="ignore"):  # The engine reports logits that are not finite.
-                logits = forward(ReferenceOps(self.pages, step, ids))
+                logits = forward(ReferenceOps(self.pages, step, ids, self.slots))
             return lambda: logits
 
         return launch
@@ -52,8 +78,28 @@ class ReferenceBackend:
     def free_page(self, precision: Precision, page: int) -> None:
         self.pages.pop((precision, page), None)
 
+    def read_page(self, precision: Precision, page: int) -> Matrix:
+        values = self.pages[precision, page]  # They are rounded already, so this changes none.
+        return arithmetic.cached(values.reshape(-1, values.shape[-1]), precision.kind)
+
+    def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
+        self.pages[precision, page].flat = rows.floats()
+
+    def copy_slot(self, source: int, target: int) -> None:
+        self.slots[target] = self.read_slot(source)
+
+    def free_slot(self, slot: int) -> None:
+        self.slots.pop(slot, None)
+
+    def read_slot(self, slot: int) -> Floats:
+        return self.slots[slot].copy()
+
+    def write_slot(self, slot: int, parts: Floats) -> None:
+        self.slots[slot][:] = parts
+
     def free_pages(self) -> None:
         self.pages.clear()
+        self.slots.clear()
 
 
 @dataclass
@@ -61,23 +107,29 @@ class ReferenceOps:
     pages: Pages
     step: Step
     ids: Indexes
+    slots: dict[int, Floats] = field(default_factory=dict)
 
-    def embed(self, table: Matrix) -> Floats:
-        return table[self.ids].floats()
+    def embed(self, table: Weight) -> Floats:
+        rows = table.matrix[self.ids].floats()
+        return arithmetic.out_of_basis(rows, table.rotation) if table.rotation else rows
+
+    def given(self, width: int) -> Floats:
+        assert self.step.given is not None and self.step.given.shape[1] == width
+        return self.step.given
 
     def rms_norm(self, x: Floats, gain: Floats, epsilon: float) -> Floats:
         return arithmetic.rms_norm(x, gain, epsilon)
 
-    def linear(self, x: Floats, weight: Matrix, *, add: Floats | None = None) -> Floats:
-        return product(x, weight) if add is None else product(x, weight) + add
+    def linear(self, x: Floats, weight: Weight, *, add: Floats | None = None) -> Floats:
+        x = arithmetic.into_basis(x, weight.rotation) if weight.rotation else x
+        return product(x, weight.matrix) if add is None else product(x, weight.matrix) + add
 
     def store(
         self, qkv: Floats, spec: AttentionSpec, gains: tuple[Floats, Floats] | None
     ) -> Floats:
         """The first half of `attend`. It returns the queries."""
         step = self.step
-        heads = qkv.reshape(len(qkv), -1, spec.size)
-        q, k, v = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
+        q, _, k, v = split_heads(qkv, spec)
         if gains:
             q, k = (
                 self.rms_norm(q, gains[0], spec.epsilon),
@@ -85,7 +137,9 @@ class ReferenceOps:
             )
         q, k = arithmetic.rotate(q, step.rotations), arithmetic.rotate(k, step.rotations)
 
-        stored = arithmetic.as_cached(np.stack([k, v], axis=1), step.precision.kind.bits)
+        pairs = np.stack([k, v], axis=1)
+        rounded = arithmetic.cached(pairs.reshape(-1, spec.size), step.precision.kind)
+        stored = rounded.floats().reshape(pairs.shape)
         for page, position, pair in zip(step.written_pages, step.positions, stored, strict=True):
             self.pages[step.precision, page][spec.cache, :, :, position % PAGE] = pair
         return q
@@ -105,10 +159,55 @@ class ReferenceOps:
             queries = own.reshape(spec.kv_heads, count * shared, -1)
             result = arithmetic.attention(queries, positions, keys, values)
             results.append(result.reshape(own.shape).swapaxes(0, 1).reshape(count, -1))
-        return np.concatenate(results)
+        attended = np.concatenate(results)
+        if spec.gated:
+            return arithmetic.times_sigmoid(
+                attended, split_heads(qkv, spec)[1].reshape(len(qkv), -1)
+            )
+        return attended
 
-    def swiglu(self, x: Floats, gate_up: Matrix) -> Floats:
+    def delta_net(
+        self, qkvz: Floats, gates: Floats, spec: DeltaSpec, weights: DeltaWeights[Floats]
+    ) -> Floats:
+        qkv, z = np.split(qkvz, [-spec.value_heads * DELTA_HEAD], axis=1)
+        rows, results = np.hstack([qkv, gates]), []
+        for span in self.step.spans:
+            own, rows = np.split(rows, [span.stop - span.start])
+            results += _recur(self.slots[span.slot][spec.part], span, own, spec, weights)
+        normalized = arithmetic.rms_norm(np.array(results), weights.gain, spec.epsilon)
+        return arithmetic.swiglu(z, normalized.reshape(z.shape))
+
+    def swiglu(self, x: Floats, gate_up: Weight) -> Floats:
         return arithmetic.swiglu(*np.split(self.linear(x, gate_up), 2, axis=1))
 
     def select_outputs(self, x: Floats) -> Floats:
         return x[self.step.outputs]
+
+
+def _recur(
+    part: Floats, span: Span, inputs: Floats, spec: DeltaSpec, weights: DeltaWeights[Floats]
+) -> list[Floats]:
+    """Return each token's reading of the memories, and bring this part of the slot up to date."""
+    heads = spec.value_heads
+    stored, window = np.split(part, [heads * DELTA_HEAD**2])
+    stored, window = stored.reshape(heads, DELTA_HEAD, DELTA_HEAD), window.reshape(WINDOW, -1)
+    if span.fresh:
+        stored[:] = window[: TAPS - 1] = 0
+    rows = np.concatenate([window[: TAPS - 1 + span.replayed], inputs])
+    window[: TAPS - 1 + span.pending] = rows[-(TAPS - 1 + span.pending) :]
+
+    channels, alpha, beta = np.split(rows, [-2 * heads, -heads], axis=1)
+    mixed = arithmetic.convolve(channels, weights.taps.reshape(TAPS, -1))
+    q, k, v = np.split(mixed.reshape(len(mixed), -1, DELTA_HEAD), [spec.key_heads, -heads], axis=1)
+    own = [spec.key_head(head) for head in range(heads)]
+    q, k = arithmetic.with_length(q, DELTA_HEAD**-0.5)[:, own], arithmetic.with_length(k, 1)[:, own]
+    kept = arithmetic.decay(alpha[TAPS - 1 :], weights.rates, weights.biases)
+    written = arithmetic.strength(beta[TAPS - 1 :])
+
+    memory, readings = stored, []
+    for t in range(len(mixed)):
+        memory = arithmetic.remember(memory, k[t], v[t], kept[t], written[t])
+        readings.append(arithmetic.recall(memory, q[t]))
+        if t + 1 == len(mixed) - span.pending:
+            stored[:] = memory
+    return readings[span.replayed :]

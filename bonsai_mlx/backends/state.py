@@ -1,4 +1,4 @@
-"""What a sequence keeps between steps. The engine deals out the pages; backends hold them."""
+"""What a sequence keeps between steps. The engine deals it out, and backends hold the bytes."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -6,6 +6,10 @@ from enum import Enum
 from bonsai_mlx.formats.matrix import Kind
 
 PAGE = 64  # Positions in a KV page.
+DELTA_HEAD = 128  # The size of a DeltaNet's keys and values.
+TAPS = 4  # Of its convolution.
+MAX_PENDING = 8  # Tokens whose inputs a slot can keep without taking them into its state.
+WINDOW = TAPS - 1 + MAX_PENDING
 
 
 def pages_for(positions: int) -> int:
@@ -28,10 +32,46 @@ class Precision(Enum):
 
 
 @dataclass(frozen=True)
+class Recurrence:
+    """A sequence has one slot, with a part for each DeltaNet layer.
+
+    A part is float32: the memories [value head, key, value], then a window of WINDOW rows of the
+    layer's inputs. Three are the last that the memories took in, and the rest are pending.
+    """
+
+    layers: int
+    key_heads: int
+    value_heads: int
+
+    @property
+    def channels(self) -> int:
+        """Queries, keys and values, which the convolution treats alike."""
+        return (2 * self.key_heads + self.value_heads) * DELTA_HEAD
+
+    @property
+    def row_floats(self) -> int:
+        """In a row of the window: the channels, then each value head's alpha, then its beta."""
+        return self.channels + 2 * self.value_heads
+
+    @property
+    def memory_floats(self) -> int:
+        return self.value_heads * DELTA_HEAD * DELTA_HEAD
+
+    @property
+    def part_floats(self) -> int:
+        return self.memory_floats + WINDOW * self.row_floats
+
+
+@dataclass(frozen=True)
 class StateLayout:
     caches: int  # The layers that have keys and values. A page has a part for each.
     kv_heads: int
     head_size: int
+    recurrence: Recurrence | None = None
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * self.recurrence.layers * self.recurrence.part_floats if self.recurrence else 0
 
     def cache_words(self, precision: Precision) -> int:
         """In one layer's part of a page."""

@@ -15,13 +15,25 @@ Indexes = NDArray[np.int32]
 
 
 class Span(NamedTuple):
-    """Positions start to stop of one sequence, with logits wanted for the last `outputs`."""
+    """Positions start to stop of one sequence, with logits wanted for the last `outputs`.
+
+    Recurrent state cannot be cut back, so the last `pending` tokens are only noted in the slot. The
+    next span says how many of them stand, and they are `replayed` before its own. If those reach
+    back to position 0, the state starts from zeros, whatever the slot holds.
+    """
 
     start: int
     stop: int
     outputs: int
     pages: tuple[int, ...]  # The page that holds each 64 positions, up to `stop`.
     precision: Precision = Precision.F16  # A step has only one.
+    slot: int = 0  # Each of a step's spans has its own. Only a recurrent model has slots.
+    replayed: int = 0
+    pending: int = 0
+
+    @property
+    def fresh(self) -> bool:
+        return self.start == self.replayed
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,10 +45,16 @@ class Step:
     first_pages: Indexes  # [tokens]: where the token's sequence starts in `pages`
     pages: Indexes
     outputs: Indexes  # The tokens whose logits are wanted.
-    rotations: Floats  # [tokens, head_dim]: RoPE's cosines, then its sines
+    rotations: Floats  # [tokens, rotary width]: RoPE's cosines, then its sines
+    given: Floats | None = None  # [tokens, width]: rows that the host hands to the pass
 
     @classmethod
-    def of(cls, spans: Sequence[Span], rotations: Callable[[list[int]], Floats]) -> "Step":
+    def of(
+        cls,
+        spans: Sequence[Span],
+        rotations: Callable[[list[int]], Floats],
+        given: Floats | None = None,
+    ) -> "Step":
         positions: list[int] = []
         first_pages: list[int] = []
         outputs: list[int] = []
@@ -47,7 +65,15 @@ class Step:
             outputs += range(len(positions) - span.outputs, len(positions))
         pages = [page for span in spans for page in span.pages]
         a, b, c, d = (np.array(x, np.int32) for x in (positions, first_pages, pages, outputs))
-        return cls(spans, a, b, c, d, rotations(positions))
+        return cls(spans, a, b, c, d, rotations(positions), given)
+
+    @classmethod
+    def of_rows(cls, given: Floats) -> "Step":
+        """For a pass that keeps no state. It has no pages, and every row is an output."""
+        count = len(given)
+        return cls.of(
+            [Span(0, count, count, ())], lambda _: np.zeros((count, 0), np.float32), given
+        )
 
     @property
     def precision(self) -> Precision:

@@ -37,13 +37,29 @@ class Loader(Protocol):
     def matrix(self, *names: str) -> Any:
         """Several names are joined by rows."""
 
-    def vector(self, name: str) -> Any: ...
+    def halves(self, name: str) -> tuple[Any, Any]:
+        """A matrix's left and right columns."""
+
+    def vector(self, name: str) -> Any:
+        """A tensor of two axes is transposed, then flattened."""
 
 
 class AttentionInputs(NamedTuple):
     forward: Forward[Any, Any, Any]  # Ends with each token's queries, keys and values.
     spec: AttentionSpec
     gains: tuple[str, str] | None  # The names of the norms on q and k.
+
+
+class DraftPasses(NamedTuple):
+    """A model's own draft layer, which guesses the token after next. Each pass is `given` states.
+
+    With it, a step is the model's `first_layers` and then `head`, since the layer needs the states.
+    """
+
+    head: Forward[Any, Any, Any]  # From the last layer's states to the model's logits.
+    layer: Forward[Any, Any, Any]  # From normalized states and the tokens that followed, to states.
+    draft_head: Forward[Any, Any, Any]  # From those to the draft's logits.
+    norm: str  # The gain that normalizes those, to draft further.
 
 
 class LoadedModel(Passes, Protocol):

@@ -7,12 +7,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
-import numpy as np
-
 from bonsai_mlx.base.errors import InputError, ModelError
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
 from bonsai_mlx.formats.quantize import recognize, round_to
+from bonsai_mlx.formats.rotation import Rotation
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.formats.vocabulary import Vocabulary
 from bonsai_mlx.models.approximation import Tally
@@ -38,6 +37,7 @@ class Checkpoint:
     vocabulary: Vocabulary
     tensors: Mapping[str, Tensor]
     sampling: Mapping[str, float] = field(default_factory=dict)
+    rotations: Mapping[str, Rotation] = field(default_factory=dict)  # By the tensor's name.
 
     def __post_init__(self) -> None:
         if len(self.vocabulary.tokens) > self.config.vocabulary:
@@ -116,6 +116,11 @@ class Checkpoint:
         }
         return replace(self, tensors={**self.tensors, **changed})
 
+    def without_draft_layer(self) -> "Checkpoint":
+        config = replace(self.config, draft_layer=False)
+        tensors = {spec.name: self.tensors[spec.name] for spec in config.tensors()}
+        return replace(self, config=config, tensors=tensors)
+
     def loaded_size(self) -> int:
         """About how many bytes the weights will take."""
         return sum(
@@ -130,7 +135,7 @@ class Checkpoint:
         )
 
     def vector(self, name: str) -> Floats:
-        return np.array(self.matrix(name).floats()[0])
+        return self.matrix(name).floats().T.flatten()
 
 
 def with_vocabulary(

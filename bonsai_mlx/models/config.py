@@ -78,9 +78,17 @@ class Config(ABC):
     # What each pair's frequency is divided by, as in Llama 3.1.
     rope_divisors: tuple[float, ...] | None = field(default=None, kw_only=True)
 
+    # Whether it has one more layer, for drafts. Its `load` then gives `draft_passes` too.
+    draft_layer: bool = field(default=False, kw_only=True)
+
     # For a GGUF that names none. Unless all of its models split text alike, a guess would give
     # wrong ids unnoticed.
     usual_pre_tokenizer: ClassVar[str | None] = None
+
+    @property
+    def rotary(self) -> int:
+        """How many of a head's values RoPE turns."""
+        return self.head_dim
 
     @property
     @abstractmethod

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.protocol import Forward
+from bonsai_mlx.backends.reference import split_heads
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.formats.matrix import Floats, Matrix
@@ -81,9 +82,7 @@ def _attention(
     checkpoint: Checkpoint, inputs: AttentionInputs, qkv: Floats, rotations: Floats
 ) -> Floats:
     spec = inputs.spec
-    q, k, _ = np.split(
-        qkv.reshape(len(qkv), -1, spec.size), [spec.heads, spec.heads + spec.kv_heads], axis=1
-    )
+    q, _, k, _ = split_heads(qkv, spec)
     if inputs.gains:
         q = arithmetic.rms_norm(q, checkpoint.vector(inputs.gains[0]), spec.epsilon)
         k = arithmetic.rms_norm(k, checkpoint.vector(inputs.gains[1]), spec.epsilon)

@@ -9,7 +9,8 @@ import numpy as np
 from bonsai_mlx.backends.protocol import Backend, Launch
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.formats.matrix import Floats, Matrix
 from bonsai_mlx.formats.quantize import recognize
 from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.rope import Rope
@@ -21,12 +22,31 @@ class _Loader:
     backend: Backend[Any, Any, Any]
 
     def matrix(self, *names: str) -> Any:
-        """Floats that are really 1-bit or ternary are packed on the way."""
-        stored = (self.checkpoint.matrix(name) for name in names)
-        return self.backend.matrix([found.matrix if (found := recognize(m)) else m for m in stored])
+        rotations = {self.checkpoint.rotations.get(name) for name in names}
+        if len(rotations) > 1:
+            raise ModelError(
+                f"{self.checkpoint.path}: {' and '.join(names)} are rotated in different ways, "
+                "which is not supported."
+            )
+        return self.backend.matrix([self._packed(name) for name in names], *rotations - {None})
+
+    def halves(self, name: str) -> tuple[Any, Any]:
+        whole = self._packed(name)
+        if name in self.checkpoint.rotations or whole.data.shape[1] % 2:
+            raise ModelError(
+                f"{self.checkpoint.path}: {name} cannot be cut in two as it is stored."
+            )
+        parts = zip(np.hsplit(whole.data, 2), np.hsplit(whole.scales, 2), strict=True)
+        left, right = (self.backend.matrix([Matrix(whole.kind, *part)]) for part in parts)
+        return left, right
 
     def vector(self, name: str) -> Any:
         return self.backend.vector(self.checkpoint.vector(name))
+
+    def _packed(self, name: str) -> Matrix:
+        """Floats that are really 1-bit or ternary are packed on the way."""
+        stored = self.checkpoint.matrix(name)
+        return found.matrix if (found := recognize(stored)) else stored
 
 
 class Network:

@@ -1,14 +1,13 @@
-"""Qwen3, written once for every backend. Llama is the same without the norms on q and k."""
+"""Qwen3. Llama is the same without the norms on q and k."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar
 
-from bonsai_mlx.backends.protocol import Array, AttentionSpec, Forward, Input, Ops, Weight
+from bonsai_mlx.backends.protocol import AttentionSpec
 from bonsai_mlx.backends.state import StateLayout
-from bonsai_mlx.models.architecture import AttentionInputs, Loader, Role, TensorSpec
+from bonsai_mlx.models.architecture import Loader, Role, TensorSpec
 from bonsai_mlx.models.config import Config
+from bonsai_mlx.models.decoder import Attention, Block, Decoder, FeedForward, load_ends
 
 
 class Qwen3Config(Config):
@@ -54,25 +53,14 @@ class Qwen3Config(Config):
         if not self.tied:
             yield TensorSpec("output.weight", "lm_head.weight", table, Role.HEAD)
 
-    def load(self, loader: Loader) -> "Qwen3[Any, Any]":
-        def layer(n: int) -> Layer[Any, Any]:
-            attn, ffn, norms = f"blk.{n}.attn", f"blk.{n}.ffn", _head_norms(self, n)
-            return Layer(
-                spec=AttentionSpec(self.heads, self.kv_heads, self.head_dim, n, self.norm_epsilon),
-                attn_norm=loader.vector(f"{attn}_norm"),
-                qkv=loader.matrix(f"{attn}_q", f"{attn}_k", f"{attn}_v"),
-                qk_norms=norms and (loader.vector(norms[0]), loader.vector(norms[1])),
-                attn_output=loader.matrix(f"{attn}_output"),
-                ffn_norm=loader.vector(f"{ffn}_norm"),
-                gate_up=loader.matrix(f"{ffn}_gate", f"{ffn}_up"),
-                ffn_down=loader.matrix(f"{ffn}_down"),
-            )
+    def load(self, loader: Loader) -> Decoder[Any, Any]:
+        def layer(n: int) -> tuple[Block, Block]:
+            spec = AttentionSpec(self.heads, self.kv_heads, self.head_dim, n, self.norm_epsilon)
+            attention = Attention.load(loader, n, spec, self.has_head_norms)
+            return attention, FeedForward.load(loader, n, self.norm_epsilon)
 
-        # The largest go first: each is in memory twice for a moment, which is cheapest now.
-        embedding = loader.matrix("token_embd")
-        head = embedding if self.tied else loader.matrix("output")
-        layers = [layer(n) for n in range(self.layers)]
-        return Qwen3(self, embedding, layers, loader.vector("output_norm"), head)
+        embedding, head = load_ends(loader, self.tied, self.norm_epsilon)
+        return Decoder(embedding, [layer(n) for n in range(self.layers)], head)
 
     def _gguf_rows(self, rows: int) -> Sequence[int] | None:
         return None
@@ -86,65 +74,3 @@ class LlamaConfig(Qwen3Config):
         """A Llama GGUF puts the two halves of each RoPE pair side by side in q and k."""
         size = self.head_dim
         return [n // size * size + n % size // 2 + n % 2 * size // 2 for n in range(rows)]
-
-
-def _head_norms(config: Qwen3Config, n: int) -> tuple[str, str] | None:
-    return (f"blk.{n}.attn_q_norm", f"blk.{n}.attn_k_norm") if config.has_head_norms else None
-
-
-@dataclass(frozen=True, eq=False)
-class Layer(Generic[Array, Weight]):
-    spec: AttentionSpec
-    attn_norm: Array
-    qkv: Weight
-    qk_norms: tuple[Array, Array] | None
-    attn_output: Weight
-    ffn_norm: Array
-    gate_up: Weight
-    ffn_down: Weight
-
-    def project(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
-        """Return each token's queries, keys and values, side by side."""
-        return ops.linear(ops.rms_norm(x, self.attn_norm, self.spec.epsilon), self.qkv)
-
-    def attention(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
-        attended = ops.attend(self.project(ops, x), self.spec, self.qk_norms)
-        return ops.linear(attended, self.attn_output, add=x)
-
-    def feed_forward(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
-        hidden = ops.swiglu(ops.rms_norm(x, self.ffn_norm, self.spec.epsilon), self.gate_up)
-        return ops.linear(hidden, self.ffn_down, add=x)
-
-
-@dataclass(frozen=True, eq=False)
-class Qwen3(Generic[Array, Weight]):
-    config: Qwen3Config
-    embedding: Weight
-    layers: list[Layer[Array, Weight]]
-    output_norm: Array
-    head: Weight
-
-    def forward(self, ops: Ops[Array, Input, Weight]) -> Array:
-        """Return logits [outputs, vocabulary] for the step that `ops` is bound to."""
-        last = self.layers[-1]
-        x = last.attention(ops, self._hidden(len(self.layers) - 1, ops))
-        x = last.feed_forward(ops, ops.select_outputs(x))  # From here, no token needs another.
-        return ops.linear(ops.rms_norm(x, self.output_norm, self.config.norm_epsilon), self.head)
-
-    def first_layers(self, count: int) -> Forward[Array, Any, Weight]:
-        return lambda ops: ops.select_outputs(self._hidden(count, ops))
-
-    def attention_inputs(self) -> list[AttentionInputs]:
-        def projected(n: int, ops: Ops[Array, Input, Weight]) -> Array:
-            return self.layers[n].project(ops, self._hidden(n, ops))
-
-        return [
-            AttentionInputs(partial(projected, n), layer.spec, _head_norms(self.config, n))
-            for n, layer in enumerate(self.layers)
-        ]
-
-    def _hidden(self, depth: int, ops: Ops[Array, Input, Weight]) -> Array:
-        x = ops.embed(self.embedding)
-        for layer in self.layers[:depth]:
-            x = layer.feed_forward(ops, layer.attention(ops, x))
-        return x

@@ -21,7 +21,7 @@ class Rope:
         self._pages: dict[int, Floats] = {}
 
     def __call__(self, positions: list[int]) -> Floats:
-        """Return [positions, head_dim]: cosines, then sines, both times YaRN's magnitude."""
+        """Return [positions, rotary width]: cosines, then sines, both times YaRN's magnitude."""
         return np.array([self._page(at // PAGE)[at % PAGE] for at in positions])
 
     def _page(self, index: int) -> Floats:
@@ -33,7 +33,7 @@ class Rope:
 
 
 def _frequencies(config: Config) -> tuple[Floats, float]:
-    size, magnitude = config.head_dim, 1.0
+    size, magnitude = config.rotary, 1.0
     frequencies = plain_frequencies(config.rope_base, size)
     if config.rope_divisors:
         frequencies /= config.rope_divisors

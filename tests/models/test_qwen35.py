@@ -1,0 +1,117 @@
+"""The hybrid's forward pass, against transformers in float32."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
+
+from bonsai_mlx.backends import arithmetic
+from bonsai_mlx.backends.reference import ReferenceBackend
+from bonsai_mlx.backends.step import Span
+from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.models.network import Network
+from tests import scenarios
+from tests.helpers import assert_same_bits, token_ids
+from tests.random_hybrid import random_hybrid
+
+LENGTH = 70
+
+
+def unrotated(weights, rotation):
+    order = np.arange(rotation.block)
+    odd = np.bitwise_count(order[:, None] & order) % 2
+    turned = weights.reshape(-1, rotation.block) @ np.where(odd, -1, 1) / rotation.block**0.5
+    return turned.reshape(weights.shape) * rotation.signs
+
+
+def twin(checkpoint):
+    c = checkpoint.config
+    settings = Qwen3_5TextConfig(
+        vocab_size=c.vocabulary,
+        hidden_size=c.hidden,
+        intermediate_size=c.feed_forward,
+        num_hidden_layers=c.layers,
+        num_attention_heads=c.heads,
+        num_key_value_heads=c.kv_heads,
+        head_dim=c.head_dim,
+        layer_types=["linear_attention" if r else "full_attention" for r in c.recurrent],
+        linear_num_key_heads=c.key_heads,
+        linear_num_value_heads=c.value_heads,
+        tie_word_embeddings=c.tied,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+    )
+    model = Qwen3_5ForCausalLM(settings).eval()
+    parameters = dict(model.named_parameters())
+    for spec in c.tensors():
+        values = checkpoint.read(spec.name).floats()
+        if spec.name in checkpoint.rotations:
+            values = unrotated(values, checkpoint.rotations[spec.name])
+        if spec.name.endswith("_norm") and not spec.name.endswith("ssm_norm"):
+            values = values - 1
+        if spec.name.endswith("ssm_a"):
+            values = np.log(-values)
+        parameter = parameters.pop(spec.hugging_face)
+        parameter.data = torch.tensor(values, dtype=torch.float32).reshape(parameter.shape)
+    assert not parameters
+    return model
+
+
+def both_logits(checkpoint):
+    ids = token_ids(LENGTH)
+    network = Network(checkpoint, ReferenceBackend(checkpoint.config.state))
+    with torch.no_grad():
+        expected = twin(checkpoint)(torch.tensor([ids])).logits[0].numpy()
+    return network.run([Span(0, LENGTH, LENGTH, (0, 1))], ids), expected
+
+
+@pytest.fixture
+def unrounded(monkeypatch):
+    """Neither int8 activations nor a float16 cache."""
+
+    def product(x, integers, scales):
+        return x @ (integers * scales[..., None]).reshape(len(integers), -1).T
+
+    monkeypatch.setattr(arithmetic, "packed_product", product)
+    monkeypatch.setattr(arithmetic, "cached", lambda x, kind: Matrix.dense(x))
+
+
+@pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
+@pytest.mark.parametrize("block", [None, 128], ids=["plain", "rotated"])
+def test_without_rounding_the_logits_are_those_of_transformers(unrounded, block, tied):
+    ours, expected = both_logits(random_hybrid(block=block, gates=block and Kind.F32, tied=tied))
+    assert np.abs(ours - expected).max() < 1e-4 < 0.5 < expected.std()
+
+
+def test_rounding_costs_a_few_percent():
+    ours, expected = both_logits(random_hybrid(block=256, gates=Kind.F32))
+    assert 1e-3 < np.linalg.norm(ours - expected) / np.linalg.norm(expected) < 0.06
+
+
+def test_splits_and_pending_tokens_change_no_bit(root):
+    model = scenarios.checkpoint("rotated hybrid", root)
+    steps, lengths = [], [0, 0, 0]
+    whole = [
+        scenarios.play(model, ReferenceBackend(model.config.state), [[(n, 140, 140)]])
+        for n in range(3)
+    ]
+    for step in scenarios.HYBRID_STEPS:
+        for sequence, count, outputs, _, rejected in step:
+            stop = lengths[sequence] + count
+            steps.append(whole[sequence][stop - outputs : stop])
+            lengths[sequence] = stop - rejected
+    assert_same_bits(scenarios.expected("rotated hybrid", root), np.concatenate(steps))
+
+
+def test_a_memory_that_is_left_to_decay_is_never_subnormal():
+    rng = np.random.default_rng(0)
+    memory, key = rng.normal(size=(1, 128, 128)).astype(np.float32), np.ones((1, 128), np.float32)
+    nothing, smallest = np.zeros(1, np.float32), []
+    while memory.any():
+        smallest.append(np.abs(memory[memory != 0]).min())
+        memory = arithmetic.remember(memory, key, key, np.float32([0.3]), nothing)
+    assert 2.0**-40 <= min(smallest) < 2.0**-39
+
+
+def test_softplus_agrees_with_libm():
+    x = np.linspace(-39, 60, 100_001, dtype=np.float32)
+    np.testing.assert_allclose(arithmetic.softplus(x), np.logaddexp(0, x, dtype=float), rtol=6e-7)
