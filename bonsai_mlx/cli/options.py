@@ -177,7 +177,10 @@ resources = Group(
         help="KV kept for reuse.  [default: one context]",
     ),
     setting(
-        "--draft", metavar="HOW", help="Speculation: lookup (the default), off, or a smaller MODEL."
+        "--draft",
+        metavar="HOW",
+        shell_complete=completion.drafts,
+        help="Speculation: lookup (the default), off, or a smaller MODEL.",
     ),
     quant,
 )

@@ -87,7 +87,7 @@ class Grammars:
             return ""
         first, *rest = remarks[0].splitlines()  # A faulty pattern's cause is on a later line.
         causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
-        return " ".join([first.split("failed to compile JSON schema: ")[-1], *causes])[:300]
+        return " ".join([first.split("failed to compile JSON schema: ")[-1][:200], *causes])[:300]
 
     def _objection_to_call(self, name: str, schema: Schema) -> str:
         """A syntax may be unable to say all that JSON can."""
@@ -202,4 +202,5 @@ class Constraint:
     def _check(self) -> None:
         if self._matcher.is_error():
             reason = self._matcher.get_error().splitlines()[0][:300]
+            reason = reason.replace("NoExtensionBias", "no text can go on to fit it.")
             raise InputError(f"The {self._form} cannot be enforced: {reason}")

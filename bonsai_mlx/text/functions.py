@@ -14,6 +14,8 @@ from bonsai_mlx.base.errors import InputError
 class _Untitled(GenerateJsonSchema):
     """A title only repeats its parameter's name, and would lengthen every prompt."""
 
+    ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
+
     def field_title_should_be_set(self, schema: object) -> bool:
         return False
 
@@ -24,8 +26,9 @@ def describe(function: Callable[..., object]) -> dict[str, Any]:
     if not name.isidentifier():
         raise InputError(f"A tool needs a name, which {function!r:.60} lacks. Define it with def.")
     try:
-        parameters = TypeAdapter(function).json_schema(schema_generator=_Untitled)
-    except (PydanticUserError, NameError, TypeError, ValueError) as cause:
+        typed = function if isinstance(function, type) else _stand_in(function)
+        parameters = TypeAdapter(typed).json_schema(schema_generator=_Untitled)
+    except (PydanticUserError, AttributeError, NameError, TypeError, ValueError) as cause:
         reason = str(cause).splitlines()[0].partition(". ")[0]
         raise InputError(f"The parameters of {name} cannot be put as JSON: {reason}") from None
     if parameters.get("type") == "array":
@@ -35,6 +38,18 @@ def describe(function: Callable[..., object]) -> dict[str, Any]:
     for documented in docstring.params:
         if documented.description and documented.arg_name in parameters.get("properties", {}):
             own = parameters["properties"][documented.arg_name]
-            own.setdefault("description", documented.description)
+            own.setdefault("description", " ".join(documented.description.split()))
     summary = inspect.cleandoc(docstring.description or "")
     return {"name": name, **({"description": summary} if summary else {}), "parameters": parameters}
+
+
+def _stand_in(function: Callable[..., object]) -> Callable[..., object]:
+    """The same parameters with their hints evaluated, which Pydantic fails at for a method."""
+
+    def same() -> None: ...
+
+    signature = inspect.signature(function, eval_str=True)
+    same.__signature__ = signature  # type: ignore[attr-defined]
+    hinted = (p for p in signature.parameters.values() if p.annotation is not p.empty)
+    same.__annotations__ = {parameter.name: parameter.annotation for parameter in hinted}
+    return same

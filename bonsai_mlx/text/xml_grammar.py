@@ -20,18 +20,22 @@ MAX_CHARACTERS = 4_000_000  # Of rules. Each parameter repeats the definitions t
 
 _ANY = "(?s:.*)"
 _CLOSE = json.dumps("\n</parameter>\n")
-_HOLDS_CLOSE = rf"/({_ANY}\n)?<\/parameter>{_ANY}/"
+# Unlike _ANY, this takes invalid UTF-8 too. So its negation is plainly empty, where llguidance
+# would try every length up to a maxLength to find that out.
+_ANY_BYTES = r"~/[^\s\S]/"
+_HOLDS_CLOSE = rf"(/({_ANY}\n)?<\/parameter>/ {_ANY_BYTES})"
 
 # First lines that would be read as another type. A string is ruled out by its first line alone,
 # since llguidance's lexer never goes back: it must give up on the string while JSON is still open.
-_NUMBER = r"-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?"
+_LINE_END = rf'/[^\S\n]*/ ("\n" {_ANY_BYTES})?'
+_NUMBER = rf"/-?[0-9]+(\.[0-9]+)?([eE][+-]?[0-9]+)?/ {_LINE_END}"
 _LOOKS = {
-    "null": "(null|None)",
-    "boolean": "(true|false|True|False)",
+    "null": f"/null|None/ {_LINE_END}",
+    "boolean": f"/true|false|True|False/ {_LINE_END}",
     "integer": _NUMBER,
     "number": _NUMBER,
-    "array": r"\[.*",
-    "object": r"\{.*",
+    "array": f'"[" {_ANY_BYTES}',
+    "object": f'"{{" {_ANY_BYTES}',
 }
 
 _DAYS = r"(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -115,7 +119,7 @@ class XmlGrammar:
         choices = []
         if texts:
             bare = " | ".join(_text(each, others) for each in _exact(texts))
-            choices.append(self._named("TEXT", f"(({bare}) & ~{_HOLDS_CLOSE}) {_CLOSE}"))
+            choices.append(self._named("TEXT", f"({bare}) {_CLOSE}"))
         if others:
             rest = standalone({"anyOf": _exact(others) if texts else [schema]}, root)
             words = [json.dumps(w) for w, value in PYTHON_WORDS.items() if _allows(others, value)]
@@ -144,18 +148,22 @@ def _allows(allowed: list[Schema], word: Any) -> bool:
 
 def _text(schema: Schema, others: list[Schema]) -> str:
     """A terminal for the strings that fit, less those that would be read as something else."""
-    demands = [f"/(?s:.{{{schema.get('minLength', 0):.0f},{schema.get('maxLength', '')}}})/"]
+    fixed, demands = schema.get("const"), []
+    if fixed is not None:
+        demands.append(json.dumps(fixed, ensure_ascii=False))
+    if fixed is None or "</parameter>" in fixed:
+        demands += [f"/{_ANY}/", f"~{_HOLDS_CLOSE}"]
+    if schema.keys() & {"minLength", "maxLength"}:
+        demands.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
     if "format" in schema:
         demands.append(_regex(_FORMATS[schema["format"]]))
     if pattern := schema.get("pattern"):  # It may match anywhere, unless it has anchors.
         before = "" if re.search(r"(?<![\[\\])\^", pattern) else f"/{_ANY}/"
         after = "" if re.search(r"(?<!\\)\$", pattern) else f"/{_ANY}/"
         demands.append(f"({before} {_regex(pattern)} {after})")
-    if "const" in schema:
-        demands.append(json.dumps(schema["const"], ensure_ascii=False))
-    elif others:
-        looks = "|".join(sorted({_LOOKS[each["type"]] for each in others}))
-        demands.append(rf"~/\s*({looks})[^\S\n]*(\n{_ANY})?/")
+    if others and fixed is None:
+        looks = " | ".join(sorted({_LOOKS[each["type"]] for each in others}))
+        demands.append(rf"~(/\s*/ ({looks}))")
         if len(schema) > 1:  # It might not fit without its quotes.
             demands.append(rf'~/\s*"{_ANY}"\s*/')
     return f"({' & '.join(demands)})"

@@ -14,6 +14,7 @@ import bonsai_mlx
 from bonsai_mlx import InputError, ToolCall
 from bonsai_mlx.text.parser import ReplyParser
 from bonsai_mlx.text.syntax import XmlSyntax
+from bonsai_mlx.text.tools import IN_HISTORY
 from tests.checkpoints import tokenizer
 from tests.engine.test_schemas import TYPES
 from tests.engine.test_structured import random_schema
@@ -54,6 +55,11 @@ FITTING = [
     ({"allOf": [{"$ref": "#/$defs/count"}], "description": "How many"}, "7", 7),
     ({"enum": ["1", 2]}, "1", "1"),
     ({"enum": ["1", 2]}, "2", 2),
+    ({"type": "string", "maxLength": 100_000}, "a\n</b>", "a\n</b>"),
+    ({"type": ["string", "null"], "minLength": 1, "maxLength": 100_000}, "None", None),
+    ({"type": ["string", "array"], "maxLength": 100_000}, '["a", 1]', ["a", 1]),
+    ({"type": ["string", "array"], "maxLength": 100_000}, "a [1]", "a [1]"),
+    ({"enum": [f"v{n}" for n in range(3000)]}, "v77", "v77"),
     ({"type": "string", "pattern": "^https://"}, "https://a.b", "https://a.b"),
     ({"type": "string", "format": "date"}, "2024-02-29", "2024-02-29"),
     ({"type": "array"}, '["a", null]', ["a", None]),
@@ -120,8 +126,8 @@ def model(tmp_path_factory):
 
 
 def forced(model, parameters, **options):
-    tools = [{"name": "first"}, {"name": "f", "parameters": parameters, "strict": True}]
-    return model.generate("Hi", tools=tools, tool_choice="f", **options)
+    tool = {"name": "f", "parameters": parameters, "strict": True, IN_HISTORY: True}  # No prompt.
+    return model.generate("Hi", tools=[{"name": "first"}, tool], tool_choice="f", **options)
 
 
 def hurried(tokens, logits):
