@@ -78,4 +78,6 @@ def _mathml(source: str, latex: str, display: str) -> str:
     for element in formula.iter():
         element.text = html.unescape(element.text or "")
         element.attrib = {name: value for name, value in element.items() if name in _LAYOUT}
+        if element.tag == "mi" and len(element.text) > 1:
+            element.set("class", "function")  # Browsers would set "n log n" with no spaces.
     return tostring(formula, encoding="unicode", short_empty_elements=False)

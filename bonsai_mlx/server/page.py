@@ -52,6 +52,7 @@ class PageReply(ChatCompletion):
     """A chat completion that outlives the context, and tells the page its figures."""
 
     def read(self, body: Body) -> None:
+        body.only("n", 1)
         super().read(body)
         self.trimmable = cast(list[Message], self.prompts[0])
 
@@ -73,8 +74,9 @@ def add_routes(routes: Routes, worker: Worker, settings: Settings) -> None:
     def model(body: Body) -> Response:
         body.finish()
         engine, flags = worker.engine, settings.defaults
+        _, form = engine.prompts.build("Hi", flags)
         # Unless a flag says otherwise, a reply may fill the context: the page has a stop button.
-        limits = {"max_tokens": flags.max_tokens, "think": flags.think is not False}
+        limits = {"max_tokens": flags.max_tokens, "think": form.parser.may_think}
         return json_response(
             {
                 "name": engine.checkpoint.name,
