@@ -13,7 +13,7 @@ from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.base.files import atomic_write, format_size
 from bonsai_mlx.convert.targets import TARGETS, engines
 from bonsai_mlx.convert.writer import GgufWriter
-from bonsai_mlx.formats import blocks, quantize, type42, vocabulary
+from bonsai_mlx.formats import blocks, pooling, quantize, type42, vocabulary
 from bonsai_mlx.formats.blocks import Layout
 from bonsai_mlx.formats.matrix import Kind, Matrix, Rounding
 from bonsai_mlx.hub.sources import Source
@@ -135,6 +135,7 @@ def _keys(checkpoint: Checkpoint, target: Layout) -> dict[str, object]:
         keys |= type42.OXIBONSAI_MARKERS
     keys |= {SAMPLING_KEYS[name]: value for name, value in checkpoint.sampling.items()}
     keys |= checkpoint.config.to_gguf()
+    keys |= pooling.to_gguf(checkpoint.pooling, checkpoint.config.architecture)
     return keys | vocabulary.to_gguf(checkpoint.vocabulary, checkpoint.config.vocabulary)
 
 

@@ -50,3 +50,11 @@ class Fields:
 
     def section(self, key: str) -> "Fields":
         return Fields(self.get(key, dict, {}), self.source)
+
+    def require(self, fixed: Mapping[str, object]) -> None:
+        """Refuse any value of these keys but the one given. They may be absent."""
+        for key, supported in fixed.items():
+            if self.values.get(key) not in (None, supported):
+                raise ModelError(
+                    f"{self.source} sets {key} to {self.values[key]!r}, which is not supported."
+                )

@@ -1,6 +1,7 @@
 """The safetensors container, as one file or as shards listed in an index."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,12 +44,12 @@ class Entry:
 
 def read_entries(folder: Path) -> dict[str, Entry]:
     if (folder / SINGLE).exists():
-        return _read_file(folder / SINGLE)
+        return read_file(folder / SINGLE)
     if not (folder / INDEX).exists():
         raise ModelError(f"{folder} holds no weights: it has neither {SINGLE} nor {INDEX}.")
     entries: dict[str, Entry] = {}
     for name in sorted(shard_files(folder / INDEX)):
-        entries |= _read_file(inside(folder, name, folder / INDEX))
+        entries |= read_file(inside(folder, name, folder / INDEX))
     return entries
 
 
@@ -57,7 +58,7 @@ def shard_files(index: Path) -> set[str]:
     return {places.get(tensor, str) for tensor in places.values}
 
 
-def _read_file(path: Path) -> dict[str, Entry]:
+def read_file(path: Path, ignored: Collection[str] = ()) -> dict[str, Entry]:
     file = ModelFile.at(path)
     length = int.from_bytes(file.bytes(0, 8).tobytes(), "little")
     if length > _MAX_HEADER:
@@ -66,7 +67,7 @@ def _read_file(path: Path) -> dict[str, Entry]:
     header = Fields(parse_json(text, f"The header of {path}", ModelError), path)
 
     entries = {}
-    for name in sorted(header.values.keys() - {"__metadata__"}):
+    for name in sorted(header.values.keys() - {"__metadata__", *ignored}):
         fields = header.section(name)
         dtype, shape = fields.get("dtype", str), tuple(fields.items("shape", int))
         if dtype not in _DTYPES:

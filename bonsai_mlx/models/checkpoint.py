@@ -38,6 +38,9 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]
     sampling: Mapping[str, float] = field(default_factory=dict)
     rotations: Mapping[str, Rotation] = field(default_factory=dict)  # By the tensor's name.
+    pooling: str | None = field(default=None, kw_only=True)  # An embedding model names one.
+    headless: bool = field(default=False, kw_only=True)  # Then only its hidden states have a use.
+    title: str = field(default="", kw_only=True)  # The name that its own metadata gives it.
 
     def __post_init__(self) -> None:
         if len(self.vocabulary.tokens) > self.config.vocabulary:

@@ -116,11 +116,11 @@ class Config(ABC):
         rope = fields.section(
             "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
         )
-        _check_fixed(fields, _FIXED)
-        _check_fixed(rope, _FIXED)
+        fields.require(_FIXED)
+        rope.require(_FIXED)
         yarn, scaling = None, rope.find("rope_type", str) or rope.find("type", str)
         if scaling != "llama3" and _is_yarn(scaling, fields.source):
-            _check_fixed(rope, _FIXED_IN_YARN)
+            rope.require(_FIXED_IN_YARN)
             original = rope.get("original_max_position_embeddings", int, sizes["context"])
             yarn = Yarn(_float32(rope.get("factor", float)), original)
         base = rope.find("rope_theta", float) or fields.get("rope_theta", float, 1e4)
@@ -163,7 +163,7 @@ class Config(ABC):
         usual_head_dim = cls.usual_head_dim(sizes["hidden"], max(sizes["heads"], 1), shapes)
         head_dim = fields.get(f"{prefix}.attention.key_length", int, usual_head_dim)
         fixed = _FIXED_IN_GGUF | {"rope.dimension_count": head_dim}
-        _check_fixed(fields, {f"{prefix}.{key}": value for key, value in fixed.items()})
+        fields.require({f"{prefix}.{key}": value for key, value in fixed.items()})
         config = cls(
             architecture=architecture,
             kv_heads=fields.get(f"{prefix}.attention.head_count_kv", int, sizes["heads"]),
@@ -241,11 +241,3 @@ def _is_yarn(scaling: str | None, source: Path) -> bool:
             f"{source} scales RoPE by {scaling!r}; only YaRN and Llama 3's way are supported."
         )
     return scaling == "yarn"
-
-
-def _check_fixed(fields: Fields, fixed: dict[str, object]) -> None:
-    for key, supported in fixed.items():
-        if fields.values.get(key) not in (None, supported):
-            raise ModelError(
-                f"{fields.source} sets {key} to {fields.values[key]!r}, which is not supported."
-            )

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats import folder as container
-from bonsai_mlx.formats import vocabulary
+from bonsai_mlx.formats import pooling, vocabulary
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import Role
@@ -64,7 +64,11 @@ def assemble(
     tokenizer: Path | None,
 ) -> Checkpoint:
     """Join tensors that have Hugging Face's names with the files that lie beside config.json."""
-    key, unused = attrgetter("hugging_face"), _unused(config)
+    key, headless = attrgetter("hugging_face"), False
+    if "embed_tokens.weight" in stored:  # Saved from AutoModel, as Qwen3-Embedding is: no head.
+        stored = {f"model.{name}": tensor for name, tensor in stored.items()}
+        config, headless = replace(config, tied=True), not config.tied
+    unused = _unused(config)
     config = with_vocabulary(config, stored, key, path)
     used = {name: tensor for name, tensor in stored.items() if name not in unused}
     tensors = select_tensors(config, used, key, path)
@@ -73,4 +77,5 @@ def assemble(
     tokens = vocabulary.from_json(tokenizer or folder / "tokenizer.json", config.vocabulary)
     generation = Fields.read(folder / "generation_config.json", optional=True)
     sampling = sampling_defaults(generation, {name: name for name in SAMPLING_KEYS})
-    return Checkpoint(path, config, tokens, tensors, sampling)
+    pooled = pooling.from_folder(folder)
+    return Checkpoint(path, config, tokens, tensors, sampling, pooling=pooled, headless=headless)

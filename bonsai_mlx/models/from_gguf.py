@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import vocabulary
+from bonsai_mlx.formats import pooling, vocabulary
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.gguf import GgufTensors
 from bonsai_mlx.formats.gguf_header import read_header
@@ -56,7 +56,9 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
             tensor = tensors[spec.name]
             tensors[spec.name] = replace(tensor, read=partial(_read_reordered, tensor, spec))
     tokens = _vocabulary(fields, tokenizer, config)
-    return Checkpoint(path, config, tokens, tensors, sampling_defaults(fields, SAMPLING_KEYS))
+    sampling = sampling_defaults(fields, SAMPLING_KEYS)
+    pooled = pooling.from_gguf(fields, config.architecture)
+    return Checkpoint(path, config, tokens, tensors, sampling, pooling=pooled)
 
 
 def _with_divisors(config: Config, divisors: Tensor, path: Path) -> Config:

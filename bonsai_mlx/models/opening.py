@@ -5,15 +5,26 @@ from pathlib import Path
 from bonsai_mlx.base.checks import check_choice, check_path
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats import type42
+from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.hub import sources
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models import from_folder, from_gguf
 from bonsai_mlx.models.checkpoint import Checkpoint
+from bonsai_mlx.models.registry import find_architecture
 
 
 def locate(model: Source) -> Path:
     """Return a model's file or folder, downloading it if it is a name and not in the cache."""
-    return sources.locate(model, vet=from_folder.read_settings)
+    return sources.locate(model, vet=vet)
+
+
+def vet(folder: Path) -> None:
+    """Refuse a model that we do not run, by its settings alone."""
+    genai = Fields.read(folder / "genai_config.json", optional=True)
+    if genai.values and not (folder / "config.json").exists():
+        find_architecture(genai.section("model").get("type", str), genai.source)
+    else:
+        from_folder.read_settings(folder)
 
 
 def open_checkpoint(
