@@ -189,7 +189,11 @@ for_comparing = Group(source, threads, kv, quant)  # For commands that run sever
 
 choosing = Group(
     setting(
-        "-n", "--max-tokens", type=int, metavar="N", help="The longest reply.  [default: 2048]"
+        "-n",
+        "--max-tokens",
+        type=int,
+        metavar="N",
+        help="The longest reply.  [default: 2048; 32768 for a hybrid that thinks]",
     ),
     setting(
         "--temperature", "--temp", type=float, help="0 is greedy.  [default: the model's, or 0.5]"

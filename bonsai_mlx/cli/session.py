@@ -111,16 +111,15 @@ class Session:
 
     def _set(self, argument: str) -> None:
         name, text = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""][:2]
-        name = name.replace("-", "_")
+        name, options = name.replace("-", "_"), self._chat.options
         if name:
             if name not in _SETTINGS or not text:
                 raise InputError(f"Use /set NAME VALUE, with one of {', '.join(_SETTINGS)}.")
             change = {name: text if name == "regex" and text != "default" else _value(text)}
-            others = Options.parse(self._chat.options | {name: None})
-            self._chat.options = Options.parse(change).over(others).given()
-        made = self._engine.generation("Hi", Options.parse(self._chat.options))
-        sampling = made.sampler.settings  # A model's defaults may depend on the prompt's form.
-        now = self._chat.options | vars(sampling)
+            options = Options.parse(change).over(Options.parse(options | {name: None})).given()
+        # A trial shows that they can work together, and which of the model's defaults apply.
+        sampling = self._engine.generation("Hi", Options.parse(options)).sampler.settings
+        self._chat.options, now = options, options | vars(sampling)
         now["presence_penalty"] += sampling.recent_penalty
         console.note(
             ", ".join(f"{key} {json.dumps(now[key])}" for key in _SETTINGS if key in now), dim=True

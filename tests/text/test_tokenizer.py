@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from tokenizers import Tokenizer as Oracle
 from transformers.convert_slow_tokenizer import TikTokenConverter
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from bonsai_mlx import InputError, ModelError, Tokenizer, load
 from bonsai_mlx.formats import vocabulary
@@ -51,6 +52,7 @@ SMOLLM = {
     scope="module",
     params=[
         "small",
+        "qwen 3.5",
         "smollm",
         "llama 3",
         "llama 3 by merges",
@@ -60,6 +62,13 @@ SMOLLM = {
 )
 def pair(request, tmp_path_factory):
     description = json.loads(checkpoints.tokenizer().to_str())
+    if request.param == "qwen 3.5":
+        description["pre_tokenizer"]["pretokenizers"][0]["pattern"] = {"Regex": PRETOKENIZE_REGEX}
+        # The last byte of a Devanagari letter, and the first of a mark on it.
+        description["model"]["merges"].append(["¹", "à"])
+        description["model"]["vocab"]["¹à"] = len(description["model"]["vocab"])
+        for added in description["added_tokens"]:
+            added["id"] += 1
     if request.param == "smollm":
         description |= {"normalizer": None, "pre_tokenizer": SMOLLM}
     if request.param.startswith("llama 3"):
