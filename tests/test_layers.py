@@ -10,6 +10,7 @@ LAYERS = [
     {"__init__", "batch", "diagnostics"},
     {"server"},
     {"api", "convert"},
+    {"image"},
     {"engine"},
     {"models", "text"},
     {"registry"},

@@ -5,6 +5,7 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 
 from bonsai_mlx.base.errors import ContextLengthError
+from bonsai_mlx.engine.defaults import sampling_defaults
 from bonsai_mlx.engine.draft_model import ModelDrafter
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options, Prompt
@@ -12,7 +13,6 @@ from bonsai_mlx.engine.planner import MAX_RUNNING
 from bonsai_mlx.engine.prompts import PromptBuilder
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.engine.request import Scoring
-from bonsai_mlx.engine.sampling import Sampling
 from bonsai_mlx.engine.scheduler import Scheduler
 from bonsai_mlx.engine.speculation import Lookup
 from bonsai_mlx.formats.matrix import Floats
@@ -33,13 +33,11 @@ class Engine:
         self.prompts = PromptBuilder(self.codec, context)
         self._draft = draft
 
-    def sampling(self, options: Options) -> Sampling:
-        return options.sampling(self.checkpoint.sampling, self.codec.size)
-
     def generation(self, prompt: Prompt, options: Options) -> Generation:
         """Check everything that can be checked before any work is done."""
-        settings = self.sampling(options)
         ids, form = self.prompts.build(prompt, options)
+        defaults = sampling_defaults(self.checkpoint, self.codec, ids)
+        settings = options.sampling(defaults, self.codec.size)
         self.check_length(len(ids), room=1)
         made = Generation(ids, settings, form, self.codec, self.context, self.network.backend.name)
         if isinstance(self._draft, Engine):
