@@ -22,7 +22,7 @@ from bonsai_mlx.server.fields import (
     thinking_of,
     tool_options,
 )
-from bonsai_mlx.server.transcript import Transcript
+from bonsai_mlx.server.transcript import Transcript, score_together
 from bonsai_mlx.text.messages import assistant_message, normalize, openai_call
 
 MAX_COPIES, MAX_CHOICES = 16, 256
@@ -164,19 +164,23 @@ class TextCompletion(_Completion):
         finish_openai(body)
 
     def prepare(self, generations: list[Generation]) -> None:
-        if self._echo and (rivals := self.options.get("logprobs", False)) is not False:
-            count = (1 + int(rivals)) * sum(made.prompt_length for made in generations)
-            if count > MAX_ECHOED:
-                raise InputError(
-                    f"This echo has {count:,} log-probabilities, and the limit is {MAX_ECHOED:,}. "
-                    "Send fewer prompts at a time, or lower logprobs."
-                )
-            for made in generations:
-                made.score_every_token()
         self._transcripts = [
             Transcript(self.codec, made, self.prompts[n // self.copies] if self._echo else None)
             for n, made in enumerate(generations)
         ]
+        if not self._echo or (rivals := self.options.get("logprobs", False)) is False:
+            return
+        count = (1 + int(rivals)) * sum(made.prompt_length for made in generations)
+        if count > MAX_ECHOED:
+            raise InputError(
+                f"This echo has {count:,} log-probabilities, and the limit is {MAX_ECHOED:,}. "
+                "Send fewer prompts at a time, or lower logprobs."
+            )
+        if not self.stream:
+            score_together(self._transcripts)
+            return
+        for transcript in self._transcripts:  # Any of them may be the first to be worded.
+            transcript.score_prompt()
 
     def _choice(self, index: int, reply: Reply) -> Json:
         return self._transcripts[index].part(reply.text, reply.logprobs)

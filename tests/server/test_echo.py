@@ -56,6 +56,17 @@ def test_what_lm_eval_sends_gets_one_entry_past_the_prompt_even_for_the_end_toke
         np.testing.assert_allclose(scores, expected(demo, ids)[0], atol=1e-9)
 
 
+def test_a_batch_computes_a_shared_question_once(server, demo):
+    first, second = (token_ids(400, seed, vocabulary=700) for seed in (1, 2))
+    prompts = [[*question, n] for n in range(4) for question in (first, second)]
+    prompts += [first[:50], prompts[0], [*first[:9], 1, 2], first[:1]]
+    answer = server.ask(TEXT, {"prompt": prompts, "max_tokens": 0, **ECHO})[1]
+    assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 6 * 350
+    for choice, ids in zip(answer["choices"], prompts, strict=True):
+        scores = choice["logprobs"]["token_logprobs"][1:]
+        np.testing.assert_allclose(scores, expected(demo, ids)[0], atol=1e-9)
+
+
 def test_offsets_count_characters_even_where_a_token_is_part_of_one(server):
     prompt = "盆栽 is 🌳 a tree"
     (choice,) = choices(server, prompt=prompt, max_tokens=5, ignore_eos=True, **ECHO)
