@@ -13,7 +13,7 @@ from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.base.files import atomic_write, format_size
 from bonsai_mlx.convert.targets import TARGETS, engines
 from bonsai_mlx.convert.writer import GgufWriter
-from bonsai_mlx.formats import blocks, pooling, quantize, type42, vocabulary
+from bonsai_mlx.formats import blocks, pooling, quantize, rotation, type42, vocabulary
 from bonsai_mlx.formats.blocks import Layout
 from bonsai_mlx.formats.matrix import Kind, Matrix, Rounding
 from bonsai_mlx.hub.sources import Source
@@ -72,7 +72,8 @@ def write_gguf(
 ) -> Report:
     target = TARGETS[quant]
     specs, copy = list(checkpoint.config.tensors()), None
-    if target is blocks.TQ2_0_G128 and checkpoint.config.tied:  # OxiBonsai wants a head even then.
+    # OxiBonsai wants a head even in a tied model.
+    if target is blocks.TQ2_0_G128 and checkpoint.config.tied and not checkpoint.rotations:
         copy = replace(checkpoint.config, tied=False).tensor(Role.HEAD)
     shapes = {spec.gguf: spec.shape for spec in (*specs, copy) if spec}
     if divisors := checkpoint.config.rope_divisors:
@@ -94,8 +95,8 @@ def write_gguf(
                 matrix = matrix.widened(Kind.F32)
             else:
                 matrix = _converted(matrix, spec, target, lossy, report)
-            if spec.gguf_rows:
-                matrix = matrix[spec.gguf_rows]
+            for axis, order in spec.gguf_orders(spec.name in checkpoint.rotations):
+                matrix = matrix.reordered(axis, order)
             stored = target if matrix.kind is target.kind else blocks.BY_KIND[matrix.kind]
             writer.add(spec.gguf, stored, matrix)
             if copy and spec.role is Role.EMBEDDING:
@@ -127,16 +128,27 @@ def _check_room(path: Path, least: int) -> None:
 def _keys(checkpoint: Checkpoint, target: Layout) -> dict[str, object]:
     keys: dict[str, object] = {
         "general.architecture": checkpoint.config.architecture,
-        "general.name": checkpoint.name,
+        "general.name": checkpoint.title or checkpoint.name,
         "general.file_type": target.file_type,
         "general.quantization_version": 2,
     }
     if target is blocks.TQ2_0_G128:
         keys |= type42.OXIBONSAI_MARKERS
     keys |= {SAMPLING_KEYS[name]: value for name, value in checkpoint.sampling.items()}
-    keys |= checkpoint.config.to_gguf()
+    keys |= checkpoint.config.to_gguf() | _rotation_keys(checkpoint)
     keys |= pooling.to_gguf(checkpoint.pooling, checkpoint.config.architecture)
     return keys | vocabulary.to_gguf(checkpoint.vocabulary, checkpoint.config.vocabulary)
+
+
+def _rotation_keys(checkpoint: Checkpoint) -> dict[str, object]:
+    config, rotations = checkpoint.config, checkpoint.rotations
+    specs = [spec for spec in config.tensors() if spec.name in rotations]
+    return rotation.to_gguf(
+        {spec.gguf: rotations[spec.name] for spec in specs},
+        config.tensor(Role.EMBEDDING).gguf,
+        config.tied,
+        grouped_heads=any(spec.gguf_columns for spec in specs),
+    )
 
 
 def _converted(
@@ -151,7 +163,7 @@ def _converted(
         return matrix
     unfit = matrix.columns % kind.group != 0
     ordinary_table = spec.role in (Role.EMBEDDING, Role.HEAD) and not recognized
-    if ordinary_table if kind.low_bit else unfit:
+    if spec.role in (Role.GATE, Role.DRAFT) or (ordinary_table if kind.low_bit else unfit):
         report.kept.append(name)
         return matrix
     if unfit:

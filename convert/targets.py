@@ -8,6 +8,7 @@ TARGETS = {
     "q1_0_g128": blocks.Q1_0,
     "tq2_0_g128": blocks.TQ2_0_G128,
     "pq2_0": blocks.PQ2_0,
+    "ptq1_0": blocks.PTQ1_0,
     "q2_0": blocks.Q2_0,
     "q8_0": blocks.Q8_0,
     "q4_0": blocks.Q4_0,
@@ -19,6 +20,7 @@ _ENGINES: dict[Layout | None, list[str]] = {
     blocks.Q2_0: [_MAINLINE, _OXIBONSAI],
     blocks.Q2_0_LEGACY: [f"older builds of {_FORK}", _OXIBONSAI],
     blocks.PQ2_0: [_FORK],
+    blocks.PTQ1_0: [_FORK],
     blocks.TQ2_0_G128: [_OXIBONSAI],
 }
 

@@ -9,6 +9,7 @@ from bonsai_mlx.formats import gguf_header as gguf
 from bonsai_mlx.formats.matrix import Matrix
 
 _TYPES = {bool: gguf.BOOL, int: gguf.U32, float: gguf.F32, str: gguf.STRING}
+_ITEM_TYPES = _TYPES | {int: gguf.I32}
 
 
 class GgufWriter:
@@ -56,7 +57,7 @@ def _string(text: str) -> bytes:
 def _value(value: Any) -> bytes:
     if not isinstance(value, list):
         return struct.pack("<I", _TYPES[type(value)]) + _items(_TYPES[type(value)], [value])
-    item_type = gguf.I32 if value and isinstance(value[0], int) else gguf.STRING
+    item_type = _ITEM_TYPES[type(value[0])] if value else gguf.STRING
     return struct.pack("<IIQ", gguf.ARRAY, item_type, len(value)) + _items(item_type, value)
 
 

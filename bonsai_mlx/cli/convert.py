@@ -55,6 +55,7 @@ def convert(
     q1_0_g128   1-bit; llama.cpp opens it too
     tq2_0_g128  ternary, in OxiBonsai's layout
     pq2_0       ternary, in PrismML's layout
+    ptq1_0      ternary, in PrismML's smallest layout: 1.75 bits
     q2_0        ternary, in llama.cpp's layout
     q8_0, q4_0  rounded, for ordinary models
     """

@@ -15,8 +15,7 @@ from bonsai_mlx.hub.catalog import PUBLISHED
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.config import Config
-from bonsai_mlx.models.published import SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
+from bonsai_mlx.models.synthetic import published_checkpoint
 from bonsai_mlx.registry import cpu_tiers
 
 
@@ -51,7 +50,7 @@ def describe(settings: LoadSettings) -> Description:
         published = None if is_cached(published.repo, published.file) else published
     # Until it is downloaded, a stand-in has the published model's shapes.
     checkpoint = (
-        random_checkpoint(model, SHAPES[published.shape], published.layout.kind)
+        published_checkpoint(model, published.shape, published.layout.kind)
         if published
         else open_model(settings)
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from bonsai_mlx.formats import base_three
 from bonsai_mlx.formats.matrix import (
     DTYPES,
     Bytes,
@@ -26,10 +27,12 @@ class Layout:
     group: int
     file_type: int
     scale_last: bool = False
+    in_base_three: bool = False
 
     @property
     def block_bytes(self) -> int:
-        return self.group * self.kind.bits // 8 + (0 if self.kind.dense else 2)
+        codes = base_three.CODE_BYTES if self.in_base_three else self.group * self.kind.bits // 8
+        return codes + (0 if self.kind.dense else 2)
 
     def size(self, weights: int) -> int:
         return weights // self.group * self.block_bytes
@@ -48,29 +51,37 @@ Q4_0 = Layout("Q4_0", 2, Kind.INT4, 32, 2)
 Q8_0 = Layout("Q8_0", 8, Kind.INT8, 32, 7)
 Q1_0 = Layout("Q1_0", 41, Kind.BINARY, 128, 40)
 PQ2_0 = Layout("PQ2_0", 142, Kind.TERNARY, 128, 141)
+PTQ1_0 = Layout("PTQ1_0", 143, Kind.TERNARY, 128, 143, scale_last=True, in_base_three=True)
 TQ2_0 = Layout("TQ2_0", 35, Kind.TERNARY, 256, 37, scale_last=True)
 # Three engines gave id 42 three meanings; `type42.py` tells them apart.
 Q2_0 = Layout("Q2_0", 42, Kind.TERNARY, 64, 41)
 Q2_0_LEGACY = Layout("Q2_0_legacy", 42, Kind.TERNARY, 128, 41)
 TQ2_0_G128 = Layout("TQ2_0_g128", 42, Kind.TERNARY, 128, 41, scale_last=True)
 
-BY_ID = {layout.type_id: layout for layout in (F32, F16, BF16, Q4_0, Q8_0, Q1_0, PQ2_0, TQ2_0)}
 BY_KIND = {layout.kind: layout for layout in (F32, F16, BF16, Q4_0, Q8_0, Q1_0, PQ2_0)}
+BY_ID = {layout.type_id: layout for layout in (*BY_KIND.values(), PTQ1_0, TQ2_0)}
 
 
 def decode(layout: Layout, raw: Bytes, rows: int) -> Matrix:
     """Read a tensor's bytes, without a copy where the layout is already that of a Matrix."""
     if layout.kind.dense:
         return Matrix.dense(raw.view(DTYPES[layout.kind]).reshape(rows, -1))
-    codes, scales = layout.split(raw.reshape(rows, -1, layout.block_bytes))
+    blocks = raw.reshape(rows, -1, layout.block_bytes)
+    codes, scales = layout.split(blocks)
     if layout.kind is not Kind.TERNARY:
         return Matrix(layout.kind, codes, scales)
 
     step = max(1, (1 << 18) // codes[0].size)
-    chunks = [(codes[at : at + step], scales[at : at + step]) for at in range(0, rows, step)]
-    if layout.group == Kind.TERNARY.group and not any(has_code_three(c) for c, _ in chunks):
+    runs = [slice(at, at + step) for at in range(0, rows, step)]
+    if layout.in_base_three:
+        data = np.empty((*scales.shape, 32), np.uint8)
+        for run in runs:
+            repacked = base_three.to_two_bits(blocks[run].reshape(-1, layout.block_bytes))
+            data[run].reshape(-1, 32)[...] = repacked
+        return Matrix(Kind.TERNARY, data, scales)
+    if layout.group == Kind.TERNARY.group and not any(has_code_three(codes[run]) for run in runs):
         return Matrix(Kind.TERNARY, codes, scales)
-    return stack([_decode_ternary(layout, *chunk) for chunk in chunks])
+    return stack([_decode_ternary(layout, codes[run], scales[run]) for run in runs])
 
 
 def encode(layout: Layout, matrix: Matrix) -> Bytes:
@@ -79,7 +90,12 @@ def encode(layout: Layout, matrix: Matrix) -> Bytes:
         return np.ascontiguousarray(matrix.data).view(np.uint8)
     blocks = np.empty((matrix.rows, matrix.columns // layout.group, layout.block_bytes), np.uint8)
     codes, scales = layout.split(blocks)
-    codes[...] = matrix.data.reshape(codes.shape)
+    data = matrix.data
+    if layout.in_base_three:
+        data = base_three.from_digits(
+            unpack_codes(data, 2).view(np.uint8).reshape(-1, layout.group)
+        )
+    codes[...] = data.reshape(codes.shape)
     scales[...] = matrix.scales.repeat(matrix.kind.group // layout.group, axis=1)
     return blocks.reshape(matrix.rows, -1)
 

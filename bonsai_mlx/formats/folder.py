@@ -1,5 +1,6 @@
 """The tensors of a Hugging Face or MLX checkpoint folder."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
@@ -10,8 +11,10 @@ from bonsai_mlx.formats.mlx_folder import packed_tensor
 from bonsai_mlx.formats.tensor import Tensor
 
 
-def read_tensors(folder: Path, settings: Fields) -> dict[str, Tensor]:
-    """`settings` is config.json, which says how MLX packed them."""
+def read_tensors(
+    folder: Path, settings: Fields, rename: Callable[[str], str | None] = str
+) -> dict[str, Tensor]:
+    """`settings` is config.json, which says how MLX packed them. Those renamed to None are left."""
     entries = safetensors.read_entries(folder)
     packed = {
         name.removesuffix(".weight") for name, entry in entries.items() if entry.dtype == "U32"
@@ -19,10 +22,12 @@ def read_tensors(folder: Path, settings: Fields) -> dict[str, Tensor]:
     stored = {}
     for name, entry in entries.items():
         module, _, part = name.rpartition(".")
+        if not (key := rename(name)):
+            continue
         if module in packed and part == "weight":
-            stored[name] = packed_tensor(module, entries, settings)
+            stored[key] = packed_tensor(module, entries, settings)
         elif part != "inv_freq" and not (module in packed and part in ("scales", "biases")):
-            stored[name] = _dense(name, entry)
+            stored[key] = _dense(name, entry)
     return stored
 
 

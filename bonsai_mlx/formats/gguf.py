@@ -1,5 +1,6 @@
 """The tensors of a GGUF file."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -13,7 +14,7 @@ from bonsai_mlx.formats.matrix import Bytes, Matrix
 from bonsai_mlx.formats.other_blocks import OtherLayout
 from bonsai_mlx.formats.tensor import Tensor
 
-_REFUSED = {9: "Q8_1", 15: "Q8_K", 40: "NVFP4", 143: "PTQ1_0"}
+_REFUSED = {9: "Q8_1", 15: "Q8_K", 40: "NVFP4"}
 
 
 class GgufTensors:
@@ -23,18 +24,14 @@ class GgufTensors:
         self._entries = {entry.name: entry for entry in header.entries}
 
     def tensors(self) -> dict[str, Tensor]:
-        found = {}
-        for name, entry in self._entries.items():
-            layout = self._layouts[entry.type_id]
-            found[name] = Tensor(
-                entry.shape,
-                layout.kind,
-                layout.name,
-                partial(self._read, entry),
-                approximated=isinstance(layout, OtherLayout) and not layout.kind.low_bit,
-                stored_size=layout.size(entry.weights),
-            )
-        return found
+        return {name: self._tensor(entry) for name, entry in self._entries.items()}
+
+    def rows(self, name: str, first: int, count: int) -> Tensor:
+        """Some rows of a matrix, as a tensor of their own."""
+        whole = self._entries[name]
+        skipped = self._layouts[whole.type_id].size(first * whole.shape[1])
+        shape = count, whole.shape[1]
+        return self._tensor(replace(whole, shape=shape, offset=whole.offset + skipped))
 
     def are_equal(self, *names: str) -> bool:
         """Whether two tensors have the same type, shape and bytes."""
@@ -45,6 +42,17 @@ class GgufTensors:
         return all(
             np.array_equal(first[at : at + step], second[at : at + step])
             for at in range(0, len(first), step)
+        )
+
+    def _tensor(self, entry: Entry) -> Tensor:
+        layout = self._layouts[entry.type_id]
+        return Tensor(
+            entry.shape,
+            layout.kind,
+            layout.name,
+            partial(self._read, entry),
+            approximated=isinstance(layout, OtherLayout) and not layout.kind.low_bit,
+            stored_size=layout.size(entry.weights),
         )
 
     def _read(self, entry: Entry) -> Matrix:

@@ -109,6 +109,16 @@ class Matrix:
     def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> "Matrix":
         return Matrix(self.kind, self.data[rows], self.scales[rows], self.rounding)
 
+    def reordered(self, axis: int, order: Sequence[int] | NDArray[Any]) -> "Matrix":
+        """Cut rows (axis 0) or columns (1) into equal runs, and make run `order[i]` the i-th."""
+
+        def moved(array: NDArray[Any]) -> NDArray[Any]:
+            before, length, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
+            runs = array.reshape(*before, len(order), length // len(order), *after)
+            return np.take(runs, order, axis).reshape(array.shape)
+
+        return Matrix(self.kind, moved(self.data), moved(self.scales), self.rounding)
+
     def chunks(self) -> Iterator["Matrix"]:
         """Yield runs of rows, so that a pass over a large matrix needs little memory."""
         return (self[rows] for rows in row_runs(self.rows, self.columns))

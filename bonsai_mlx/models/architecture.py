@@ -1,5 +1,6 @@
 """What an architecture's module works with: its table of tensors, and its weights on a backend."""
 
+import math
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
@@ -11,7 +12,9 @@ class Role(Enum):
     EMBEDDING = auto()
     HEAD = auto()  # Left out of the table if the model is tied.
     MATRIX = auto()
-    VECTOR = auto()
+    GATE = auto()  # A small matrix, which is never rounded or rotated.
+    DRAFT = auto()  # A matrix of the draft layer.
+    VECTOR = auto()  # Floats that no matrix product reads. They may have two axes.
 
 
 class TensorSpec(NamedTuple):
@@ -22,13 +25,23 @@ class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     role: Role
     layer: int | None = None
-    # Where a GGUF reorders the rows: for each of its rows, which that is in Hugging Face's order.
+    # Where a GGUF reorders equal runs of rows: for each, which that is in Hugging Face's order.
     gguf_rows: Sequence[int] | None = None
+    # The same for columns, or a vector's values. A rotated matrix's columns cannot move.
+    gguf_columns: Sequence[int] | None = None
+    # Where a GGUF may stack it with another: the stack's name, and its own place there.
+    gguf_stack: tuple[str, int] | None = None
+    highest: float = math.inf  # Of a vector's values.
 
     @property
     def name(self) -> str:
         """What we and our users call it."""
         return self.gguf.removesuffix(".weight")
+
+    def gguf_orders(self, rotated: bool) -> list[tuple[int, Sequence[int]]]:
+        """Each axis that a GGUF reorders, with its order."""
+        orders = self.gguf_rows, None if rotated else self.gguf_columns
+        return [(axis, order) for axis, order in enumerate(orders) if order]
 
 
 class Loader(Protocol):

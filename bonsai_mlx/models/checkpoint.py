@@ -1,6 +1,7 @@
 """A model from any source: its config, its vocabulary, and named tensors read on demand."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -58,11 +59,11 @@ class Checkpoint:
 
     def named(self, role: Role, layer: int | None = None) -> list[str]:
         """The tensors that have a role, in one layer or in all."""
-        return [s.name for s in self._specs if s.role is role and layer in (None, s.layer)]
+        return [s.name for s in self._specs.values() if s.role is role and layer in (None, s.layer)]
 
     @cached_property
-    def _specs(self) -> list[TensorSpec]:
-        return list(self.config.tensors())
+    def _specs(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for spec in self.config.tensors()}
 
     @cached_property
     def _tally(self) -> Tally:
@@ -83,6 +84,8 @@ class Checkpoint:
         for floats in parts:
             if (floats.view(f"u{floats.itemsize}") & exponent).max() == exponent:
                 raise ModelError(f"{self.path} is damaged: {name} holds infinity or NaN.")
+        if (highest := self._specs[name].highest) < math.inf and matrix.floats().max() > highest:
+            raise ModelError(f"{self.path} is damaged: {name} holds a value above {highest:g}.")
         return matrix
 
     @cached_property
@@ -115,7 +118,9 @@ class Checkpoint:
         changed = {
             name: Tensor(t.shape, kind, kind.label, partial(rounded, name))
             for name, t in self.tensors.items()
-            if t.kind.dense and len(t.shape) == 2 and t.shape[1] % kind.group == 0
+            if self._specs[name].role not in (Role.VECTOR, Role.GATE)
+            and t.kind.dense
+            and t.shape[1] % kind.group == 0
         }
         return replace(self, tensors={**self.tensors, **changed})
 
@@ -132,10 +137,9 @@ class Checkpoint:
         )
 
     def layer_size(self) -> int:
-        """About how many bytes one layer's weights will take."""
-        return self.kind.size(
-            sum(self.tensors[name].weights for name in self.named(Role.MATRIX, 0))
-        )
+        """About how many bytes an average layer's weights will take."""
+        weights = sum(self.tensors[name].weights for name in self.named(Role.MATRIX))
+        return self.kind.size(weights // self.config.layers)
 
     def vector(self, name: str) -> Floats:
         return self.matrix(name).floats().T.flatten()
@@ -172,6 +176,16 @@ def select_tensors(
             f"{config.architecture} model. This variant is not supported."
         )
     return selected
+
+
+def select_rotations(
+    config: Config, stored: Mapping[str, Rotation], key: Callable[[TensorSpec], str], source: Path
+) -> dict[str, Rotation]:
+    """Give rotations our names, checking that each is of a matrix that may have one."""
+    names = {key(s): s.name for s in config.tensors() if s.role not in (Role.VECTOR, Role.GATE)}
+    if others := stored.keys() - names.keys():
+        raise ModelError(f"{source} says that {min(others)} is rotated, which is not supported.")
+    return {names[name]: rotation for name, rotation in stored.items()}
 
 
 def sampling_defaults(fields: Fields, keys: Mapping[str, str]) -> dict[str, float]:

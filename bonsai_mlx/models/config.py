@@ -10,6 +10,7 @@ from typing import ClassVar, Self
 from bonsai_mlx.backends.state import StateLayout
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import LoadedModel, Loader, Role, TensorSpec
 from bonsai_mlx.models.frequencies import llama3_divisors
 
@@ -109,6 +110,15 @@ class Config(ABC):
         """For a file that does not say. `shapes` are those of a GGUF's tensors."""
         return hidden // heads
 
+    @staticmethod
+    def usual_name(name: str) -> str | None:
+        """A folder's name for a tensor as the table spells it, or None for one to pass over."""
+        return name
+
+    def as_held(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """A folder's tensors, with the shapes and values that the table means."""
+        return stored
+
     @classmethod
     def from_json(cls, fields: Fields) -> Self:
         """The vocabulary is left at 1, for the caller to take from the embedding."""
@@ -187,7 +197,7 @@ class Config(ABC):
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
             "attention.layer_norm_rms_epsilon": self.norm_epsilon,
-            "rope.dimension_count": self.head_dim,
+            "rope.dimension_count": self.rotary,
             "rope.freq_base": self.rope_base,
         }
         if self.yarn:

@@ -1,5 +1,6 @@
 """A Hugging Face or MLX folder as a Checkpoint."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from operator import attrgetter
@@ -7,7 +8,7 @@ from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats import folder as container
-from bonsai_mlx.formats import pooling, vocabulary
+from bonsai_mlx.formats import pooling, rotation, vocabulary
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import Role
@@ -15,17 +16,28 @@ from bonsai_mlx.models.checkpoint import (
     SAMPLING_KEYS,
     Checkpoint,
     sampling_defaults,
+    select_rotations,
     select_tensors,
     with_vocabulary,
 )
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.registry import find_architecture
 
+log = logging.getLogger(__name__)
+
+_DRAFT = "mtp"  # What the draft layer's names start with, or the folder that holds it.
+
 
 def read(folder: Path, *, tokenizer: Path | None = None) -> Checkpoint:
     settings = read_settings(folder)
-    stored = container.read_tensors(folder, settings)
-    return assemble(folder, read_config(settings), settings, stored, tokenizer)
+    config = read_config(settings)
+    stored = container.read_tensors(folder, settings, config.usual_name)
+    embedding = config.tensor(Role.EMBEDDING).hugging_face
+    rotated = rotation.from_pack(settings, stored, config.usual_name, embedding)
+    config, stored = _with_draft_layer(config, stored, folder)
+    checkpoint = assemble(folder, config, settings, config.as_held(stored), tokenizer)
+    rotations = select_rotations(checkpoint.config, rotated, attrgetter("hugging_face"), folder)
+    return replace(checkpoint, rotations=rotations)
 
 
 def read_settings(folder: Path) -> Fields:
@@ -49,6 +61,29 @@ def read_settings(folder: Path) -> Fields:
 
 def read_config(settings: Fields) -> Config:
     return find_architecture(settings.get("model_type", str), settings.source).from_json(settings)
+
+
+def _with_draft_layer(
+    config: Config, stored: dict[str, Tensor], folder: Path
+) -> tuple[Config, dict[str, Tensor]]:
+    """The model runs without its draft layer, so one that we cannot use is only passed over."""
+    drafting, prefix = replace(config, draft_layer=True), f"{_DRAFT}."
+    shapes = {s.hugging_face: s.shape for s in drafting.tensors() if s.layer == config.layers}
+    if not shapes:
+        return config, stored
+    own = {name: tensor for name, tensor in stored.items() if not name.startswith(prefix)}
+    draft = {name: tensor for name, tensor in stored.items() if name not in own}
+    if not draft and (inner := folder / _DRAFT).is_dir():
+        try:
+            settings = Fields.read(inner / "config.json", optional=True)
+            draft = container.read_tensors(
+                inner, settings, lambda name: prefix + name.rpartition(prefix)[2]
+            )
+        except ModelError as error:
+            log.warning("%s The model will run without its draft layer.", error)
+    if all(name in draft and draft[name].shape == shape for name, shape in shapes.items()):
+        return drafting, own | {name: draft[name] for name in shapes}
+    return config, own
 
 
 def _unused(config: Config) -> set[str]:
@@ -78,4 +113,7 @@ def assemble(
     generation = Fields.read(folder / "generation_config.json", optional=True)
     sampling = sampling_defaults(generation, {name: name for name in SAMPLING_KEYS})
     pooled = pooling.from_folder(folder)
-    return Checkpoint(path, config, tokens, tensors, sampling, pooling=pooled, headless=headless)
+    title = str(settings.values.get("_name_or_path") or "").rstrip("/").rpartition("/")[2]
+    return Checkpoint(
+        path, config, tokens, tensors, sampling, pooling=pooled, headless=headless, title=title
+    )

@@ -1,6 +1,8 @@
 """A GGUF file as a Checkpoint."""
 
 import logging
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from operator import attrgetter
@@ -9,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import pooling, vocabulary
+from bonsai_mlx.formats import pooling, rotation, vocabulary
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.gguf import GgufTensors
 from bonsai_mlx.formats.gguf_header import read_header
@@ -20,6 +22,7 @@ from bonsai_mlx.models.checkpoint import (
     SAMPLING_KEYS,
     Checkpoint,
     sampling_defaults,
+    select_rotations,
     select_tensors,
     with_vocabulary,
 )
@@ -28,6 +31,8 @@ from bonsai_mlx.models.published import SHAPES
 from bonsai_mlx.models.registry import find_architecture
 
 log = logging.getLogger(__name__)
+
+_TITLE_PARTS = ("name", "basename", "version", "finetune")
 
 
 def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None) -> Checkpoint:
@@ -44,21 +49,27 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
     config = with_vocabulary(config, stored, key, path)
     embedding, head = (config.tensor(role).gguf for role in (Role.EMBEDDING, Role.HEAD))
     # OxiBonsai needs a head even in a tied model, and gets a copy of the embedding.
-    if head in stored and file.are_equal(head, embedding):
+    if head in stored and not rotation.in_gguf(fields) and file.are_equal(head, embedding):
         del stored[head]
     config = replace(config, tied=head not in stored)
     if not config.yarn:
         config = _missing_yarn(config, fields)
 
-    tensors = select_tensors(config, stored, key, path)
+    rotated = rotation.from_gguf(fields, stored, embedding, config.tied)
+    rotations = select_rotations(config, rotated, key, path)
+    tensors = select_tensors(config, _unstacked(config, stored, file), key, path)
     for spec in config.tensors():
-        if spec.gguf_rows:
+        for axis, order in spec.gguf_orders(spec.name in rotations):
             tensor = tensors[spec.name]
-            tensors[spec.name] = replace(tensor, read=partial(_read_reordered, tensor, spec))
+            tensors[spec.name] = replace(tensor, read=partial(_read_reordered, tensor, axis, order))
     tokens = _vocabulary(fields, tokenizer, config)
     sampling = sampling_defaults(fields, SAMPLING_KEYS)
     pooled = pooling.from_gguf(fields, config.architecture)
-    return Checkpoint(path, config, tokens, tensors, sampling, pooling=pooled)
+    names = (fields.values.get(f"general.{part}") for part in _TITLE_PARTS)
+    title = " ".join(name for name in names if isinstance(name, str))
+    return Checkpoint(
+        path, config, tokens, tensors, sampling, rotations, pooling=pooled, title=title
+    )
 
 
 def _with_divisors(config: Config, divisors: Tensor, path: Path) -> Config:
@@ -70,15 +81,31 @@ def _with_divisors(config: Config, divisors: Tensor, path: Path) -> Config:
     return replace(config, rope_divisors=tuple(divisors.read().floats()[0].tolist()))
 
 
-def _read_reordered(tensor: Tensor, spec: TensorSpec) -> Matrix:
-    return tensor.read()[np.argsort(spec.gguf_rows or ())]
+def _unstacked(config: Config, stored: dict[str, Tensor], file: GgufTensors) -> dict[str, Tensor]:
+    """A stack of the wrong shape stays whole, for `select_tensors` to refuse."""
+    stacks: defaultdict[str, dict[int, TensorSpec]] = defaultdict(dict)
+    for spec in config.tensors():
+        if spec.gguf_stack and spec.gguf not in stored:
+            stacks[spec.gguf_stack[0]][spec.gguf_stack[1]] = spec
+    stored = dict(stored)
+    for name, places in stacks.items():
+        parts, first = [spec for _, spec in sorted(places.items())], 0
+        shape = sum(spec.shape[0] for spec in parts), parts[0].shape[1]
+        if name in stored and stored[name].shape == shape:
+            del stored[name]
+            for spec in parts:
+                stored[spec.gguf] = file.rows(name, first, spec.shape[0])
+                first += spec.shape[0]
+    return stored
+
+
+def _read_reordered(tensor: Tensor, axis: int, order: Sequence[int]) -> Matrix:
+    return tensor.read().reordered(axis, np.argsort(order))
 
 
 def _refuse_other_models(fields: Fields) -> None:
     architecture = fields.get("general.architecture", str)
-    rotated = any(key.startswith("prism.hadamard.") for key in fields.values)
     for found, what in (
-        (rotated, "Hadamard-rotated weights"),
         (fields.find(f"{architecture}.expert_count", int), "a mixture of experts"),
         (fields.get("split.count", int, 1) > 1, "one part of a split GGUF"),
     ):

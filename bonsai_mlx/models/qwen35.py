@@ -1,8 +1,12 @@
 """Qwen3.5, the hybrid: most layers are Gated DeltaNets, and the rest have gated attention."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from pathlib import Path
 from typing import Any, ClassVar, Generic, Self
+
+import numpy as np
 
 from bonsai_mlx.backends.protocol import (
     Array,
@@ -14,11 +18,21 @@ from bonsai_mlx.backends.protocol import (
     Weight,
 )
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Recurrence, StateLayout
+from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.formats import rotation
+from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
+from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import DraftPasses, Loader, Role, TensorSpec
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.decoder import Attention, Block, Decoder, FeedForward, Head, load_ends
+from bonsai_mlx.models.frequencies import PRECISION
 
-Row = tuple[str, str, tuple[int, ...]]  # Within a layer: GGUF's name, Hugging Face's, and shape.
+_NAME = "qwen35"
+_USUAL_INTERVAL = 4  # Every fourth layer has attention.
+_LAYER_TYPES = ("full_attention", "linear_attention")
+_PREFIXES = {"model.language_model.": "model.", "language_model.": "", "model.mtp.": "mtp."}
+_VISION = ("model.visual.", "visual.", "vision_tower.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,12 +61,12 @@ class Qwen35Config(Config):
         hidden, table = self.hidden, (self.vocabulary, self.hidden)
         yield TensorSpec("token_embd.weight", "model.embed_tokens.weight", table, Role.EMBEDDING)
         for n in range(self.layers):
-            mixer = self._delta_net_rows() if self.recurrent[n] else self._attention_rows()
-            yield from _specs(n, f"model.layers.{n}", mixer + self._common_rows())
+            mixer = self._delta_net_rows(n) if self.recurrent[n] else self._attention_rows()
+            yield from _in_layer(n, f"model.layers.{n}", mixer + self._common_rows())
         if self.draft_layer:
             rows = self._attention_rows() + self._common_rows()
-            yield from _specs(self.layers, "mtp.layers.0", rows)
-            yield from _specs(self.layers, "mtp", self._draft_rows())
+            yield from _in_layer(self.layers, "mtp.layers.0", rows, Role.DRAFT)
+            yield from _in_layer(self.layers, "mtp", self._draft_rows(), Role.DRAFT)
         yield TensorSpec("output_norm.weight", "model.norm.weight", (hidden,), Role.VECTOR)
         if not self.tied:
             yield TensorSpec("output.weight", "lm_head.weight", table, Role.HEAD)
@@ -79,56 +93,235 @@ class Qwen35Config(Config):
         draft = DraftLayer.load(loader, self, layers.pop()) if self.draft_layer else None
         return Qwen35(embedding, layers, head, draft)
 
-    def _common_rows(self) -> list[Row]:
+    @staticmethod
+    def usual_name(name: str) -> str | None:
+        for prefix, usual in _PREFIXES.items():
+            if name.startswith(prefix):
+                name = usual + name.removeprefix(prefix)
+        return None if name.startswith(_VISION) else name
+
+    def as_held(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """Hugging Face stores most gains less one and MLX does not. Only the taps' axes differ."""
+        less_one = not any(t.shape[1:] == (TAPS, 1) for t in stored.values())
+        # An MLX pack's draft layer may be a copy of Hugging Face's. A wrong guess only slows it.
+        sample = stored.get("mtp.pre_fc_norm_embedding.weight")
+        draft_less_one = less_one or bool(sample and np.median(sample.read().floats()) < 0.1)
+        held = dict(stored)
+        for name, tensor in stored.items():
+            shifted = draft_less_one if name.startswith("mtp.") else less_one
+            if name.endswith("conv1d.weight") and tensor.shape[1:] in ((1, TAPS), (TAPS, 1)):
+                held[name] = _mapped(tensor, lambda x: x.reshape(-1, TAPS), (tensor.shape[0], TAPS))
+            elif name.endswith("A_log"):
+                held[name] = _mapped(tensor, _decay_rates, tensor.shape)
+            elif shifted and "norm" in name and "linear_attn" not in name:
+                held[name] = _mapped(tensor, lambda x: x + 1, tensor.shape)
+        return held
+
+    @classmethod
+    def from_json(cls, fields: Fields) -> Self:
+        text = fields.section("text_config") if "text_config" in fields.values else fields
+        text.require({"attn_output_gate": True, "linear_conv_kernel_dim": TAPS})
+        text.require({f"linear_{kind}_head_dim": DELTA_HEAD for kind in ("key", "value")})
+        key, rope = "partial_rotary_factor", text.section("rope_parameters")
+        share = rope.get(key, float, text.get(key, float, 0.25))
+        rest = {key: None, "rope_parameters": {**rope.values, key: None}, "model_type": _NAME}
+        config = super().from_json(Fields({**text.values, **rest}, fields.source))
+        types = text.items("layer_types", str, [])
+        if others := set(types) - set(_LAYER_TYPES):
+            raise ModelError(f"{fields.source} has {min(others)!r:.40} layers: not supported.")
+        return replace(
+            config, tied=config.tied or fields.get("tie_word_embeddings", bool, False)
+        )._with_mixers(
+            [name == _LAYER_TYPES[True] for name in types],
+            text.get("full_attention_interval", int, _USUAL_INTERVAL),
+            fields.source,
+            key_heads=text.get("linear_num_key_heads", int),
+            value_heads=text.get("linear_num_value_heads", int),
+            unrotated=config.head_dim - int(config.head_dim * share if 0 < share <= 1 else 0),
+        )
+
+    @classmethod
+    def from_gguf(cls, fields: Fields, shapes: Mapping[str, Sequence[int]]) -> Self:
+        keys, heads = (
+            fields.get(f"{_NAME}.ssm.{x}", int) for x in ("group_count", "time_step_rank")
+        )
+        sizes = {"conv_kernel": TAPS, "state_size": DELTA_HEAD, "inner_size": heads * DELTA_HEAD}
+        fields.require({f"{_NAME}.ssm.{key}": size for key, size in sizes.items()})
+        drafts = fields.get(f"{_NAME}.nextn_predict_layers", int, 0)
+        if drafts not in (0, 1):
+            raise ModelError(f"{fields.source} has {drafts} draft layers; only one is supported.")
+        rotary = f"{_NAME}.rope.dimension_count"
+        config = super().from_gguf(Fields({**fields.values, rotary: None}, fields.source), shapes)
+        # Rotated, a matrix's columns keep their order, and the heads that feed them must follow.
+        outputs = fields.items(f"{rotation.PREFIX}weight_names", str, [])
+        fixed = [name.endswith("ssm_out.weight") for name in outputs]
+        grouped = fields.get(rotation.GROUPED_HEADS, bool, False)
+        return replace(config, layers=config.layers - drafts)._with_mixers(
+            fields.items(f"{_NAME}.attention.recurrent_layers", bool, [])[: config.layers - drafts],
+            fields.get(f"{_NAME}.full_attention_interval", int, _USUAL_INTERVAL),
+            fields.source,
+            key_heads=keys,
+            value_heads=heads,
+            unrotated=config.head_dim - fields.get(rotary, int, config.head_dim),
+            cyclic_heads=any(fixed) and not grouped and keys not in (1, heads),
+            draft_layer=bool(drafts),
+        )
+
+    def to_gguf(self) -> dict[str, object]:
+        pairs, recurrent = self.rotary // 2, self.recurrent[: self.layers]
+        keys: dict[str, object] = {
+            "block_count": self.layers + self.draft_layer,
+            "rope.dimension_sections": [*(len(range(axis, pairs, 3)) for axis in range(3)), 0],
+            "ssm.conv_kernel": TAPS,
+            "ssm.state_size": DELTA_HEAD,
+            "ssm.group_count": self.key_heads,
+            "ssm.time_step_rank": self.value_heads,
+            "ssm.inner_size": self.value_heads * DELTA_HEAD,
+        }
+        interval = (*recurrent, False).index(False) + 1
+        if recurrent == every(interval, self.layers):
+            keys["full_attention_interval"] = interval
+        else:
+            keys["attention.recurrent_layers"] = [*recurrent, *[False] * self.draft_layer]
+        if self.draft_layer:
+            keys["nextn_predict_layers"] = 1
+        return super().to_gguf() | {f"{_NAME}.{key}": value for key, value in keys.items()}
+
+    def _with_mixers(self, listed: list[bool], interval: int, source: Path, **more: Any) -> Self:
+        config = replace(
+            self, recurrent=tuple(listed) or every(max(interval, 1), self.layers), **more
+        )
+        config.check(source)
+        keys, heads, rotary = config.key_heads, config.value_heads, config.rotary
+        for wrong, what in (
+            (interval < 1, f"attention every {interval} layers"),
+            (
+                len(config.recurrent) != self.layers,
+                f"{len(listed)} layer types for {self.layers} layers",
+            ),
+            (
+                not 0 < keys <= heads <= 4096 or heads % keys,
+                f"{heads} value heads for {keys} key heads",
+            ),
+            (not 0 < rotary <= self.head_dim or rotary % 2, f"RoPE on {rotary} of a head's values"),
+            (self.rope_divisors, "Llama 3's RoPE scaling"),
+        ):
+            if wrong:
+                raise ModelError(f"{source} has {what}, which is not supported.")
+        return config
+
+    def _common_rows(self) -> list[TensorSpec]:
         hidden, wide = self.hidden, self.feed_forward
         return [
-            ("attn_norm.weight", "input_layernorm.weight", (hidden,)),
-            ("post_attention_norm.weight", "post_attention_layernorm.weight", (hidden,)),
-            ("ffn_gate.weight", "mlp.gate_proj.weight", (wide, hidden)),
-            ("ffn_up.weight", "mlp.up_proj.weight", (wide, hidden)),
-            ("ffn_down.weight", "mlp.down_proj.weight", (hidden, wide)),
+            _row("attn_norm.weight", "input_layernorm.weight", (hidden,)),
+            _row("post_attention_norm.weight", "post_attention_layernorm.weight", (hidden,)),
+            _row("ffn_gate.weight", "mlp.gate_proj.weight", (wide, hidden)),
+            _row("ffn_up.weight", "mlp.up_proj.weight", (wide, hidden)),
+            _row("ffn_down.weight", "mlp.down_proj.weight", (hidden, wide)),
         ]
 
-    def _attention_rows(self) -> list[Row]:
+    def _attention_rows(self) -> list[TensorSpec]:
         hidden, size = self.hidden, self.head_dim
         return [
-            ("attn_q.weight", "self_attn.q_proj.weight", (2 * self.heads * size, hidden)),
-            ("attn_k.weight", "self_attn.k_proj.weight", (self.kv_heads * size, hidden)),
-            ("attn_v.weight", "self_attn.v_proj.weight", (self.kv_heads * size, hidden)),
-            ("attn_output.weight", "self_attn.o_proj.weight", (hidden, self.heads * size)),
-            ("attn_q_norm.weight", "self_attn.q_norm.weight", (size,)),
-            ("attn_k_norm.weight", "self_attn.k_norm.weight", (size,)),
+            _row("attn_q.weight", "self_attn.q_proj.weight", (2 * self.heads * size, hidden)),
+            _row("attn_k.weight", "self_attn.k_proj.weight", (self.kv_heads * size, hidden)),
+            _row("attn_v.weight", "self_attn.v_proj.weight", (self.kv_heads * size, hidden)),
+            _row("attn_output.weight", "self_attn.o_proj.weight", (hidden, self.heads * size)),
+            _row("attn_q_norm.weight", "self_attn.q_norm.weight", (size,)),
+            _row("attn_k_norm.weight", "self_attn.k_norm.weight", (size,)),
         ]
 
-    def _delta_net_rows(self) -> list[Row]:
-        hidden, heads = self.hidden, self.value_heads
-        channels, values = (2 * self.key_heads + heads) * DELTA_HEAD, heads * DELTA_HEAD
-        return [
-            ("attn_qkv.weight", "linear_attn.in_proj_qkv.weight", (channels, hidden)),
-            ("attn_gate.weight", "linear_attn.in_proj_z.weight", (values, hidden)),
-            ("ssm_alpha.weight", "linear_attn.in_proj_a.weight", (heads, hidden)),
-            ("ssm_beta.weight", "linear_attn.in_proj_b.weight", (heads, hidden)),
-            ("ssm_conv1d.weight", "linear_attn.conv1d.weight", (channels, TAPS)),
-            ("ssm_a", "linear_attn.A_log", (heads,)),
-            ("ssm_dt.bias", "linear_attn.dt_bias", (heads,)),
-            ("ssm_norm.weight", "linear_attn.norm.weight", (DELTA_HEAD,)),
-            ("ssm_out.weight", "linear_attn.out_proj.weight", (hidden, values)),
+    def _delta_net_rows(self, layer: int) -> list[TensorSpec]:
+        hidden, keys, heads = self.hidden, 2 * self.key_heads, self.value_heads
+        channels, values = (keys + heads) * DELTA_HEAD, heads * DELTA_HEAD
+        order = self._gguf_heads()
+        all_heads = order and [*range(keys), *(keys + head for head in order)]
+        wide, gates = f"blk.{layer}.attn_qkv_gate.weight", f"blk.{layer}.ssm_beta_alpha.weight"
+        qkv, z = {"gguf_rows": all_heads, "gguf_stack": (wide, 0)}, {"gguf_stack": (wide, 1)}
+        gate = {"role": Role.GATE, "gguf_rows": order}
+        rows = [
+            _row("attn_qkv.weight", "in_proj_qkv.weight", (channels, hidden), **qkv),
+            _row("attn_gate.weight", "in_proj_z.weight", (values, hidden), gguf_rows=order, **z),
+            _row(
+                "ssm_alpha.weight",
+                "in_proj_a.weight",
+                (heads, hidden),
+                gguf_stack=(gates, 1),
+                **gate,
+            ),
+            _row(
+                "ssm_beta.weight",
+                "in_proj_b.weight",
+                (heads, hidden),
+                gguf_stack=(gates, 0),
+                **gate,
+            ),
+            _row(
+                "ssm_conv1d.weight",
+                "conv1d.weight",
+                (channels, TAPS),
+                role=Role.VECTOR,
+                gguf_rows=all_heads,
+            ),
+            _row("ssm_a", "A_log", (heads,), gguf_columns=order, highest=0),
+            _row("ssm_dt.bias", "dt_bias", (heads,), gguf_columns=order),
+            _row("ssm_norm.weight", "norm.weight", (DELTA_HEAD,)),
+            _row("ssm_out.weight", "out_proj.weight", (hidden, values), gguf_columns=order),
         ]
+        return [row._replace(hugging_face=f"linear_attn.{row.hugging_face}") for row in rows]
 
-    def _draft_rows(self) -> list[Row]:
+    def _gguf_heads(self) -> list[int] | None:
+        """Hugging Face groups value heads by their key head, and a GGUF deals them out in turn."""
+        keys, each = self.key_heads, self.value_heads // self.key_heads
+        if self.cyclic_heads or 1 in (keys, each):
+            return None
+        return [head % keys * each + head // keys for head in range(self.value_heads)]
+
+    def _draft_rows(self) -> list[TensorSpec]:
         hidden = self.hidden
         return [
-            ("nextn.eh_proj.weight", "fc.weight", (hidden, 2 * hidden)),
-            ("nextn.enorm.weight", "pre_fc_norm_embedding.weight", (hidden,)),
-            ("nextn.hnorm.weight", "pre_fc_norm_hidden.weight", (hidden,)),
-            ("nextn.shared_head_norm.weight", "norm.weight", (hidden,)),
+            _row("nextn.eh_proj.weight", "fc.weight", (hidden, 2 * hidden)),
+            _row("nextn.enorm.weight", "pre_fc_norm_embedding.weight", (hidden,)),
+            _row("nextn.hnorm.weight", "pre_fc_norm_hidden.weight", (hidden,)),
+            _row("nextn.shared_head_norm.weight", "norm.weight", (hidden,)),
         ]
 
 
-def _specs(layer: int, prefix: str, rows: list[Row]) -> Iterator[TensorSpec]:
-    for gguf, hugging_face, shape in rows:
-        role = Role.MATRIX if len(shape) == 2 and "conv" not in gguf else Role.VECTOR
-        yield TensorSpec(f"blk.{layer}.{gguf}", f"{prefix}.{hugging_face}", shape, role, layer)
+def every(interval: int, layers: int) -> tuple[bool, ...]:
+    """Which layers are DeltaNets, if each `interval`-th has attention."""
+    return tuple((n + 1) % interval != 0 for n in range(layers))
+
+
+def _row(gguf: str, hugging_face: str, shape: tuple[int, ...], **more: Any) -> TensorSpec:
+    """A row of the table, with its names within a layer."""
+    role = Role.MATRIX if len(shape) == 2 else Role.VECTOR
+    return TensorSpec(gguf, hugging_face, shape, role)._replace(**more)
+
+
+def _in_layer(
+    layer: int, prefix: str, rows: list[TensorSpec], matrices: Role = Role.MATRIX
+) -> Iterator[TensorSpec]:
+    for row in rows:
+        yield row._replace(
+            gguf=f"blk.{layer}.{row.gguf}",
+            hugging_face=f"{prefix}.{row.hugging_face}",
+            role=matrices if row.role is Role.MATRIX else row.role,
+            layer=layer,
+        )
+
+
+def _mapped(tensor: Tensor, change: Callable[[Floats], Floats], shape: tuple[int, ...]) -> Tensor:
+    def read() -> Matrix:
+        with np.errstate(all="ignore"):  # The Checkpoint refuses what is not finite.
+            return Matrix.dense(change(tensor.read().floats()))
+
+    return replace(tensor, shape=shape, kind=Kind.F32, read=read)
+
+
+def _decay_rates(logarithms: Floats) -> Floats:
+    """-exp, without libm, whose last bits differ by system."""
+    powers = np.clip(logarithms, -200, 200).ravel().tolist()
+    return np.array([[-float(Decimal(x).exp(PRECISION)) for x in powers]]).astype(np.float32)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,28 +5,30 @@ from pathlib import Path
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.qwen3 import LlamaConfig, Qwen3Config
+from bonsai_mlx.models.qwen35 import Qwen35Config
 
 ARCHITECTURES: dict[str, type[Config]] = {
     "qwen3": Qwen3Config,
+    "qwen35": Qwen35Config,
     "llama": LlamaConfig,
 }
+_MODEL_TYPES = dict.fromkeys(("qwen3_5", "qwen3_5_text", "prism_hadamard_qwen35"), "qwen35")
 
 # What some that we refuse are, by how their names start.
 _OTHERS = {
-    ("qwen35", "qwen3_5"): "Bonsai 27B or Bonsai 2",
-    ("prism_hadamard",): "Bonsai 2, whose weights are Hadamard-rotated",
-    ("clip",): "a vision tower, not a language model",
+    ("clip",): "an mmproj file: the vision tower that goes beside a language model",
+    ("dflash", "dspark", "qwen3_5_mtp"): "a drafter for another model",
     ("bonsai-image", "flux"): "an image model",
 }
 
 
 def find_architecture(name: str, source: Path) -> type[Config]:
-    if name in ARCHITECTURES:
-        return ARCHITECTURES[name]
+    if found := ARCHITECTURES.get(_MODEL_TYPES.get(name, name)):
+        return found
     known = [what for starts, what in _OTHERS.items() if name.startswith(starts)]
     if "moe" in name or name == "mixtral":
         known = ["a mixture of experts"]
     raise ModelError(
         f"{source} has the architecture {name[:40]!r}{f' ({known[0]})' if known else ''}, "
-        f"which is not supported. bonsai-mlx runs dense {' and '.join(ARCHITECTURES)} models."
+        f"which is not supported. bonsai-mlx runs {', '.join(ARCHITECTURES)}."
     )
