@@ -3,36 +3,18 @@
 import hashlib
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
-from bonsai_mlx.engine.processors import LogitsProcessor, processed
+from bonsai_mlx.engine.choosing import Chooser, Form
 from bonsai_mlx.engine.reply import FinishReason, Piece, Reply, TokenLogprob
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.sampler import Sampler, log_probabilities, top_ids
 from bonsai_mlx.engine.sampling import Sampling
 from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.text.parser import THINK, THINK_END, Parsed, ReplyParser
+from bonsai_mlx.text.parser import Parsed
 from bonsai_mlx.text.tokenizer import Codec
 
-if TYPE_CHECKING:
-    from bonsai_mlx.engine.constraint import Constraint
-
 MAX_UNREAD = 64
-
-
-@dataclass(frozen=True)
-class Form:
-    """How a reply is shaped and read, and what is reported with it."""
-
-    parser: ReplyParser
-    constraint: "Constraint | None" = None
-    thinking_budget: int | None = None
-    processors: Sequence[LogitsProcessor] = ()
-    single_call: bool = False
-    logprobs: int | None = None  # How many alternatives.
-    fingerprint: bool = False
 
 
 class Generation(Request):
@@ -53,14 +35,13 @@ class Generation(Request):
         self.sampler = Sampler(sampling, len(prompt), codec.spare_ids)
         self.prompt_length = len(prompt)
         self.prompt_logprobs: list[TokenLogprob] | None = None
+        self._chooser = Chooser(self.sampler, form, codec)
         self._end_ids = set() if sampling.ignore_eos else codec.end_ids
         self._form, self._codec, self._backend = form, codec, backend
         self._hash = hashlib.sha256() if form.fingerprint else None
         self._whole = Parsed()
         self._logprobs: list[TokenLogprob] = []
         self._first_token_at = 0.0
-        self._dictated: deque[int] = deque()  # Tokens that come next, whatever the logits.
-        self._thoughts = 0  # Tokens of reasoning.
 
     @property
     def paused(self) -> bool:
@@ -81,19 +62,13 @@ class Generation(Request):
         self._first_token_at = self._first_token_at or time.perf_counter()
         if self._hash:
             self._hash.update(logits.astype("<f4", copy=False).data)
-        thinking = self._form.parser.thinking
-        if thinking and self._thoughts == self._form.thinking_budget:
-            self._close_reasoning()
-        self._thoughts += thinking
-        token = self._dictated.popleft() if self._dictated else self._choose(logits)
+        token = self._chooser.choose(logits, self.tokens)
         ended = token in self._end_ids
         if not ended:
             self.tokens.append(token)
         full = len(self.tokens) >= self.limit
         data = b"" if ended else self._codec.token_bytes(token, controls=False)
         new = self._parse(data, last=ended or full, whole=ended)
-        if thinking and not self._form.parser.thinking:
-            self._leave_reasoning()
         logprob = None
         if self._form.logprobs is not None and (not ended or self.prompt_logprobs is not None):
             self._logprobs.append(logprob := self._score(logits, token))
@@ -109,33 +84,6 @@ class Generation(Request):
         if reply:
             self.done = True
         self.notify()
-
-    def _close_reasoning(self) -> None:
-        ends_a_line = self._codec.token_bytes(self.tokens[-1]).endswith(b"\n")
-        self._dictated += self._codec.encode(THINK_END if ends_a_line else f"\n{THINK_END}")
-
-    def _leave_reasoning(self) -> None:
-        constraint = self._form.constraint
-        if constraint and self._form.parser.interrupting:
-            constraint.open_call()
-        elif constraint and constraint.verbatim:  # Its grammar has no place for the usual gap.
-            self._dictated += self._codec.encode("\n\n")
-
-    def _choose(self, logits: Floats) -> int:
-        parser, constraint = self._form.parser, self._form.constraint
-        may_think = parser.may_think and len(self.tokens) == self.prompt_length
-        allowed = constraint and constraint.allowed(thinking=parser.thinking, may_think=may_think)
-        # Not in the sampler, which a draft model shares: each token gets one call, and no guess.
-        if self._form.processors:
-            usable = self.sampler.usable(len(logits), allowed)
-            logits = processed(self._form.processors, self.tokens, logits, usable)
-        token = self.sampler.choose(logits, self.tokens, allowed)
-        reasons = parser.thinking or (may_think and token == self._codec.markers[THINK])
-        if constraint and not reasons:
-            if constraint.verbatim and not constraint.begun:
-                parser.begin_answer()
-            constraint.advance(token)
-        return token
 
     def _parse(self, data: bytes, last: bool, whole: bool) -> Parsed:
         parser = self._form.parser

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import ContextLengthError, InputError
-from bonsai_mlx.engine.generation import Form
+from bonsai_mlx.engine.choosing import Form
+from bonsai_mlx.engine.constraint import Constraint
 from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.text import messages
 from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
@@ -18,7 +19,7 @@ from bonsai_mlx.text.tokenizer import Codec, Tokenizer, unshielded
 from bonsai_mlx.text.tools import Tools, choose_tools
 
 if TYPE_CHECKING:
-    from bonsai_mlx.engine.constraint import Constraint, Grammars
+    from bonsai_mlx.engine.grammars import Grammars
 
 log = logging.getLogger(__name__)
 
@@ -110,7 +111,7 @@ class PromptBuilder:
             raise InputError("The prompt has no text that this model's tokenizer can encode.")
         return ids
 
-    def _constraint(self, options: Options, tools: Tools) -> "Constraint | None":
+    def _constraint(self, options: Options, tools: Tools) -> Constraint | None:
         is_json = options.schema is not None or tools.required
         strict = any(function.get("strict") for function in tools.callable)
         if not (is_json or strict or options.regex or options.grammar):
@@ -123,7 +124,7 @@ class PromptBuilder:
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from bonsai_mlx.engine.constraint import Grammars
+        from bonsai_mlx.engine.grammars import Grammars
 
         return Grammars(self._codec, self.template.tool_syntax)
 

@@ -26,7 +26,7 @@ def describe(function: Callable[..., object]) -> dict[str, Any]:
     if not name.isidentifier():
         raise InputError(f"A tool needs a name, which {function!r:.60} lacks. Define it with def.")
     try:
-        typed = function if isinstance(function, type) else _stand_in(function)
+        typed: Any = function if isinstance(function, type) else _stand_in(function)
         parameters = TypeAdapter(typed).json_schema(schema_generator=_Untitled)
     except (PydanticUserError, AttributeError, NameError, TypeError, ValueError) as cause:
         reason = str(cause).splitlines()[0].partition(". ")[0]

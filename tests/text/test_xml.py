@@ -198,9 +198,12 @@ def test_a_call_that_ends_the_reasoning_is_enforced_too(model):
     assert (reply.reasoning, reply.tool_calls) == ("Hm.", [ToolCall("f", {"x": "b"})])
 
 
-def test_what_xml_cannot_say_is_refused_only_for_a_strict_tool(model):
-    tool = {"name": "f", "parameters": {"properties": {"a>b": STRING}}}
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({"a>b": STRING}, "a>b"), ({"x": STRING | {"minLength": 50_000}}, "fuel")]
+)
+def test_what_xml_cannot_say_is_refused_only_for_a_strict_tool(model, fields, cause):
+    tool = {"name": "f", "parameters": {"properties": fields}}
     options = {"tool_choice": "f", "think": False, "logits_processors": [saying(CALL)]}
     assert model.generate("Hi", tools=[tool], **options).tool_calls == [ToolCall("f", {"x": "a"})]
-    with pytest.raises(InputError, match=r"tool 'f' cannot be enforced.*a>b"):
+    with pytest.raises(InputError, match=f"tool 'f' cannot be enforced.*{cause}"):
         model.generate("Hi", tools=[tool | {"strict": True}], **options)

@@ -1,0 +1,71 @@
+"""Picks a reply's tokens: the sampler, under a reasoning budget, a grammar and the user's code."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from bonsai_mlx.engine.constraint import Constraint
+from bonsai_mlx.engine.processors import LogitsProcessor, processed
+from bonsai_mlx.engine.sampler import Sampler
+from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
+from bonsai_mlx.text.tokenizer import Codec
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a reply is shaped and read, and what is reported with it."""
+
+    parser: ReplyParser
+    constraint: Constraint | None = None
+    thinking_budget: int | None = None
+    processors: Sequence[LogitsProcessor] = ()
+    single_call: bool = False
+    logprobs: int | None = None  # How many alternatives.
+    fingerprint: bool = False
+
+
+class Chooser:
+    """It never sees a draft, which may use the sampler alone. So none of its state is undone."""
+
+    def __init__(self, sampler: Sampler, form: Form, codec: Codec) -> None:
+        self._sampler, self._form, self._codec = sampler, form, codec
+        self._dictated: deque[int] = deque()  # Tokens that come next, whatever the logits.
+        self._thoughts = 0  # Tokens of reasoning.
+        self._first, self._was_thinking = True, False
+
+    def choose(self, logits: Floats, tokens: list[int]) -> int:
+        """The form's parser must have read the reply so far."""
+        thinking = self._form.parser.thinking
+        if thinking and self._thoughts == self._form.thinking_budget:
+            ends_a_line = self._codec.token_bytes(tokens[-1]).endswith(b"\n")
+            self._dictated += self._codec.encode(THINK_END if ends_a_line else f"\n{THINK_END}")
+        elif self._was_thinking and not thinking:
+            self._leave_reasoning()
+        token = self._dictated.popleft() if self._dictated else self._drawn(logits, tokens)
+        self._thoughts += thinking
+        self._first, self._was_thinking = False, thinking
+        return token
+
+    def _leave_reasoning(self) -> None:
+        constraint = self._form.constraint
+        if constraint and self._form.parser.interrupting:
+            constraint.open_call()
+        elif constraint and constraint.verbatim:  # Its grammar has no place for the usual gap.
+            self._dictated += self._codec.encode("\n\n")
+
+    def _drawn(self, logits: Floats, tokens: list[int]) -> int:
+        parser, constraint = self._form.parser, self._form.constraint
+        may_think, allowed = parser.may_think and self._first, None
+        if constraint:
+            allowed = constraint.allowed(thinking=parser.thinking, may_think=may_think)
+        if self._form.processors:
+            usable = self._sampler.usable(len(logits), allowed)
+            logits = processed(self._form.processors, tokens, logits, usable)
+        token = self._sampler.choose(logits, tokens, allowed)
+        reasons = parser.thinking or (may_think and token == self._codec.markers[THINK])
+        if constraint and not reasons:
+            if constraint.verbatim and not constraint.begun:
+                parser.begin_answer()
+            constraint.advance(token)
+        return token
