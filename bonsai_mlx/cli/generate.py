@@ -84,7 +84,8 @@ def read_prompt(text: str | None, flag: str | None, path: Path | None) -> str:
 def _read_input(*, unless_terminal: bool = False) -> str:
     absent = not sys.stdin or (unless_terminal and sys.stdin.isatty())
     if absent or not (data := sys.stdin.buffer.read()):
-        raise click.UsageError('There is no prompt. Try: bonsai-mlx generate -m demo "Hello"')
+        command = click.get_current_context().command_path
+        raise click.UsageError(f'There is no prompt. Try: {command} -m demo "Hello"')
     return decode_text(data, "Standard input")
 
 

@@ -29,5 +29,5 @@ def sampling_defaults(
     own = {**_PLAIN, **checkpoint.sampling}
     if last != opening:
         return own | _DIRECT if last == closing else own
-    retrained = _BONSAI_2_5.search(checkpoint.name)
+    retrained = _BONSAI_2_5.search(f"{checkpoint.name}, {checkpoint.title}")
     return own | _THINKING | ({"recent_penalty": 0.0} if retrained else {})

@@ -144,8 +144,8 @@ def test_qwen3_takes_an_effort_and_a_budget_from_the_command_line():
     assert cut.stderr.startswith("I add\n") and cut.stdout.strip()
 
 
-def settings(prompt, name="Ternary-Bonsai-2-27B-PQ2_0.gguf", own=(), **options):
-    checkpoint = replace(random_hybrid(), path=Path(name), sampling=dict(own))
+def settings(prompt, name="Ternary-Bonsai-2-27B-PQ2_0.gguf", title="", own=(), **options):
+    checkpoint = replace(random_hybrid(), path=Path(name), title=title, sampling=dict(own))
     codec = Codec(checkpoint.vocabulary, checkpoint.config.vocabulary)
     defaults = sampling_defaults(checkpoint, codec, codec.encode(prompt))
     return Options.parse(options).sampling(defaults, codec.size)
@@ -157,6 +157,7 @@ def settings(prompt, name="Ternary-Bonsai-2-27B-PQ2_0.gguf", own=(), **options):
         ("</think> <think>\n", {}, (1, 0.95, 20, 1)),
         ("<think>\n", {"own": {"temperature": 0.6}}, (0.6, 0.95, 20, 1)),
         ("<think>\n", {"name": "Ternary-Bonsai-2.5-27B-PQ2_0.gguf"}, (1, 0.95, 20, 0)),
+        ("<think>\n", {"name": "model.gguf", "title": "Ternary Bonsai 2.5 27B"}, (1, 0.95, 20, 0)),
         ("<think>\n", {"name": "Ternary-Bonsai-2-2B-mlx-2bit"}, (1, 0.95, 20, 1)),
         ("<think>\n\n</think>\n\n", {"own": {"temperature": 1}}, (0.7, 0.8, 20, 1.5)),
         ("<think></think>", {"name": "bonsai2.5-27b.gguf", "top_k": 3}, (0.7, 0.8, 3, 1.5)),
