@@ -12,7 +12,7 @@ from bonsai_mlx.text.tools import Schema
 TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
 INEXACT = "x-inexact"  # Marks an alternative that allows more than the schema does.
 
-_MAX_STEPS = 10_000  # References can loop, and choices multiply.
+_MAX_WORK = 50_000  # References can loop, and choices multiply.
 _JOINING = {"$ref", "allOf", "anyOf", "oneOf", "$defs", "definitions", *ANNOTATIONS}
 
 
@@ -28,9 +28,8 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
     found: list[Schema] = []
     # What is known of an alternative, and the schemas that it has yet to meet.
     waiting: list[tuple[Schema, list[Any]]] = [({}, [schema])]
-    for _ in range(_MAX_STEPS):
-        if not waiting:
-            return found
+    work = 0
+    while waiting and work + len(found) < _MAX_WORK:
         known, rest = waiting.pop()
         if not rest:
             found += _of_one_type(known)
@@ -42,14 +41,20 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
             if "anyOf" in node and "oneOf" in node:
                 rest.append({"oneOf": node["oneOf"]})
             choices = _list(node.get("anyOf", node.get("oneOf"))) or [True]
-            waiting += [(known, [choice, *rest]) for choice in reversed(choices)]
+            work += len(choices) * (1 + len(rest)) + _width(known)
+            if work < _MAX_WORK:
+                waiting += [(known, [choice, *rest]) for choice in reversed(choices)]
         elif node is not False:
             waiting.append((known, rest[1:]))
-    return list(_of_one_type({INEXACT: True}))
+    return found if work + len(found) < _MAX_WORK else list(_of_one_type({INEXACT: True}))
 
 
 def _list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
+
+
+def _width(node: Schema) -> int:
+    return sum(len(value) for value in node.values() if isinstance(value, list | dict))
 
 
 def _types(node: Schema) -> list[str]:

@@ -155,8 +155,8 @@ def _text(schema: Schema, others: list[Schema]) -> str:
         demands += [f"/{_ANY}/", f"~{_HOLDS_CLOSE}"]
     if schema.keys() & {"minLength", "maxLength"}:
         demands.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
-    if "format" in schema:
-        demands.append(_regex(_FORMATS[schema["format"]]))
+    if spelling := _FORMATS.get(str(schema.get("format"))):
+        demands.append(_regex(spelling))
     if pattern := schema.get("pattern"):  # It may match anywhere, unless it has anchors.
         before = "" if re.search(r"(?<![\[\\])\^", pattern) else f"/{_ANY}/"
         after = "" if re.search(r"(?<!\\)\$", pattern) else f"/{_ANY}/"

@@ -14,10 +14,11 @@ import bonsai_mlx
 from bonsai_mlx import InputError, ToolCall
 from bonsai_mlx.text.parser import ReplyParser
 from bonsai_mlx.text.syntax import XmlSyntax
-from bonsai_mlx.text.tools import IN_HISTORY
+from bonsai_mlx.text.tools import IN_HISTORY, check_schema
 from tests.checkpoints import tokenizer
 from tests.engine.test_schemas import TYPES
 from tests.engine.test_structured import random_schema
+from tests.helpers import mutated
 from tests.text.scripted import SMALL, saying, write_model, xml_call
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
@@ -76,6 +77,7 @@ CARELESS = [
     ({"type": "object"}, "{'a': [True, None]}", {"a": [True, None]}),
     *(({"type": "array"}, text, text) for text in ("[1", '["\\ud800"]', "[{1}]", "[" * 5000)),
     ({"$ref": "#/$defs/loop"}, "7", 7),
+    ({"allOf": [{"$ref": "#/properties/x"}] * 3000, "anyOf": [{}] * 3000}, "7", 7),
     ({"type": 3, "anyOf": 4, "enum": None, "$ref": []}, "a", "a"),
 ]
 
@@ -190,6 +192,19 @@ def test_parameters_need_not_be_a_plain_list(model, parameters):
     assert made
     for arguments in made:
         jsonschema.validate(arguments, parameters)
+
+
+def test_no_schema_is_too_odd_to_be_typed_by_or_refused(model):
+    rng, outcomes = random.Random(2), set()
+    for _ in range(150):
+        schema, text, _ = rng.choice([case for case in FITTING if len(str(case)) < 200])
+        try:
+            parameters = check_schema(mutated(parameters_with(schema), rng))
+            ReplyParser(XmlSyntax(), (), {"f": parameters}).feed(xml_call(x=text).encode())
+            outcomes.add(forced(model, parameters, think=False, max_tokens=1).finish_reason)
+        except InputError:
+            outcomes.add("refused")
+    assert outcomes == {"length", "refused"}
 
 
 def test_a_call_that_ends_the_reasoning_is_enforced_too(model):
