@@ -52,9 +52,10 @@ class Remote:
         rows, columns = len(codes), codes.shape[1] * list(KINDS)[kind].group
         self._call(device, [0, kind, rows, columns, codes.copy(), scales.copy(), panels])
 
-    def run(self, device, ops, ids, positions, first_pages, outputs, rotations, pages):
+    def run(self, device, ops, ids, positions, first_pages, outputs, rotations, *state):
+        pages, given, spans, slots = state
         job = [1, len(ids), len(outputs), ids, positions, first_pages, outputs, rotations]
-        job += [len(pages), *pages, len(ops)]
+        job += [len(pages), *pages, given, spans, len(slots), *slots, len(ops)]
         for *fields, epsilon in ops:
             job += [*fields, int(np.float32(epsilon).view(np.uint32))]
         self._call(device, job)

@@ -35,16 +35,21 @@ static void pack(pool *p, const tier *t) {
 
 static void run(pool *p, const tier *t) {
     static uint8_t *pages[MAX_BUFFERS];
-    step s = {.pages = pages};
+    static float *slots[MAX_BUFFERS];
+    step s = {.pages = pages, .slots = slots};
     s.tokens = word(), s.output_count = word();
     s.ids = buffer(), s.positions = buffer(), s.first_pages = buffer(), s.outputs = buffer();
     s.rotations = buffer();
     for (size_t i = 0, count = word(); i < count; i++) pages[i] = buffer();
+    s.given = buffer(), s.spans = buffer(), s.span_count = word();
+    for (size_t i = 0; i < s.span_count; i++) slots[i] = buffer();
     for (size_t left = word(); left; left--) {
         op o = {.type = (op_type)word()};
         o.output = buffer(), o.input = buffer(), o.weights = buffer(), o.extra = buffer();
+        o.constants = buffer();
         o.kind = (kind)word(), o.rows = word(), o.columns = word();
         o.heads = word(), o.kv_heads = word(), o.head_dim = word(), o.layer = word();
+        o.rotary = word(), o.block = word(), o.gated = (int)word(), o.cyclic = (int)word();
         memcpy(&o.epsilon, &(uint32_t){(uint32_t)word()}, sizeof o.epsilon);
         run_op(p, t, &o, &s);
     }

@@ -10,6 +10,8 @@ Program = NewType("Program", object)
 OPS: str  # The names of the enums' members, in order and apart by spaces.
 KINDS: str
 PANEL: int
+MAX_BLOCK: int
+DELTA_TILE: int
 QUANTIZED_RUN_BYTES: int
 
 def tiers() -> list[str]:
@@ -38,6 +40,9 @@ def run(
     outputs: NDArray[Any],
     rotations: NDArray[Any],
     pages: tuple[NDArray[Any], ...],
+    given: NDArray[Any] | None = None,
+    spans: NDArray[Any] | None = None,
+    slots: tuple[NDArray[Any], ...] = (),
     /,
 ) -> None:
-    """Run one step without the GIL. Ctrl-C interrupts it."""
+    """Run one step without the GIL. Ctrl-C interrupts it. Each span has a slot."""

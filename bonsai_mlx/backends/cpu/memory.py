@@ -13,13 +13,13 @@ _SLAB, _CACHE_LINE = 1 << 26, 128
 
 def allocate(size: int, *, huge_pages: bool = False) -> Buffer:
     try:
-        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as cause:
         raise MemoryError from cause
     if huge_pages and (advice := getattr(mmap, "MADV_HUGEPAGE", None)):
         with suppress(OSError):
             memory.madvise(advice)
-    return np.frombuffer(memory, np.uint8)
+    return np.frombuffer(memory, np.uint8, size)
 
 
 class Arena:

@@ -11,18 +11,23 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx.backends.cpu import _native
 from bonsai_mlx.backends.cpu.recorder import OPS, Op, Recorder
+from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
+from bonsai_mlx.models.network import Network
 from tests import scenarios
+from tests.helpers import create_backend
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/task").exists(), reason="needs Linux's /proc")
 
 
 @pytest.fixture(scope="module")
-def recorded(demo):
-    network = demo._engine.network
-    recorder = Recorder(4)
+def recorded(root):
+    model = scenarios.checkpoint("rotated hybrid", root)
+    network, recorder = Network(model, create_backend("cpu:scalar", model, 1)), Recorder(4)
+    recorder.given(32)
     network.model.forward(recorder)
-    return recorder.ops, network.config
+    scores = np.zeros(4 * 64 * 4, np.uint8)
+    return [Op(OPS["SOFTMAX"], scores, scores, columns=5), *recorder.ops], network.config
 
 
 def test_every_buffer_that_is_a_byte_short_is_refused(recorded):
@@ -30,7 +35,7 @@ def test_every_buffer_that_is_a_byte_short_is_refused(recorded):
     assert {op.type for op in ops} == set(OPS.values())
     for op in ops:
         _native.program((op,), 4)
-        for field in ("output", "input", "weights", "extra"):
+        for field in ("output", "input", "weights", "extra", "constants"):
             if (buffer := getattr(op, field)) is not None:
                 with pytest.raises(ValueError, match="too small"):
                     _native.program((op._replace(**{field: buffer[:-1]}),), 4)
@@ -48,7 +53,7 @@ def test_a_senseless_op_is_refused(fields):
 @pytest.mark.parametrize(
     "wrong",
     [
-        {"ids": [768]},
+        {"ids": [333]},
         {"ids": [-1]},
         {"ids": [0] * 5},
         {"positions": [64]},
@@ -57,7 +62,17 @@ def test_a_senseless_op_is_refused(fields):
         {"first_pages": [1]},
         {"outputs": [1]},
         {"rotations": [0]},
+        {"given": [0] * 31},
         {"page": [0]},
+        {"slot": [0]},
+        {"spans": [0, 1, 0, 0, 0]},
+        {"spans": [1, 1, 0, 0, 0, 1]},
+        {"spans": [0, 2, 0, 0, 0, 1]},
+        {"spans": [0, 0, 0, 0, 0, 1]},
+        {"spans": [0, 1, 1, 0, 0, 1]},
+        {"spans": [0, 1, 0, 9, 0, 1]},
+        {"spans": [0, 1, 0, -1, 0, 1]},
+        {"spans": [0, 1, 0, 0, 2, 1]},
     ],
     ids=str,
 )
@@ -66,14 +81,23 @@ def test_a_step_that_points_outside_its_buffers_is_refused(recorded, wrong):
     device, program = _native.device("scalar", 1), _native.program(tuple(ops), 4)
     right = {"ids": [0], "positions": [0], "first_pages": [0], "outputs": [0]}
     right |= {"rotations": [0] * config.head_dim, "page": [0] * (config.state.page_bytes() // 4)}
+    right |= {"given": [0] * 32, "spans": [0, 1, 0, 0, 0, 1]}
+    right |= {"slot": [0] * (config.state.slot_bytes // 4)}
 
     def run(step):
-        *arrays, page = (np.array(values, np.int32) for values in step.values())
-        _native.run(device, program, *arrays, (page,))
+        *arrays, page, given, spans, slot = (np.array(v, np.int32) for v in step.values())
+        _native.run(device, program, *arrays, (page,), given, spans, (slot,))
 
     run(right)
     with pytest.raises(ValueError):
         run(right | wrong)
+
+
+def test_two_spans_may_not_share_a_slot(root):
+    model = scenarios.checkpoint("hybrid", root)
+    network = Network(model, create_backend("cpu", model, 1))
+    with pytest.raises(ValueError, match="slot"):
+        network.run([Span(0, 1, 1, (0,)), Span(0, 1, 1, (1,))], [1, 2])
 
 
 def test_packing_checks_its_buffers():

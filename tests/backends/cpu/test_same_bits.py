@@ -10,10 +10,20 @@ import numpy as np
 import pytest
 
 import bonsai_mlx
+from bonsai_mlx.backends.arithmetic import into_basis
 from bonsai_mlx.backends.cpu import backend as cpu
+from bonsai_mlx.backends.reference import product
 from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.backends.step import Span, Step
+from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.rotation import Rotation
+from bonsai_mlx.formats.synthetic import random_matrix
+from bonsai_mlx.models.network import Network
 from tests import checkpoints, native, scenarios
 from tests.helpers import TIERS, assert_same_bits, create_backend, logits, need, token_ids
+from tests.random_hybrid import random_hybrid
+
+MODELS = [*scenarios.MODELS, *scenarios.HYBRIDS]
 
 on_x86_linux = pytest.mark.skipif(
     (sys.platform, platform.machine()) != ("linux", "x86_64"), reason="needs x86-64 Linux"
@@ -29,9 +39,10 @@ def check(name, root, backend, precision=Precision.F16):
 def check_remote(monkeypatch, root, remote, tier):
     monkeypatch.setattr(cpu, "_native", remote)
     for name, precision in [
-        *((name, Precision.F16) for name in scenarios.MODELS),
+        *((name, Precision.F16) for name in MODELS),
         ("1-bit", Precision.Q8),
         ("llama", Precision.Q4),
+        ("hybrid", Precision.Q8),
     ]:
         check(name, root, lambda model: cpu.CpuBackend(model.config.state, tier, 3), precision)
 
@@ -41,11 +52,44 @@ def test_the_kernels_were_compiled():
 
 
 @pytest.mark.parametrize("tier", TIERS)
-@pytest.mark.parametrize("name", scenarios.MODELS)
+@pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("threads", [1, 2, 7])
 def test_a_tier_matches_the_reference(tier, name, threads, root, ran):
     check(name, root, lambda model: create_backend(tier, model, threads))
     ran(tier)
+
+
+@pytest.mark.parametrize("precision", Precision)
+@pytest.mark.parametrize("names", [("cpu", "reference"), ("reference", "cpu")], ids=" to ".join)
+def test_pages_and_slots_move_between_backends(root, names, precision):
+    model, ids = random_hybrid(layers=2, heads=4, kv_heads=2), token_ids(70)
+    source, target = (Network(model, create_backend(name, model, 2)) for name in names)
+    source.run([Span(0, 68, 0, (0, 1), precision, 5, pending=3)], ids[:68])
+    for page in (0, 1):
+        target.backend.write_page(precision, page, source.backend.read_page(precision, page))
+    target.backend.write_slot(1, source.backend.read_slot(5))
+    target.backend.copy_slot(1, 5)
+    then = [Span(67, 70, 3, (0, 1), precision, 5, replayed=2)]
+    assert_same_bits(target.run(then, ids[67:]), source.run(then, ids[67:]))
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(
+    ("kind", "block"),
+    [*((Kind.BINARY, b) for b in (1, 2, 8, 32, 1024, 4096, 8192)), (Kind.INT4, 64), (Kind.F16, 4)],
+)
+def test_given_rows_are_rotated_in_blocks_of_any_size(root, tier, kind, block):
+    rng, model = np.random.default_rng(0), scenarios.checkpoint("hybrid", root)
+    width = max(2 * block, 640)
+    matrix, x = random_matrix(kind, 70, width, rng), rng.standard_normal((33, width), np.float32)
+    rotation = Rotation(rng.choice(np.float32([-1, 1]), width), block)
+    backend, count = create_backend(tier, model, 2), 2 if kind.dense else 33
+    weight = backend.matrix([matrix], rotation)
+    launch = backend.prepare(
+        Step.of_rows(x[:count]), lambda ops: ops.linear(ops.given(width), weight)
+    )
+    expected = product(into_basis(x[:2], rotation), matrix)
+    assert_same_bits(launch(np.zeros(count, np.int32))()[:2], expected)
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 16, 47, 64, 100])
@@ -119,7 +163,7 @@ def test_an_older_processor_gets_a_tier_that_it_can_run(processor, tier, demo):
 
 
 @pytest.mark.parametrize("tier", TIERS)
-@pytest.mark.parametrize("name", ["1-bit", "llama"])
+@pytest.mark.parametrize("name", ["1-bit", "llama", "hybrid"])
 @pytest.mark.parametrize("precision", [Precision.Q8, Precision.Q4])
 def test_a_quantized_cache_matches_the_reference(tier, name, precision, root):
     check(name, root, lambda model: create_backend(tier, model, 2), precision)

@@ -166,7 +166,7 @@ static PyObject *py_read(PyObject *module, PyObject *args) {
 typedef struct {
     op *ops;
     size_t count, capacity;
-    size_t vocabulary, head_dim, page_bytes;
+    size_t vocabulary, page_bytes, slot_bytes, rotation_bytes, given_bytes;
     loans loans;
 } program;
 
@@ -179,10 +179,11 @@ static void program_free(PyObject *capsule) {
 
 static bool add_op(program *p, PyObject *fields) {
     op *o = &p->ops[p->count++];
-    PyObject *input, *weights, *extra, *output;
-    if (!PyArg_Parse(fields, "(IOOOOInnnnnnf)", &o->type, &output, &input, &weights, &extra,
-                     &o->kind, &o->rows, &o->columns, &o->heads, &o->kv_heads, &o->head_dim,
-                     &o->layer, &o->epsilon))
+    PyObject *input, *weights, *extra, *constants, *output;
+    if (!PyArg_Parse(fields, "(IOOOOOInnnnnnnnppf)", &o->type, &output, &input, &weights, &extra,
+                     &constants, &o->kind, &o->rows, &o->columns, &o->heads, &o->kv_heads,
+                     &o->head_dim, &o->layer, &o->rotary, &o->block, &o->gated, &o->cyclic,
+                     &o->epsilon))
         return false;
     o->weights = weights == Py_None ? NULL : weights; // Placeholders: only presence matters yet.
     o->extra = extra == Py_None ? NULL : extra;
@@ -190,11 +191,14 @@ static bool add_op(program *p, PyObject *fields) {
 
     extents needs = descriptors[o->type].extents(o, p->capacity);
     if (o->type == EMBED) p->vocabulary = min_size(p->vocabulary, o->rows);
-    if (o->type == ROTATE && o->head_dim > p->head_dim) p->head_dim = o->head_dim;
-    if (needs.page > p->page_bytes) p->page_bytes = needs.page;
+    p->page_bytes = max_size(p->page_bytes, needs.page);
+    p->slot_bytes = max_size(p->slot_bytes, needs.slot);
+    p->rotation_bytes = max_size(p->rotation_bytes, needs.rotations);
+    p->given_bytes = max_size(p->given_bytes, needs.given);
     return borrow(&p->loans, input, needs.input, PyBUF_SIMPLE, &o->input) &&
            borrow(&p->loans, weights, needs.weights, PyBUF_SIMPLE, &o->weights) &&
            borrow(&p->loans, extra, needs.extra, PyBUF_SIMPLE, &o->extra) &&
+           borrow(&p->loans, constants, needs.constants, PyBUF_SIMPLE, &o->constants) &&
            borrow(&p->loans, output, needs.output, PyBUF_WRITABLE, &o->output);
 }
 
@@ -210,16 +214,33 @@ static PyObject *py_program(PyObject *module, PyObject *args) {
     *p = (program){calloc(count + 1, sizeof(op)), .capacity = (size_t)capacity,
                    .vocabulary = INT32_MAX};
     PyObject *capsule = PyCapsule_New(p, "program", program_free);
-    bool ok = capsule && (p->ops || PyErr_NoMemory()) && loans_init(&p->loans, 4 * count);
+    bool ok = capsule && (p->ops || PyErr_NoMemory()) && loans_init(&p->loans, 5 * count);
     for (size_t i = 0; ok && i < count; i++) ok = add_op(p, PyTuple_GetItem(ops, (Py_ssize_t)i));
     if (!ok) Py_CLEAR(capsule);
     return capsule;
 }
 
-static bool step_is_valid(const program *p, const step *s, size_t pages) {
+// They must lie end to end over the step's tokens, each on a slot of its own.
+static bool spans_are_valid(const step *s) {
+    size_t token = 0, row = 0;
     bool ok = true;
-    for (size_t t = 0; t < s->tokens; t++)
-        ok &= (size_t)s->ids[t] < p->vocabulary && s->positions[t] >= 0 && s->first_pages[t] >= 0 &&
+    for (size_t i = 0; ok && i < s->span_count; i++) {
+        const span *n = &s->spans[i];
+        size_t count = (size_t)n->count, replayed = (size_t)n->replayed;
+        ok = (size_t)n->first == token && (size_t)n->first_row == row && count &&
+             count <= s->tokens && replayed <= MAX_PENDING &&
+             (size_t)n->pending <= min_size(MAX_PENDING, replayed + count);
+        for (size_t j = 0; j < i; j++) ok &= s->slots[j] != s->slots[i];
+        token += count, row += replayed + count;
+    }
+    return require(ok && token == s->tokens, "a span or slot is out of range");
+}
+
+static bool step_is_valid(const program *p, const step *s, size_t pages) {
+    bool ok = !p->slot_bytes || spans_are_valid(s);
+    for (size_t t = 0; t < s->tokens; t++) ok &= (size_t)s->ids[t] < p->vocabulary;
+    for (size_t t = 0; p->page_bytes && t < s->tokens; t++)
+        ok &= s->positions[t] >= 0 && s->first_pages[t] >= 0 &&
               (size_t)s->first_pages[t] + (size_t)s->positions[t] / PAGE < pages;
     for (size_t i = 0; i < s->output_count; i++) ok &= (size_t)s->outputs[i] < s->tokens;
     return require(ok, "a token, position or output is out of range");
@@ -254,35 +275,49 @@ static bool run_program(PyObject *capsule, const program *p, step *s) {
     return at.next == at.end;
 }
 
+// Returns where each buffer of a tuple starts, or NULL. The caller frees the list.
+static void *borrow_each(loans *l, PyObject *tuple, size_t count, size_t bytes) {
+    void **starts = calloc(count + 1, sizeof *starts);
+    bool ok = starts || PyErr_NoMemory();
+    for (size_t i = 0; ok && i < count; i++)
+        ok = borrow(l, PyTuple_GetItem(tuple, (Py_ssize_t)i), bytes, PyBUF_WRITABLE, &starts[i]);
+    if (ok) return starts;
+    free(starts);
+    return NULL;
+}
+
 static PyObject *py_run(PyObject *module, PyObject *args) {
     PyObject *capsule, *recorded, *ids, *positions, *first_pages, *outputs, *rotations, *pages;
-    if (!PyArg_ParseTuple(args, "OOOOOOOO!", &capsule, &recorded, &ids, &positions, &first_pages,
-                          &outputs, &rotations, &PyTuple_Type, &pages))
+    PyObject *given = Py_None, *spans = Py_None, *slots = NULL;
+    if (!PyArg_ParseTuple(args, "OOOOOOOO!|OOO!", &capsule, &recorded, &ids, &positions,
+                          &first_pages, &outputs, &rotations, &PyTuple_Type, &pages, &given, &spans,
+                          &PyTuple_Type, &slots))
         return NULL;
     const program *p = PyCapsule_GetPointer(recorded, "program");
     size_t page_count = (size_t)PyTuple_Size(pages);
     step s = {.tokens = (size_t)PyObject_Length(ids),
-              .output_count = (size_t)PyObject_Length(outputs)};
+              .output_count = (size_t)PyObject_Length(outputs),
+              .span_count = slots ? (size_t)PyTuple_Size(slots) : 0};
     loans l;
     if (PyErr_Occurred() ||
         !require(s.tokens <= p->capacity && s.output_count <= s.tokens, "the step is too large") ||
-        !loans_init(&l, 5 + page_count))
+        !loans_init(&l, 7 + page_count + s.span_count))
         return NULL;
 
-    uint8_t **starts = calloc(page_count + 1, sizeof *starts);
     size_t bytes = s.tokens * sizeof(int32_t);
-    bool ok = (starts || PyErr_NoMemory()) && borrow(&l, ids, bytes, PyBUF_SIMPLE, &s.ids) &&
+    bool ok = borrow(&l, ids, bytes, PyBUF_SIMPLE, &s.ids) &&
               borrow(&l, positions, bytes, PyBUF_SIMPLE, &s.positions) &&
               borrow(&l, first_pages, bytes, PyBUF_SIMPLE, &s.first_pages) &&
               borrow(&l, outputs, s.output_count * sizeof(int32_t), PyBUF_SIMPLE, &s.outputs) &&
-              borrow(&l, rotations, bytes * p->head_dim, PyBUF_SIMPLE, &s.rotations);
-    for (size_t i = 0; ok && i < page_count; i++)
-        ok = borrow(&l, PyTuple_GetItem(pages, (Py_ssize_t)i), p->page_bytes, PyBUF_WRITABLE,
-                    &starts[i]);
-    s.pages = starts;
-    ok = ok && step_is_valid(p, &s, page_count) && run_program(capsule, p, &s);
+              borrow(&l, rotations, s.tokens * p->rotation_bytes, PyBUF_SIMPLE, &s.rotations) &&
+              borrow(&l, given, s.tokens * p->given_bytes, PyBUF_SIMPLE, &s.given) &&
+              borrow(&l, spans, s.span_count * sizeof(span), PyBUF_SIMPLE, &s.spans) &&
+              (s.pages = borrow_each(&l, pages, page_count, p->page_bytes)) &&
+              (s.slots = borrow_each(&l, slots, s.span_count, p->slot_bytes)) &&
+              step_is_valid(p, &s, page_count) && run_program(capsule, p, &s);
     loans_release(&l);
-    free(starts);
+    free((void *)s.pages);
+    free((void *)s.slots);
     return ok ? Py_NewRef(Py_None) : NULL;
 }
 
@@ -303,6 +338,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module &&
         (PyModule_AddIntMacro(module, QUANTIZED_RUN_BYTES) || PyModule_AddIntMacro(module, PANEL) ||
+         PyModule_AddIntMacro(module, MAX_BLOCK) || PyModule_AddIntMacro(module, DELTA_TILE) ||
          PyModule_AddStringConstant(module, "OPS", EACH_OP(AS_WORD)) ||
          PyModule_AddStringConstant(module, "KINDS", EACH_KIND(AS_WORD))))
         Py_CLEAR(module);

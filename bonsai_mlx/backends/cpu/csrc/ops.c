@@ -8,8 +8,17 @@ static bool row_fits(const op *o) {
     return o->rows <= MAX_WIDTH && o->columns && o->columns <= MAX_WIDTH && o->columns % 16 == 0;
 }
 
+static bool scores_fit(const op *o) {
+    return o->columns && o->columns <= MAX_WIDTH;
+}
+
+static bool rotation_fits(const op *o) {
+    return row_fits(o) && o->block && !(o->block & (o->block - 1)) && o->columns % o->block == 0;
+}
+
 static bool groups_fit(const op *o) {
-    return row_fits(o) && o->columns % GROUP == 0;
+    return row_fits(o) && o->columns % GROUP == 0 &&
+           (!o->block || (rotation_fits(o) && o->block <= MAX_BLOCK));
 }
 
 static bool blocks_fit(const op *o) {
@@ -20,8 +29,17 @@ static bool heads_fit(const op *o) {
     return (o->kind == F16 || o->kind == INT8 || o->kind == INT4) &&
            o->head_dim % block_columns(o->kind) == 0 && o->kv_heads && o->heads &&
            o->heads <= MAX_COUNT && o->heads % o->kv_heads == 0 && o->head_dim &&
-           o->head_dim <= MAX_HEAD && o->head_dim % 16 == 0 && o->layer < MAX_COUNT &&
-           !o->weights == !o->extra;
+           o->head_dim <= MAX_HEAD && o->head_dim % 16 == 0 && o->layer < MAX_COUNT;
+}
+
+static bool rope_fits(const op *o) {
+    return heads_fit(o) && !o->weights == !o->extra && o->rotary <= o->head_dim &&
+           o->rotary % 2 == 0;
+}
+
+static bool delta_fits(const op *o) {
+    return o->kv_heads && o->heads && o->heads <= MAX_COUNT && o->heads % o->kv_heads == 0 &&
+           o->layer < MAX_COUNT;
 }
 
 static size_t float_rows(size_t width, size_t tokens) {
@@ -45,6 +63,11 @@ static extents embed_extents(const op *o, size_t tokens) {
     return (extents){.weights = panels(o), .output = float_rows(o->columns, tokens)};
 }
 
+// The rows that the host put in the step.
+static extents given_extents(const op *o, size_t tokens) {
+    return (extents){.given = o->columns * sizeof(float), .output = float_rows(o->columns, tokens)};
+}
+
 // RMSNorm, with `weights` as its gain.
 static extents norm_extents(const op *o, size_t tokens) {
     size_t floats = float_rows(o->columns, tokens);
@@ -55,13 +78,25 @@ static size_t token_items(const op *o, const step *s) {
     return s->tokens;
 }
 
-// Floats to groups, laid out for a product with weights of `kind`.
+// Each block's Walsh-Hadamard transform, with any signs of `weights` before and of `extra` after.
+static extents hadamard_extents(const op *o, size_t tokens) {
+    size_t floats = float_rows(o->columns, tokens), signs = o->columns * sizeof(float);
+    return (extents){floats, o->weights ? signs : 0, o->extra ? signs : 0, .output = floats};
+}
+
+static size_t slice_items(const op *o, const step *s) {
+    return s->tokens * ceil_div(o->columns, slice_width(o));
+}
+
+// Floats to groups, laid out for a product with weights of `kind`. With a block, it rotates them
+// first, and `weights` has the signs.
 static extents quantize_extents(const op *o, size_t tokens) {
-    return (extents){.input = float_rows(o->columns, tokens), .output = group_rows(o, tokens)};
+    return (extents){float_rows(o->columns, tokens), o->block ? o->columns * sizeof(float) : 0,
+                     .output = group_rows(o, tokens)};
 }
 
 static size_t quantize_items(const op *o, const step *s) {
-    return (strips(o, s) ? strips(o, s) : s->tokens) * ceil_div(o->columns, SLICE);
+    return (strips(o, s) ? strips(o, s) : s->tokens) * ceil_div(o->columns, slice_width(o));
 }
 
 // input @ weights.T, plus `extra` if there is one. A dense matrix takes floats, and others groups.
@@ -85,11 +120,11 @@ static size_t swiglu_items(const op *o, const step *s) {
     return s->tokens * ceil_div(o->columns, SLICE);
 }
 
-// Causal attention of the queries over their pages.
+// Causal attention of the queries over their pages. Any gates are in `extra`, ROTATE's input.
 static extents attend_extents(const op *o, size_t tokens) {
     size_t queries = float_rows(o->heads * o->head_dim, tokens);
-    return (extents){queries, .output = queries,
-                     .page = (o->layer + 1) * o->kv_heads * head_bytes(o)};
+    return (extents){queries, .extra = o->gated ? float_rows(qkv_width(o), tokens) : 0,
+                     .output = queries, .page = (o->layer + 1) * o->kv_heads * head_bytes(o)};
 }
 
 static size_t attend_items(const op *o, const step *s) {
@@ -100,13 +135,56 @@ static size_t attend_items(const op *o, const step *s) {
 // page, and gives the rotated queries.
 static extents rotate_extents(const op *o, size_t tokens) {
     extents e = attend_extents(o, tokens);
-    e.input = float_rows((o->heads + 2 * o->kv_heads) * o->head_dim, tokens);
+    e.input = float_rows(qkv_width(o), tokens);
+    e.rotations = o->rotary * sizeof(float);
     e.weights = e.extra = o->weights ? o->head_dim * sizeof(float) : 0;
     return e;
 }
 
 static size_t rotate_items(const op *o, const step *s) {
     return o->kv_heads * s->tokens;
+}
+
+static size_t mixed_rows(const op *o, size_t tokens) {
+    return float_rows(window_width(o), tokens * (1 + MAX_PENDING));
+}
+
+static size_t slot_bytes(const op *o) {
+    return (o->layer + 1) * part_floats(o) * sizeof(float);
+}
+
+// A DeltaNet's first half. It takes qkvz, the taps in `weights`, the gates in `extra`, and the
+// rates and then the biases in `constants`. It moves each slot's window on, and gives a row for
+// each token, replayed or new: queries, keys, values, and each head's decay and then its strength.
+static extents convolve_extents(const op *o, size_t tokens) {
+    return (extents){float_rows(qkvz_width(o), tokens),
+                     TAPS * channels(o) * sizeof(float),
+                     float_rows(2 * o->heads, tokens),
+                     2 * o->heads * sizeof(float),
+                     mixed_rows(o, tokens),
+                     .slot = slot_bytes(o)};
+}
+
+static size_t convolve_items(const op *o, const step *s) {
+    return s->span_count * (channels(o) / DELTA_HEAD + 1);
+}
+
+// Its second half: the delta rule on those rows, a norm whose gain is `weights`, and the gate z of
+// qkvz, which is in `extra`.
+static extents recur_extents(const op *o, size_t tokens) {
+    return (extents){mixed_rows(o, tokens), DELTA_HEAD * sizeof(float),
+                     float_rows(qkvz_width(o), tokens),
+                     .output = float_rows(o->heads * DELTA_HEAD, tokens), .slot = slot_bytes(o)};
+}
+
+static size_t recur_items(const op *o, const step *s) {
+    return s->span_count * o->heads;
+}
+
+// Softmax of each row, over as many columns as its uint32 in `extra` says, or else over all.
+static extents softmax_extents(const op *o, size_t tokens) {
+    size_t floats = float_rows(o->columns, tokens);
+    return (extents){floats, .extra = o->extra ? tokens * sizeof(uint32_t) : 0, .output = floats};
 }
 
 // Keeps the rows of the step's outputs.

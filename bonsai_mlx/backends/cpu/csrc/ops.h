@@ -18,6 +18,12 @@ enum {
     SLICE = 512,    // Columns in one item of an elementwise op.
     MAX_HEAD = 256, // The largest head size.
     MAX_QUERIES = 32,
+    MAX_BLOCK = 4096, // The widest rotation that the quantizer does on its way.
+    DELTA_HEAD = 128, // The size of a DeltaNet's keys and values.
+    DELTA_TILE = 16,  // Columns of a memory that lie together.
+    TAPS = 4,
+    MAX_PENDING = 8,
+    WINDOW = TAPS - 1 + MAX_PENDING,
     STRIP = 32,     // Tokens that a large step multiplies at once.
     STRIP_ITEM = 4, // Panels in one item of that product.
 };
@@ -59,15 +65,20 @@ _Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BY
 
 // An op is a line here: its name, its kernel in kernels/, and its descriptor's functions in ops.c.
 // clang-format off
-#define EACH_OP(X)                                                        \
-    X(EMBED,    embed,       blocks_fit, embed_extents,    token_items)    \
-    X(NORM,     norm,        row_fits,   norm_extents,     token_items)    \
-    X(QUANTIZE, quantize,    groups_fit, quantize_extents, quantize_items) \
-    X(MATMUL,   matmul,      blocks_fit, matmul_extents,   matmul_items)   \
-    X(SWIGLU,   swiglu,      row_fits,   swiglu_extents,   swiglu_items)   \
-    X(ROTATE,   rotate,      heads_fit,  rotate_extents,   rotate_items)   \
-    X(ATTEND,   attend,      heads_fit,  attend_extents,   attend_items)   \
-    X(SELECT,   select_rows, row_fits,   select_extents,   select_items)
+#define EACH_OP(X)                                                              \
+    X(EMBED,    embed,        blocks_fit,    embed_extents,    token_items)      \
+    X(GIVEN,    take_given,   row_fits,      given_extents,    token_items)      \
+    X(NORM,     norm,         row_fits,      norm_extents,     token_items)      \
+    X(HADAMARD, hadamard,     rotation_fits, hadamard_extents, slice_items)      \
+    X(QUANTIZE, quantize,     groups_fit,    quantize_extents, quantize_items)   \
+    X(MATMUL,   matmul,       blocks_fit,    matmul_extents,   matmul_items)     \
+    X(SWIGLU,   swiglu,       row_fits,      swiglu_extents,   swiglu_items)     \
+    X(ROTATE,   rotate,       rope_fits,     rotate_extents,   rotate_items)     \
+    X(ATTEND,   attend,       heads_fit,     attend_extents,   attend_items)     \
+    X(CONVOLVE, convolve,     delta_fits,    convolve_extents, convolve_items)   \
+    X(RECUR,    recur,        delta_fits,    recur_extents,    recur_items)      \
+    X(SOFTMAX,  softmax_rows, scores_fit,    softmax_extents,  token_items)      \
+    X(SELECT,   select_rows,  row_fits,      select_extents,   select_items)
 // clang-format on
 
 typedef enum { EACH_OP(AS_ENUMERATOR) OP_TYPES } op_type;
@@ -77,12 +88,23 @@ typedef struct {
     op_type type;
     kind kind;
     size_t rows, columns;
-    size_t heads, kv_heads, head_dim;
-    size_t layer;
+    size_t heads, kv_heads,
+        head_dim;      // A DeltaNet's value heads are `heads`, and its key heads next.
+    size_t layer;      // Its part of a page or of a slot.
+    size_t rotary;     // A head's first values, which RoPE turns.
+    size_t block;      // Of a Hadamard rotation, or 0.
+    int gated, cyclic; // As in AttentionSpec and DeltaSpec.
     float epsilon;
-    const void *input, *weights, *extra;
+    const void *input, *weights, *extra, *constants;
     void *output;
 } op;
+
+// One sequence's tokens in a step, as a DeltaNet sees them. See Span in step.py.
+typedef struct {
+    int32_t first, count; // Among the step's tokens.
+    int32_t first_row;    // Among the step's tokens with each span's replayed ones before its own.
+    int32_t replayed, pending, fresh;
+} span;
 
 // A page is [layer][KV head][keys, values], of the attention ops' `kind`; see kernels/cache.h.
 typedef struct {
@@ -91,13 +113,18 @@ typedef struct {
     size_t threads;
     const int32_t *ids, *positions, *outputs;
     const int32_t *first_pages; // For each token, where its sequence starts in `pages`.
-    const float *rotations;     // [token][cosines, sines][head_dim / 2]
+    const float *rotations;     // [token][cosines, sines][rotary / 2]
     uint8_t *const *pages;
+    const float *given; // [token][columns]
+    size_t span_count;
+    const span *spans;
+    float *const *slots; // One for each span; see kernels/delta.h.
 } step;
 
-// Bytes that an op touches in each buffer, and in each page, for up to `tokens` tokens.
+// Bytes that an op touches in each buffer, page and slot, for up to `tokens` tokens.
 typedef struct {
-    size_t input, weights, extra, output, page;
+    size_t input, weights, extra, constants, output, page, slot;
+    size_t rotations, given; // For each token of the step.
 } extents;
 
 typedef struct {
@@ -132,6 +159,9 @@ void supported_tiers(const tier *tiers[MAX_TIERS]);
 static inline size_t min_size(size_t a, size_t b) {
     return a < b ? a : b;
 }
+static inline size_t max_size(size_t a, size_t b) {
+    return a > b ? a : b;
+}
 static inline size_t ceil_div(size_t a, size_t b) {
     return (a + b - 1) / b;
 }
@@ -162,6 +192,31 @@ static inline size_t panel_bytes(kind k, size_t columns) {
 // Bytes that one KV head of one layer takes in a page.
 static inline size_t head_bytes(const op *o) {
     return 2 * panel_bytes(o->kind, o->head_dim); // A page has as many positions as a panel rows.
+}
+
+// Queries, with their gates if they have any, then keys and values.
+static inline size_t qkv_width(const op *o) {
+    return ((o->gated ? 2 : 1) * o->heads + 2 * o->kv_heads) * o->head_dim;
+}
+
+// A DeltaNet's queries, keys and values.
+static inline size_t channels(const op *o) {
+    return (2 * o->kv_heads + o->heads) * DELTA_HEAD;
+}
+// The channels, then two gates for each value head.
+static inline size_t window_width(const op *o) {
+    return channels(o) + 2 * o->heads;
+}
+static inline size_t qkvz_width(const op *o) {
+    return channels(o) + o->heads * DELTA_HEAD;
+}
+static inline size_t part_floats(const op *o) {
+    return o->heads * DELTA_HEAD * DELTA_HEAD + WINDOW * window_width(o);
+}
+
+// Columns in one item of an op that may rotate them.
+static inline size_t slice_width(const op *o) {
+    return max_size(o->block, SLICE);
 }
 
 // Strips come whole or halved, and pay once three quarters of their lanes work. Measured on Zen 3;

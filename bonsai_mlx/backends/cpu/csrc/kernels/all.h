@@ -4,6 +4,7 @@
 #include "vector.h"
 #include "panels.h"
 #include "rows.h"
+#include "hadamard.h"
 #include "quantize.h"
 #include "lookup.h"
 #include "dots.h"
@@ -13,6 +14,9 @@
 #include "matmul.h"
 #include "cache.h"
 #include "attention.h"
+#include "convolve.h"
+#include "delta.h"
+#include "softmax.h"
 
 #define AS_KERNEL(name, kernel, ...) kernel,
 #define TIER(name)                                                                                 \

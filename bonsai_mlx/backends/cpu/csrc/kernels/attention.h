@@ -1,13 +1,14 @@
 // Causal attention over KV pages. Each page is one block of an online softmax, merged in order.
 #pragma once
 
-// Normalizes a head if it has a gain, then turns each pair (x[i], x[i + head_dim / 2]).
+// Normalizes a head if it has a gain, then turns each pair (x[i], x[i + rotary / 2]).
 INLINE void rotate_head(const op *o, const float *x, const float *gain, const float *rotation,
                         float *y) {
     float normalized[MAX_HEAD];
     if (gain) normalize(x, gain, o->epsilon, o->head_dim, normalized);
     const float *restrict from = gain ? normalized : x;
-    size_t pairs = o->head_dim / 2;
+    size_t pairs = o->rotary / 2;
+    memcpy(y + o->rotary, from + o->rotary, (o->head_dim - o->rotary) * sizeof(float));
     for (size_t i = 0; i < pairs; i++) {
         float a = from[i], b = from[i + pairs], cosine = rotation[i], sine = rotation[i + pairs];
         y[i] = __builtin_fmaf(a, cosine, -(b * sine));
@@ -21,21 +22,21 @@ KERNEL void rotate(const op *o, const step *s, size_t begin, size_t end) {
     float scale = 1 / __builtin_sqrtf((float)size);
     for (size_t item = begin; item < end; item++) {
         size_t kv_head = item / s->tokens, token = item % s->tokens;
-        const float *x =
-            (const float *)o->input + token * padded((o->heads + 2 * o->kv_heads) * size);
-        const float *rotation = s->rotations + token * size;
+        const float *x = (const float *)o->input + token * padded(qkv_width(o));
+        const float *kv = x + qkv_width(o) - 2 * o->kv_heads * size;
+        const float *rotation = s->rotations + token * o->rotary;
         for (size_t head = kv_head * shared; head < (kv_head + 1) * shared; head++) {
             float *query = (float *)o->output + token * padded(o->heads * size) + head * size;
-            rotate_head(o, x + head * size, o->weights, rotation, query);
+            rotate_head(o, x + (o->gated ? 2 : 1) * head * size, o->weights, rotation, query);
             for (size_t i = 0; i < size; i += LANES) store(query + i, load(query + i) * scale);
         }
 
         size_t position = (size_t)s->positions[token], slot = position % PAGE;
         uint8_t *keys = keys_of(o, s, token, position / PAGE, kv_head);
         float key[MAX_HEAD] = {0};
-        rotate_head(o, x + (o->heads + kv_head) * size, o->extra, rotation, key);
+        rotate_head(o, kv + kv_head * size, o->extra, rotation, key);
         store_head(o, key, slot, true, keys);
-        const float *value = x + (o->heads + o->kv_heads + kv_head) * size;
+        const float *value = kv + (o->kv_heads + kv_head) * size;
         store_head(o, value, slot, false, keys + head_bytes(o) / 2);
     }
 }
@@ -145,8 +146,13 @@ KERNEL void attend_sequence(const op *o, const step *s, size_t kv_head, size_t f
     }
     for (size_t r = 0; r < count; r++) {
         float *y = (float *)o->output + query_offset(o, kv_head, first + r);
-        for (size_t i = 0; i < size; i += LANES)
-            store(y + i, load(&m.results[r][i]) * (1 / m.totals[r]));
+        size_t head = kv_head * shared + (first + r) % shared;
+        size_t gate = (first + r) / shared * padded(qkv_width(o)) + (2 * head + 1) * size;
+        for (size_t i = 0; i < size; i += LANES) {
+            vfloat result = load(&m.results[r][i]) * (1 / m.totals[r]);
+            store(y + i, o->gated ? times_sigmoid(result, load((const float *)o->extra + gate + i))
+                                  : result);
+        }
     }
 }
 

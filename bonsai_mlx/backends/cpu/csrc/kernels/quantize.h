@@ -21,8 +21,7 @@ INLINE group *groups_of(const void *input, size_t tokens, size_t token, size_t c
 
 INLINE float group_peak(const float *x) {
     vfloat peaks = {0};
-    for (int i = 0; i < GROUP; i += LANES)
-        peaks = maximum(peaks, (vfloat)((vint)load(x + i) & INT32_MAX));
+    for (int i = 0; i < GROUP; i += LANES) peaks = maximum(peaks, magnitude(load(x + i)));
     return largest_lane(peaks);
 }
 
@@ -47,6 +46,21 @@ INLINE void round_slice(const float *x, size_t count, int16_t values[SLICE],
             values[g * GROUP + i] = (int16_t)rounded.bits;
         }
     }
+}
+
+// One token's part of an item.
+typedef struct {
+    int16_t values[MAX_BLOCK];
+    float scales[MAX_BLOCK / GROUP];
+} rounded_item;
+
+KERNEL void round_item(const op *o, size_t token, size_t first, size_t count, rounded_item *to) {
+    _Alignas(64) float rotated[MAX_BLOCK];
+    const float *x = (const float *)o->input + token * padded(o->columns) + first;
+    if (o->block) transform(x, (const float *)o->weights + first, o->block, count, rotated);
+    for (size_t at = 0; at < count; at += SLICE)
+        round_slice((o->block ? rotated : x) + at, min_size(SLICE, count - at), to->values + at,
+                    to->scales + at / GROUP);
 }
 
 // With `strided`, values are stored in the order 0, 8, 16, 24, 1, 9, ..., as expand_ternary's are.
@@ -83,22 +97,20 @@ INLINE size_t short_slot(size_t token) {
 
 // An item is a slice of one strip.
 KERNEL void quantize_strips(const op *o, const step *s, size_t begin, size_t end) {
-    size_t slices = ceil_div(o->columns, SLICE), stride = padded(o->columns);
+    size_t width = slice_width(o), slices = ceil_div(o->columns, width);
     for (size_t item = begin; item < end; item++) {
-        size_t token = item / slices * STRIP, first = item % slices * SLICE;
-        size_t count = min_size(SLICE, o->columns - first);
+        size_t token = item / slices * STRIP, first = item % slices * width;
+        size_t count = min_size(width, o->columns - first);
         size_t tokens = min_size(STRIP, s->tokens - token);
         strip_group *to = (strip_group *)o->output + (item / slices * o->columns + first) / GROUP;
         if (tokens < STRIP) memset(to, 0, count / GROUP * sizeof *to);
         for (size_t t = 0; t < tokens; t++) {
-            int16_t values[SLICE];
-            float scales[SLICE / GROUP];
-            round_slice((const float *)o->input + (token + t) * stride + first, count, values,
-                        scales);
+            rounded_item x;
+            round_item(o, token + t, first, count, &x);
             for (size_t g = 0; g < count / GROUP; g++) {
-                to[g].scales[t] = scales[g];
+                to[g].scales[t] = x.scales[g];
                 for (int i = 0; i < GROUP; i++)
-                    to[g].values[i][short_slot(t)] = values[g * GROUP + i];
+                    to[g].values[i][short_slot(t)] = x.values[g * GROUP + i];
             }
         }
     }
@@ -106,21 +118,19 @@ KERNEL void quantize_strips(const op *o, const step *s, size_t begin, size_t end
 
 // An item is a slice of one token.
 KERNEL void quantize_tokens(const op *o, const step *s, size_t begin, size_t end) {
-    size_t slices = ceil_div(o->columns, SLICE), tokens = s->tokens;
+    size_t width = slice_width(o), slices = ceil_div(o->columns, width), tokens = s->tokens;
     for (size_t item = begin; item < end; item++) {
-        size_t token = item / slices, first = item % slices * SLICE;
-        size_t count = min_size(SLICE, o->columns - first);
-        int16_t values[SLICE];
-        float scales[SLICE / GROUP];
-        round_slice((const float *)o->input + token * padded(o->columns) + first, count, values,
-                    scales);
+        size_t token = item / slices, first = item % slices * width;
+        size_t count = min_size(width, o->columns - first);
+        rounded_item x;
+        round_item(o, token, first, count, &x);
         for (size_t at = 0; at < count; at += GROUP) {
             group *g = groups_of(o->output, tokens, token, first + at, o->columns);
-            g->scale = scales[at / GROUP];
+            g->scale = x.scales[at / GROUP];
             if (uses_tables(o->kind, tokens))
-                build_tables(values + at, tables_of(o->output, tokens, token, first + at));
+                build_tables(x.values + at, tables_of(o->output, tokens, token, first + at));
             else
-                fill_group(values + at, o->kind == TERNARY, g);
+                fill_group(x.values + at, o->kind == TERNARY, g);
         }
     }
 }

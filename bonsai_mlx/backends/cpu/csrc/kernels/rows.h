@@ -1,14 +1,18 @@
 // The ops that treat each token's row by itself.
 #pragma once
 
-// RMSNorm, with the squares summed in 128 accumulators. `count` is a multiple of 16.
-INLINE void normalize(const float *x, const float *gain, float epsilon, size_t count, float *y) {
+// In 128 accumulators. `count` is a multiple of 16.
+INLINE float sum_of_squares(const float *x, size_t count) {
     vfloat squares[128 / LANES] = {0};
     for (size_t at = 0; at < count; at += LANES) {
         vfloat *square = &squares[at % 128 / LANES];
         *square = fused(load(x + at), load(x + at), *square);
     }
-    float factor = 1 / __builtin_sqrtf(tree_sum(squares, 128 / LANES) / (float)count + epsilon);
+    return tree_sum(squares, 128 / LANES);
+}
+
+INLINE void normalize(const float *x, const float *gain, float epsilon, size_t count, float *y) {
+    float factor = 1 / __builtin_sqrtf(sum_of_squares(x, count) / (float)count + epsilon);
     for (size_t at = 0; at < count; at += LANES)
         store(y + at, load(x + at) * factor * load(gain + at));
 }
@@ -28,12 +32,15 @@ KERNEL void swiglu(const op *o, const step *s, size_t begin, size_t end) {
         size_t token = item / slices, first = item % slices * SLICE;
         const float *gates = (const float *)o->input + token * padded(2 * o->columns);
         float *y = (float *)o->output + token * padded(o->columns);
-        for (size_t at = first; at < min_size(first + SLICE, o->columns); at += LANES) {
-            vfloat gate = load(gates + at), e = exponential((vfloat)((vint)gate | INT32_MIN));
-            store(y + at,
-                  pick(gate >= 0, gate, gate * e) / (1 + e) * load(gates + o->columns + at));
-        }
+        for (size_t at = first; at < min_size(first + SLICE, o->columns); at += LANES)
+            store(y + at, silu(load(gates + at)) * load(gates + o->columns + at));
     }
+}
+
+KERNEL void take_given(const op *o, const step *s, size_t begin, size_t end) {
+    for (size_t token = begin; token < end; token++)
+        memcpy((float *)o->output + token * padded(o->columns), s->given + token * o->columns,
+               o->columns * sizeof(float));
 }
 
 KERNEL void select_rows(const op *o, const step *s, size_t begin, size_t end) {

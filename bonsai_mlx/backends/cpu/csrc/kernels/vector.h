@@ -54,6 +54,15 @@ INLINE vfloat pick(vint mask, vfloat yes, vfloat no) {
     return (vfloat)((mask & (vint)yes) | (~mask & (vint)no));
 }
 
+INLINE vfloat magnitude(vfloat x) {
+    return (vfloat)((vint)x & INT32_MAX);
+}
+
+// Zero below 2^-40, so that no product of such values is subnormal.
+INLINE vfloat floored(vfloat x) {
+    return (vfloat)((vint)x & ~(magnitude(x) < 0x1p-40f));
+}
+
 // e^x for x <= 0, the same in every backend. It is 0 below -40, so no subnormal ever arises.
 INLINE vfloat exponential(vfloat x) {
     vint live = x >= -40.0f;
@@ -66,6 +75,15 @@ INLINE vfloat exponential(vfloat x) {
     for (int i = 0; i < 6; i++) sum = fused(sum, r, splat(taylor[i]));
     vfloat power = (vfloat)((((vint)shifted + 127) & 255) << 23);
     return (vfloat)((vint)(sum * power) & live);
+}
+
+INLINE vfloat times_sigmoid(vfloat value, vfloat gate) {
+    vfloat e = exponential(-magnitude(gate));
+    return pick(gate >= 0, value, value * e) / (1 + e);
+}
+
+INLINE vfloat silu(vfloat x) {
+    return times_sigmoid(x, x);
 }
 
 // Adds the upper half of the values to the lower half until one is left. Overwrites `v`.
