@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from bonsai_mlx.backends.protocol import Backend, Passes
+from bonsai_mlx.backends.protocol import AnyBackend, Passes
 from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.selfcheck import Check, first_difference
 from bonsai_mlx.backends.state import Precision, StateLayout
@@ -29,8 +29,6 @@ ROSETTA = (
     "use MLX. Install an arm64 Python (`uv python install cpython-3.12-macos-aarch64-none`), and "
     "reinstall bonsai-mlx with it."
 )
-
-AnyBackend = Backend[Any, Any, Any]
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import registry
+from bonsai_mlx.api.loading import start_engine
+from bonsai_mlx.api.settings import LoadSettings
 
 TIERS = [f"cpu:{tier}" for tier in registry.cpu_tiers()]
 COMMAND = [sys.executable, "-m", "bonsai_mlx"]
@@ -104,6 +106,11 @@ def reports_the_weather(text):
 
 def create_backend(name, model, threads=2):
     return registry.usable(name).create(model.config.state, registry.Resources(threads))
+
+
+def in_memory(checkpoint, **options):
+    """Load a checkpoint that has no file."""
+    return bonsai_mlx.Model(start_engine(checkpoint, LoadSettings.parse(**options)))
 
 
 def load_engine(source, **options):

@@ -6,36 +6,51 @@ from functools import partial
 from bonsai_mlx.api.selection import first_that_works, load_network, thread_count
 from bonsai_mlx.api.settings import DRAFTS, LoadSettings
 from bonsai_mlx.backends.state import PAGE, Precision
+from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.engine.budget import Budget
+from bonsai_mlx.engine.cache_files import CacheFiles
 from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.keeper import Keeper
 from bonsai_mlx.engine.pages import PagePool
+from bonsai_mlx.engine.prompt_cache import PromptCache
 from bonsai_mlx.engine.scheduler import Scheduler
 from bonsai_mlx.hub.sources import Source, is_on_hub
 from bonsai_mlx.models.checkpoint import Checkpoint
+from bonsai_mlx.models.draft_layer import DraftNetwork
+from bonsai_mlx.models.loader import Identity
+from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.opening import locate, open_checkpoint
 from bonsai_mlx.registry import Resources, usable
 from bonsai_mlx.text import sandbox
+
+_SNAPSHOTS = 15  # That a recurrent model's cache has room for by default, beside a conversation.
 
 
 def load_engine(settings: LoadSettings) -> Engine:
     if settings.backend != "auto":
         usable(settings.backend)  # Before any download.
     sandbox.start()
-    own_draft = settings.draft not in DRAFTS
-    if own_draft and not is_on_hub(settings.draft):  # Every typo is found before a download.
-        _locate_draft(settings.draft)
+    if settings.prompt_cache:
+        CacheFiles(settings.prompt_cache, settings.prompt_cache_bytes)
+    small = _draft_model(settings)
+    if small and not is_on_hub(small):  # Every typo is found before a download.
+        _locate_draft(small)
     checkpoint = open_model(settings)
-    if own_draft:
-        _locate_draft(settings.draft)
+    if small:
+        _locate_draft(small)
     return start_engine(checkpoint, settings)
+
+
+def _draft_model(settings: LoadSettings) -> Source | None:
+    return None if settings.draft in DRAFTS else settings.draft
 
 
 def _locate_draft(draft: Source) -> None:
     try:
         locate(draft)
     except BonsaiError as error:
-        raise type(error)(f"draft must be lookup, off or a smaller model. {error}") from None
+        raise type(error)(f"draft must be lookup, mtp, off or a smaller model. {error}") from None
 
 
 def open_model(settings: LoadSettings) -> Checkpoint:
@@ -51,6 +66,13 @@ def budget_for(checkpoint: Checkpoint, settings: LoadSettings) -> Budget:
 
 
 def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
+    if settings.draft == "mtp" and not checkpoint.config.draft_layer:
+        raise ModelError(
+            f"{checkpoint.name} has no draft layer, which --draft mtp needs. "
+            "Use a file with MTP in its name, or --draft lookup."
+        )
+    if settings.draft not in (None, "mtp") and checkpoint.config.draft_layer:
+        checkpoint = checkpoint.without_draft_layer()
     room = budget_for(checkpoint, settings).kv_capacity
     resources = Resources(thread_count(settings.threads), settings.precisions, room)
     start = partial(_start_on, checkpoint, settings, resources)
@@ -64,26 +86,47 @@ def _start_on(
     budget = replace(budget_for(checkpoint, settings), card=memory.own_memory() if memory else None)
     context = budget.context(settings.context)
 
-    draft: Engine | bool = settings.draft == "lookup"
-    if settings.draft not in DRAFTS:
-        draft = _draft_engine(checkpoint, settings, context, budget)
+    draft: Engine | DraftNetwork | bool = settings.draft != "off"
+    if small := _draft_model(settings):
+        draft = _draft_engine(checkpoint, open_checkpoint(small), settings, context, budget)
         taken = draft.checkpoint.loaded_size() + draft.scheduler.pool.capacity
         budget = replace(budget, weights=budget.weights + taken)
         context = budget.context(settings.context)
 
-    network = load_network(checkpoint, backend, replace(resources, kv_limit=budget.kv_capacity))
+    network, disk = _load(
+        checkpoint, settings, backend, replace(resources, kv_limit=budget.kv_capacity)
+    )
+    if checkpoint.config.draft_layer:
+        draft = DraftNetwork(checkpoint, network)
+    state = checkpoint.config.state
     if (cache := settings.cache_bytes) is None:  # Enough to keep one whole conversation.
-        cache = min(budget.kv_size(context), budget.kv_capacity // 2)
-    pool = PagePool(checkpoint.config.state, network, budget.kv_capacity, cache)
-    return Engine(checkpoint, Scheduler(network, pool, settings.precisions), context, draft)
+        cache = min(
+            budget.kv_size(context) + _SNAPSHOTS * state.slot_bytes, budget.kv_capacity // 2
+        )
+    keeper = Keeper(PagePool(state, lambda: network.store, budget.kv_capacity, cache), disk)
+    return Engine(checkpoint, Scheduler(network, keeper, settings.precisions), context, draft)
 
 
-def _draft_engine(target: Checkpoint, main: LoadSettings, context: int, budget: Budget) -> Engine:
-    small = open_checkpoint(main.draft)
+def _load(
+    checkpoint: Checkpoint, settings: LoadSettings, backend: str, resources: Resources
+) -> tuple[Network, PromptCache | None]:
+    if not settings.prompt_cache:
+        return load_network(checkpoint, backend, resources), None
+    identity = Identity(checkpoint.config)
+    network = load_network(checkpoint, backend, resources, identity)
+    own_bits = b"" if usable(backend).same_bits else f"{backend} {machine.processor()}".encode()
+    files = CacheFiles(settings.prompt_cache, settings.prompt_cache_bytes)
+    return network, PromptCache(files, network, identity.digest() + own_bits)
+
+
+def _draft_engine(
+    target: Checkpoint, small: Checkpoint, main: LoadSettings, context: int, budget: Budget
+) -> Engine:
     ours, theirs = ((c.config.vocabulary, c.vocabulary.merges) for c in (target, small))
     if ours != theirs:
         raise ModelError(f"{small.name} cannot draft for {target.name}: their vocabularies differ.")
     needed = Budget(small.config, 0).kv_size(min(context, small.config.context) + PAGE)
+    needed += _SNAPSHOTS * small.config.state.slot_bytes
     size = min(needed, budget.kv_capacity // 3)
-    own = LoadSettings(main.draft, main.backend, threads=main.threads, draft="off")
+    own = LoadSettings(small.path, main.backend, threads=main.threads, draft="off")
     return start_engine(small, replace(own, kv_bytes=size, cache_bytes=size))

@@ -12,7 +12,9 @@ from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.checks import check_number
 from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.checkpoint import Checkpoint
+from bonsai_mlx.models.loader import Identity
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.registry import Gpu, Resources
 
@@ -64,9 +66,11 @@ def first_that_works(
     return start(names[-1])
 
 
-def load_network(checkpoint: Checkpoint, name: str, resources: Resources) -> Network:
+def load_network(
+    checkpoint: Checkpoint, name: str, resources: Resources, identity: Identity | None = None
+) -> Network:
     entry = registry.usable(name)
-    network = Network(checkpoint, entry.create(checkpoint.config.state, resources))
+    network = Network(checkpoint, entry.create(checkpoint.config.state, resources), identity)
     entry.commission(network.backend, network.model, resources)
     if isinstance(entry, Gpu) and not entry.device.virtual:
         network.warm_up(resources.precisions[0])
@@ -76,7 +80,7 @@ def load_network(checkpoint: Checkpoint, name: str, resources: Resources) -> Net
 def _takes(gpu: Gpu, checkpoint: Checkpoint) -> bool:
     from bonsai_mlx.backends.gpu.backend import why_not_for
 
-    widths = (t.shape[1] for t in checkpoint.tensors.values() if len(t.shape) == 2)
+    widths = (s.shape[1] for s in checkpoint.config.tensors() if s.role is not Role.VECTOR)
     return not (gpu.why_not() or why_not_for(checkpoint.config.state, widths))
 
 
@@ -106,7 +110,9 @@ def _beats_mlx(metal: Gpu, checkpoint: Checkpoint, resources: Resources) -> bool
 
     log.info("Timing metal against mlx for this model, once.")
     layers = min(config.layers, 1 + tuner.MIN_BYTES // checkpoint.layer_size())
-    short = replace(checkpoint, config=replace(config, layers=layers))
+    while not (shape := replace(config, layers=layers, draft_layer=False)).state.caches:
+        layers += 1  # A hybrid's first layers have no attention.
+    short = replace(checkpoint, config=shape)
     timers, workloads = [], (tuner.DECODE, tuner.PREFILL)
     for name in ("metal", "mlx"):
         try:

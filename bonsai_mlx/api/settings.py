@@ -3,18 +3,19 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypedDict
 
 from bonsai_mlx.api.selection import check_backend, thread_count
 from bonsai_mlx.backends.state import Precision
-from bonsai_mlx.base.checks import check_choice, check_names, check_number
+from bonsai_mlx.base.checks import check_choice, check_names, check_number, check_path
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.hub import DEFAULT_MODEL
-from bonsai_mlx.hub.sources import Source
+from bonsai_mlx.hub.sources import Source, with_draft_layer
 
 QUANTS = {"q8_0": Kind.INT8, "q4_0": Kind.INT4}
 KV_SETTINGS = {**{each.label: (each,) for each in Precision}, "auto": tuple(Precision)}
-DRAFTS = ("lookup", "off")
+DRAFTS = ("lookup", "mtp", "off")
 
 
 class LoadOptions(TypedDict, total=False):
@@ -28,6 +29,8 @@ class LoadOptions(TypedDict, total=False):
     quant: str | None
     tokenizer: Source | None
     layout: str | None
+    prompt_cache: Source | None
+    prompt_cache_size: float | None
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,12 @@ class LoadSettings:
     precisions: tuple[Precision, ...] = (Precision.F16,)  # Those that requests may get.
     kv_bytes: int | None = None
     cache_bytes: int | None = None
-    draft: Source = "lookup"  # One of DRAFTS, or a smaller model.
+    draft: Source | None = None  # One of DRAFTS, or a smaller model.
     quant: Kind | None = None
     tokenizer: Source | None = None
     layout: str | None = None
+    prompt_cache: Path | None = None
+    prompt_cache_bytes: int = 10_000_000_000
 
     @classmethod
     def parse(cls, model: Source = DEFAULT_MODEL, **options: Any) -> "LoadSettings":
@@ -58,6 +63,13 @@ class LoadSettings:
             given["quant"] = QUANTS[check_choice("quant", given["quant"], QUANTS)]
         if "context" in given:
             given["context"] = check_number("context", given["context"], int, 2, math.inf)
+        if "prompt_cache" in given:
+            given["prompt_cache"] = check_path("prompt_cache", given["prompt_cache"])
+        if "prompt_cache_size" in given:
+            given["prompt_cache_bytes"] = _bytes(given, "prompt_cache_size")
+            del given["prompt_cache_size"]
+        if given.get("draft") == "mtp":
+            model = with_draft_layer(model)
         precisions = KV_SETTINGS[check_choice("kv", given.pop("kv", "f16"), KV_SETTINGS)]
         kv_bytes, cache_bytes = _bytes(given, "kv_memory"), _bytes(given, "cache_memory")
         rest = {name: value for name, value in given.items() if not name.endswith("_memory")}

@@ -83,20 +83,8 @@ Forward = Callable[[Ops[Array, Input, Weight]], Array]
 Launch = Callable[[Indexes], Callable[[], Floats]]
 
 
-class Backend(Protocol[Array, Input, Weight]):
-    """Holds one model's weights, KV pages and slots. A page or slot is made when first named."""
-
-    name: str
-    step_tokens: int  # The most that one step may hold.
-    asynchronous: bool  # Whether Python is free between a launch and its wait.
-
-    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weight:
-        """Take in matrices that multiply the same input, joined by rows."""
-
-    def vector(self, values: Floats) -> Array: ...
-
-    def prepare(self, step: Step, forward: Forward[Array, Input, Weight]) -> Launch:
-        """Do all that needs no token ids. Launching any step voids other prepared ones."""
+class Store(Protocol):
+    """Holds the bytes of KV pages and slots. Each is made when it is first named."""
 
     def copy_page(self, precision: Precision, source: int, target: int) -> None: ...
 
@@ -118,6 +106,25 @@ class Backend(Protocol[Array, Input, Weight]):
 
     def free_pages(self) -> None:
         """Free them all, and the slots, even if an earlier call was cut short."""
+
+
+class Backend(Store, Protocol[Array, Input, Weight]):
+    """Holds one model's weights and its sequences' state, and runs its passes."""
+
+    name: str
+    step_tokens: int  # The most that one step may hold.
+    asynchronous: bool  # Whether Python is free between a launch and its wait.
+
+    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weight:
+        """Take in matrices that multiply the same input, joined by rows."""
+
+    def vector(self, values: Floats) -> Array: ...
+
+    def prepare(self, step: Step, forward: Forward[Array, Input, Weight]) -> Launch:
+        """Do all that needs no token ids. Launching any step voids other prepared ones."""
+
+
+AnyBackend = Backend[Any, Any, Any]
 
 
 class Passes(Protocol):

@@ -13,6 +13,11 @@ class BackendError(BonsaiError):
     """A backend cannot run here, or cannot run this model."""
 
 
+class ClosedError(BonsaiError):
+    def __init__(self, message: str = "The model is closed. Load it again to use it.") -> None:
+        super().__init__(message)
+
+
 class InputError(BonsaiError, ValueError):
     """A prompt, an option or a file of text is not valid."""
 

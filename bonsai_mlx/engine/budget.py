@@ -35,11 +35,14 @@ class Budget:
 
     @property
     def longest_context(self) -> int:
-        fitting = self.kv_capacity // self.config.state.page_bytes(self.precision) * PAGE
-        return min(fitting, self.config.context)
+        state = self.config.state
+        fitting = max(0, self.kv_capacity - state.slot_bytes) // state.page_bytes(self.precision)
+        return min(fitting * PAGE, self.config.context)
 
     def kv_size(self, context: int) -> int:
-        return pages_for(context) * self.config.state.page_bytes(self.precision)
+        """For one sequence, with its recurrent state."""
+        state = self.config.state
+        return pages_for(context) * state.page_bytes(self.precision) + state.slot_bytes
 
     def context(self, asked: int | None) -> int:
         """Return the context to use: the one asked for, or else the longest that fits."""

@@ -15,17 +15,10 @@ class ModelDrafter(Drafter):
     def __init__(self, scheduler: Scheduler, context: int, sampler: Sampler) -> None:
         super().__init__()
         self._scheduler, self._context, self._sampler = scheduler, context, sampler
-        self._idle_steps = 0
-
-    def worth_a_probe(self) -> bool:
-        self._idle_steps += 1  # Probes cost time here, so they grow rare while they lead nowhere.
-        return self._idle_steps <= 4 or self._idle_steps.bit_count() == 1
 
     def guess(self, tokens: list[int], count: int) -> list[int]:
         if len(tokens) + count > self._context:
             return []
-        if count > 1:
-            self._idle_steps = 0
         request, start = _Continuation(tokens, count, self._sampler), time.perf_counter()
         self._scheduler.complete(request)
         if len(tokens) - request.cached <= 2:  # Otherwise the time went into catching up.

@@ -4,8 +4,9 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 
-from bonsai_mlx.base.errors import ContextLengthError
+from bonsai_mlx.base.errors import ContextLengthError, InputError
 from bonsai_mlx.engine.defaults import sampling_defaults
+from bonsai_mlx.engine.draft_layer import LayerDrafter
 from bonsai_mlx.engine.draft_model import ModelDrafter
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options, Prompt
@@ -17,31 +18,49 @@ from bonsai_mlx.engine.scheduler import Scheduler
 from bonsai_mlx.engine.speculation import Lookup
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.models.checkpoint import Checkpoint
+from bonsai_mlx.models.draft_layer import DraftNetwork
 from bonsai_mlx.text.tokenizer import Codec
 
 MAX_UNDELIVERED = 1024  # Outcomes of `replies` that may wait behind a slow one.
+_TURN_OPENING = "<|im_start|>"
 
 
 class Engine:
     def __init__(
-        self, checkpoint: Checkpoint, scheduler: Scheduler, context: int, draft: "Engine | bool"
+        self,
+        checkpoint: Checkpoint,
+        scheduler: Scheduler,
+        context: int,
+        draft: "Engine | DraftNetwork | bool",
     ) -> None:
-        """`draft` is a smaller model's engine, or whether to look drafts up in the text."""
+        """`draft` is a smaller model's engine, its own layer, or whether to look up in the text."""
         self.checkpoint, self.scheduler, self.context = checkpoint, scheduler, context
         self.network = scheduler.network
         self.codec = Codec(checkpoint.vocabulary, checkpoint.config.vocabulary)
         self.prompts = PromptBuilder(self.codec, context)
         self._draft = draft
 
+    def close(self) -> None:
+        self.scheduler.close()
+        if isinstance(self._draft, Engine):
+            self._draft.close()
+
     def generation(self, prompt: Prompt, options: Options) -> Generation:
         """Check everything that can be checked before any work is done."""
+        self.check_head()
         ids, form = self.prompts.build(prompt, options)
         defaults = sampling_defaults(self.checkpoint, self.codec, ids)
         settings = options.sampling(defaults, self.codec.size)
         self.check_length(len(ids), room=1)
         made = Generation(ids, settings, form, self.codec, self.context, self.network.backend.name)
+        if self.checkpoint.config.state.recurrence:
+            opening = self.codec.markers.get(_TURN_OPENING)
+            turns = [at for at, token in enumerate(ids) if token == opening]
+            made.boundaries = turns[1:2] + turns[-2:-1]  # After the first, and before the last.
         if isinstance(self._draft, Engine):
             made.drafter = ModelDrafter(self._draft.scheduler, self._draft.context, made.sampler)
+        elif isinstance(self._draft, DraftNetwork):
+            made.drafter = LayerDrafter(self._draft, made, made.sampler)
         elif self._draft:
             made.drafter = Lookup()
         return made
@@ -101,10 +120,15 @@ class Engine:
                 replies.append(outcome)
         return replies
 
-    def score(self, ids: list[int], take: Callable[[int, Floats], None]) -> None:
-        """Call `take` with each position and its logits."""
+    def score(self, ids: list[int], take: Callable[[int, Floats], None], start: int = 0) -> None:
+        """Call `take` with each position from `start` on, and its logits."""
+        self.check_head()
         self.check_length(len(ids), room=0)
-        self.scheduler.complete(Scoring(ids, take))
+        self.scheduler.complete(Scoring(ids, take, start))
+
+    def check_head(self) -> None:
+        if self.checkpoint.headless:
+            raise InputError(f"{self.checkpoint.name} has no head, so it can only embed.")
 
     def check_length(self, tokens: int, room: int) -> None:
         if tokens + room > self.context:

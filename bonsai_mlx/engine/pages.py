@@ -1,22 +1,16 @@
-"""KV pages: who holds them, which prefixes they spell, and which to drop when memory runs short."""
+"""KV pages and slots: who holds them, which prefixes they spell, and which to drop first."""
 
 import heapq
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple
 
-from bonsai_mlx.backends.state import PAGE, Precision, StateLayout, pages_for
+from bonsai_mlx.backends.protocol import Store
+from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision, StateLayout, pages_for
+from bonsai_mlx.engine.slots import Slot, common_length
 
-
-class PageStore(Protocol):
-    """Whatever holds the pages' bytes."""
-
-    def copy_page(self, precision: Precision, source: int, target: int) -> None: ...
-
-    def free_page(self, precision: Precision, page: int) -> None: ...
-
-    def free_pages(self) -> None: ...
+MAX_SNAPSHOTS = 64
 
 
 @dataclass(eq=False)
@@ -31,72 +25,90 @@ class Page:
     holders: int = 1
 
 
-def common_length(a: Sequence[int], b: Sequence[int]) -> int:
-    pairs = enumerate(zip(a, b, strict=False))
-    return next((n for n, (x, y) in pairs if x != y), min(len(a), len(b)))
+class Holding(NamedTuple):
+    pages: list[Page]
+    slot: Slot | None
+    computed: int
+    matched: int  # How far the pages agreed. With recurrent state, less may be of use.
+
+
+class Numbers:
+    """Deals out the lowest free number, so that a backend's arrays stay small."""
+
+    def __init__(self) -> None:
+        self._made, self._spare = 0, list[int]()
+
+    def take(self) -> int:
+        if self._spare:
+            return heapq.heappop(self._spare)
+        self._made += 1
+        return self._made - 1
+
+    def give_back(self, number: int) -> None:
+        heapq.heappush(self._spare, number)
 
 
 class PagePool:
-    """Sizes are in bytes. Of the `capacity`, up to `cache_limit` may be pages that nobody holds."""
+    """Sizes are in bytes. Of the `capacity`, up to `cache_limit` may be what nobody holds."""
 
     def __init__(
-        self, state: StateLayout, store: PageStore, capacity: int, cache_limit: int
+        self, state: StateLayout, store: Callable[[], Store], capacity: int, cache_limit: int
     ) -> None:
         self.capacity, self._cache_limit = capacity, cache_limit
         self._state, self._store = state, store
+        self.keeps_snapshots = 0 < state.slot_bytes <= cache_limit
         self.reset()
 
     def reset(self) -> None:
-        """Drop every page, held or not."""
-        self._store.free_pages()
+        """Drop every page and slot, held or not."""
+        self._store().free_pages()
         self.held_bytes = self.cached_bytes = 0
         self._roots = {precision: Page(precision, -1) for precision in Precision}
         # Least recently used first. Pages are let go from the end, so a child precedes its parent.
-        self._cached: dict[Page, None] = {}
-        self._spare_numbers: dict[Precision, list[int]] = defaultdict(list)
-        self._numbers_made: dict[Precision, int] = defaultdict(int)
+        self._cached: dict[Page | Slot, None] = {}
+        self._snapshots: dict[Slot, None] = {}  # Those of them that are slots.
+        self._page_numbers: dict[Precision, Numbers] = defaultdict(Numbers)
+        self._slot_numbers = Numbers()
 
     def size(self, precision: Precision) -> int:
         return self._state.page_bytes(precision)
 
-    def acquire(
-        self, precision: Precision, tokens: list[int], reusable: int
-    ) -> tuple[list[Page], int] | None:
-        """Return pages for all the tokens and how many are computed, at most `reusable`.
+    def acquire(self, precision: Precision, tokens: list[int], reusable: int) -> Holding | None:
+        """Return room for all the tokens, of which up to `reusable` are computed already.
 
-        Return None, and take nothing, if the pages are not to be had now.
+        Return None, and take nothing, if it is not to be had now.
         """
         pages, source, length = self._match(precision, tokens[:reusable])
+        matched, snapshot = len(pages) * PAGE + length, None
+        if self._state.recurrence:
+            snapshot, reach = self._deepest(precision, tokens[:matched])
+            pages, source, length = self._match(precision, tokens[:reach])
         wanted = pages_for(len(tokens)) - sum(page.holders > 0 for page in pages)
-        if self.held_bytes + wanted * self.size(precision) > self.capacity:
+        needed, whole = wanted * self.size(precision) + self._state.slot_bytes, len(pages) * PAGE
+        if not self._has_room(needed):
             return None
-        for page in pages:
+        if source and not source.holders and not self._has_room(needed + self.size(precision)):
+            return self.acquire(precision, tokens, whole)  # There is no room to copy from it.
+
+        for page in (*pages, source) if source else pages:
             self._hold(page)
-        shared = len(pages)
+        slot = self._resume(precision, snapshot) if self._state.recurrence else None
         if source:
-            self._hold(source)
-            if self.extend(pages, precision):
-                self._store.copy_page(precision, source.number, pages[-1].number)
-                pages[-1].tokens = source.tokens[:length]
+            self.extend(pages, precision)
+            self._store().copy_page(precision, source.number, pages[-1].number)
+            pages[-1].tokens = source.tokens[:length]
             self.release([source])
-        computed = shared * PAGE + (length if len(pages) > shared else 0)
         while len(pages) < pages_for(len(tokens)):
             self.extend(pages, precision)
-        return pages, computed
+        return Holding(pages, slot, whole + length, matched)
 
     def extend(self, pages: list[Page], precision: Precision) -> bool:
         """Add an empty page to a sequence's pages, if there is room."""
-        size = self.size(precision)
-        if self.held_bytes + size > self.capacity:
+        if not self._take(self.size(precision)):
             return False
-        self._evict_down_to(self.capacity - self.held_bytes - size)
-        if not self._spare_numbers[precision]:
-            self._spare_numbers[precision].append(self._numbers_made[precision])
-            self._numbers_made[precision] += 1
         parent = pages[-1] if pages else self._roots[precision]
-        pages.append(Page(precision, heapq.heappop(self._spare_numbers[precision]), parent))
+        pages.append(Page(precision, self._page_numbers[precision].take(), parent))
         parent.children.append(pages[-1])
-        self.held_bytes += size
         return True
 
     def record(self, pages: list[Page], tokens: list[int], start: int, stop: int) -> None:
@@ -114,6 +126,20 @@ class PagePool:
                 if self._is_redundant(page):
                     self._evict(page)
         self._evict_down_to(self._cache_limit)
+
+    def snapshot(self, slot: Slot, tokens: list[int]) -> None:
+        """Keep a copy of a slot that has taken in these tokens, if there is room."""
+        if self._is_news(slot, tokens) and self._has_room(self._state.slot_bytes):
+            self._evict_down_to(self._cache_limit - self._state.slot_bytes)
+            self._keep(self._copy(slot), tokens)
+
+    def release_slot(self, slot: Slot, tokens: list[int]) -> None:
+        """It becomes a snapshot, unless that would be of no use."""
+        if self._is_news(slot, tokens):
+            self._keep(slot, tokens)
+        else:
+            self.held_bytes -= self._state.slot_bytes
+            self._free_slot(slot)
 
     def clear(self) -> None:
         self._evict_down_to(0)
@@ -138,6 +164,62 @@ class PagePool:
             page = page.parent
         return path[::-1], best if length else None, length
 
+    def _deepest(self, precision: Precision, tokens: list[int]) -> tuple[Slot | None, int]:
+        """The snapshot that spares the most of these tokens, and how many."""
+        reaches = {s: s.reach(tokens) for s in self._snapshots if s.precision is precision}
+        best = max(reaches, key=reaches.__getitem__, default=None)
+        return (best, reaches[best]) if best and reaches[best] else (None, 0)
+
+    def _resume(self, precision: Precision, snapshot: Slot | None) -> Slot:
+        size = self._state.slot_bytes
+        if not snapshot:
+            self._take(size)
+            return Slot(precision, self._slot_numbers.take())
+        del self._cached[snapshot], self._snapshots[snapshot]
+        self.cached_bytes -= size
+        self.held_bytes += size
+        if not self._has_room(size):
+            return snapshot
+        slot = self._copy(snapshot)
+        self._keep(snapshot, snapshot.tokens)
+        return slot
+
+    def _copy(self, slot: Slot) -> Slot:
+        self._take(self._state.slot_bytes)
+        copy = Slot(slot.precision, self._slot_numbers.take(), slot.firm)
+        self._store().copy_slot(slot.number, copy.number)
+        return copy
+
+    def _is_news(self, slot: Slot, tokens: list[int]) -> bool:
+        if slot.torn or not self.keeps_snapshots:
+            return False
+        known, reach = self._deepest(slot.precision, tokens)
+        return len(tokens) > MAX_PENDING and not (
+            known and reach == len(tokens) and known.firm <= slot.firm
+        )
+
+    def _keep(self, slot: Slot, tokens: list[int]) -> None:
+        slot.tokens = tokens
+        self.held_bytes -= self._state.slot_bytes
+        self.cached_bytes += self._state.slot_bytes
+        self._cached[slot] = self._snapshots[slot] = None
+        if len(self._snapshots) > MAX_SNAPSHOTS:
+            self._evict(next(iter(self._snapshots)))
+
+    def _free_slot(self, slot: Slot) -> None:
+        self._slot_numbers.give_back(slot.number)
+        self._store().free_slot(slot.number)
+
+    def _has_room(self, size: int) -> bool:
+        return self.held_bytes + size <= self.capacity
+
+    def _take(self, size: int) -> bool:
+        if not self._has_room(size):
+            return False
+        self.held_bytes += size
+        self._evict_down_to(self.capacity - self.held_bytes)
+        return True
+
     def _hold(self, page: Page) -> None:
         if not page.holders:
             del self._cached[page]
@@ -154,10 +236,15 @@ class PagePool:
         while self.cached_bytes > limit:
             self._evict(next(iter(self._cached)))
 
-    def _evict(self, page: Page) -> None:
-        assert page.parent and not page.children
-        del self._cached[page]
-        self.cached_bytes -= self.size(page.precision)
-        page.parent.children.remove(page)
-        heapq.heappush(self._spare_numbers[page.precision], page.number)
-        self._store.free_page(page.precision, page.number)
+    def _evict(self, unheld: Page | Slot) -> None:
+        del self._cached[unheld]
+        if isinstance(unheld, Slot):
+            del self._snapshots[unheld]
+            self.cached_bytes -= self._state.slot_bytes
+            self._free_slot(unheld)
+            return
+        assert unheld.parent and not unheld.children
+        self.cached_bytes -= self.size(unheld.precision)
+        unheld.parent.children.remove(unheld)
+        self._page_numbers[unheld.precision].give_back(unheld.number)
+        self._store().free_page(unheld.precision, unheld.number)

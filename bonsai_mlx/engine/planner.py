@@ -2,11 +2,12 @@
 
 import time
 from collections import deque
+from itertools import product
 from typing import NamedTuple
 
-from bonsai_mlx.backends.state import PAGE, Precision, pages_for
+from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.engine.pages import PagePool
+from bonsai_mlx.engine.keeper import Keeper
 from bonsai_mlx.engine.precision import PrecisionPolicy
 from bonsai_mlx.engine.request import Request
 
@@ -18,6 +19,24 @@ class Work(NamedTuple):
     start: int
     ids: list[int]  # Its tokens from `start` on, and after them any draft.
     drafted: int = 0
+    replayed: int = 0  # These two are a Span's, and 0 without a slot.
+    pending: int = 0
+
+    @classmethod
+    def of(cls, r: Request, room: int) -> "Work":
+        """Its next tokens. They end where a snapshot is due, with as many pending as can be."""
+        start, stop, pending = r.computed, min(r.computed + room, len(r.tokens)), 0
+        for due in r.snapshots_due[:1]:
+            if stop >= due:
+                stop, pending = due, min(MAX_PENDING, due - start)
+            elif start < due - MAX_PENDING:
+                stop = min(stop, due - MAX_PENDING)
+        replayed = start - r.slot.firm if r.slot else 0
+        return cls(r, start, r.tokens[start:stop], 0, replayed, pending)
+
+    def with_draft(self, draft: list[int]) -> "Work":
+        pending = len(draft) if self.request.slot else 0
+        return self._replace(ids=self.ids + draft, drafted=len(draft), pending=pending)
 
     @property
     def stop(self) -> int:
@@ -26,9 +45,11 @@ class Work(NamedTuple):
     @property
     def span(self) -> Span:
         r = self.request
-        pages = tuple(page.number for page in r.pages[: pages_for(self.stop)])
         outputs = max(0, self.stop - max(r.next_output, self.start))
-        return Span(self.start, self.stop, outputs, pages, r.precision)
+        recurrent = (r.slot.number, self.replayed, self.pending) if r.slot else ()
+        return Span(
+            self.start, self.stop, outputs, r.page_numbers(self.stop), r.precision, *recurrent
+        )
 
 
 def following(plan: list[Work]) -> list[Work]:
@@ -39,7 +60,7 @@ def following(plan: list[Work]) -> list[Work]:
     for work in plan:
         if work.stop != len(work.request.tokens) or work.stop + 1 >= work.request.limit:
             return []
-    return [Work(work.request, work.stop, [0]) for work in plan]
+    return [Work(work.request, work.stop, [0], replayed=work.pending) for work in plan]
 
 
 class Planner:
@@ -49,27 +70,31 @@ class Planner:
     are recomputed later. So the oldest always moves on, and none fails.
     """
 
-    def __init__(self, pool: PagePool, policy: PrecisionPolicy, step_tokens: int) -> None:
+    def __init__(self, keeper: Keeper, policy: PrecisionPolicy, step_tokens: int) -> None:
         self.requests: list[Request] = []  # Oldest first.
-        self._pool, self._policy, self._step_tokens = pool, policy, step_tokens
-        self._turns = deque(Precision)
+        self._keeper, self._pool = keeper, keeper.pool
+        self._policy, self._step_tokens = policy, step_tokens
+        self._turns = deque(product(Precision, (False, True)))
         self._oldest_first = False
 
     def drop_finished(self) -> None:
         for request in [request for request in self.requests if request.done]:
             self.requests.remove(request)
-            self._take_pages(request)
+            self._keeper.release(request)
+        for request in self.requests:
+            if request.slot and request.slot.torn:  # It resumes from a snapshot.
+                self._keeper.release(request)
 
     def forget_pages(self) -> None:
         """Start again with none, whatever state they were in."""
         for request in self.requests:
-            request.pages, request.computed = [], 0
+            request.forget_state()
         self._pool.reset()
 
     def plan(self) -> list[Work]:
         """Choose the next step's work, and see that it holds pages. Nothing is computed.
 
-        A step has one KV precision, so they take turns.
+        A step has one KV precision and gives either logits or states, so those take turns.
         """
         ready = [request for request in self.requests if not request.paused]
         precision = self._policy.choose(self._pool.held_bytes / self._pool.capacity)
@@ -78,7 +103,7 @@ class Planner:
                 request.precision = precision
         for _ in range(len(self._turns)):
             self._turns.rotate()
-            same = [request for request in ready if request.precision == self._turns[0]]
+            same = [r for r in ready if (r.precision, r.wants_states) == self._turns[0]]
             if same and (plan := self._plan(same)):
                 return plan
         return []
@@ -93,7 +118,7 @@ class Planner:
         plan: list[Work] = []
         for r in ready:
             if r.pages and r.backlog == 1 and len(plan) < self._step_tokens and self._make_room(r):
-                plan.append(Work(r, r.computed, r.tokens[-1:]))
+                plan.append(Work.of(r, 1))
         # Beside requests that decode, a prompt goes in small chunks so as not to stall them.
         left = self._step_tokens - len(plan)
         left = min(left, max(1, self._step_tokens // 4)) if plan else left
@@ -109,19 +134,19 @@ class Planner:
         first = oldest if self._oldest_first else None
         for r in sorted(prompts, key=lambda r: (r is not first, r.backlog)):
             if left and (r.pages or (admitting and self._admit(r))):
-                plan.append(Work(r, r.computed, r.tokens[r.computed : r.computed + left]))
+                plan.append(Work.of(r, left))
                 left -= len(plan[-1].ids)
         return plan
 
     def _admit(self, r: Request) -> bool:
         if sum(bool(other.pages) and not other.paused for other in self.requests) >= MAX_RUNNING:
             return False
-        while not (found := self._pool.acquire(r.precision, r.tokens, r.next_output)):
+        now = time.perf_counter()
+        while not self._keeper.admit(r):
             if not self._preempt([]):
                 return False
-        r.pages, r.computed = found
         if r.admitted_at is None:
-            r.admitted_at, r.cached = time.perf_counter(), r.computed
+            r.admitted_at, r.cached = now, r.computed
         return True
 
     def _make_room(self, r: Request) -> bool:
@@ -133,9 +158,5 @@ class Planner:
     def _preempt(self, younger: list[Request]) -> bool:
         victims = [r for r in (*younger, *(r for r in self.requests if r.paused)) if r.pages]
         if victims:
-            self._take_pages(victims[-1])
+            self._keeper.release(victims[-1])
         return bool(victims)
-
-    def _take_pages(self, request: Request) -> None:
-        pages, request.pages, request.computed = request.pages, [], 0
-        self._pool.release(pages)

@@ -3,8 +3,9 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.engine.pages import Page
+from bonsai_mlx.engine.slots import Slot
 from bonsai_mlx.engine.speculation import Drafter
 from bonsai_mlx.formats.matrix import Floats
 
@@ -17,12 +18,13 @@ class Request(ABC):
         self.next_output = next_output
         self.limit = limit  # The most tokens that it will ever have.
         self.drafter: Drafter | None = None
+        self.wants_states = False  # Final normalized states, in place of logits.
+        self.boundaries: list[int] = []  # Where another prompt may well part from this one.
         self.done = False
         self.error: Exception | None = None
 
         # Set by the scheduler.
-        self.pages: list[Page] = []
-        self.computed = 0  # Positions whose keys and values are in `pages`.
+        self.forget_state()
         self.cached = 0  # Those that it found ready when it was first admitted.
         self.precision = Precision.F16
         self.admitted_at: float | None = None
@@ -37,9 +39,18 @@ class Request(ABC):
         """Tokens not yet computed: one while it decodes."""
         return len(self.tokens) - self.computed
 
+    def page_numbers(self, stop: int) -> tuple[int, ...]:
+        return tuple(page.number for page in self.pages[: pages_for(stop)])
+
     @abstractmethod
     def accept(self, logits: Floats) -> None:
         """Take one position's logits. For the last token's, append another or become done."""
+
+    def forget_state(self) -> None:
+        self.pages: list[Page] = []
+        self.slot: Slot | None = None
+        self.computed = 0  # Positions that `pages` and `slot` have taken in.
+        self.snapshots_due: list[int] = []
 
     def fail(self, error: Exception) -> None:
         self.error, self.done = error, True
@@ -48,8 +59,8 @@ class Request(ABC):
 class Scoring(Request):
     """Hands over each position of fixed tokens with its logits."""
 
-    def __init__(self, tokens: list[int], take: Callable[[int, Floats], None]) -> None:
-        super().__init__(tokens, 0, len(tokens))
+    def __init__(self, tokens: list[int], take: Callable[[int, Floats], None], start: int) -> None:
+        super().__init__(tokens, start, len(tokens))
         self._take = take
 
     def accept(self, logits: Floats) -> None:

@@ -7,15 +7,14 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.backends.state import PAGE, Precision
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.base.errors import BonsaiError
-from bonsai_mlx.engine.pages import Page, PagePool
-from bonsai_mlx.engine.planner import Planner, Work, following
+from bonsai_mlx.base.errors import BonsaiError, ClosedError
+from bonsai_mlx.engine.keeper import Keeper
+from bonsai_mlx.engine.planner import Planner, Work
 from bonsai_mlx.engine.precision import PrecisionPolicy
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.speculation import StepCosts
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.engine.stepper import Outcome, Stepper
 from bonsai_mlx.models.network import Network
 
 _POLL = 0.005  # Seconds between a waiting thread's looks at what another thread's steps gave it.
@@ -31,14 +30,14 @@ class Scheduler:
     that held some are computed again from their tokens, which gives the same bits.
     """
 
-    def __init__(self, network: Network, pool: PagePool, precisions: Sequence[Precision]) -> None:
-        self.network, self.pool = network, pool
-        self._planner = Planner(pool, PrecisionPolicy(precisions), network.backend.step_tokens)
-        self._costs = StepCosts()
+    def __init__(self, network: Network, keeper: Keeper, precisions: Sequence[Precision]) -> None:
+        self.network, self.pool, self._keeper = network, keeper.pool, keeper
+        self._planner = Planner(keeper, PrecisionPolicy(precisions), network.backend.step_tokens)
+        self._stepper = Stepper(network, self._planner)
         self._arrivals: deque[Request] = deque()
         self._lock = threading.Lock()  # Only `with` takes it, which no interrupt can split.
-        self._locking_process = os.getpid()
-        self._unfinished = False
+        self._locking_process, self._locking_thread = os.getpid(), 0
+        self._unfinished = self._closed = False
         self._receiver: Request | None = None  # It is part of the way through taking its logits.
 
     @property
@@ -71,25 +70,47 @@ class Scheduler:
         """Take one step, or wait a moment for another thread's. Return whether there was work."""
         if not self._lock.locked():
             return self._exclusively(self._step)
-        self._refuse_after_fork()
+        self._refuse_deadlock()
         time.sleep(_POLL)
         return True
 
-    def lend_page(self, use: Callable[[int], Result]) -> Result:
-        """Keep steps from running while `use` works the network directly, on an f16 page."""
+    def lend_page(self, use: Callable[[Span], Result]) -> Result:
+        """Keep steps from running while `use` works the network directly, within this span."""
 
-        def lend() -> Result:
-            pages: list[Page] = []
-            if not self.pool.extend(pages, Precision.F16):
-                raise BonsaiError("The KV memory is full; finish or close the open replies first.")
-            result = use(pages[0].number)
-            self.pool.release(pages)
+        def lend() -> Result | None:
+            if self._closed or not (held := self.pool.acquire(Precision.F16, [0] * PAGE, 0)):
+                return None
+            page, slot = held.pages[0].number, held.slot
+            result = use(Span(0, PAGE, PAGE, (page,), slot=slot.number if slot else 0))
+            if slot:
+                self.pool.release_slot(slot, [])
+            self.pool.release(held.pages)
             return result
 
-        self._refuse_after_fork()
-        return self._exclusively(lend)
+        self._refuse_deadlock()
+        if (result := self._exclusively(lend)) is None:
+            full = BonsaiError("The KV memory is full; finish or close the open replies first.")
+            raise ClosedError if self._closed else full
+        return result
 
-    def _refuse_after_fork(self) -> None:
+    def close(self) -> None:
+        """Free the pages and the weights once any step has ended. Every request fails."""
+
+        def release() -> None:
+            if not self._closed:
+                for request in self.requests:
+                    request.fail(ClosedError())
+                self._planner.drop_finished()
+                self.pool.reset()
+                self._closed = True
+                self.network.close()
+
+        self._refuse_deadlock()
+        self._exclusively(release)
+
+    def _refuse_deadlock(self) -> None:
+        if self._receiver and self._lock.locked() and self._locking_thread == threading.get_ident():
+            raise BonsaiError("A logits processor cannot use the model that called it.")
         if self._lock.locked() and self._locking_process != os.getpid():
             raise BonsaiError(
                 "This process was forked while another thread was using the model. "
@@ -97,9 +118,9 @@ class Scheduler:
             )
 
     def _exclusively(self, job: Callable[[], Result]) -> Result:
-        process = os.getpid()
+        process, thread = os.getpid(), threading.get_ident()
         with self._lock:
-            self._locking_process = process
+            self._locking_process, self._locking_thread = process, thread
             if self._unfinished:
                 self._start_afresh()
             self._unfinished = True
@@ -114,13 +135,16 @@ class Scheduler:
         if self._receiver:
             self._receiver.fail(BonsaiError("The reply was interrupted."))
             self._receiver = None
-        self._planner.forget_pages()
+        if not self._closed:
+            self._planner.forget_pages()
 
     def _tidy(self) -> None:
         while self._arrivals:  # A request is never in neither place.
             if self._arrivals[0] not in self._planner.requests[-1:]:
                 self._planner.requests.append(self._arrivals[0])
             self._arrivals.popleft()
+        for request in self.requests if self._closed else ():
+            request.fail(ClosedError())
         self._planner.drop_finished()
 
     def _step(self) -> bool:
@@ -128,55 +152,35 @@ class Scheduler:
         try:
             if not (plan := self._planner.plan()):
                 return False
-            if len(plan) == 1:  # A batch keeps the arithmetic busy already, so it does not draft.
-                plan = [self._with_draft(plan[0])]
-            spans, start = [work.span for work in plan], time.perf_counter()
-            then = self._next_spans(plan) if self.network.backend.asynchronous else []
-            wait = self.network.start(spans, [token for work in plan for token in work.ids], then)
+            wait = self._stepper.start(plan)
             self._unfinished = False  # Most interrupts land in the wait, and cost no cached page.
-            logits = wait()
+            outcomes = wait()
             self._unfinished = True
+            for outcome in outcomes:
+                self._deliver(outcome)
         except Exception as error:
+            self._receiver = None
             self._start_afresh()
             for request in [work.request for work in plan] or self._planner.requests:
-                request.fail(error)
-            return True
-        if len(plan) == 1 and len(plan[0].ids) == 1 + plan[0].drafted:
-            self._costs.record(plan[0].drafted, time.perf_counter() - start)
-        for work, span in zip(plan, spans, strict=True):
-            self._receiver = work.request
-            self._deliver(work, logits[: span.outputs])
-            self._receiver = None
-            logits = logits[span.outputs :]
+                if not request.done:
+                    request.fail(error)
         return True
 
-    def _with_draft(self, work: Work) -> Work:
-        r = work.request
-        if not r.drafter or r.backlog > 1:
-            return work
-        most = min(r.limit - len(r.tokens), self.network.backend.step_tokens) - 1
-        draft = r.drafter.draft(r.tokens, self._costs, most)
-        draft = draft[: self._planner.reserve(r, work.stop + len(draft)) - work.stop]
-        return work._replace(ids=work.ids + draft, drafted=len(draft))
-
-    def _next_spans(self, plan: list[Work]) -> list[Span]:
-        """A guess at the next step, for a GPU to prepare. Its pages are reserved now."""
-        guess = following(plan)
-        if all(self._planner.reserve(work.request, work.stop) == work.stop for work in guess):
-            return [work.span for work in guess]
-        return []
-
-    def _deliver(self, work: Work, rows: Floats) -> None:
-        r, start = work.request, work.start
+    def _deliver(self, outcome: Outcome) -> None:
+        work, rows, states = outcome
+        r, stop = work.request, work.stop - len(rows)
+        self._receiver = r
         try:
-            stop = work.stop - len(rows)
             for row in rows:
                 # A drafted token stands exactly when it is the one that was drawn.
-                if r.done or r.tokens[stop] != work.ids[stop - start]:
+                if r.done or r.tokens[stop] != work.ids[stop - work.start]:
                     break
                 r.accept(row)
                 r.next_output = stop = stop + 1
-            self.pool.record(r.pages, r.tokens, start, stop)
-            r.computed = stop
         except Exception as error:  # One request's trouble is its own.
             r.fail(error)
+        self._receiver = None
+        stop = max(stop, work.stop - work.drafted)
+        if r.drafter and states is not None:
+            r.drafter.observe(states[: stop - work.start])
+        self._keeper.advance(r, stop, firm=work.stop - work.pending)

@@ -4,7 +4,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.request import Scoring
 from bonsai_mlx.engine.sampler import log_probabilities
 from bonsai_mlx.formats.matrix import Floats
 
@@ -18,7 +17,5 @@ def score(engine: Engine, prompt: list[int], continuation: list[int]) -> NDArray
         scores[position - first] = log_probabilities(logits)[continuation[position - first]]
 
     if continuation:
-        request = Scoring(prompt + continuation[:-1], take)
-        request.next_output = first
-        engine.scheduler.complete(request)
+        engine.score(prompt + continuation[:-1], take, first)
     return scores

@@ -2,39 +2,56 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from bonsai_mlx.engine.pages import common_length
+from bonsai_mlx.engine.slots import common_length
+from bonsai_mlx.formats.matrix import Floats
 
-LENGTHS = (1, 3, 7)  # With the token before them, these fill the kernels' tiles.
+LENGTHS = (1, 2, 3, 7)  # A slot can keep the longest pending.
 
 _MEMORY = 0.8  # The share of a running average that each new sample leaves standing.
 _MARGIN = 1.1  # A draft must promise this much more speed, since the promise is an estimate.
 
 
+class Load(NamedTuple):
+    """What a step that decodes some requests has taken on so far."""
+
+    tokens: float  # That it can expect to give.
+    drafted: int = 0
+    seconds: float = 0  # Spent on guessing.
+
+    def plus(self, length: int, acceptance: float, seconds_per_token: float) -> "Load":
+        gained = sum(acceptance**n for n in range(1, length + 1))
+        seconds = self.seconds + length * seconds_per_token
+        return Load(self.tokens + gained, self.drafted + length, seconds)
+
+
 class StepCosts:
-    """Measured seconds for a step that decodes one request, by the length of its draft."""
+    """Measured seconds for a step that decodes so many requests, by their drafts' total length."""
 
-    def __init__(self) -> None:
-        self._plain: float | None = None
-        # Relative to a plain step, so that they hold as the context grows. The first guesses are
-        # hopeful, or a length would never be tried.
-        self._ratios = {length: 1 + 0.3 * length for length in LENGTHS}
+    def __init__(self, requests: int) -> None:
+        self._requests, self._plain = requests, 0.0
+        # Relative to a plain step, so that they hold as the context grows.
+        self._ratios = {0: 1.0}
 
-    def record(self, length: int, seconds: float) -> None:
-        if not length:
+    def record(self, drafted: int, seconds: float) -> None:
+        if not drafted:
             self._plain = _blend(self._plain or seconds, seconds)
-        elif self._plain and length in self._ratios:
-            self._ratios[length] = _blend(
-                self._ratios[length], min(seconds / self._plain, 1 + length)
-            )
+        elif self._plain:
+            ratio = min(seconds / self._plain, 1 + drafted / self._requests)
+            self._ratios[drafted] = _blend(self._ratio(drafted), ratio)
 
-    def best_length(self, acceptance: float, seconds_per_token: float, limit: int) -> int:
+    def best_length(self, load: Load, drafter: "Drafter", limit: int) -> int:
         def speed(length: int) -> float:
-            tokens = sum(acceptance**n for n in range(length + 1))
-            drafting = length * seconds_per_token / (self._plain or 1)
-            return tokens / (self._ratios[length] + drafting) if length else _MARGIN
+            after = load.plus(length, drafter.acceptance, drafter.seconds_per_token)
+            rate = after.tokens / (self._ratio(after.drafted) + after.seconds / self._plain)
+            return rate if length else rate * _MARGIN ** (1 / self._requests)
 
         return max((n for n in (0, *LENGTHS) if n <= limit), key=speed) if self._plain else 0
+
+    def _ratio(self, drafted: int) -> float:
+        """The first guess is hopeful, or a length would never be tried."""
+        return self._ratios.get(drafted, 1 + 0.3 * drafted / self._requests)
 
 
 def _blend(average: float, sample: float) -> float:
@@ -45,28 +62,38 @@ class Drafter(ABC):
     """Guesses for one request, and learns how often it is right."""
 
     seconds_per_token = 0.0
+    acceptance = 0.5
+    window = 5  # About how many outcomes `acceptance` remembers.
+    wants_states = False
 
     def __init__(self) -> None:
-        self.acceptance = 0.5
         self._guess: list[int] = []
-        self._guessed_at = 0
+        self._guessed_at = self._outcomes = self._idle_steps = 0
 
     @abstractmethod
     def guess(self, tokens: list[int], count: int) -> list[int]:
         """Return up to `count` tokens that may follow."""
 
-    def worth_a_probe(self) -> bool:
-        """Whether to guess one token that will not be used, only to see if it comes true."""
-        return True
+    def observe(self, states: Floats) -> None:  # noqa: B027
+        """If it `wants_states`: the last layer's, for the positions that were just computed."""
 
-    def draft(self, tokens: list[int], costs: StepCosts, limit: int) -> list[int]:
+    def worth_a_probe(self, idle_steps: int) -> bool:
+        """Whether to guess one token that will not be used, only to see if it comes true.
+
+        Probes cost time, so they grow rare while they lead nowhere.
+        """
+        return idle_steps <= 2 or idle_steps.bit_count() == 1
+
+    def draft(self, tokens: list[int], costs: StepCosts, load: Load, limit: int) -> list[int]:
         came = tokens[self._guessed_at :][: len(self._guess)]
         right = common_length(came, self._guess)
         for outcome in [1] * right + [0] * (right < len(came)):
-            self.acceptance = _blend(self.acceptance, outcome)
+            self._outcomes += 1  # The first estimate counts as three.
+            self.acceptance += (outcome - self.acceptance) / min(self._outcomes + 3, self.window)
 
-        length = costs.best_length(self.acceptance, self.seconds_per_token, limit)
-        count = length or self.worth_a_probe()
+        length = costs.best_length(load, self, limit)
+        self._idle_steps = 0 if length else self._idle_steps + 1
+        count = length or self.worth_a_probe(self._idle_steps)
         self._guess, self._guessed_at = self.guess(tokens, count) if count else [], len(tokens)
         return self._guess[:length]
 
@@ -89,6 +116,9 @@ class Lookup(Drafter):
             if gram in self._ends:  # A match near the end repeats, as a loop would.
                 return (tokens[self._ends[gram] :][:count] * count)[:count]
         return []
+
+    def worth_a_probe(self, idle_steps: int) -> bool:
+        return True
 
     def _grams(self, tokens: list[int], end: int) -> Iterator[tuple[int, ...]]:
         return (tuple(tokens[end - size : end]) for size in self._SIZES if size <= end)

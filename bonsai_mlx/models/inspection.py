@@ -9,10 +9,12 @@ from numpy.typing import NDArray
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.reference import split_heads
+from bonsai_mlx.backends.state import DELTA_HEAD
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.formats.matrix import Floats, Matrix
 from bonsai_mlx.formats.quantize import recognize
+from bonsai_mlx.formats.rotation import Rotation
 from bonsai_mlx.models.architecture import AttentionInputs
 from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.network import Network
@@ -23,13 +25,14 @@ MAX_TRACED = 64
 class Weight:
     """One tensor. A packed weight is an integer times the scale that `group` weights share."""
 
-    def __init__(self, matrix: Matrix) -> None:
+    def __init__(self, matrix: Matrix, rotation: Rotation | None = None) -> None:
         self._matrix = matrix
         self.kind, self.group = matrix.kind.label, matrix.kind.group
         self.shape = (matrix.rows, matrix.columns)
         self.nbytes = matrix.kind.size(matrix.rows * matrix.columns)
         self.codes = matrix.data  # Bytes [rows, groups, bytes], or a dense tensor's values.
         self.scales = matrix.scales  # [rows, groups]
+        self.rotation = rotation  # Its `signs` and `block`, if it is Hadamard-rotated.
 
     def __repr__(self) -> str:
         return f"<Weight {self.shape[0]:,} x {self.shape[1]:,}, {self.kind}, {self.nbytes:,} bytes>"
@@ -48,7 +51,8 @@ class Trace:
     """`states` are the backend's own values. `attention` comes from its queries and keys."""
 
     states: Floats  # [layers + 1, tokens, hidden]: the embeddings, then each layer's result.
-    attention: Floats  # [layers, heads, tokens, tokens]
+    attention: Floats  # [attention layers, heads, tokens, tokens]
+    memories: Floats | None = None  # A hybrid's, at the end: [DeltaNet layers, heads, key, value]
 
 
 def read_weight(checkpoint: Checkpoint, name: str) -> Weight:
@@ -56,26 +60,28 @@ def read_weight(checkpoint: Checkpoint, name: str) -> Weight:
         raise InputError(f"There is no tensor {name!r:.40}; `model.shapes` lists them.")
     matrix = checkpoint.read(name)
     packed = recognize(matrix) if matrix.rows > 1 else None
-    return Weight((packed.matrix if packed else matrix).copy())
+    return Weight((packed.matrix if packed else matrix).copy(), checkpoint.rotations.get(name))
 
 
-def trace(checkpoint: Checkpoint, network: Network, ids: list[int], page: int) -> Trace:
+def trace(checkpoint: Checkpoint, network: Network, ids: list[int], room: Span) -> Trace:
     """Run the pass up to each point of interest, since a backend returns only its last result."""
     if not 0 < len(ids) <= MAX_TRACED:
         raise InputError(f"A trace takes 1 to {MAX_TRACED} tokens, not {len(ids):,}.")
-    step = Step.of([Span(0, len(ids), len(ids), (page,))], network.rope)
+    step = Step.of([room._replace(stop=len(ids), outputs=len(ids))], network.rope)
 
     def run(forward: Forward[Any, Any, Any]) -> Floats:
-        launch = network.backend.prepare(step, forward)
-        wait = launch(np.array(ids, np.int32))
-        return wait()
+        return network.run_pass(forward, step, ids)
 
     model, depths = network.model, range(checkpoint.config.layers + 1)
     attention = [
         _attention(checkpoint, inputs, run(inputs.forward), step.rotations)
         for inputs in model.attention_inputs()
     ]
-    return Trace(np.array([run(model.first_layers(n)) for n in depths]), np.array(attention))
+    states, memories = np.array([run(model.first_layers(n)) for n in depths]), None
+    if recurrence := checkpoint.config.state.recurrence:
+        parts = network.store.read_slot(room.slot)[:, : recurrence.memory_floats]
+        memories = parts.reshape(len(parts), -1, DELTA_HEAD, DELTA_HEAD)
+    return Trace(states, np.array(attention), memories)
 
 
 def _attention(

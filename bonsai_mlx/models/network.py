@@ -1,61 +1,60 @@
 """A model's weights on a backend: spans and token ids go in, and logits come out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
-from bonsai_mlx.backends.protocol import Backend, Launch
+from bonsai_mlx.backends import arithmetic
+from bonsai_mlx.backends.protocol import AnyBackend, Forward, Launch, Store
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step
-from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats.matrix import Floats, Matrix
-from bonsai_mlx.formats.quantize import recognize
+from bonsai_mlx.base.errors import ClosedError
+from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.models.architecture import DraftPasses, Role
 from bonsai_mlx.models.checkpoint import Checkpoint
+from bonsai_mlx.models.loader import BackendLoader, Identity
 from bonsai_mlx.models.rope import Rope
 
 
-@dataclass
-class _Loader:
-    checkpoint: Checkpoint
-    backend: Backend[Any, Any, Any]
-
-    def matrix(self, *names: str) -> Any:
-        rotations = {self.checkpoint.rotations.get(name) for name in names}
-        if len(rotations) > 1:
-            raise ModelError(
-                f"{self.checkpoint.path}: {' and '.join(names)} are rotated in different ways, "
-                "which is not supported."
-            )
-        return self.backend.matrix([self._packed(name) for name in names], *rotations - {None})
-
-    def halves(self, name: str) -> tuple[Any, Any]:
-        whole = self._packed(name)
-        if name in self.checkpoint.rotations or whole.data.shape[1] % 2:
-            raise ModelError(
-                f"{self.checkpoint.path}: {name} cannot be cut in two as it is stored."
-            )
-        parts = zip(np.hsplit(whole.data, 2), np.hsplit(whole.scales, 2), strict=True)
-        left, right = (self.backend.matrix([Matrix(whole.kind, *part)]) for part in parts)
-        return left, right
-
-    def vector(self, name: str) -> Any:
-        return self.backend.vector(self.checkpoint.vector(name))
-
-    def _packed(self, name: str) -> Matrix:
-        """Floats that are really 1-bit or ternary are packed on the way."""
-        stored = self.checkpoint.matrix(name)
-        return found.matrix if (found := recognize(stored)) else stored
+class DraftingModel(Protocol):
+    def draft_passes(self) -> DraftPasses: ...
 
 
 class Network:
-    def __init__(self, checkpoint: Checkpoint, backend: Backend[Any, Any, Any]) -> None:
-        self.config = checkpoint.config
-        self.backend = backend
-        self.rope = Rope(checkpoint.config)
-        self.model = checkpoint.config.load(_Loader(checkpoint, backend))
+    def __init__(
+        self, checkpoint: Checkpoint, backend: AnyBackend, identity: Identity | None = None
+    ) -> None:
+        """`identity` is shown every weight on its way to the backend."""
+        self.config = config = checkpoint.config
+        self.rope = Rope(config)
+        self.model = config.load(BackendLoader(checkpoint, backend, identity))
+        self._backend: AnyBackend | None = backend
+        self._states = self.model.first_layers(config.layers)
+        if config.draft_layer:
+            self.draft_passes = cast(DraftingModel, self.model).draft_passes()
+        last = (s for s in config.tensors() if s.role is Role.VECTOR and s.layer is None)
+        self._final_gain = checkpoint.vector(next(last).name)
         self._ahead: tuple[tuple[Span, ...], Launch] | None = None
+
+    @property
+    def backend(self) -> AnyBackend:
+        if not (backend := self._backend):
+            raise ClosedError
+        return backend
+
+    @property
+    def store(self) -> Store:
+        """For any change to pages or slots, which voids a step that was prepared ahead."""
+        self._ahead = None
+        return self.backend
+
+    def close(self) -> None:
+        """Let go of the weights and the backend, which frees their memory and threads."""
+        self._ahead = self._backend = None
+        del self.model, self._states
+        if self.config.draft_layer:
+            del self.draft_passes
 
     def run(self, spans: Sequence[Span], ids: Sequence[int], then: Sequence[Span] = ()) -> Floats:
         return self.start(spans, ids, then)()
@@ -73,23 +72,27 @@ class Network:
             self._ahead = tuple(then), self._prepared(then)
         return wait
 
+    def states(self, spans: Sequence[Span], ids: Sequence[int]) -> Floats:
+        """As `run`, but return the last layer's states in place of the logits."""
+        return self.run_pass(self._states, Step.of(spans, self.rope), ids)
+
+    def logits(self, states: Floats) -> Floats:
+        """The rest of `run` after `states`, for a model with a draft layer."""
+        return self.run_pass(self.draft_passes.head, Step.of_rows(states), [0] * len(states))
+
+    def normalized(self, states: Floats) -> Floats:
+        return arithmetic.rms_norm(states, self._final_gain, self.config.norm_epsilon)
+
+    def run_pass(self, forward: Forward[Any, Any, Any], step: Step, ids: Sequence[int]) -> Floats:
+        self._ahead = None
+        wait = self.backend.prepare(step, forward)(np.array(ids, np.int32))
+        return wait()
+
     def warm_up(self, precision: Precision) -> None:
         """Have a GPU load its prefill and decode kernels now, so that no reply waits on them."""
         self.run([Span(0, 32, 1, (0,), precision)], [0] * 32)
         self.run([Span(32, 33, 1, (0,), precision)], [0])
-        self.free_page(precision, 0)
-
-    def copy_page(self, precision: Precision, source: int, target: int) -> None:
-        self._ahead = None
-        self.backend.copy_page(precision, source, target)
-
-    def free_page(self, precision: Precision, page: int) -> None:
-        self._ahead = None
-        self.backend.free_page(precision, page)
-
-    def free_pages(self) -> None:
-        self._ahead = None
-        self.backend.free_pages()
+        self.store.free_page(precision, 0)
 
     def _prepared(self, spans: Sequence[Span]) -> Launch:
         ahead, self._ahead = self._ahead, None

@@ -4,6 +4,8 @@ import gc
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -15,7 +17,9 @@ from bonsai_mlx.engine import speculation
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.planner import following
 from bonsai_mlx.engine.precision import PrecisionPolicy
-from tests.helpers import load_engine, token_ids
+from bonsai_mlx.models.opening import open_checkpoint
+from tests.helpers import in_memory, load_engine, token_ids
+from tests.random_hybrid import random_hybrid
 
 GREEDY = {"temperature": 0, "fingerprint": True}
 STORY = "Tell me a story."
@@ -31,24 +35,31 @@ class Oracle(speculation.Drafter):
     def guess(self, tokens, count):
         return [t if self.rng.random() < 0.8 else 5 for t in self.whole[len(tokens) :][:count]]
 
-    def draft(self, tokens, costs, limit):
+    def draft(self, tokens, costs, load, limit):
         return self.guess(tokens, min(limit, self.rng.randrange(8)))
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(folder, monkeypatch, seed):
+@pytest.mark.parametrize("seed", range(9))
+@pytest.mark.parametrize("family", ["dense", "hybrid"])
+def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(
+    folder, monkeypatch, tmp_path, family, seed
+):
+    checkpoint = random_hybrid(block=128) if family == "hybrid" else open_checkpoint(folder())
+    load = partial(in_memory, checkpoint, backend="cpu", threads=1)
     rng, kv = random.Random(seed), ["f16", "q8", "auto"][seed % 3]
     monkeypatch.setattr(CpuBackend, "step_tokens", rng.choice([3, 17, 128]))
-    solos = {
-        k: bonsai_mlx.load(folder(), backend="cpu", kv=k, draft="off", cache_memory=0)
-        for k in ("f16", "q8", "q4")
-    }
-    page = solos["f16"]._engine.network.config.state.page_bytes() / 1e6
+    solos = {k: load(kv=k, draft="off", cache_memory=0) for k in ("f16", "q8", "q4")}
+    page, slot = (
+        checkpoint.config.state.page_bytes() / 1e6,
+        checkpoint.config.state.slot_bytes / 1e6,
+    )
     memory = {
-        "kv_memory": rng.choice([5, 8, 40]) * page,
-        "cache_memory": rng.choice([0, 3, 40]) * page,
+        "kv_memory": rng.choice([5, 8, 40]) * page + rng.choice([1, 2, 9]) * slot,
+        "cache_memory": rng.choice([0, 3, 40]) * (page + slot),
+        "prompt_cache": rng.choice([None, tmp_path]),
+        "prompt_cache_size": rng.choice([9, 200]) * (page + slot),
     }
-    engine = load_engine(folder(), backend="cpu", kv=kv, context=300, **memory)
+    engine = load(kv=kv, context=300, **memory)._engine
     scheduler, pool, live, finished = engine.scheduler, engine.scheduler.pool, {}, 0
 
     def arrive():
@@ -89,6 +100,7 @@ def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(folder, monkeypa
     assert finished > 10 and pool.held_bytes == 0
     pool.clear()
     assert pool.cached_bytes == 0 and not engine.network.backend._pages
+    assert not engine.network.backend._slots
 
 
 @pytest.mark.parametrize("backend", ["cpu", "mlx", "reference"])
@@ -155,22 +167,30 @@ def test_drafts_save_steps_and_change_nothing(monkeypatch, draft, sampling):
         [{"role": "user", "content": STORY}, story, {"role": "user", "content": STORY}],
         [],
     )
-    run = fast._engine.network.run
-    monkeypatch.setattr(fast._engine.network, "run", lambda *a: steps.append(1) or run(*a))
+    start = fast._engine.network.start
+    monkeypatch.setattr(fast._engine.network, "start", lambda *a: steps.append(1) or start(*a))
     expected, found = (
         model.generate(messages, fingerprint=True, **sampling) for model in (plain, fast)
     )
-    assert found.logits_sha256 == expected.logits_sha256 and len(steps) < found.generated_tokens / 2
+    assert (
+        found.logits_sha256 == expected.logits_sha256
+        and 0 < len(steps) < found.generated_tokens / 2
+    )
 
 
 def test_the_draft_length_follows_acceptance_and_measured_cost():
-    costs = speculation.StepCosts()
-    costs.record(0, 1.0)
-    assert [costs.best_length(rate, 0, 9) for rate in (0.1, 0.99)] == [0, 7]
-    assert costs.best_length(0.99, 1.0, 9) == 0
-    for length in speculation.LENGTHS * 30:
-        costs.record(length, 1.0 + length)
-    assert costs.best_length(0.99, 0, 9) == 0
+    def best(costs, requests, acceptance, seconds_per_token=0):
+        drafter = SimpleNamespace(acceptance=acceptance, seconds_per_token=seconds_per_token)
+        return costs.best_length(speculation.Load(requests), drafter, 9)
+
+    for requests in (1, 3):
+        costs = speculation.StepCosts(requests)
+        costs.record(0, 1.0)
+        assert [best(costs, requests, rate) for rate in (0.1, 0.99)] == [0, 7]
+        assert best(costs, requests, 0.99, seconds_per_token=1.0) == 0
+        for length in speculation.LENGTHS * 30:
+            costs.record(length, 1.0 + length / requests)
+        assert best(costs, requests, 0.99) == 0
 
 
 def test_a_draft_model_needs_the_same_vocabulary(folder):

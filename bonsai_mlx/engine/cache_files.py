@@ -1,0 +1,153 @@
+"""The prompt cache's folder: checksummed entries within a size, which processes may share.
+
+An entry is a header, its tokens as int32, and its arrays. All numbers are little-endian.
+"""
+
+import logging
+import os
+import re
+import struct
+import tempfile
+import zlib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.base.errors import InputError
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+_MAGIC, _MAX_TOKENS = b"BONSAIPC", 1024
+# The magic, the version, a CRC-32 of the file's name and all that follows, `firm`, a token count.
+_HEADER = struct.Struct("<8sIIII")
+_CHECKED_FROM = 16
+_OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.(page|state)(\.\w+\.partial)?")
+
+
+class Label(NamedTuple):
+    tokens: list[int]  # From the start of a page.
+    firm: int = 0  # How many of them a snapshot's memories have taken in.
+
+
+class Entry(NamedTuple):
+    label: Label
+    data: NDArray[np.uint8]
+
+
+class CacheFiles:
+    """No file is locked or synced: it appears whole by a rename, and a torn one fails its check."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.limit, self._folder = limit, folder.absolute()
+        self._size = 0  # As of the last look, with what we have written since.
+        self._complained = False
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except FileExistsError:
+            raise InputError(
+                f"The prompt cache must be a folder, and {folder} is a file."
+            ) from None
+        except OSError as cause:
+            raise InputError(f"Cannot make the prompt cache {folder}: {cause.strerror}.") from None
+        self.trim()
+
+    def names(self) -> list[str]:
+        try:
+            return list(filter(_OURS.fullmatch, os.listdir(self._folder)))
+        except OSError:
+            return []
+
+    def label(self, name: str) -> Label | None:
+        """Read only the start of an entry, unchecked."""
+        with suppress(OSError), (self._folder / name).open("rb") as file:
+            if found := _parse(file.read(_HEADER.size + 4 * _MAX_TOKENS)):
+                return found[0]
+            self.remove(name)
+        return None
+
+    def read(self, name: str) -> Entry | None:
+        """A damaged entry is removed."""
+        try:
+            data = (self._folder / name).read_bytes()
+        except OSError:
+            return None
+        if found := _parse(data):
+            label, checksum, start = found
+            if checksum == _checksum(name, [memoryview(data)[_CHECKED_FROM:]]):
+                return Entry(label, np.frombuffer(data, np.uint8, offset=start))
+        log.info("Dropping a damaged entry of the prompt cache.")
+        self.remove(name)
+        return None
+
+    def touch(self, name: str, rank: int) -> bool:
+        """Return whether it exists. Entries of the lowest rank, which is their time, go first."""
+        with suppress(OSError):
+            os.utime(self._folder / name, ns=(rank, rank))
+        return os.path.exists(self._folder / name)
+
+    def write(self, name: str, rank: int, label: Label, arrays: Sequence[NDArray[Any]]) -> None:
+        counts = struct.pack("<II", label.firm, len(label.tokens))
+        body = [counts, np.array(label.tokens, "<i4").data]
+        body += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
+        size = _CHECKED_FROM + sum(memoryview(part).nbytes for part in body)
+        if size > self.limit:
+            return
+        if self._size + size > self.limit:
+            self.trim(room=size)
+        try:
+            descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self._folder)
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(_MAGIC + struct.pack("<II", VERSION, _checksum(name, body)))
+                    file.writelines(body)
+                os.utime(partial, ns=(rank, rank))
+                os.replace(partial, self._folder / name)
+            finally:
+                Path(partial).unlink(missing_ok=True)
+            self._size += size
+        except OSError as cause:
+            if not self._complained:
+                log.warning("Cannot write the prompt cache %s: %s.", self._folder, cause.strerror)
+            self._complained = True
+
+    def remove(self, name: str) -> None:
+        with suppress(OSError):
+            (self._folder / name).unlink()
+
+    def trim(self, room: int = 0) -> None:
+        """Take stock, since other processes write here too, and keep within the limit."""
+        entries = []
+        for name in self.names():
+            with suppress(OSError):
+                status = (self._folder / name).stat()
+                entries.append((status.st_mtime_ns, name, status.st_size))
+        self._size = sum(size for *_, size in entries)
+        if self._size + room > self.limit:  # Free a little more, so as not to be back at once.
+            for _, name, size in sorted(entries):
+                if self._size + room <= self.limit - self.limit // 32:
+                    break
+                self.remove(name)
+                self._size -= size
+
+
+def _parse(data: bytes) -> tuple[Label, int, int] | None:
+    """Return the label, the checksum, and where the arrays start."""
+    if len(data) < _HEADER.size:
+        return None
+    magic, version, checksum, firm, count = _HEADER.unpack_from(data)
+    start = _HEADER.size + 4 * count
+    if (magic, version) != (_MAGIC, VERSION) or start > len(data) or firm > count:
+        return None
+    return Label(np.frombuffer(data, "<i4", count, _HEADER.size).tolist(), firm), checksum, start
+
+
+def _checksum(name: str, parts: Sequence[Any]) -> int:
+    checksum = zlib.crc32(name.encode())
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return checksum

@@ -1,0 +1,52 @@
+"""Recurrent state. It cannot be cut back, so a prefix is reused from a snapshot of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from bonsai_mlx.backends.state import MAX_PENDING, Precision
+
+_SPARSE = 4096  # Tokens between the snapshots of a long prompt.
+_SHARES_LEFT = (5, 10, 40)  # A new question on a document changes only the prompt's last part.
+_EARLIEST = 32  # Fewer tokens are computed again about as fast as a snapshot is taken.
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    pairs = enumerate(zip(a, b, strict=False))
+    return next((n for n, (x, y) in pairs if x != y), min(len(a), len(b)))
+
+
+@dataclass(eq=False)
+class Slot:
+    """One sequence's state. When no request holds it, it is a snapshot, and knows its tokens."""
+
+    precision: Precision
+    number: int
+    firm: int = 0  # Tokens in its memories. It can resume there, or after any pending one.
+    torn: bool = False  # A step is changing it, or was cut short.
+    tokens: list[int] = field(default_factory=list)
+
+    def reach(self, tokens: list[int]) -> int:
+        """How many of these tokens a snapshot spares."""
+        firm = self.firm
+        if firm > len(tokens) or tokens[:firm] != self.tokens[:firm]:
+            return 0
+        return firm + common_length(self.tokens[firm:], tokens[firm : len(self.tokens)])
+
+
+def snapshot_places(start: int, end: int, likely: Sequence[int]) -> list[int]:
+    """Where to take snapshots while tokens `start` to `end` of a prompt are computed.
+
+    The one at the end has the generation prompt pending. So it serves a regenerated reply, and a
+    next turn whose template leaves out the reasoning. Prompts have also diverged, or may, at the
+    `likely` places.
+    """
+    if end - start <= MAX_PENDING:
+        return []
+    grain = 16 if end >= 512 else 1  # Steps of such lengths fill the kernels' tiles.
+    tails = (end - end // share for share in _SHARES_LEFT)
+    guesses = [at + (start - at) % grain for at in tails]
+    places, gap = [start], min(max(end // 20, 2 * MAX_PENDING), 64)
+    for at in sorted({*likely, *guesses, *range(0, end, _SPARSE)}):
+        if max(places[-1] + gap, _EARLIEST) <= at <= end - MAX_PENDING:
+            places.append(at)
+    return [*places[1:], end]
