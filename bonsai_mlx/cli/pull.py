@@ -35,7 +35,7 @@ def pull(model: str, update: bool, as_json: bool) -> None:
 
 def _vet(folder: Path) -> None:
     from bonsai_mlx.hub.sources import is_image
-    from bonsai_mlx.models.from_folder import read_settings as vet
+    from bonsai_mlx.models.opening import vet
 
     if not is_image(folder):
         vet(folder)

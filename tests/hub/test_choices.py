@@ -34,6 +34,60 @@ def sent(hub):
 
 
 @pytest.mark.parametrize(
+    ("name", "repo", "taken"),
+    [
+        ("bonsai2-2b", "Ternary-Bonsai-2-2B-gguf", "PTQ1_0"),
+        ("bonsai2-4b", "Ternary-Bonsai-2-4B-gguf", "PTQ1_0"),
+        ("bonsai2-9b", "Ternary-Bonsai-2-9B-gguf", "PTQ1_0"),
+        ("bonsai2-27b", "Ternary-Bonsai-2-27B-gguf", "PTQ1_0"),
+        ("bonsai2.5-27b", "Ternary-Bonsai-2.5-27B-GGUF", "PTQ1_0"),
+        ("prism-ml/Ternary-Bonsai-2.5-27B-GGUF", "Ternary-Bonsai-2.5-27B-GGUF", "PTQ1_0"),
+        ("bonsai2-4b-mtp", "Ternary-Bonsai-2-4B-gguf", "PQ2_0-MTP-Q8_0"),
+        ("bonsai2-9b-mtp", "Ternary-Bonsai-2-9B-gguf", "PQ2_0-MTP-Q8_0"),
+        ("bonsai2.5-27b-mtp", "Ternary-Bonsai-2.5-27B-GGUF", "PTQ1_0-mtp"),
+        ("bonsai-27b", "Bonsai-27B-gguf", "Q1_0"),
+        ("ternary-27b", "Ternary-Bonsai-27B-gguf", "PQ2_0"),
+    ],
+)
+def test_a_hybrid_s_name_downloads_one_file(hub, command, name, repo, taken):
+    kinds = [*NEVER, "Q2_0", "PQ2_0", "PQ2_0-MTP-Q8_0", "PTQ1_0-mtp", "PTQ1_0", "Q1_0"]
+    start = f"prism-ml/{repo}/{repo.rpartition('-')[0]}"
+    hub.files = {f"{start}-{kind}.gguf": DEMO.read_bytes() for kind in kinds}
+    command(f"pull {name}")
+    assert sent(hub) == {f"{start}-{taken}.gguf"}
+
+
+def test_a_draft_layer_is_had_from_a_file_that_has_one(hub, command):
+    repo = "prism-ml/Ternary-Bonsai-2.5-27B-GGUF"
+    names = {"Bonsai2.5-27B": "bonsai2.5-27b-mtp", repo: "bonsai2.5-27b-mtp"}
+    names |= {name: name for name in ("bonsai2-2b", "bonsai2-4b-mtp", f"{repo}/M.gguf")}
+    assert {name: sources.with_draft_layer(name) for name in names} == names
+
+    kinds = ["PTQ1_0", "Q2_0-mtp", "PQ2_0-mtp"]  # Its own has left.
+    hub.files = {f"{repo}/M-{kind}.gguf": DEMO.read_bytes() for kind in kinds}
+    command("pull bonsai2.5-27b-mtp")
+    assert sent(hub) == {f"{repo}/M-PQ2_0-mtp.gguf"}
+
+
+@pytest.mark.parametrize("below", ["", "/cpu/int4"])
+def test_an_onnxruntime_genai_folder_needs_no_config_json(hub, command, below):
+    start = f"a/b{below}"
+    wanted = hub.publish(start, ROOT / "tests/formats/made/onnx/int4")
+    settings = hub.files[f"{start}/genai_config.json"]
+    hub.files[f"{start}/genai_config.json"] = settings.replace(b'"qwen3"', b'"phi3"')
+    with pytest.raises(ModelError, match="phi3"):
+        command("pull a/b")
+    assert sent(hub) == {f"{start}/genai_config.json"}
+
+    hub.commit, hub.files[f"{start}/genai_config.json"] = "d" * 40, settings
+    path = command("pull a/b").stdout
+    hub.stop()
+    assert sent(hub) == wanted and command("pull a/b").stdout == path
+    command("rm a/b")
+    assert not hub.held()
+
+
+@pytest.mark.parametrize(
     ("left", "taken"),
     [
         (["Q2_0", "Q2_0_g64"], "Q2_0_g64"),
