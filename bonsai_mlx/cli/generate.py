@@ -53,7 +53,8 @@ def answer(read: Callable[[], str], as_json: bool, given: dict[str, Any]) -> Non
     question = read()
     from bonsai_mlx.api.loading import load_engine
 
-    engine = load_engine(options.load_settings(options.model.pick(given)))
+    # No later request could reuse anything, and a hybrid's snapshots are large.
+    engine = load_engine(options.load_settings({"cache_memory": 0} | options.model.pick(given)))
     if _pipe_has_text():
         console.note("The piped text was left out. To add it to the prompt, pass --prompt-file -.")
     with closing(PlainView()) as view:

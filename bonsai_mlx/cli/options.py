@@ -177,10 +177,23 @@ resources = Group(
         help="KV kept for reuse.  [default: one context]",
     ),
     setting(
+        "--prompt-cache",
+        type=click.Path(file_okay=False, readable=False, path_type=Path),
+        metavar="DIR",
+        help="Keep computed prompts in this folder, for later runs.",
+    ),
+    setting(
+        "--prompt-cache-size",
+        type=float,
+        metavar="MB",
+        help="The most for that folder.  [default: 10000]",
+    ),
+    setting(
         "--draft",
         metavar="HOW",
         shell_complete=completion.drafts,
-        help="Speculation: lookup (the default), off, or a smaller MODEL.",
+        help="Speculation: mtp (the file's own layer), lookup, off, or a smaller MODEL.  "
+        "[default: mtp if it is there, or lookup]",
     ),
     quant,
 )
