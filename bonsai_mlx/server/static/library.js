@@ -6,6 +6,8 @@ import * as database from "./database.js";
 import { downloadChat } from "./files.js";
 import { notify } from "./notices.js";
 
+const RETRY_AFTER = 2000; // Milliseconds.
+
 export const chats = new Map();
 /** The chats that this tab is writing a reply into, each with its AbortController. */
 export const replying = new Map();
@@ -44,12 +46,10 @@ export function remove(chat) {
   queue = queue.then(async () => {
     try {
       await database.write("chats", chat.id, undefined);
+      tabs.postMessage(chat.id);
     } catch (error) {
       notify(`The chat could not be deleted for good. ${error.message}`);
-      return;
     }
-    tabs.postMessage(chat.id);
-    for (const waiting of unsaved.keys()) save(waiting); // There may be room now.
   });
 }
 
@@ -63,6 +63,7 @@ async function write(chat, writing) {
     chat.revision = revision;
   } catch (error) {
     warn(error);
+    setTimeout(() => unsaved.get(chat) === writing && save(chat), RETRY_AFTER);
     return;
   }
   tabs.postMessage(chat.id);
@@ -88,8 +89,7 @@ async function fork(chat) {
 }
 
 function warn(error) {
-  if (warning?.isConnected) return;
-  warning = notify(`The latest changes are not saved. ${error.message}`, {
+  warning ??= notify(`The latest changes are not saved. ${error.message}`, {
     "Export them": () => [...unsaved.keys()].forEach(downloadChat),
   });
 }

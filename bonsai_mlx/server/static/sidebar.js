@@ -55,7 +55,7 @@ function item(id, isCurrent) {
 function period(time) {
   const days = Math.ceil((new Date().setHours(0, 0, 0, 0) - time) / DAY);
   if (days <= 1) return days < 1 ? "Today" : "Yesterday";
-  return days <= 7 ? "This week" : "Earlier";
+  return days <= 7 ? "Last 7 days" : "Earlier";
 }
 
 function removeForNow(chat) {
