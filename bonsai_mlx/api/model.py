@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any, Unpack
+from typing import Any, Self, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,8 @@ from bonsai_mlx.api.loading import load_engine
 from bonsai_mlx.api.settings import LoadOptions, LoadSettings
 from bonsai_mlx.base import display
 from bonsai_mlx.base.checks import check_names
-from bonsai_mlx.base.errors import BonsaiError, InputError
+from bonsai_mlx.base.errors import BonsaiError, ClosedError, InputError
+from bonsai_mlx.engine.embedding import Embeddings, Text
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import GenerateOptions, Options, Prompt
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
@@ -43,17 +44,38 @@ class Model:
     """
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._open: Engine | None = engine
         self.config = engine.checkpoint.config
         self.name = engine.checkpoint.name
         self.backend = engine.network.backend.name
         self.context = engine.context
         self.tokenizer = Tokenizer(engine.codec)
 
-    def __repr__(self) -> str:
-        return f"<Model {self.name} on {self.backend}, context {self.context:,}>"
+    @property
+    def _engine(self) -> Engine:
+        if not (engine := self._open):
+            raise ClosedError
+        return engine
 
-    def _repr_html_(self) -> str:
+    def close(self) -> None:
+        """Free the memory and the threads. Replies under way, and later uses, get an error."""
+        engine, self._open = self._open, None
+        if engine:
+            engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        state = f"on {self.backend}, context {self.context:,}" if self._open else "(closed)"
+        return f"<Model {self.name} {state}>"
+
+    def _repr_html_(self) -> str | None:
+        if not self._open:
+            return None
         checkpoint = self._engine.checkpoint
         config, weights = checkpoint.config, sum(t.weights for t in checkpoint.tensors.values())
         shape = f"{config.layers} layers, {weights:,} {checkpoint.kind.label} weights"
@@ -119,6 +141,16 @@ class Model:
         if isinstance(continuation, str):
             continuation = self.tokenizer.encode(continuation)
         return score(self._engine, ids, self._engine.codec.check_ids(continuation))
+
+    def embed(self, texts: str | Iterable[Text], *, dimensions: int | None = None) -> Floats:
+        """Return float32 [texts, dimensions], each row of length 1. A lone string gives one row.
+
+        Each text may also be a list of token ids. `dimensions` is the hidden size by default.
+        """
+        if not isinstance(texts, Iterable):
+            raise InputError(f"embed takes a list of texts, not {type(texts).__name__}.")
+        made = Embeddings(self._engine, [texts] if isinstance(texts, str) else texts, dimensions)
+        return np.fromiter(made.vectors(), np.dtype((np.float32, (made.width,))))
 
     def logits(self, ids: Iterable[int]) -> Floats:
         """Return float32 [len(ids), vocabulary]. Row i scores what follows ids[i]."""

@@ -8,6 +8,7 @@ from bonsai_mlx.cli.benchmark import benchmark
 from bonsai_mlx.cli.chat import chat
 from bonsai_mlx.cli.convert import convert
 from bonsai_mlx.cli.doctor import doctor
+from bonsai_mlx.cli.embed import embed
 from bonsai_mlx.cli.generate import generate
 from bonsai_mlx.cli.info import info
 from bonsai_mlx.cli.list import list_models
@@ -25,6 +26,7 @@ COMMANDS = [
     chat,
     serve,
     batch,
+    embed,
     convert,
     pull,
     list_models,

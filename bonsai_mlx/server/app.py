@@ -14,6 +14,7 @@ from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.calls import DIALECTS, options_for
 from bonsai_mlx.server.dialect import Call, Json
+from bonsai_mlx.server.embeddings import Vectors
 from bonsai_mlx.server.failures import json_response
 from bonsai_mlx.server.openai import ChatCompletion
 from bonsai_mlx.server.routing import Routes
@@ -23,13 +24,15 @@ from bonsai_mlx.server.worker import Worker
 
 
 def create_app(worker: Worker, settings: Settings) -> FastAPI:
-    routes = Routes(settings, worker.metrics, [*DIALECTS, "/v1/models", "/health"])
+    main = [*DIALECTS, "/v1/embeddings", "/v1/models", "/health"]
+    routes = Routes(settings, worker.metrics, main)
     store = Store()
     _add_calls(routes, worker, settings, store)
     _add_stored(routes, store)
     tokens.add_routes(routes, worker)
     _add_status(routes, worker)
     page.add_routes(routes, worker, settings)
+    routes.post("/v1/embeddings", lambda body: Vectors(body, worker, settings))
     routes.post("/v1/images/generations", _refuse_pictures)
     return routes.app
 

@@ -63,7 +63,7 @@ def sampling_of(body: Body, *limits: str) -> Json:
 def form_of(body: Body, own: Body) -> Json:
     """Read what the reply is held to: the API's `own` format, or another server's field."""
     structured = body.child("structured_outputs")
-    asked = [("json", _schema_of(own))]
+    asked: list[tuple[str, Any]] = [("json", _schema_of(own))]
     asked += [("json", {"type": "object"})] * structured.take("json_object", bool, False)
     for kind, names in _CONSTRAINTS.items():
         asked += [(kind, value) for value in (structured.raw(kind), *map(body.raw, names))]

@@ -41,6 +41,9 @@ class Metrics:
         ):
             Gauge(name, text, namespace="bonsai", registry=self.registry).set_function(read)
 
+    def embedded(self, tokens: int) -> None:
+        self._prompt.inc(tokens)
+
     def token(self, generation: Generation, arrived: float, previous: float | None) -> float:
         """Count a token, and return its time."""
         now = time.perf_counter()

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 
 from starlette.exceptions import HTTPException
 
+from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.reply import Piece
@@ -62,16 +63,11 @@ class Worker:
 
         After `patience` seconds without a piece, the batch is empty.
         """
-        loop, news, scheduler = asyncio.get_running_loop(), asyncio.Event(), self.engine.scheduler
-
-        def notify() -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(news.set)
-
+        news, scheduler = asyncio.Event(), self.engine.scheduler
         arrived, latest, left = time.perf_counter(), dict[int, float](), len(generations)
         try:
             for generation in generations:
-                generation.notify = notify
+                generation.notify = _setter(news)
                 scheduler.add(generation)
             while left:
                 self._wake.set()
@@ -92,3 +88,25 @@ class Worker:
             for generation in generations:
                 generation.done = True
             self._wake.set()
+
+    async def embed(self, embeddings: Embeddings) -> None:
+        """Wait until they are done. Leaving cancels them."""
+        embeddings.notify = _setter(done := asyncio.Event())
+        try:
+            embeddings.start()
+            self._wake.set()
+            await done.wait()
+            self.metrics.embedded(embeddings.tokens)
+        finally:
+            embeddings.cancel()
+
+
+def _setter(event: asyncio.Event) -> Callable[[], None]:
+    """A way for another thread to set the event."""
+    loop = asyncio.get_running_loop()
+
+    def set_it() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(event.set)
+
+    return set_it

@@ -58,6 +58,8 @@ BODIES = {
         **SAMPLED,
     },
     "/v1/messages/count_tokens": {"messages": HI},
+    "/v1/embeddings": {"input": ["Hi", [1, 2]], "dimensions": 8, "encoding_format": "base64"},
+    "/apply-template": {"messages": HI, "structured_outputs": {"choice": ["a"]}},
     "/tokenize": {"content": "Hi"},
     "/detokenize": {"tokens": [1, 2]},
 }

@@ -1,0 +1,63 @@
+"""OpenAI's /v1/embeddings."""
+
+import base64
+
+from starlette.concurrency import run_in_threadpool
+from starlette.responses import Response
+from starlette.types import Scope, Send
+
+from bonsai_mlx.base.checks import check_choice
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.engine.embedding import Embeddings
+from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.server import logs
+from bonsai_mlx.server.answer import Answer
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.failures import json_response
+from bonsai_mlx.server.fields import one_or_many
+from bonsai_mlx.server.settings import Settings
+from bonsai_mlx.server.worker import Worker
+
+MAX_INPUTS = 2048  # As at OpenAI.
+
+_OPENAI_MODELS = ("text-embedding-ada-002", "text-embedding-3-small", "text-embedding-3-large")
+
+
+class Vectors(Answer):
+    def __init__(self, body: Body, worker: Worker, settings: Settings) -> None:
+        super().__init__(worker, settings)
+        self._texts, self._dimensions = one_or_many(body.raw("input")), body.raw("dimensions")
+        if len(self._texts) > MAX_INPUTS:
+            raise InputError(f"A request may have at most {MAX_INPUTS:,} inputs.")
+        are_ids = any(isinstance(text, list) and text for text in self._texts)
+        if body.take("model", str, "") in _OPENAI_MODELS and are_ids:
+            raise InputError(
+                "These token ids are for OpenAI's model, and would mean other words to this one. "
+                "Send text: in LangChain, set check_embedding_ctx_length=False."
+            )
+        encoding = body.raw("encoding_format", "float")
+        self._packed = check_choice("encoding_format", encoding, ["float", "base64"]) == "base64"
+        body.finish("user", "keep_alive")
+
+    async def _run(self, scope: Scope, send: Send) -> Response:
+        engine = self._worker.engine
+        made = await run_in_threadpool(Embeddings, engine, self._texts, self._dimensions)
+        await self._worker.embed(made)
+        logs.line(scope).update(texts=len(self._texts), prompt_tokens=made.tokens)
+        return await run_in_threadpool(self._worded, made)
+
+    def _worded(self, made: Embeddings) -> Response:
+        data = [
+            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
+            for index, vector in enumerate(made.vectors())
+        ]
+        model = self._worker.engine.checkpoint.name
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), made.tokens)
+        return json_response({"object": "list", "data": data, "model": model, "usage": usage})
+
+    def _encoded(self, vector: Floats) -> object:
+        return (
+            base64.b64encode(vector.astype("<f4").data).decode()
+            if self._packed
+            else vector.tolist()
+        )
