@@ -27,9 +27,9 @@ _NO_MATRIX_UNIT = REAL and _METAL.device.virtual and not has_feature(_METAL.devi
 DEFAULT = Variant(gemm=not _NO_MATRIX_UNIT)
 VARIANTS = {
     "default": DEFAULT,
-    "wide": replace(DEFAULT, gemv_rows=64, gemv_tokens=4, gemm_tokens=64, early_start=False),
+    "wide": replace(DEFAULT, gemv_rows=64, gemv_tokens=4, gemm_tokens=64, delta_tokens=16),
     "plain": replace(DEFAULT, popcount=False, paired=False, heads_together=1, prefill_queries=4),
-    "no gemm": replace(DEFAULT, gemm=False, gemv_rows=16, gemv_tokens=16),
+    "no gemm": replace(DEFAULT, gemm=False, gemv_rows=16, gemv_tokens=16, early_start=False),
 }
 
 

@@ -76,8 +76,11 @@ class MlxMemory:
     def scatter(self, pool: mx.array, places: mx.array, words: mx.array) -> mx.array:
         return mx.put_along_axis(pool, places, words, axis=0)
 
-    def start(self, buffer: mx.array) -> None:
-        mx.async_eval(buffer)  # type: ignore[no-untyped-call]
+    def copy(self, buffer: mx.array, into: mx.array | None = None) -> mx.array:
+        return buffer
+
+    def start(self, *buffers: mx.array) -> None:
+        mx.async_eval(*buffers)  # type: ignore[no-untyped-call]
 
     def read(self, buffer: mx.array) -> NDArray[Any]:
         mx.eval(buffer)  # Or a failure would surface inside NumPy, where it aborts the process.

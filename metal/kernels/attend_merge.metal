@@ -1,22 +1,22 @@
 // Decode attention, second half: merges a head's pages in order, into Groups.
 //
-// Grid    (heads * SIZE, tokens). A thread takes one dimension of one head.
+// Grid    (HEADS * SIZE, tokens). A thread takes one dimension of one head.
 // Method  The running peak is a prefix maximum, so the lanes find 32 pages' shares at once. Only a
 //         multiply and an fma for each page are left in a row.
 #include "softmax.metal"
 
-template <int SIZE, int FORM>
+template <int HEADS, int KV_HEADS, int SIZE, int GATED, int FORM>
 [[kernel]] void attend_merge(const device float *partials, const constant int *partials_shape,
-                             const device int32_t *table, device float *y,
+                             const device int32_t *table, const device float *qkv, device float *y,
                              uint3 thread_position_in_grid [[thread_position_in_grid]]) {
     using namespace bonsai;
-    uint heads = uint(partials_shape[1]), pages = uint(partials_shape[2]);
-    uint token = thread_position_in_grid.y, at = token * heads * SIZE + thread_position_in_grid.x;
+    uint pages = uint(partials_shape[2]);
+    uint token = thread_position_in_grid.y, at = token * HEADS * SIZE + thread_position_in_grid.x;
     uint lane = at % 32, last = uint(table[token * (pages + 1)]) / 64;
     const device float *from = partials + ulong(at / SIZE) * pages * (SIZE + 2);
 
     Softmax all = {-INFINITY, 0.0f};
-    float result = 0.0f;
+    float result = 0.0f, gate = GATED ? gate_of<HEADS, KV_HEADS, SIZE>(qkv, at) : 0.0f;
     NO_UNROLL
     for (uint start = 0; start <= last; start += 32) {
         const device float *mine = from + min(start + lane, last) * (SIZE + 2) + SIZE;
@@ -43,5 +43,6 @@ template <int SIZE, int FORM>
             result = merged(result, loaded[n], theirs);
         }
     }
-    emit(result * precise::divide(1.0f, all.total), lane, (device Group<FORM> *)y + at / 32);
+    result *= precise::divide(1.0f, all.total);
+    emit(GATED ? times_sigmoid(result, gate) : result, lane, (device Group<FORM> *)y + at / 32);
 }

@@ -12,7 +12,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int COUNT>
                              device float *partials,
                              uint3 thread_position_in_grid [[thread_position_in_grid]]) {
     using namespace bonsai;
-    constexpr uint EACH = SIZE / 32, AHEAD = SIZE <= 128 && KIND == F16 ? 16 : 8;
+    constexpr uint EACH = SIZE / 32, AHEAD = (SIZE <= 128 ? 8 : 4) * (KIND == F16 ? 2 : 1);
     threadgroup float4 query[COUNT * SIZE / 4];
     threadgroup float4 weights[COUNT * 16];
     uint lane = thread_position_in_grid.x % 32, head = thread_position_in_grid.x / 32 * COUNT;

@@ -8,10 +8,11 @@
 //         dimensions of the keys, or SLICE values beside the weights.
 #include "softmax.metal"
 
-template <int HEADS, int KV_HEADS, int SIZE, int KIND, int COUNT, int FORM>
+template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int COUNT, int FORM>
 [[kernel]] void attend_prefill(const device float *queries, const device uint16_t *pool,
                                const device int32_t *table, const constant int *table_shape,
-                               const device int32_t *tiles, device float *y,
+                               const device int32_t *tiles, const device float *qkv,
+                               device float *y,
                                uint3 threadgroup_position_in_grid [[threadgroup_position_in_grid]],
                                uint thread_index_in_threadgroup [[thread_index_in_threadgroup]]) {
     using namespace bonsai;
@@ -117,8 +118,11 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int COUNT, int FORM>
         if (first + q > last) continue;
         float factor = precise::divide(1.0f, all[q].total);
         UNROLL
-        for (uint i = 0; i < EACH; i++)
-            emit(results[q * EACH + i] * factor, lane,
-                 (device Group<FORM> *)y + offsets[q] / 32 + i);
+        for (uint i = 0; i < EACH; i++) {
+            uint at = offsets[q] + 32 * i + lane;
+            float result = results[q * EACH + i] * factor;
+            if (GATED) result = times_sigmoid(result, gate_of<HEADS, KV_HEADS, SIZE>(qkv, at));
+            emit(result, lane, (device Group<FORM> *)y + at / 32);
+        }
     }
 }

@@ -21,11 +21,36 @@ inline float tree_sum(float x) {
     return x;
 }
 
-// 1 / rms. Lane l brings sums of squares l, l + 32, l + 64 and l + 96 of the 128.
+// Lane l brings sums of squares l, l + 32, l + 64 and l + 96 of the 128.
+inline float total_of(const thread float *a) {
+    return tree_sum((a[0] + a[2]) + (a[1] + a[3]));
+}
+
 // `epsilon` is a float's bits, since a template takes only integers.
-inline float inverse_rms(const thread float *a, uint size, int epsilon) {
-    float mean = precise::divide(tree_sum((a[0] + a[2]) + (a[1] + a[3])), float(size));
+inline float inverse_rms(const thread float *squares, uint size, int epsilon) {
+    float mean = precise::divide(total_of(squares), float(size));
     return precise::divide(1.0f, precise::sqrt(mean + as_type<float>(epsilon)));
+}
+
+// A whole threadgroup calls this. Its first 128 threads each make one of the sums.
+template <int COLUMNS>
+inline float inverse_rms_of_row(const device float *row, threadgroup float *squares, uint me,
+                                int epsilon) {
+    constexpr uint EACH = (COLUMNS + 127) / 128;
+    if (me < 128) {
+        float loaded[EACH], sum = 0.0f;
+        UNROLL
+        for (uint i = 0; i < EACH; i++)
+            loaded[i] =
+                128 * i + 127 < COLUMNS || 128 * i + me < COLUMNS ? row[128 * i + me] : 0.0f;
+        UNROLL
+        for (uint i = 0; i < EACH; i++) sum = fma(loaded[i], loaded[i], sum);
+        squares[me] = sum;
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    uint lane = me % 32;
+    float sums[4] = {squares[lane], squares[lane + 32], squares[lane + 64], squares[lane + 96]};
+    return inverse_rms(sums, COLUMNS, epsilon);
 }
 
 // e^x for x <= 0. It is 0 below -40, so that no subnormal arises.
@@ -37,6 +62,19 @@ inline float exponential(float x) {
         fma(fma(fma(1.38888892e-3f, r, 8.33333377e-3f), r, 4.16666679e-2f), r, 0.166666672f);
     sum = fma(fma(fma(sum, r, 0.5f), r, 1.0f), r, 1.0f);
     return sum * as_type<float>((int(n) + 127) << 23);
+}
+
+inline float times_sigmoid(float value, float gate) {
+    float e = exponential(-fabs(gate));
+    return precise::divide(gate >= 0.0f ? value : value * e, 1.0f + e);
+}
+
+inline float silu(float x) {
+    return times_sigmoid(x, x);
+}
+
+inline float floored(float x) {
+    return fabs(x) < 9.09494702e-13f ? 0.0f : x; // 2^-40
 }
 
 // Whether a group of values is so small that it is stored as zeros.

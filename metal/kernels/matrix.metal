@@ -58,11 +58,6 @@ inline uint token_of(const thread Patch<TOKENS, HEIGHT, ENDING> &patch, uint n) 
     return min(patch.first_token + n, patch.tokens - 1);
 }
 
-inline float swiglu(float gate, float up) {
-    float e = exponential(-fabs(gate));
-    return precise::divide(gate >= 0.0f ? gate : gate * e, 1.0f + e) * up;
-}
-
 // The whole threadgroup writes out its `totals`, which are [TOKENS][HEIGHT].
 template <int THREADS, int NEXT, int TOKENS, int HEIGHT, int ENDING>
 inline void finish(const thread Patch<TOKENS, HEIGHT, ENDING> &patch,
@@ -74,7 +69,7 @@ inline void finish(const thread Patch<TOKENS, HEIGHT, ENDING> &patch,
         for (uint n = me / 32; n < count; n += THREADS / 32) {
             const threadgroup float *gate = totals + n * HEIGHT + me % 32;
             uint at = (patch.first_token + n) * (patch.rows / 64) + patch.part;
-            emit(swiglu(gate[0], gate[32]), me % 32, (device Group<NEXT> *)y + at);
+            emit(silu(gate[0]) * gate[32], me % 32, (device Group<NEXT> *)y + at);
         }
     } else {
         for (uint i = me; i < count * HEIGHT; i += THREADS) {

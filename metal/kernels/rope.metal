@@ -1,11 +1,13 @@
 // Head norms and RoPE. It writes scaled queries, and keys and values as cache.metal encodes them:
 // `entries` is [token][KV head][key, value][word], which one scatter then puts at `places`.
 //
-// Grid    (32 for each head of q, k and v, tokens). Lane l holds elements l, l + 32, ..., and so
-//         both halves of each of its pairs. SIZE is a multiple of 64.
+// Grid    (32 for each head of q, k and v, tokens). Lane l holds elements l, l + 32, ...
+//         SIZE is a multiple of 64. Only the first ROTARY elements turn.
+// GATED   Each query is followed by its gate, which attention reads later.
 #include "cache.metal"
 
-template <int HEADS, int KV_HEADS, int SIZE, int KIND, int NORMS, int EPSILON>
+template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int ROTARY, int NORMS,
+          int EPSILON>
 [[kernel]] void rope(const device float *qkv, const device float *q_gain,
                      const device float *k_gain, const device float *rotations,
                      const device int32_t *table, const constant int *table_shape,
@@ -14,18 +16,26 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int NORMS, int EPSILON>
     using namespace bonsai;
     typedef typename Two<KIND>::Codes Codes;
     constexpr uint EACH = SIZE / 32, WORDS = head_words<KIND, SIZE>();
+    constexpr uint HALF = ROTARY / 2, TURNING = (ROTARY + 31) / 32, GATES = GATED * HEADS;
+    threadgroup float unturned[32 * TURNING];
     uint lane = thread_position_in_grid.x % 32, head = thread_position_in_grid.x / 32;
     uint token = thread_position_in_grid.y;
     bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
     const device int32_t *row = table + token * uint(table_shape[1]);
     uint position = uint(row[0]), page = uint(row[1 + position / 64]);
 
-    float x[EACH], gains[EACH], turns[EACH], squares[4] = {0.0f, 0.0f, 0.0f, 0.0f};
+    uint source = token * (HEADS + GATES + 2 * KV_HEADS) + head + min(head, uint(GATES));
+    float x[EACH], gains[EACH], cosines[TURNING], sines[TURNING];
+    float squares[4] = {0.0f, 0.0f, 0.0f, 0.0f};
     UNROLL
     for (uint i = 0; i < EACH; i++) {
-        x[i] = qkv[(token * (HEADS + 2 * KV_HEADS) + head) * SIZE + 32 * i + lane];
+        x[i] = qkv[source * SIZE + 32 * i + lane];
         gains[i] = NORMS ? (is_query ? q_gain : k_gain)[32 * i + lane] : 1.0f;
-        turns[i] = rotations[token * SIZE + 32 * i + lane];
+    }
+    UNROLL
+    for (uint i = 0; i < TURNING; i++) {
+        cosines[i] = rotations[token * ROTARY + (32 * i + lane) % HALF];
+        sines[i] = rotations[token * ROTARY + (32 * i + lane) % HALF + HALF];
     }
     if (NORMS && !is_value) {
         UNROLL
@@ -36,10 +46,15 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int NORMS, int EPSILON>
     }
     if (!is_value) {
         UNROLL
-        for (uint i = 0; i < EACH / 2; i++) {
-            float a = x[i], b = x[i + EACH / 2], cosine = turns[i], sine = turns[i + EACH / 2];
-            x[i] = fma(a, cosine, -(b * sine));
-            x[i + EACH / 2] = fma(a, sine, b * cosine);
+        for (uint i = 0; i < TURNING; i++) unturned[32 * i + lane] = x[i];
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        UNROLL
+        for (uint i = 0; i < TURNING; i++) {
+            uint at = 32 * i + lane;
+            if (at < HALF)
+                x[i] = fma(x[i], cosines[i], -(unturned[at + HALF] * sines[i]));
+            else if (at < ROTARY)
+                x[i] = fma(unturned[at - HALF], sines[i], x[i] * cosines[i]);
         }
     }
 

@@ -69,4 +69,11 @@ inline float merged(float so_far, float page, float2 share) {
     return fma(page, share[1], so_far * share[0]);
 }
 
+// The gate of the result at [token][head][dimension]. In `qkv`, each query is followed by its gate.
+template <int HEADS, int KV_HEADS, int SIZE>
+inline float gate_of(const device float *qkv, uint at) {
+    uint head = at / SIZE, token = head / HEADS;
+    return qkv[(2 * (token * KV_HEADS + head) + 1) * SIZE + at % SIZE];
+}
+
 } // namespace bonsai

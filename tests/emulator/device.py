@@ -92,7 +92,7 @@ class Emulator(MetalDevice):
 
 
 def _guarded(array, at_start):
-    placed = guarded_bytes(array.nbytes, at_start)
+    placed = guarded_bytes(array.nbytes + -array.nbytes % 16, at_start)[: array.nbytes]  # Aligned.
     placed[:] = array.reshape(-1).view(np.uint8)
     return placed
 

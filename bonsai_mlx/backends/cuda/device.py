@@ -98,14 +98,21 @@ class CudaDevice:
         self._run(make_call("scatter", grid, _THREADS, [], THREADS=_THREADS), [places, words, pool])
         return pool
 
+    def copy(self, buffer: Array, into: Array | None = None) -> Array:
+        """A kernel, so that a recording can hold it."""
+        into = into or self._empty(buffer.shape, buffer.dtype)
+        grid = (round_up(-(-buffer.shape[0] // 8), _THREADS),)
+        self._run(make_call("copy", grid, _THREADS, [], THREADS=_THREADS, EACH=8), [buffer, into])
+        return into
+
     def sweep(self, buffer: Array) -> None:
         threads = buffer.size // 16 // 64
         call = make_call("sweep", (threads,), _THREADS, [((threads,), "uint32")], EACH=64)
         self.launch(call, [buffer])
         checked(cu.cuStreamSynchronize(self._card.stream))
 
-    def start(self, buffer: Array) -> None:
-        """It has started already."""
+    def start(self, *buffers: Array) -> None:
+        """They have started already."""
 
     def drain(self) -> None:
         """Work here holds on to nothing."""
@@ -134,7 +141,7 @@ class CudaDevice:
         return outputs
 
     def record(self, run: Pass) -> Pass:
-        """The graph has the addresses of the pools, and does not keep them alive."""
+        """The graph has the addresses of the pools and slots, and does not keep them alive."""
         recorded: dict[tuple[int, ...], tuple[Recording, list[Array], Array]] = {}
 
         def replay(inputs: list[Array], pools: list[Array]) -> tuple[Array, list[Array]]:

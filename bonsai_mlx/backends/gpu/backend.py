@@ -2,18 +2,21 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 
+from bonsai_mlx.backends.gpu import pages
 from bonsai_mlx.backends.gpu.device import Buffer, Device, Pass
 from bonsai_mlx.backends.gpu.ops import GpuOps, Pending
 from bonsai_mlx.backends.gpu.pooled import Bound, PooledBackend
+from bonsai_mlx.backends.gpu.pools import Words
 from bonsai_mlx.backends.gpu.tables import Layout, tabulate
-from bonsai_mlx.backends.gpu.weights import Weights, upload
+from bonsai_mlx.backends.gpu.weights import Basis, Weights, upload
 from bonsai_mlx.backends.protocol import Forward
-from bonsai_mlx.backends.state import StateLayout
+from bonsai_mlx.backends.state import Precision, StateLayout
 from bonsai_mlx.backends.step import Step
 from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.formats.matrix import Matrix, stack
+from bonsai_mlx.formats.rotation import Rotation
 
-_RECORDINGS = 32  # The most recently used are kept.
+_RECORDINGS = 64  # The most recently used are kept, of whichever passes.
 
 
 def why_not_for(state: StateLayout, widths: Iterable[int] = ()) -> str | None:
@@ -31,26 +34,42 @@ class GpuBackend(PooledBackend[Pending, Weights]):
         self.step_tokens = device.step_tokens
         self._recordings: dict[Hashable, Pass] = {}
         self._moves_recorded = 0
+        self._bases: dict[Rotation, Basis] = {}
 
-    def matrix(self, parts: Sequence[Matrix]) -> Weights:
+    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weights:
         if problem := why_not_for(self.state, [parts[0].columns]):
             raise BackendError(problem)
         with self.device.session():
-            return upload(self.device, stack(parts))
+            return upload(self.device, stack(parts), self._basis(rotation) if rotation else None)
+
+    def _basis(self, rotation: Rotation) -> Basis:
+        if not 128 <= rotation.block <= 4096:
+            raise BackendError(
+                f"The GPU kernels rotate blocks of 128 to 4,096 columns, not {rotation.block:,}."
+            )
+        if rotation not in self._bases:
+            self._bases[rotation] = Basis(self.device.upload(rotation.signs), rotation.block)
+        return self._bases[rotation]
+
+    def _to_words(self, rows: Matrix) -> Words:
+        return pages.to_words(self.state, rows)
+
+    def _to_rows(self, precision: Precision, words: Words) -> Matrix:
+        return pages.to_rows(self.state, precision, words)
 
     def _bind(self, step: Step, forward: Forward[Buffer, Pending, Weights]) -> Bound:
-        layout, arrays = tabulate(step)
+        layout, arrays = tabulate(step, self.state.recurrence is not None)
         inputs, run = list(map(self.device.upload, arrays)), self._pass(layout, forward)
-        return lambda ids, pools: run([ids, *inputs], pools)
+        return lambda ids, state: run([ids, *inputs], state)
 
     def _pass(self, layout: Layout, forward: Forward[Buffer, Pending, Weights]) -> Pass:
-        device, variant = self.device, self.variant
+        device, variant, caches = self.device, self.variant, self.state.caches
 
-        def run(inputs: list[Buffer], pools: list[Buffer]) -> tuple[Buffer, list[Buffer]]:
-            pools = list(pools)
-            return forward(GpuOps(device, variant, layout, inputs, pools)), pools
+        def run(inputs: list[Buffer], state: list[Buffer]) -> tuple[Buffer, list[Buffer]]:
+            pools, parts = list(state[:caches]), list(state[caches:])
+            return forward(GpuOps(device, variant, layout, inputs, pools, parts)), pools + parts
 
-        if layout.long_spans or not variant.replay:  # Prefill's shapes seldom recur.
+        if layout.long or not variant.replay:  # Prefill's shapes seldom recur.
             return run
         if self._moves_recorded != self.pools.moves:
             self._recordings, self._moves_recorded = {}, self.pools.moves
@@ -61,9 +80,10 @@ class GpuBackend(PooledBackend[Pending, Weights]):
             del self._recordings[next(iter(self._recordings))]
         return recording
 
-    def _start(self, logits: Buffer, pools: list[Buffer]) -> None:
-        if self.variant.early_start:
-            self.device.start(pools[min(1, len(pools) - 1)])  # All that leads to it, too.
+    def _start(self, logits: Buffer, state: list[Buffer]) -> None:
+        if self.variant.early_start and state:
+            # All that leads to this pool starts too. A hybrid's first is already some layers in.
+            self.device.start(state[0 if self.state.recurrence else min(1, len(state) - 1)])
         self.device.start(logits)
 
     def _finish(self) -> None:

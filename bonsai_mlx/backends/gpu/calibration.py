@@ -1,7 +1,7 @@
 """A model's first start on a GPU: check its kernels, probe the host's shortcuts, and tune."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from itertools import islice
 from typing import Any
@@ -14,7 +14,7 @@ from bonsai_mlx.backends.gpu.geometry import MATRIX_UNIT
 from bonsai_mlx.backends.gpu.probes import ADVISORY, run_probes
 from bonsai_mlx.backends.gpu.remembered import Remembered
 from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
-from bonsai_mlx.backends.gpu.survey import Survey
+from bonsai_mlx.backends.gpu.survey import Attention, Survey
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import Forward, Passes
 from bonsai_mlx.backends.state import Precision
@@ -74,16 +74,17 @@ def _examine(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
     if failed := [name for name in failed if name not in ADVISORY]:
         raise _distrust(f"this GPU differs from the CPU in {failed[0]}")
     safe = safe_variant(check, backend.device.default)
-    replay = any(replay_works(backend, safe, model.first_layers(2)) for _ in range(2))
+    shallow = _fewest_layers(model, _attends) or 1  # A hybrid starts with DeltaNets.
+    replay = any(replay_works(backend, safe, model.first_layers(shallow + 1)) for _ in range(2))
     if not replay:
         log.info("Replay failed its probe, so each step will be built anew.")
     backend.variant = replace(safe, replay=replay)
     if backend.device.virtual:
         return
 
-    if depth := _timed_depth(model):
+    if depth := _fewest_layers(model, lambda survey: survey.bytes_read >= tuner.MIN_BYTES):
         backend.variant = tuner.tune(
-            backend, model.first_layers(depth), lambda v: not check.first_fault(v)
+            backend, model.first_layers(max(depth, shallow)), lambda v: not check.first_fault(v)
         )
     # In a deep model, the last layers are let go of long before the next step reaches them.
     backend.variant = replace(backend.variant, drain=False)
@@ -91,13 +92,17 @@ def _examine(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
     backend.variant = replace(backend.variant, drain=not in_place)
 
 
-def _timed_depth(model: Passes) -> int | None:
-    """The fewest layers whose weights overflow the caches; None if all of them do not."""
+def _attends(survey: Survey) -> bool:
+    return any(isinstance(use, Attention) for use in survey.uses)
+
+
+def _fewest_layers(model: Passes, enough: Callable[[Survey], bool]) -> int | None:
+    """None if all of them are not enough."""
     depth, read = 1, 0
-    while (more := Survey(model.first_layers(depth)).bytes_read) > read:
-        if more >= tuner.MIN_BYTES:
+    while (survey := Survey(model.first_layers(depth))).bytes_read > read:
+        if enough(survey):
             return depth
-        depth, read = depth + 1, more
+        depth, read = depth + 1, survey.bytes_read
     return None
 
 

@@ -11,7 +11,8 @@ from bonsai_mlx.backends.gpu.variant import Variant
 Buffer = Any  # A device's own array. All that others may know of it is its `shape`.
 Shape = tuple[int, ...]
 
-# A step's launches: its inputs and KV pools give its result, and the pools' successors.
+# A step's launches: its inputs and its state give its result, and the state's successor.
+# The state is each layer's KV pool, and then the parts of each span's slot.
 Pass = Callable[[list[Buffer], list[Buffer]], tuple[Buffer, list[Buffer]]]
 
 
@@ -52,7 +53,13 @@ class Memory(Protocol):
     def scatter(self, pool: Buffer, places: Buffer, words: Buffer) -> Buffer:
         """Return the pool with the words put in. It may be copied if anything else holds it."""
 
-    def start(self, buffer: Buffer) -> None: ...
+    def copy(self, buffer: Buffer, into: Buffer | None = None) -> Buffer:
+        """Return a flat array of floats with this one's values, in the place of `into` if given.
+
+        Where nothing is ever written in place, that is the buffer itself, and costs nothing.
+        """
+
+    def start(self, *buffers: Buffer) -> None: ...
 
     def read(self, buffer: Buffer) -> NDArray[Any]:
         """Wait for a buffer, and return a copy."""

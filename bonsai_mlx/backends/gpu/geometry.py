@@ -13,7 +13,8 @@ import numpy as np
 from bonsai_mlx.backends.gpu.device import Call, Instance, Shape
 from bonsai_mlx.backends.gpu.forms import Form
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
+from bonsai_mlx.backends.state import DELTA_HEAD, Precision, Recurrence
 from bonsai_mlx.formats.matrix import Kind
 
 KINDS = {kind: number for number, kind in enumerate(Kind)}  # As in codes.metal.
@@ -28,6 +29,14 @@ class Ending(IntEnum):
     PLAIN = 0
     RESIDUAL = 1
     SWIGLU = 2
+
+
+class Way(IntEnum):
+    """Of a rotation."""
+
+    INTO = 0
+    NORMED = 1
+    BACK = 2
 
 
 class Tiling(NamedTuple):
@@ -45,6 +54,12 @@ class Heads(NamedTuple):
     keys: int
     size: int
     precision: Precision
+    rotary: int
+    gated: bool
+
+    @classmethod
+    def of(cls, spec: AttentionSpec, precision: Precision) -> "Heads":
+        return cls(spec.heads, spec.kv_heads, spec.size, precision, spec.rotary, spec.gated)
 
     @property
     def shared(self) -> int:
@@ -129,13 +144,53 @@ def norm(columns: int, epsilon: float, tokens: int, form: Form) -> Call:
 
 
 @_cached
+def rotate(columns: int, block: int, way: Way, epsilon: float, tokens: int, form: Form) -> Call:
+    threads = min(block, 256)
+    return make_call(
+        "rotate",
+        (columns // block * threads, tokens),
+        threads,
+        [_floats(tokens, columns) if way is Way.BACK else _groups(tokens, columns, form)],
+        COLUMNS=columns,
+        BLOCK=block,
+        THREADS=threads,
+        WAY=int(way),
+        EPSILON=_bits(epsilon),
+        FORM=int(form),
+    )
+
+
+@_cached
+def delta_net(variant: Variant, spec: DeltaSpec, tokens: int, form: Form) -> Call:
+    heads, layout = spec.value_heads, Recurrence(1, spec.key_heads, spec.value_heads)
+    return make_call(
+        "delta_net",
+        (256 * heads + round_up(layout.row_floats, 256),),
+        256,
+        [_groups(tokens, heads * DELTA_HEAD, form), _floats(layout.part_floats)],
+        KEY_HEADS=spec.key_heads,
+        HEADS=heads,
+        CYCLIC=int(spec.cyclic),
+        EPSILON=_bits(spec.epsilon),
+        CHUNK=variant.delta_tokens,
+        FORM=int(form),
+    )
+
+
+@_cached
+def join(tokens: int, groups: int, words: int) -> Call:
+    grid, outputs = (round_up(groups * words, 128), tokens), [_floats(tokens, groups, words)]
+    return make_call("join", grid, 128, outputs, WORDS=groups * words)
+
+
+@_cached
 def rope(heads: Heads, tokens: int, epsilon: float | None) -> Call:
     """`epsilon` is None if q and k have no norms."""
     norms = {"NORMS": int(epsilon is not None), "EPSILON": _bits(epsilon or 0)}
     words = (tokens * heads.keys * 2 * heads.precision.words(heads.size),)
     outputs = [_floats(tokens, heads.queries, heads.size), (words, "uint16"), (words, "uint32")]
     grid = (32 * (heads.queries + 2 * heads.keys), tokens)
-    return make_call("rope", grid, 32, outputs, **norms, **_of_heads(heads))
+    return make_call("rope", grid, 32, outputs, ROTARY=heads.rotary, **norms, **_of_heads(heads))
 
 
 @_cached
@@ -149,8 +204,8 @@ def attend_pages(variant: Variant, heads: Heads, tokens: int, pages: int) -> Cal
 @_cached
 def attend_merge(heads: Heads, tokens: int, form: Form) -> Call:
     width = heads.queries * heads.size
-    outputs = [_groups(tokens, width, form)]
-    return make_call("attend_merge", (width, tokens), 32, outputs, SIZE=heads.size, FORM=int(form))
+    outputs, constants = [_groups(tokens, width, form)], _shape_of(heads)
+    return make_call("attend_merge", (width, tokens), 32, outputs, FORM=int(form), **constants)
 
 
 def prefill_queries(variant: Variant, heads: Heads) -> int:
@@ -172,8 +227,12 @@ def attend_prefill(variant: Variant, heads: Heads, tokens: int, tiles: int, form
 
 
 def _of_heads(heads: Heads) -> dict[str, int]:
-    kind = KINDS[heads.precision.kind]
-    return {"HEADS": heads.queries, "KV_HEADS": heads.keys, "SIZE": heads.size, "KIND": kind}
+    return _shape_of(heads) | {"KIND": KINDS[heads.precision.kind]}
+
+
+def _shape_of(heads: Heads) -> dict[str, int]:
+    gated = int(heads.gated)
+    return {"HEADS": heads.queries, "KV_HEADS": heads.keys, "SIZE": heads.size, "GATED": gated}
 
 
 def _bits(value: float) -> int:

@@ -1,4 +1,4 @@
-"""One step's operations, as launches. A layer takes ten at most."""
+"""One step's operations, as launches."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -6,11 +6,11 @@ from typing import NamedTuple
 from bonsai_mlx.backends.gpu import geometry
 from bonsai_mlx.backends.gpu.device import Buffer, Device
 from bonsai_mlx.backends.gpu.forms import Form
-from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling
+from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling, Way
 from bonsai_mlx.backends.gpu.tables import Layout, at_least_eight, query_tiles
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.gpu.weights import Weights
-from bonsai_mlx.backends.protocol import AttentionSpec
+from bonsai_mlx.backends.gpu.weights import Basis, Weights
+from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
 
 
 class Pending(NamedTuple):
@@ -18,6 +18,7 @@ class Pending(NamedTuple):
 
     tokens: int
     make: Callable[[Form], Buffer]
+    rotated: Callable[[Form, Basis], Buffer] | None = None  # If that launch can rotate too.
 
 
 def multiply(
@@ -33,6 +34,29 @@ def multiply(
     return device.launch(call, [x, w.words, w.scales, w.row_count, x if add is None else add])[0]
 
 
+def rotate(
+    device: Device,
+    x: Buffer,
+    basis: Basis,
+    way: Way,
+    form: Form = Form.FLOATS,
+    norm: tuple[Buffer, float] | None = None,
+) -> Buffer:
+    gain, epsilon = norm or (x, 0.0)
+    call = geometry.rotate(basis.signs.shape[0], basis.block, way, epsilon, x.shape[0], form)
+    return device.launch(call, [x, basis.signs, gain])[0]
+
+
+def join(device: Device, parts: list[Buffer]) -> Buffer:
+    """Lay Groups end to end, four arrays at a time."""
+    if len(parts) == 1:
+        return parts[0]
+    if len(parts) > 4:
+        return join(device, [join(device, parts[n : n + 4]) for n in range(0, len(parts), 4)])
+    call = geometry.join(sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    return device.launch(call, (parts * 2)[:4])[0]
+
+
 class GpuOps:
     """It sees the step only as a layout and buffers, so a recording of it holds for any values."""
 
@@ -43,23 +67,36 @@ class GpuOps:
         layout: Layout,
         inputs: Sequence[Buffer],
         pools: list[Buffer],
+        parts: list[Buffer],
     ) -> None:
-        self._device, self._variant, self._layout, self._pools = device, variant, layout, pools
-        self._ids, self._table, self._rotations, self._outputs = inputs
+        self._device, self._variant, self._layout = device, variant, layout
+        self._ids, self._table, self._rotations, self._outputs, self._given, *self._spans = inputs
+        self._pools, self._parts = pools, parts  # Each is replaced by its successor.
         self._tiles: dict[Heads, tuple[int, Buffer]] = {}
 
     def embed(self, table: Weights) -> Buffer:
         call = geometry.embed(table.kind, table.columns, self._layout.tokens)
-        return self._device.launch(call, [self._ids, table.words, table.scales])[0]
+        (rows,) = self._device.launch(call, [self._ids, table.words, table.scales])
+        return rotate(self._device, rows, table.basis, Way.BACK) if table.basis else rows
+
+    def given(self, width: int) -> Buffer:
+        assert self._given.shape[1] == width
+        return self._given
 
     def rms_norm(self, x: Buffer, gain: Buffer, epsilon: float) -> Pending:
         tokens, columns = x.shape
+        made: dict[Form, Buffer] = {}
 
         def make(form: Form) -> Buffer:
-            call = geometry.norm(columns, epsilon, tokens, form)
-            return self._device.launch(call, [x, gain])[0]
+            if form not in made:
+                call = geometry.norm(columns, epsilon, tokens, form)
+                (made[form],) = self._device.launch(call, [x, gain])
+            return made[form]
 
-        return Pending(tokens, make)
+        def rotated(form: Form, basis: Basis) -> Buffer:
+            return rotate(self._device, x, basis, Way.NORMED, form, (gain, epsilon))
+
+        return Pending(tokens, make, rotated)
 
     def linear(self, x: Pending, weight: Weights, *, add: Buffer | None = None) -> Buffer:
         return self._product(x, weight, Ending.PLAIN if add is None else Ending.RESIDUAL, add)
@@ -71,8 +108,8 @@ class GpuOps:
         self, qkv: Buffer, spec: AttentionSpec, gains: tuple[Buffer, Buffer] | None
     ) -> Pending:
         launch, variant = self._device.launch, self._variant
-        precision, tokens, pages, _, _ = self._layout
-        heads = Heads(spec.heads, spec.kv_heads, spec.size, precision)
+        precision, tokens, pages, *_ = self._layout
+        heads = Heads.of(spec, precision)
         tiles, bounds = self._tiles_for(heads)
         queries, entries, places = launch(
             geometry.rope(heads, tokens, spec.epsilon if gains else None),
@@ -84,11 +121,31 @@ class GpuOps:
         def make(form: Form) -> Buffer:
             if tiles:
                 call = geometry.attend_prefill(variant, heads, tokens, tiles, form)
-                return launch(call, [*inputs, bounds])[0]
+                return launch(call, [*inputs, bounds, qkv])[0]
             (partials,) = launch(geometry.attend_pages(variant, heads, tokens, pages), inputs)
-            return launch(geometry.attend_merge(heads, tokens, form), [partials, self._table])[0]
+            call = geometry.attend_merge(heads, tokens, form)
+            return launch(call, [partials, self._table, qkv])[0]
 
         return Pending(tokens, make)
+
+    def delta_net(
+        self, qkvz: Buffer, gates: Buffer, spec: DeltaSpec, weights: DeltaWeights[Buffer]
+    ) -> Pending:
+        """Each span has a launch, since each slot has its own buffers."""
+        device, parts, lengths = self._device, self._parts, self._layout.spans
+        places = range(spec.part, len(parts), len(parts) // len(lengths))
+        any_layer = spec._replace(part=0)
+
+        def make(form: Form) -> Buffer:
+            results = []
+            for tokens, span, at in zip(lengths, self._spans, places, strict=True):
+                call = geometry.delta_net(self._variant, any_layer, tokens, form)
+                result, successor = device.launch(call, [qkvz, gates, *weights, span, parts[at]])
+                parts[at] = device.copy(successor, into=parts[at])
+                results.append(result)
+            return join(device, results)
+
+        return Pending(self._layout.tokens, make)
 
     def select_outputs(self, x: Buffer) -> Buffer:
         if self._layout.outputs == self._layout.tokens:
@@ -97,9 +154,9 @@ class GpuOps:
 
     def _tiles_for(self, heads: Heads) -> tuple[int, Buffer]:
         """The count of prefill attention's tiles, and their bounds. With none, decode's serves."""
-        if self._layout.long_spans and heads not in self._tiles:
+        if self._layout.long and heads not in self._tiles:
             together = geometry.prefill_queries(self._variant, heads)
-            bounds = query_tiles(self._layout.long_spans, heads.shared, together)
+            bounds = query_tiles(self._layout.spans, heads.shared, together)
             self._tiles[heads] = len(bounds) // 2, self._device.upload(at_least_eight(bounds))
         return self._tiles.get(heads, (0, None))
 
@@ -107,4 +164,10 @@ class GpuOps:
         self, x: Pending, w: Weights, ending: Ending, add: Buffer | None, form: Form = Form.FLOATS
     ) -> Buffer:
         tiling = geometry.tiling(self._variant, w.kind, x.tokens)
-        return multiply(self._device, tiling, x.make(tiling.form), w, ending, add, form)
+        if not w.basis:
+            groups = x.make(tiling.form)
+        elif x.rotated:
+            groups = x.rotated(tiling.form, w.basis)
+        else:  # A block spans many of its producer's threadgroups.
+            groups = rotate(self._device, x.make(Form.FLOATS), w.basis, Way.INTO, tiling.form)
+        return multiply(self._device, tiling, groups, w, ending, add, form)

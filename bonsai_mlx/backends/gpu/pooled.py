@@ -1,21 +1,23 @@
-"""A backend whose steps run on a device, over KV pools that are written in place."""
+"""A backend whose steps run on a device, over KV pools and slots that stay there."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Generic
 
 import numpy as np
 
 from bonsai_mlx.backends.gpu.device import Buffer, Memory
-from bonsai_mlx.backends.gpu.pools import Pools
+from bonsai_mlx.backends.gpu.pools import Pools, Words
+from bonsai_mlx.backends.gpu.slots import Slots
 from bonsai_mlx.backends.gpu.tables import at_least_eight
 from bonsai_mlx.backends.protocol import Forward, Input, Launch, Weight
 from bonsai_mlx.backends.state import Precision, StateLayout
 from bonsai_mlx.backends.step import Indexes, Step
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.formats.matrix import Floats, Matrix
 
-# Token ids and the pools give the logits and the pools' successors.
+# Token ids and the state, as a Pass takes it, give the logits and the state's successor.
 Bound = Callable[[Buffer, list[Buffer]], tuple[Buffer, list[Buffer]]]
 
 
@@ -25,13 +27,21 @@ class PooledBackend(ABC, Generic[Input, Weight]):
     def __init__(self, state: StateLayout, memory: Memory, kv_limit: int) -> None:
         self.state, self.memory = state, memory
         self.pools = Pools(state, memory, kv_limit)
+        self.slots = Slots(state.recurrence, memory)
 
     @abstractmethod
     def _bind(self, step: Step, forward: Forward[Buffer, Input, Weight]) -> Bound:
-        """The step's pages are slots of the pools."""
+        """The step's pages are places in the pools."""
 
-    def _start(self, logits: Buffer, pools: list[Buffer]) -> None:
-        self.memory.start(logits)
+    @abstractmethod
+    def _to_words(self, rows: Matrix) -> Words:
+        """A page as the pools hold it, [layers, words]."""
+
+    @abstractmethod
+    def _to_rows(self, precision: Precision, words: Words) -> Matrix: ...
+
+    def _start(self, logits: Buffer, state: list[Buffer]) -> None:
+        self.memory.start(logits, *state)
 
     def _finish(self) -> None:
         self.memory.drain()
@@ -48,17 +58,22 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         """
         memory = self.memory
         with memory.session():
-            bound = self._bind(self._in_slots(step), forward)
+            bound = self._bind(self._in_pools(step), forward)
             ids = memory.upload(at_least_eight(np.zeros_like(step.positions)))
-            pools = self.pools.layers(step.precision)
-            built = bound(ids, list(pools)) if memory.lazy else None
+            holders = self._holders(step)
+            built = bound(ids, list(chain(*holders))) if memory.lazy else None
 
         def launch(tokens: Indexes) -> Callable[[], Floats]:
             with memory.session():
                 if built:
                     memory.write(ids, at_least_eight(tokens))
-                logits, pools[:] = built or bound(memory.upload(at_least_eight(tokens)), pools[:])
-                self._start(logits, pools)
+                logits, state = built or bound(
+                    memory.upload(at_least_eight(tokens)), list(chain(*holders))
+                )
+                successors = iter(state)
+                for holder in holders:
+                    holder[:] = islice(successors, len(holder))
+                self._start(logits, state)
 
             def wait() -> Floats:
                 with memory.session():
@@ -77,10 +92,40 @@ class PooledBackend(ABC, Generic[Input, Weight]):
     def free_page(self, precision: Precision, page: int) -> None:
         self.pools.free(precision, page)
 
+    def read_page(self, precision: Precision, page: int) -> Matrix:
+        with self.memory.session():
+            return self._to_rows(precision, self.pools.read(precision, page))
+
+    def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
+        with self.memory.session():
+            self.pools.write(precision, page, self._to_words(rows))
+
+    def copy_slot(self, source: int, target: int) -> None:
+        with self.memory.session():
+            self.slots.copy(source, target)
+
+    def free_slot(self, slot: int) -> None:
+        self.slots.free(slot)
+
+    def read_slot(self, slot: int) -> Floats:
+        with self.memory.session():
+            return self.slots.read(slot)
+
+    def write_slot(self, slot: int, parts: Floats) -> None:
+        with self.memory.session():
+            self.slots.write(slot, parts)
+
     def free_pages(self) -> None:
         self.pools.clear()
+        self.slots.clear()
 
-    def _in_slots(self, step: Step) -> Step:
+    def _holders(self, step: Step) -> list[list[Buffer]]:
+        """The lists whose buffers are the step's state. A step of bare rows has none."""
+        if not len(step.pages):
+            return []
+        return [self.pools.layers(step.precision), *(self.slots.parts(s.slot) for s in step.spans)]
+
+    def _in_pools(self, step: Step) -> Step:
         slots, spans = self.pools.slots(step.precision, step.pages.tolist()), []
         pages = np.array(slots, np.int32)
         for span in step.spans:

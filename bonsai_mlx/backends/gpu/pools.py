@@ -6,9 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bonsai_mlx.backends.gpu.device import Buffer, Memory
 from bonsai_mlx.backends.state import Precision, StateLayout
+
+Words = NDArray[np.uint16]
 
 
 @dataclass
@@ -43,6 +46,15 @@ class Pools:
     def copy(self, precision: Precision, source: int, target: int) -> None:
         self._copy(precision, *self.slots(precision, [source, target]))
 
+    def read(self, precision: Precision, page: int) -> Words:
+        """Return [layers, words]."""
+        parts = self._take(precision, *self.slots(precision, [page]))
+        return np.array(list(map(self._memory.read, parts)))
+
+    def write(self, precision: Precision, page: int, words: Words) -> None:
+        (slot,) = self.slots(precision, [page])
+        self._put(precision, slot, list(map(self._memory.upload, words)))
+
     def free(self, precision: Precision, page: int) -> None:
         pool = self._pools[precision]
         if page in pool.slots:
@@ -60,16 +72,20 @@ class Pools:
         return self.limit - 2 * int(held)
 
     def _copy(self, precision: Precision, source: int, target: int) -> None:
-        memory, layers, words = (
-            self._memory,
-            self.layers(precision),
-            self._state.cache_words(precision),
-        )
-        row = memory.upload(np.array([source], np.int32))
-        copies = [memory.take(layer, row, words) for layer in layers]
-        memory.settle(copies)  # Or they would hold the pools during the write.
-        places = memory.upload(np.arange(target * words, (target + 1) * words, dtype=np.uint32))
-        layers[:] = [memory.scatter(a, places, b) for a, b in zip(layers, copies, strict=True)]
+        self._put(precision, target, self._take(precision, source))
+
+    def _take(self, precision: Precision, slot: int) -> list[Buffer]:
+        memory, words = self._memory, self._state.cache_words(precision)
+        row = memory.upload(np.array([slot], np.int32))
+        parts = [memory.take(layer, row, words) for layer in self.layers(precision)]
+        memory.settle(parts)  # Or they would hold the pools during the next write.
+        return parts
+
+    def _put(self, precision: Precision, slot: int, parts: list[Buffer]) -> None:
+        memory, layers = self._memory, self.layers(precision)
+        words = self._state.cache_words(precision)
+        places = memory.upload(np.arange(slot * words, (slot + 1) * words, dtype=np.uint32))
+        layers[:] = [memory.scatter(a, places, b) for a, b in zip(layers, parts, strict=True)]
         memory.settle(layers)
 
     def _grow(self, precision: Precision, needed: int) -> None:
@@ -78,7 +94,7 @@ class Pools:
         if (needed - held) * size > self._spare():
             for other in self._pools.keys() - {precision}:
                 self._compact(other)
-        more = min(max(4, min(held // 2, 64)), self._spare() // size)
+        more = min(max(4, min(held // 2, 64)), self._spare() // max(size, 1))
         self._resize(precision, max(needed, held + more))
 
     def _compact(self, precision: Precision) -> None:

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from bonsai_mlx.backends.gpu.calibration import safe_variant
 from bonsai_mlx.backends.gpu.device import Device
-from bonsai_mlx.backends.gpu.geometry import Ending
+from bonsai_mlx.backends.gpu.geometry import Ending, Way
 from bonsai_mlx.backends.gpu.probes import ADVISORY, run_probes
 from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
-from bonsai_mlx.backends.gpu.survey import Attention, Embedding, Norm, Product
+from bonsai_mlx.backends.gpu.survey import Attention, DeltaNet, Embedding, Norm, Product, Rotating
 from bonsai_mlx.backends.gpu.tuner import choices
+from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.selfcheck import ATTENTION, WIDTH, Check
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.base.errors import BackendError
@@ -27,20 +28,32 @@ def small_check(device: Device, kind: Kind) -> SelfCheck:
     return SelfCheck(device, uses, Precision if kind.low_bit else [Precision.F16])
 
 
+def hybrid_check(device: Device, kind: Kind = Kind.TERNARY) -> SelfCheck:
+    """For what the hybrids add, with each published size of block."""
+    epsilon = ATTENTION.epsilon
+    uses = (
+        Rotating(1024, 512, Way.BACK),
+        Rotating(2048, 1024, Way.INTO, feeds=kind),
+        Rotating(4096, 4096, Way.NORMED, epsilon, kind),
+        DeltaNet(DeltaSpec(2, 4, 0, epsilon), kind),
+        Attention(AttentionSpec(6, 1, 256, 0, epsilon, 192, gated=True), True, Kind.F32),
+    )
+    return SelfCheck(device, uses, Precision)
+
+
 def checks(name: str, device: Device) -> Iterator[Check]:
     for probe, ok in run_probes(device).items():
         yield Check(probe, ok or (None if probe in ADVISORY else False), "" if ok else "differs")
-    for kind in Kind:
-        check, title = small_check(device, kind), f"{name}, {kind.label}"
+    subjects = [(kind.label, small_check(device, kind), kind.low_bit) for kind in Kind]
+    for label, check, varied in [*subjects, ("hybrids", hybrid_check(device), True)]:
+        title = f"{name}, {label}"
         try:
             safe = safe_variant(check, device.default)
         except BackendError as error:
             yield Check(title, False, str(error))
             continue
-        variants = (
-            {c.applied(safe) for c in choices(device.default)} | {safe} if kind.low_bit else {safe}
-        )
-        yield Check(title, True, f"{len(variants)} variants" if kind.low_bit else "")
+        variants = {c.applied(safe) for c in choices(device.default)} | {safe} if varied else {safe}
+        yield Check(title, True, f"{len(variants)} variants" if varied else "")
         for variant in variants | {device.default}:  # The engine would do without these.
             if fault := check.first_fault(variant):
                 yield Check(title, None, f"{fault.reason} in {variant}")

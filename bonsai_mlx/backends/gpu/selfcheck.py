@@ -16,18 +16,27 @@ from bonsai_mlx.backends.gpu import geometry
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.device import Buffer, Call, Device, Instance
 from bonsai_mlx.backends.gpu.forms import Form
-from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling
-from bonsai_mlx.backends.gpu.ops import multiply
-from bonsai_mlx.backends.gpu.survey import Attention, Embedding, Norm, Product, Use
+from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling, Way
+from bonsai_mlx.backends.gpu.ops import multiply, rotate
+from bonsai_mlx.backends.gpu.survey import (
+    Attention,
+    DeltaNet,
+    Embedding,
+    Norm,
+    Product,
+    Rotating,
+    Use,
+)
 from bonsai_mlx.backends.gpu.tables import SHORT_SPAN
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.gpu.weights import upload
-from bonsai_mlx.backends.protocol import Ops
+from bonsai_mlx.backends.gpu.weights import Basis, upload
+from bonsai_mlx.backends.protocol import DeltaWeights, Ops
 from bonsai_mlx.backends.reference import ReferenceBackend, ReferenceOps, product
-from bonsai_mlx.backends.state import Precision, StateLayout
+from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.formats.matrix import Floats, Kind, Matrix, stack
+from bonsai_mlx.formats.rotation import Rotation
 from bonsai_mlx.formats.synthetic import random_matrix
 
 _COUNTS = range(1, 129)  # Larger steps repeat the tilings of these.
@@ -37,6 +46,11 @@ _FILL, _PREFILL, _DECODE = (
     Span(0, 61, 61, (1,)),
     Span(61, 72, 11, (1, 0)),
     Span(2120, 2121, 1, (1, 0) * 17),
+)
+# Tokens are all pending, and then replayed. One slot is fresh, and the widest chunk overflows.
+_RECURRING = (
+    [Span(0, 2, 2, (0,), slot=0, pending=2), Span(9, 10, 1, (0,), slot=1)],
+    [Span(1, 17, 16, (0,), slot=0, replayed=1, pending=3)],
 )
 
 
@@ -95,10 +109,26 @@ class SelfCheck:
                     for form in forms(feeds):
                         call = geometry.norm(columns, epsilon, 1, form)
                         yield _Case("norm", (call,), partial(self._norm, use, form))
+                case Rotating(columns, block, way, epsilon, feeds):
+                    for form in forms(feeds):
+                        call = geometry.rotate(columns, block, way, epsilon, 1, form)
+                        yield _Case("rotate", (call,), partial(self._rotate, use, form))
+                case DeltaNet(delta, feeds):
+                    groups = delta.value_heads * DELTA_HEAD // arithmetic.GROUP
+                    launches = tuple(
+                        call
+                        for form in forms(feeds)
+                        for call in (
+                            geometry.delta_net(variant, delta, 1, form),
+                            geometry.join(1, groups, form.words),
+                        )
+                    )
+                    check = partial(self._delta_net, variant, use, forms(feeds))
+                    yield _Case("delta_net", launches, check)
                 case Attention(spec, norms, feeds):
                     prefill, decode = forms(feeds, _COUNTS[SHORT_SPAN:]), forms(feeds)
                     for precision in self._precisions:
-                        heads = Heads(spec.heads, spec.kv_heads, spec.size, precision)
+                        heads = Heads.of(spec, precision)
                         calls = (
                             geometry.rope(heads, 1, spec.epsilon if norms else None),
                             geometry.attend_pages(variant, heads, 1, 1),
@@ -136,6 +166,54 @@ class SelfCheck:
         (found,) = self._device.launch(call, [self._device.upload(x), self._device.upload(gain)])
         return self._same(found, form.encode(arithmetic.rms_norm(x, gain, use.epsilon)))
 
+    def _rotate(self, use: Rotating, form: Form) -> bool:
+        device, gain = self._device, self._normal(use.columns)
+        rotation = Rotation(np.copysign(np.float32(1), self._normal(use.columns)), use.block)
+        x = self._normal(24, use.columns) ** 3
+        x[0] *= use.epsilon**0.5 or arithmetic.FLOOR  # So that the one or the other matters.
+        norm = (device.upload(gain), use.epsilon) if use.way is Way.NORMED else None
+        basis = Basis(device.upload(rotation.signs), use.block)
+        found = rotate(device, device.upload(x), basis, use.way, form, norm)
+        x = arithmetic.rms_norm(x, gain, use.epsilon) if norm else x
+        turn = arithmetic.out_of_basis if use.way is Way.BACK else arithmetic.into_basis
+        return self._same(found, form.encode(turn(x, rotation)))
+
+    def _delta_net(self, variant: Variant, use: DeltaNet, forms: list[Form]) -> bool:
+        device, spec, heads = self._device, use.spec, use.spec.value_heads
+        layout = Recurrence(1, spec.key_heads, heads)
+        state = StateLayout(0, 0, 0, layout)
+        reference, backends = (
+            ReferenceBackend(state),
+            [self._backend(state, variant) for _ in forms],
+        )
+        for slot in range(2):
+            parts = self._normal(1, layout.part_floats)
+            for each in (reference, *backends):
+                each.write_slot(slot, parts)
+        rates = -np.geomspace(0.01, 30, heads, dtype=np.float32)  # The last forgets to nothing.
+        taps, biases, gain = map(self._normal, (TAPS * layout.channels, heads, DELTA_HEAD))
+        weights = DeltaWeights(taps, rates, biases, gain)
+        on_device = DeltaWeights(*map(device.upload, weights))
+
+        def recur(qkvz: Floats, gates: Floats, form: Form, ops: Ops[Buffer, Any, Any]) -> Buffer:
+            inputs = device.upload(qkvz), device.upload(gates)
+            return ops.delta_net(*inputs, spec, on_device).make(form)
+
+        for spans in _RECURRING:
+            step = Step.of(spans, lambda at: self._normal(len(at), 0))
+            ids = np.zeros_like(step.positions)
+            qkvz = self._normal(len(ids), layout.channels + heads * DELTA_HEAD)
+            gates = 3 * self._normal(len(ids), 2 * heads)
+            expected = ReferenceOps({}, step, ids, reference.slots).delta_net(
+                qkvz, gates, spec, weights
+            )
+            for backend, form in zip(backends, forms, strict=True):
+                found = backend.prepare(step, partial(recur, qkvz, gates, form))(ids)()
+                slots = ((backend.read_slot(n), reference.read_slot(n)) for n in range(2))
+                if not all(_same_bits(*pair) for pair in [(found, form.encode(expected)), *slots]):
+                    return False
+        return True
+
     def _product(self, use: Product, tiling: Tiling, form: Form) -> bool:
         device, is_swiglu = self._device, use.ending is Ending.SWIGLU
         matrix = self._extreme_matrix(use.kind, 128 if is_swiglu else _ROWS, use.columns)
@@ -159,8 +237,7 @@ class SelfCheck:
     ) -> bool:
         device, spec = self._device, use.spec
         state = StateLayout(1, spec.kv_heads, spec.size)
-        backend, pages = GpuBackend("check", state, device, 2**30), ReferenceBackend(state).pages
-        backend.variant = replace(variant, replay=False)
+        backend, pages = self._backend(state, variant), ReferenceBackend(state).pages
         gains = (self._normal(spec.size), self._normal(spec.size)) if use.norms else None
         on_device = (device.upload(gains[0]), device.upload(gains[1])) if gains else None
 
@@ -170,9 +247,10 @@ class SelfCheck:
         for span, forms in ((_FILL, prefill[:1]), (_PREFILL, prefill), (_DECODE, decode)):
             ids = np.zeros(span.outputs, np.int32)
             step = Step.of(
-                [span._replace(precision=precision)], lambda at: self._normal(len(at), spec.size)
+                [span._replace(precision=precision)], lambda at: self._normal(len(at), spec.rotary)
             )
-            qkv = self._normal(len(ids), (spec.heads + 2 * spec.kv_heads) * spec.size)
+            heads = spec.heads * (1 + spec.gated) + 2 * spec.kv_heads
+            qkv = self._normal(len(ids), heads * spec.size)
             found = [backend.prepare(step, partial(attend, qkv, form))(ids)() for form in forms]
             reference = ReferenceOps(pages, step, ids)
             if span is _FILL:  # The reference would take seconds over this one.
@@ -182,6 +260,11 @@ class SelfCheck:
             if not all(map(_same_bits, found, (form.encode(expected) for form in forms))):
                 return False
         return True
+
+    def _backend(self, state: StateLayout, variant: Variant) -> GpuBackend:
+        backend = GpuBackend("check", state, self._device, 2**30)
+        backend.variant = replace(variant, replay=False)
+        return backend
 
     def _extreme_matrix(self, kind: Kind, rows: int, columns: int) -> Matrix:
         """Its last rows hold the highest and the lowest weight, in every column."""

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bonsai_mlx.backends.gpu.geometry import Ending
+from bonsai_mlx.backends.gpu.geometry import Ending, Way
 from bonsai_mlx.backends.gpu.weights import Weights
-from bonsai_mlx.backends.protocol import AttentionSpec, Forward
+from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights, Forward
 from bonsai_mlx.formats.matrix import Kind
 
 
@@ -33,7 +33,20 @@ class Product(NamedTuple):
     feeds: Kind | None = None
 
 
-Use = Embedding | Norm | Attention | Product
+class Rotating(NamedTuple):
+    columns: int
+    block: int
+    way: Way
+    epsilon: float = 0.0
+    feeds: Kind = Kind.F32
+
+
+class DeltaNet(NamedTuple):
+    spec: DeltaSpec  # Of part 0.
+    feeds: Kind
+
+
+Use = Embedding | Norm | Attention | Product | Rotating | DeltaNet
 _Input = Callable[[Kind], Use]
 
 
@@ -47,7 +60,12 @@ class Survey:
 
     def embed(self, table: Weights) -> int:
         self.uses[Embedding(table.kind, table.columns)] = None
+        if table.basis:
+            self.uses[Rotating(table.columns, table.basis.block, Way.BACK)] = None
         return table.columns
+
+    def given(self, width: int) -> int:
+        return width
 
     def rms_norm(self, x: int, gain: Any, epsilon: float) -> _Input:
         return lambda kind: Norm(x, epsilon, kind)
@@ -61,6 +79,11 @@ class Survey:
     def attend(self, qkv: int, spec: AttentionSpec, gains: tuple[Any, Any] | None) -> _Input:
         return lambda kind: Attention(spec._replace(cache=0), gains is not None, kind)
 
+    def delta_net(
+        self, qkvz: int, gates: int, spec: DeltaSpec, weights: DeltaWeights[Any]
+    ) -> _Input:
+        return lambda kind: DeltaNet(spec._replace(part=0), kind)
+
     def swiglu(self, x: _Input, gate_up: Weights) -> _Input:
         self._read(x, gate_up)
         return lambda kind: Product(gate_up.kind, gate_up.columns, Ending.SWIGLU, kind)
@@ -69,5 +92,12 @@ class Survey:
         return x
 
     def _read(self, x: _Input, weight: Weights) -> None:
-        self.uses[x(weight.kind)] = None
-        self.bytes_read += weight.kind.size(weight.rows * weight.columns)
+        kind, columns, basis = weight.kind, weight.columns, weight.basis
+        producer = x(Kind.F32 if basis else kind)  # A rotation takes floats, as dense weights do.
+        if basis and isinstance(producer, Norm):
+            self.uses[Rotating(columns, basis.block, Way.NORMED, producer.epsilon, kind)] = None
+        else:
+            self.uses[producer] = None
+            if basis:
+                self.uses[Rotating(columns, basis.block, Way.INTO, feeds=kind)] = None
+        self.bytes_read += kind.size(weight.rows * columns)

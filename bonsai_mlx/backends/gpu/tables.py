@@ -18,7 +18,12 @@ class Layout(NamedTuple):
     tokens: int
     pages: int  # For each token.
     outputs: int
-    long_spans: tuple[int, ...]  # Each span's tokens, if any is long; otherwise they do not matter.
+    spans: tuple[int, ...]  # Each one's tokens, if any is long or they have slots.
+    widths: tuple[int, int]  # Of RoPE's table, and of the given rows.
+
+    @property
+    def long(self) -> bool:
+        return max(self.spans, default=0) > SHORT_SPAN
 
 
 def at_least_eight(values: Indexes) -> Indexes:
@@ -26,20 +31,25 @@ def at_least_eight(values: Indexes) -> Indexes:
     return np.concatenate([values, np.zeros(max(0, 8 - len(values)), np.int32)])
 
 
-def tabulate(step: Step) -> tuple[Layout, list[NDArray[Any]]]:
+def tabulate(step: Step, recurrent: bool) -> tuple[Layout, list[NDArray[Any]]]:
     """The arrays are in the order in which GpuOps takes them, after the ids."""
     pages = round_up(max(len(span.pages) for span in step.spans), _PAGE_BUCKET)
     table = np.zeros((len(step.positions), 1 + pages), np.int32)
-    table[:, 0], first = step.positions, 0
+    table[:, 0], first, recurrences = step.positions, 0, []
     for span in step.spans:
         end = first + span.stop - span.start
+        if recurrent:  # See delta_net.metal.
+            facts = first, end - first, span.replayed, span.pending, span.fresh
+            recurrences.append(at_least_eight(np.array(facts, np.int32)))
         table[first:end, 1 : 1 + len(span.pages)], first = span.pages, end
 
     outputs = step.outputs if len(step.outputs) else np.zeros(1, np.int32)  # No launch is empty.
     lengths = tuple(span.stop - span.start for span in step.spans)
-    long_spans = lengths if max(lengths) > SHORT_SPAN else ()
-    layout = Layout(step.precision, len(table), pages, len(outputs), long_spans)
-    return layout, [table, step.rotations, outputs]
+    spans = lengths if recurrent or max(lengths) > SHORT_SPAN else ()
+    given = np.zeros((len(table), 0), np.float32) if step.given is None else step.given
+    widths = step.rotations.shape[1], given.shape[1]
+    layout = Layout(step.precision, len(table), pages, len(outputs), spans, widths)
+    return layout, [table, step.rotations, outputs, given, *recurrences]
 
 
 def query_tiles(lengths: tuple[int, ...], shared: int, together: int) -> Indexes:

@@ -52,6 +52,7 @@ _SETTINGS: dict[str, tuple[tuple[Any, ...], Workload]] = {
     "gemm_tokens": ((32, 64), PREFILL),  # Fewer registers, or less decoding.
     "heads_together": ((1, 4), DECODE),  # More threads, or fewer loads.
     "prefill_queries": ((4, 8), Workload(128, 1, 2048)),  # Fewer registers, or fewer loads.
+    "delta_tokens": ((8, 16), PREFILL),  # Less threadgroup memory, or fewer barriers.
     "early_start": ((True, False), DECODE),  # An earlier start, or one command buffer fewer.
 }
 _METAL_ONLY = ("popcount", "paired", "early_start")
@@ -75,11 +76,11 @@ def stepping(
 ) -> Iterator[Iterator[Floats]]:
     """Yield the logits of endless steps, each prepared while the one before runs, as in decode.
 
-    The backend must hold no pages. The steps differ in their ids and positions.
+    The backend must hold no pages or slots. The steps differ in their ids and positions.
     """
     state, (tokens, outputs, depth) = backend.state, workload
     wanted, rng = pages_for(depth + tokens + 8), np.random.default_rng(0)
-    distinct = max(1, min(wanted, backend.pools.limit // state.page_bytes()))
+    distinct = max(1, min(wanted, backend.pools.limit // max(state.page_bytes(), 1)))
     pages = tuple(n % distinct for n in range(wanted))
     rotations = rng.random((tokens, state.head_size), np.float32)
     spans = [Span(depth + n, depth + n + tokens, outputs, pages) for n in range(8)]
@@ -96,6 +97,7 @@ def stepping(
     try:
         yield results()
     finally:
+        backend.free_slot(0)
         for page in range(distinct):
             backend.free_page(Precision.F16, page)
 
@@ -131,7 +133,8 @@ def tune(
 
     best = backend.variant
     for choice in choices(backend.device.default):
-        if (challenger := choice.applied(best)) == best:
+        idle = choice.setting == "delta_tokens" and not backend.state.recurrence
+        if idle or (challenger := choice.applied(best)) == best:
             continue
         try:
             gain = speedup(*(partial(timed, v, choice.workload) for v in (challenger, best)))

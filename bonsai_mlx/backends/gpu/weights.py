@@ -13,6 +13,14 @@ _ROW_MULTIPLE, _TILE = 64, 16
 
 
 @dataclass(frozen=True, eq=False)
+class Basis:
+    """A Rotation, with its signs on the device."""
+
+    signs: Buffer
+    block: int
+
+
+@dataclass(frozen=True, eq=False)
 class Weights:
     kind: Kind
     rows: int
@@ -20,9 +28,10 @@ class Weights:
     words: Buffer
     scales: Buffer
     row_count: Buffer  # Not a constant, so that matrices of any height share their kernels.
+    basis: Basis | None
 
 
-def upload(memory: Memory, matrix: Matrix) -> Weights:
+def upload(memory: Memory, matrix: Matrix, basis: Basis | None = None) -> Weights:
     height = matrix.rows + -matrix.rows % _ROW_MULTIPLE
     words = np.zeros((height // _TILE, matrix.columns * matrix.kind.bits // 32, _TILE), np.uint32)
     scales = np.zeros((height // _TILE, max(1, matrix.scales.shape[1]), _TILE), np.float16)
@@ -33,7 +42,7 @@ def upload(memory: Memory, matrix: Matrix) -> Weights:
         _put(scales[first // _TILE :], part.scales)
     rows = np.array(matrix.rows, np.int32)
     buffers = memory.upload(words), memory.upload(scales), memory.upload(rows)
-    return Weights(matrix.kind, matrix.rows, matrix.columns, *buffers)
+    return Weights(matrix.kind, matrix.rows, matrix.columns, *buffers, basis)
 
 
 def _put(tiles: NDArray[Any], values: NDArray[Any]) -> None:

@@ -29,6 +29,7 @@ OTHERS = [
     for name, constants in {
         "take": {"THREADS": 256},
         "scatter": {"THREADS": 256},
+        "copy": {"THREADS": 256, "EACH": 8},
         "sweep": {"EACH": 64},
         "probe": {"COUNT": 4096},
         "features": {"MATRIX": 1},

@@ -1,0 +1,60 @@
+"""A KV page as the protocol's rows, and as the words that cache.metal describes."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.backends.gpu.pools import Words
+from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
+from bonsai_mlx.formats.matrix import Kind, Matrix, unpack_codes
+
+
+def to_words(state: StateLayout, rows: Matrix) -> Words:
+    kind, size = rows.kind, state.head_size
+    codes = rows.data if kind.dense else rows.integers().view(np.uint8) + np.uint8(_zero(kind))
+    keys, values = _keys_and_values(state, codes)
+    key_scales, value_scales = _keys_and_values(state, rows.scales.view(np.uint16))
+    keys = _packed(kind, keys).reshape(len(keys), PAGE, -1, 8).swapaxes(1, 2)
+    values = _packed(kind, values.reshape(len(values), PAGE, size // 32, 32).swapaxes(2, 3))
+    parts = keys, key_scales.swapaxes(1, 2), values, value_scales
+    return np.hstack([part.reshape(len(part), -1) for part in parts]).reshape(state.caches, -1)
+
+
+def to_rows(state: StateLayout, precision: Precision, words: Words) -> Matrix:
+    kind, size, heads = precision.kind, state.head_size, state.caches * state.kv_heads
+    codes, scales = np.split(words.reshape(heads, 2, -1), [PAGE * size * kind.bits // 16], axis=2)
+    keys = _unpacked(kind, codes[:, 0].reshape(heads, -1, PAGE, 8).swapaxes(1, 2))
+    values = _unpacked(kind, codes[:, 1]).reshape(heads, PAGE, 32, size // 32).swapaxes(2, 3)
+    rows = _rows(state, keys, values)
+    if kind.dense:
+        return Matrix.dense(rows)
+    key_scales = scales[:, 0].reshape(heads, -1, PAGE).swapaxes(1, 2)
+    integers = (rows - np.uint8(_zero(kind))).view(np.int8)
+    return Matrix.pack(kind, integers, _rows(state, key_scales, scales[:, 1]).view(np.float16))
+
+
+def _zero(kind: Kind) -> int:
+    return 1 << kind.bits - 1
+
+
+def _keys_and_values(state: StateLayout, rows: NDArray[Any]) -> list[NDArray[Any]]:
+    """Each is [cache and KV head, position, ...]."""
+    both = rows.reshape(state.caches, 2, state.kv_heads, PAGE, rows.shape[1])
+    return [np.concatenate(both[:, n]) for n in range(2)]
+
+
+def _rows(state: StateLayout, keys: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    both = np.hstack([each.reshape(state.caches, -1) for each in (keys, values)])
+    return both.reshape(state.caches * 2 * state.kv_heads * PAGE, -1)
+
+
+def _packed(kind: Kind, codes: NDArray[Any]) -> Words:
+    flat = codes.reshape(len(codes), -1)
+    pairs = flat[:, 0::2] | flat[:, 1::2] << 4 if kind is Kind.INT4 else flat
+    return np.ascontiguousarray(pairs).view(np.uint16)
+
+
+def _unpacked(kind: Kind, words: Words) -> NDArray[Any]:
+    flat = np.ascontiguousarray(words).view(np.float16 if kind.dense else np.uint8)
+    return unpack_codes(flat, 4).view(np.uint8) if kind is Kind.INT4 else flat
