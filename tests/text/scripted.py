@@ -1,17 +1,21 @@
-"""Models that have Qwen3.5's kind of template, and say what a test wants them to."""
+"""Random hybrids that have Qwen3.5's kind of template, and say what a test wants them to."""
+
+from dataclasses import replace
 
 import numpy as np
 
+from bonsai_mlx.convert.converter import write_gguf
 from tests import checkpoints
+from tests.random_hybrid import random_hybrid, tokens
 
 SMALL = (checkpoints.ROOT / "tests/hybrid_template.jinja").read_text()
 LARGE = "{% set large = true %}" + SMALL
 
 
 def write_model(folder, template):
-    checkpoints.write_folder(folder, max_position_embeddings=4096, rope_scaling=None)
-    (folder / "chat_template.jinja").write_text(template)
-    return folder
+    vocabulary, path = replace(tokens(), chat_template=template), folder / "hybrid.gguf"
+    write_gguf(replace(random_hybrid(), vocabulary=vocabulary), path, "pq2_0")
+    return path
 
 
 def saying(text):

@@ -36,7 +36,7 @@ PromptBuilder.build = lambda self, prompt, options: build(
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     source = write_model(tmp_path_factory.mktemp("large"), LARGE)
-    with Server("--backend", "cpu", model=source, command=patched(SCRIPTED)) as running:
+    with Server("--threads", 1, model=source, command=patched(SCRIPTED)) as running:
         yield running
 
 

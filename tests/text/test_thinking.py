@@ -24,12 +24,16 @@ THOUGHT = "Hm.\n</think>\n\nHello."
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
-    return bonsai_mlx.load(write_model(tmp_path_factory.mktemp("small"), SMALL), backend="cpu")
+    return bonsai_mlx.load(
+        write_model(tmp_path_factory.mktemp("small"), SMALL), backend="cpu", threads=1
+    )
 
 
 @pytest.fixture(scope="module")
 def large(tmp_path_factory):
-    return bonsai_mlx.load(write_model(tmp_path_factory.mktemp("large"), LARGE), backend="cpu")
+    return bonsai_mlx.load(
+        write_model(tmp_path_factory.mktemp("large"), LARGE), backend="cpu", threads=1
+    )
 
 
 def expected(template, messages, **variables):
@@ -120,7 +124,7 @@ def test_a_budget_closes_the_reasoning_and_drafts_do_not_change_it(tmp_path, bud
     letters = tokenizer().encode("x").ids + tokenizer().encode("z").ids
     options = {"logit_bias": dict.fromkeys(letters, 50), "max_tokens": 50, "seed": 0}
     replies = [
-        bonsai_mlx.load(source, backend="cpu", draft=draft).generate(
+        bonsai_mlx.load(source, backend="cpu", threads=1, draft=draft).generate(
             "Hi", thinking_budget=budget, fingerprint=True, **options
         )
         for draft in ("off", "lookup", source)
@@ -168,6 +172,19 @@ def settings(prompt, name="Ternary-Bonsai-2-27B-PQ2_0.gguf", title="", own=(), *
 def test_a_hybrid_s_sampling_defaults_follow_its_mode(prompt, details, values):
     found = settings(prompt, **details)
     assert (found.temperature, found.top_p, found.top_k, found.recent_penalty) == values
+
+
+def test_a_greedy_reply_of_a_hybrid_has_its_penalty_and_plain_text_has_none(small):
+    ids = small.tokenizer.encode(small.render("Hi", think=False))
+    reply = small.generate("Hi", think=False, temperature=0, max_tokens=30, ignore_eos=True)
+    for prompt, made, penalty in [
+        (ids, reply.token_ids, 1.5),
+        ([7], small.generate([7], temperature=0, max_tokens=30, ignore_eos=True).token_ids, 0),
+    ]:
+        rows = small.logits(prompt + made)[len(prompt) - 1 : -1, : tokenizer().get_vocab_size()]
+        for n, row in enumerate(rows):
+            row[(prompt + made[:n])[-64:]] -= penalty
+        assert rows.argmax(axis=1).tolist() == made
 
 
 def test_the_model_s_penalty_covers_64_tokens_and_the_user_s_covers_the_reply():

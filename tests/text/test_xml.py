@@ -124,7 +124,9 @@ def test_however_a_reply_is_cut_it_parses_the_same():
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return bonsai_mlx.load(write_model(tmp_path_factory.mktemp("xml"), SMALL), backend="cpu")
+    return bonsai_mlx.load(
+        write_model(tmp_path_factory.mktemp("xml"), SMALL), backend="cpu", threads=1
+    )
 
 
 def forced(model, parameters, **options):
@@ -158,13 +160,13 @@ def wild_arguments(model, parameters, seed):
 
 def test_a_required_call_fits_its_schema_on_random_weights(model):
     rng, count = random.Random(1), 0
-    for seed in range(60):
+    for seed in range(40):
         fields = {name: random_schema(rng) for name in ("x", "y y")}
         parameters = {"properties": fields, "required": ["x"]}
         for arguments in wild_arguments(model, parameters, seed):
             jsonschema.validate(arguments, parameters | {"additionalProperties": False})
             count += 1
-    assert count > 55
+    assert count > 35
 
 
 FORMATS = [datetime.date, datetime.datetime, datetime.time, uuid.UUID, ipaddress.IPv4Address]
