@@ -11,29 +11,29 @@ CODE_BYTES = 26
 _RUNS = ((16, 5), (8, 5), (2, 4))  # Bytes, and digits in each.
 
 
-def to_two_bits(blocks: Bytes) -> Bytes:
-    """From whole blocks [count, 28] to the codes of a ternary Matrix, [count, 32].
+def to_two_bits(blocks: Bytes, codes: Bytes) -> None:
+    """From whole blocks [count, 28] into the codes of a ternary Matrix, [count, 32].
 
-    Four neighbouring bytes hold four neighbouring weights, so each word of a block gives one byte
-    for each digit. Blocks lie along the last axis, since NumPy is quick only on long runs.
+    Four neighbouring bytes hold four neighbouring weights, so each of a block's seven words gives
+    one byte of codes for each digit. NumPy is quick only on long, aligned runs, so the blocks lie
+    along the last axis, and nothing large is allocated in the loop.
     """
-    words = blocks.view("<u4").T.copy()
-    fractions, codes = words.view(np.uint8), np.empty((5, *words.shape), np.uint8)
-    for digit in codes:
-        thirds = (fractions > 85).view(np.uint8)
-        thirds += (fractions > 170).view(np.uint8)
-        gathered = thirds.view("<u4")
-        gathered *= 0x01041040  # The top byte gets the low two bits of all four.
-        gathered >>= 24
-        digit[...] = gathered
+    planes, words, scratch = np.empty((3, 7, len(blocks)), "<u4")
+    planes[...] = blocks.view("<u4").T
+    fractions, digits, twos = (array.view(np.uint8) for array in (planes, words, scratch))
+    first, second = codes.view("<u4"), codes.view("<u2")[:, 10:]
+    last = np.zeros(len(blocks), np.uint32)
+    for place in range(5):
+        np.greater(fractions, 85, out=digits.view(bool))
+        np.greater(fractions, 170, out=twos.view(bool))
+        digits += twos
+        words *= 0x01041040  # The top byte gets the low two bits of all four.
+        words >>= 24
+        first[:, place] = words[0] | words[1] << 8 | words[2] << 16 | words[3] << 24
+        second[:, place] = words[4] | words[5] << 8
+        last |= (words[6] & 15) << 4 * place  # Half of this word is the scale.
         fractions *= 3
-    last = codes[:4, 6] & 15  # The rest of that word is the scale.
-    runs = [
-        codes[:, :4].reshape(20, -1),
-        codes[:, 4:6].reshape(10, -1),
-        last[::2] | last[1::2] << 4,
-    ]
-    return np.concatenate(runs).T
+    second[:, 5] = last
 
 
 def from_digits(digits: Bytes) -> Bytes:

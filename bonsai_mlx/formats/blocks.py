@@ -1,20 +1,23 @@
 """GGUF's block layouts, to and from the matrices of `matrix.py`."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bonsai_mlx.base import machine
 from bonsai_mlx.formats import base_three
 from bonsai_mlx.formats.matrix import (
     DTYPES,
     Bytes,
     Kind,
     Matrix,
-    has_code_three,
     stack,
     unpack_codes,
 )
+
+_RUN_BYTES = 1 << 18  # What is decoded at once, so that it stays in cache.
 
 
 @dataclass(frozen=True)
@@ -71,16 +74,16 @@ def decode(layout: Layout, raw: Bytes, rows: int) -> Matrix:
     if layout.kind is not Kind.TERNARY:
         return Matrix(layout.kind, codes, scales)
 
-    step = max(1, (1 << 18) // codes[0].size)
+    step = max(1, _RUN_BYTES // blocks[0].size)
     runs = [slice(at, at + step) for at in range(0, rows, step)]
     if layout.in_base_three:
-        data = np.empty((*scales.shape, 32), np.uint8)
-        for run in runs:
-            repacked = base_three.to_two_bits(blocks[run].reshape(-1, layout.block_bytes))
-            data[run].reshape(-1, 32)[...] = repacked
-        return Matrix(Kind.TERNARY, data, scales)
-    if layout.group == Kind.TERNARY.group and not any(has_code_three(codes[run]) for run in runs):
-        return Matrix(Kind.TERNARY, codes, scales)
+        return Matrix(Kind.TERNARY, _from_base_three(blocks, runs), scales)
+    if layout is not TQ2_0 and not _has_code_three(layout, blocks, runs):
+        if layout.group == Kind.TERNARY.group:
+            return Matrix(Kind.TERNARY, codes, scales)
+        if _halves_agree(scales):
+            joined = codes.view("V16").copy().view(np.uint8).reshape(rows, -1, 32)
+            return Matrix(Kind.TERNARY, joined, scales[:, 0::2])
     return stack([_decode_ternary(layout, codes[run], scales[run]) for run in runs])
 
 
@@ -98,6 +101,32 @@ def encode(layout: Layout, matrix: Matrix) -> Bytes:
     codes[...] = data.reshape(codes.shape)
     scales[...] = matrix.scales.repeat(matrix.kind.group // layout.group, axis=1)
     return blocks.reshape(matrix.rows, -1)
+
+
+def _has_code_three(layout: Layout, blocks: Bytes, runs: list[slice]) -> bool:
+    """Scales are scanned along with the codes, and dropped afterwards: NumPy is slow to skip."""
+    pairs = np.zeros(blocks.shape[1:], np.uint8)
+    for run in runs:
+        both = blocks[run] + blocks[run]
+        both &= blocks[run]
+        pairs |= np.bitwise_or.reduce(both, axis=0)
+    return bool((layout.split(pairs)[0] & 0b1010_1010).any())
+
+
+def _halves_agree(scales: NDArray[np.float16]) -> bool:
+    bits = scales.view(np.uint16)
+    return np.array_equal(bits[:, 0::2], bits[:, 1::2])
+
+
+def _from_base_three(blocks: Bytes, runs: list[slice]) -> Bytes:
+    codes = np.empty((*blocks.shape[:2], 32), np.uint8)
+
+    def repack(run: slice) -> None:
+        base_three.to_two_bits(blocks[run].reshape(-1, 28), codes[run].reshape(-1, 32))
+
+    with ThreadPoolExecutor(machine.performance_cores()) as pool:
+        list(pool.map(repack, runs))
+    return codes
 
 
 def _from_integers(integers: NDArray[np.int8], scales: NDArray[np.float16]) -> Matrix:
@@ -119,12 +148,6 @@ def _from_integers(integers: NDArray[np.int8], scales: NDArray[np.float16]) -> M
 
 def _decode_ternary(layout: Layout, codes: Bytes, scales: NDArray[np.float16]) -> Matrix:
     rows = len(codes)
-    if layout is Q2_0 and scales.shape[1] % 2 == 0:
-        bits = scales.view(np.uint16)
-        joined = codes.view("V16").copy().view(np.uint8).reshape(rows, -1, 32)
-        if np.array_equal(bits[:, 0::2], bits[:, 1::2]) and not has_code_three(joined):
-            return Matrix(Kind.TERNARY, joined, scales[:, 0::2])
-
     integers = unpack_codes(codes, 2) - 1
     if layout is TQ2_0:  # Each byte holds weights that are 32 apart.
         integers = integers.reshape(rows, -1, 32, 4).swapaxes(2, 3)
