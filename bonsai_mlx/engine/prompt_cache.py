@@ -132,7 +132,7 @@ class PromptCache:
     def _save_page(self, r: Request, trail: _Trail, page: int, count: int) -> None:
         label = Label(r.tokens[page * PAGE : page * PAGE + count])
         name, fits = trail.name(page, label), self._fits(r, page + 1)
-        if fits and not self._files.touch(name, trail.rank(page)):
+        if fits and not self._is_there(r, page * PAGE + count, name, trail.rank(page)):
             rows = self._network.store.read_page(r.precision, r.pages[page].number)
             arrays = [_first_positions(array, count) for array in (rows.data, rows.scales)]
             self._files.write(name, trail.rank(page), label, arrays)
@@ -144,12 +144,16 @@ class PromptCache:
         page, firm = divmod(slot.firm, PAGE)
         label = Label(r.tokens[page * PAGE : r.computed], firm)
         name, rank = trail.name(page, label, "state"), trail.rank(page + 2)
-        if self._fits(r, page + 2) and not self._files.touch(name, rank):
+        if self._fits(r, page + 2) and not self._is_there(r, r.computed, name, rank):
             assert self._state.recurrence
             parts = self._network.store.read_slot(slot.number)
             unused = WINDOW - (TAPS - 1) - (r.computed - slot.firm)  # Rows left by other tokens.
             parts[:, parts.shape[1] - unused * self._state.recurrence.row_floats :] = 0
             self._files.write(name, rank, label, [parts])
+
+    def _is_there(self, r: Request, stop: int, name: str, rank: int) -> bool:
+        """What had to be computed is written anew, since an entry of its name may be damaged."""
+        return stop <= r.cached and self._files.touch(name, rank)
 
     def _fits(self, r: Request, pages: int) -> bool:
         """Or the end of a long prompt would push out its own start."""

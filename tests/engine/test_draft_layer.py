@@ -1,0 +1,93 @@
+"""`--draft mtp`: the guesses are the draft layer's, and no reply changes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import bonsai_mlx
+from bonsai_mlx.engine import speculation
+from bonsai_mlx.engine.draft_layer import LayerDrafter
+from bonsai_mlx.engine.options import Options
+from bonsai_mlx.models.draft_layer import DraftNetwork
+from tests.helpers import in_memory, token_ids
+from tests.models.test_qwen35 import twin, unrounded  # noqa: F401
+from tests.random_hybrid import random_hybrid
+
+MODEL = random_hybrid(block=128, draft_layer=True)
+OPTIONS = {"max_tokens": 50, "seed": 1, "ignore_eos": True, "fingerprint": True}
+
+
+def always_draft(monkeypatch, length):
+    monkeypatch.setattr(speculation.StepCosts, "best_length", lambda *a: min(a[-1], length))
+
+
+@torch.no_grad()
+def expected_guesses(tokens, count):
+    """The draft layer as a transformers model of one layer, reading everything each time."""
+    main, own = twin(MODEL.without_draft_layer()), f"blk.{MODEL.config.layers}."
+    renamed = {n.replace(own, "blk.0."): t for n, t in MODEL.tensors.items() if own in n}
+    renamed["output_norm"] = renamed["blk.0.nextn.shared_head_norm"]
+    alone = replace(MODEL.config, layers=1, recurrent=(False,), draft_layer=False)
+    table = {"token_embd": MODEL.rotations["token_embd"]}
+    layer = twin(replace(MODEL, config=alone, tensors=MODEL.tensors | renamed, rotations=table))
+    projection, token_gain, state_gain = (
+        torch.tensor(MODEL.read(f"{own}nextn.{x}").floats()) for x in ("eh_proj", "enorm", "hnorm")
+    )
+
+    def norm(x, gain):
+        return torch.nn.functional.rms_norm(x, gain[0].shape, gain[0], 1e-6)
+
+    states, tokens = main.model(torch.tensor([tokens[:-1]])).last_hidden_state, list(tokens)
+    for _ in range(count):
+        following = main.model.embed_tokens(torch.tensor([tokens[1:]]))
+        joined = torch.cat([norm(following, token_gain), norm(states, state_gain)], dim=-1)
+        last = layer.model(inputs_embeds=joined @ projection.T).last_hidden_state[:, -1:]
+        yield (logits := main.lm_head(last)[0, 0].numpy())
+        states = torch.cat([states, last], dim=1)
+        tokens.append(int(logits.argmax()))
+
+
+@pytest.mark.usefixtures("unrounded")
+def test_the_guesses_are_those_of_the_layer_in_transformers(monkeypatch):
+    always_draft(monkeypatch, 3)
+    found, logits = [], DraftNetwork.logits
+    monkeypatch.setattr(DraftNetwork, "logits", lambda *a: found.append(logits(*a)) or found[-1])
+    prompt = token_ids(62)  # The guesses cross into a new page.
+    reply = in_memory(MODEL, backend="reference").generate(prompt, max_tokens=6, temperature=0)
+    for step in (0, 1):
+        expected = list(expected_guesses(prompt + reply.token_ids[: step + 1], 3))
+        assert np.abs(np.concatenate(found[3 * step :][:3]) - expected).max() < 1e-4
+
+
+@pytest.mark.parametrize(("length", "kv"), [(0, "f16"), (1, "q8"), (3, "f16"), (7, "q4")])
+def test_no_reply_changes_alone_in_a_batch_or_resumed(monkeypatch, length, kv):
+    always_draft(monkeypatch, length)
+    prompts = [token_ids(count) for count in (1, 60, 200)]
+    plain, fast = (in_memory(MODEL, kv=kv, draft=how, threads=1) for how in ("off", "mtp"))
+    expected = [reply.logits_sha256 for reply in plain.generate_many(prompts, **OPTIONS)]
+    assert [reply.logits_sha256 for reply in fast.generate_many(prompts, **OPTIONS)] == expected
+    assert [fast.generate(prompt, **OPTIONS).logits_sha256 for prompt in prompts] == expected
+
+
+def test_it_is_the_default_and_otherwise_takes_no_memory():
+    usual, other = (in_memory(MODEL, draft=how)._engine for how in (None, "lookup"))
+    assert isinstance(usual.generation([1], Options()).drafter, LayerDrafter)
+    assert isinstance(other.generation([1], Options()).drafter, speculation.Lookup)
+    assert other.checkpoint.loaded_size() == random_hybrid(block=128).loaded_size()
+
+
+def test_a_layer_that_is_always_wrong_is_soon_left_alone(monkeypatch):
+    guesses, logits = [], DraftNetwork.logits
+    monkeypatch.setattr(DraftNetwork, "logits", lambda *a: guesses.append(1) or logits(*a))
+    monkeypatch.setattr(
+        speculation.StepCosts, "record", lambda costs, *_: vars(costs).update(_plain=1)
+    )
+    in_memory(MODEL).generate([1], **OPTIONS | {"max_tokens": 200})
+    assert 0 < len(guesses) < 20
+
+
+def test_a_model_without_the_layer_is_refused():
+    with pytest.raises(bonsai_mlx.ModelError, match="has no draft layer"):
+        bonsai_mlx.load("demo", draft="mtp")
