@@ -1,0 +1,73 @@
+"""The `metal` kit: MLX's stock operations, and our own kernel for 1-bit weights."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from bonsai_mlx.backends.arithmetic import GROUP
+from bonsai_mlx.backends.arrays.protocol import Array
+from bonsai_mlx.backends.arrays.stock import StockKit, Weights
+from bonsai_mlx.backends.gpu import geometry, weights
+from bonsai_mlx.backends.gpu.device import Device
+from bonsai_mlx.backends.gpu.ops import multiply
+from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.formats.packed import Packed, Stored
+
+
+class _Signs(NamedTuple):
+    matrix: weights.Weights
+    offsets: mx.array | None  # [rows, groups], to multiply each group's sum of inputs.
+
+
+class MetalKit(StockKit):
+    name = "metal"
+
+    def __init__(self, device: Device, exact: bool = False) -> None:
+        """If `exact`, a second product makes up for the rounding of activations to int8."""
+        super().__init__()
+        self._device, self._exact = device, exact
+        self._variant = replace(device.default, popcount=False)  # So that all take Form.HALVES.
+
+    def _upload(self, stored: Stored) -> Any:
+        if not isinstance(stored, Packed) or stored.bits != 1:
+            return super()._upload(stored)
+        matrix, offsets = stored.centered()
+        rest = None if offsets is None else self.array(offsets)
+        return _Signs(weights.upload(self._device, matrix), rest)
+
+    def _product(self, x: mx.array, weight: Weights) -> Array:
+        if not isinstance(signs := weight.arrays, _Signs):
+            return super()._product(x, weight)
+        result = self._multiply(x, signs.matrix)
+        if self._exact:
+            result += self._multiply(x - _rounded(x), signs.matrix)
+        if signs.offsets is not None:
+            groups = self._seen(x).reshape(len(x), signs.offsets.shape[1], -1)
+            result += groups.sum(axis=-1) @ signs.offsets.T
+        return result
+
+    def _as_multiplied(self, x: mx.array, weight: Weights) -> Floats:
+        return self.floats(self._seen(x) if isinstance(weight.arrays, _Signs) else x)
+
+    def _seen(self, x: mx.array) -> mx.array:
+        """What our kernel makes of x."""
+        return x if self._exact else _rounded(x)
+
+    def _multiply(self, x: mx.array, matrix: weights.Weights) -> Array:
+        values, scales = _quantized(x)
+        sums = values.sum(axis=-1, keepdims=True).astype(mx.int32)
+        words = [part.view(mx.uint32) for part in (values.astype(mx.float16), scales, sums)]
+        groups = mx.concatenate(words, axis=-1).view(mx.float32)
+        tiling = geometry.tiling(self._variant, matrix.kind, len(x))
+        return multiply(self._device, tiling, groups, matrix, geometry.Ending.PLAIN)
+
+
+def _quantized(x: mx.array) -> tuple[mx.array, mx.array]:
+    groups = x.reshape(len(x), -1, GROUP)
+    scales = mx.maximum(mx.abs(groups).max(axis=-1, keepdims=True), 2.0**-60) / 127
+    return mx.round(groups / scales), scales
+
+
+def _rounded(x: mx.array) -> mx.array:
+    return mx.multiply(*_quantized(x)).reshape(x.shape)

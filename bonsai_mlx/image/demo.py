@@ -1,0 +1,50 @@
+"""A tiny image model of random weights, to try everything with no download. It draws only noise."""
+
+import math
+import zlib
+from functools import partial
+
+import numpy as np
+
+from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.packed import Packed, Shapes, Stored
+from bonsai_mlx.formats.synthetic import random_matrix
+from bonsai_mlx.image import encoder
+from bonsai_mlx.image.decoder import DecoderConfig
+from bonsai_mlx.image.pack import Config, Pack, Part
+from bonsai_mlx.models.flux2 import Flux2Config
+from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.qwen3 import Qwen3Config
+from bonsai_mlx.text.tokenizer import Codec
+
+
+def demo_pack() -> Pack:
+    """Its encoder has the demo language model's shape and tokenizer, but none of its weights."""
+    language = open_checkpoint("demo")
+    assert isinstance(language.config, Qwen3Config)
+    text = encoder.shortened(language.config, language.config.vocabulary)
+    transformer = Flux2Config(2, 1, 2, len(encoder.DEPTHS) * text.hidden)
+    decoder = DecoderConfig((32, 32, 64, 64))
+    return Pack(
+        "demo",
+        Codec(language.vocabulary, text.vocabulary),
+        _part(text, encoder.shapes(text)),
+        _part(transformer, transformer.shapes()),
+        _part(decoder, decoder.shapes()),
+    )
+
+
+def _part(config: Config, shapes: Shapes) -> Part[Config]:
+    return Part(config, partial(_drawn, shapes), 4 * sum(map(math.prod, shapes.values())))
+
+
+def _drawn(shapes: Shapes, name: str) -> Stored:
+    rng, (rows, *rest) = np.random.default_rng(zlib.crc32(name.encode())), shapes[name]
+    if not rest:
+        return Matrix.dense(np.full((1, rows), not name.endswith(("bias", "mean")), np.float32))
+    if "layers" not in name and "transformer_blocks" not in name:
+        values = random_matrix(Kind.F32, rows, math.prod(rest), rng).data
+        return Matrix.dense(values.reshape(-1, rest[-1]))
+    matrix = random_matrix(Kind.TERNARY, rows, rest[0], rng)
+    scales = matrix.scales.astype(np.float32)
+    return Packed(2, matrix.data.reshape(rows, -1), scales, -scales)

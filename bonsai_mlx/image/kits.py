@@ -1,0 +1,39 @@
+"""Which backends make pictures, and the order in which `auto` tries them."""
+
+from bonsai_mlx import registry
+from bonsai_mlx.backends.arrays.plain import PlainKit
+from bonsai_mlx.backends.arrays.protocol import Kit
+from bonsai_mlx.base.errors import BackendError
+
+_PREFERENCES = ("metal", "mlx", "cpu", "reference")
+
+
+def candidates(backend: object) -> list[str]:
+    """Away from a Mac's GPU, MLX is a hundred times slower than our kernels."""
+    if backend == "auto":
+        on_gpu = not registry.BACKENDS["metal"].why_not()
+        return [name for name in _PREFERENCES if on_gpu or name not in ("metal", "mlx")]
+    names = [name for name in registry.entries() if name.partition(":")[0] in _PREFERENCES]
+    if backend not in names:
+        raise BackendError(
+            f"There is no backend {backend!r:.40} for pictures. Use auto, {', '.join(names)}."
+        )
+    registry.usable(str(backend))
+    return [str(backend)]
+
+
+def make_kit(name: str, threads: int, exact: bool) -> Kit:
+    match registry.usable(name):
+        case registry.Cpu(tier):
+            from bonsai_mlx.backends.arrays.native import NativeKit
+
+            return NativeKit(tier or registry.cpu_tiers()[0], threads, exact)
+        case registry.Gpu() as gpu:
+            from bonsai_mlx.backends.arrays.metal import MetalKit
+
+            return MetalKit(gpu.device, exact)
+        case registry.Stock():
+            from bonsai_mlx.backends.arrays.stock import StockKit
+
+            return StockKit()
+    return PlainKit()

@@ -1,0 +1,234 @@
+"""A picture in three stages: encode the prompt, take the noise away in steps, and decode."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+
+from bonsai_mlx.backends.arrays.protocol import Kit
+from bonsai_mlx.base import machine
+from bonsai_mlx.base.checks import check_number, check_switch
+from bonsai_mlx.base.display import card
+from bonsai_mlx.base.errors import BackendError, ModelError
+from bonsai_mlx.base.files import format_size
+from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.hub import DEFAULT_IMAGE_MODEL
+from bonsai_mlx.hub.sources import Source, locate_pack
+from bonsai_mlx.image import encoder, kits, schedule
+from bonsai_mlx.image.decoder import Decoder
+from bonsai_mlx.image.demo import demo_pack
+from bonsai_mlx.image.pack import Pack, Part, open_pack
+from bonsai_mlx.image.picture import Picture
+from bonsai_mlx.image.request import SIDE, STEPS, Request
+from bonsai_mlx.models.flux2 import FEATURES, Flux2
+
+log = logging.getLogger(__name__)
+
+Progress = Callable[[str, int, int], None]  # What it is doing, the parts done, and their number.
+Stage = TypeVar("Stage")
+
+_ENCODINGS = 4  # The latest prompts' are kept, at 16 MB each.
+_MAX_THREADS = 1024
+
+
+def load(
+    model: Source = DEFAULT_IMAGE_MODEL,
+    *,
+    backend: str = "auto",
+    threads: int | None = None,
+    exact: bool = False,
+    keep: bool = False,
+    cpu_encoder: bool = False,
+) -> "ImageModel":
+    """Open an image model by its short name, repo or folder, downloading it if need be.
+
+    `exact` makes up for the rounding of activations to int8, in twice the time. With `keep`, the
+    stages that fit in memory stay loaded between pictures. `cpu_encoder` encodes on the CPU.
+    """
+    backends = kits.candidates(backend)
+    if threads is None:
+        threads = machine.performance_cores()
+    make_kit = partial(
+        kits.make_kit,
+        threads=check_number("threads", threads, int, 1, _MAX_THREADS),
+        exact=check_switch("exact", exact),
+    )
+    keep = check_switch("keep", keep)
+    encoder_kit = make_kit("cpu") if check_switch("cpu_encoder", cpu_encoder) else None
+    pack = demo_pack() if model == "demo" else open_pack(locate_pack(model))
+    return ImageModel(pack, backends, make_kit, encoder_kit, exact, keep)
+
+
+class ImageModel:
+    """Made by `load`. Threads may share one, and their pictures are made in turn."""
+
+    def __init__(
+        self,
+        pack: Pack,
+        backends: list[str],
+        make_kit: Callable[[str], Kit],
+        encoder_kit: Kit | None,
+        exact: bool,
+        keep: bool,
+    ) -> None:
+        self._pack, self._backends, self._make_kit = pack, backends, make_kit
+        self._encoder_kit, self._exact, self._keep = encoder_kit, exact, keep
+        self._lock = threading.Lock()
+        self._stages: dict[Part[Any], Any] = {}  # Those that are kept, or None if not yet loaded.
+        self._encodings: dict[str, Floats] = {}
+        self._start()
+
+    @property
+    def name(self) -> str:
+        return self._pack.name
+
+    @property
+    def backend(self) -> str:
+        return self._kit.name
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        seed: int | None = None,
+        steps: int = STEPS,
+        width: int = SIDE,
+        height: int = SIDE,
+        progress: Progress | None = None,
+    ) -> Picture:
+        """Return a Pillow image. `progress` is called often, and may raise to give up."""
+        return self._paint(Request.parse(prompt, seed, steps, width, height), progress, False)[0]
+
+    def progression(
+        self,
+        prompt: str,
+        *,
+        seed: int | None = None,
+        steps: int = STEPS,
+        width: int = SIDE,
+        height: int = SIDE,
+        progress: Progress | None = None,
+    ) -> list[Picture]:
+        """Return the picture that the model foresees at each step. The last is `generate`'s."""
+        return self._paint(Request.parse(prompt, seed, steps, width, height), progress, True)
+
+    def __repr__(self) -> str:
+        return f"<ImageModel {self.name} on {self.backend}>"
+
+    def _repr_html_(self) -> str:
+        config = self._pack.transformer.config
+        blocks = f"FLUX.2: {config.double_blocks} double and {config.single_blocks} single blocks"
+        return card(self.name, blocks, self.backend)
+
+    def _start(self) -> None:
+        self._stages.clear()
+        self._encodings.clear()
+        try:
+            self._kit = self._make_kit(self._backends[0])
+        except BackendError as reason:
+            self._fall_back(reason)
+
+    def _fall_back(self, reason: BackendError) -> None:
+        if len(self._backends) == 1:
+            raise reason
+        log.warning("Using %s instead of %s. %s", self._backends[1], self._backends[0], str(reason))
+        self._backends = self._backends[1:]
+        self._start()
+
+    def _paint(self, request: Request, progress: Progress | None, each_step: bool) -> list[Picture]:
+        raised: list[Exception] = []
+
+        def report(stage: str, done: int, total: int) -> None:
+            try:
+                if progress:
+                    progress(stage, done, total)
+            except Exception as error:
+                raised.append(error)
+                raise
+
+        with self._lock:
+            while True:
+                self._plan(request)
+                try:
+                    text = self._encode(request.prompt, report)
+                    guesses = self._denoise(request, text, report, each_step)
+                    return self._decode(request, guesses, report)
+                except BackendError as reason:
+                    if raised:  # MLX's session takes the caller's error for its own.
+                        raise raised.pop() from None
+                    self._fall_back(reason)
+
+    def _plan(self, request: Request) -> None:
+        """Refuse a picture that cannot fit, and keep the stages that leave half of memory free."""
+        pack, pixels, memory = self._pack, request.width * request.height, machine.memory()
+        tokens = encoder.ROWS + request.grid[0] * request.grid[1]
+        needed = max(
+            pack.transformer.size + pack.transformer.config.working_bytes(tokens),
+            pack.decoder.size + pack.decoder.config.working_bytes(pixels),
+        )
+        if needed > memory:
+            raise ModelError(
+                f"A picture of {request.width}x{request.height} needs {format_size(needed)} of "
+                f"memory, and there is {format_size(memory)}."
+            )
+        stages = {}
+        for part in (pack.transformer, pack.decoder, pack.encoder):
+            if self._keep and needed + part.size <= memory / 2:
+                stages[part], needed = self._stages.get(part), needed + part.size
+        self._stages = stages
+
+    def _stage(self, part: Part[Any], make: Callable[..., Stage], kit: Kit) -> Stage:
+        """Unless it is to be kept, only the caller refers to it."""
+        stage: Stage = self._stages.get(part) or make(part.config, part.read, kit)
+        if part in self._stages:
+            self._stages[part] = stage
+        return stage
+
+    def _encode(self, prompt: str, progress: Progress) -> Floats:
+        pack, kit = self._pack, self._encoder_kit or self._kit
+        ids, text = encoder.prompt_ids(pack.codec, prompt), self._encodings.pop(prompt, None)
+        if text is None:
+            make = partial(encoder.Encoder, keep=pack.encoder in self._stages)
+            with kit.session():
+                text = self._stage(pack.encoder, make, kit).encode(
+                    ids, pack.codec.markers[encoder.PADDING], partial(progress, "Encoding")
+                )
+        self._encodings[prompt] = self._finite(text, "text encoder")
+        if len(self._encodings) > _ENCODINGS:
+            del self._encodings[next(iter(self._encodings))]
+        return text
+
+    def _denoise(
+        self, request: Request, text: Floats, progress: Progress, each_step: bool
+    ) -> list[Floats]:
+        """Return guesses at the latents without any noise. The last step's guess is the result."""
+        levels = schedule.noise_levels(request.steps, request.grid[0] * request.grid[1])
+        latents, guesses = schedule.noise(request.seed, FEATURES, *request.grid), []
+        progress("Loading", 0, 1)
+        with self._kit.session():
+            transformer = self._stage(self._pack.transformer, Flux2, self._kit)
+            for step, (level, following) in enumerate(pairwise(levels), 1):
+                report = partial(progress, f"Step {step} of {request.steps}")
+                velocity = transformer.velocity(latents, text, level, report)
+                if each_step or step == request.steps:
+                    guesses.append(latents - level * velocity)
+                latents = self._finite(latents + (following - level) * velocity, "transformer")
+            del transformer  # Before the session's end, which gives a device's memory back.
+        return guesses
+
+    def _decode(self, request: Request, guesses: list[Floats], progress: Progress) -> list[Picture]:
+        made_by = {"model": self.name, "backend": self.backend, "exact": self._exact}
+        with self._kit.session():
+            decoder = self._stage(self._pack.decoder, Decoder, self._kit)
+            values = (decoder.decode(guess, partial(progress, "Decoding")) for guess in guesses)
+            return [Picture(self._finite(v, "VAE"), asdict(request) | made_by) for v in values]
+
+    def _finite(self, values: Floats, stage: str) -> Floats:
+        if not np.isfinite(values).all():
+            raise ModelError(f"{self.name} is damaged: its {stage} gave infinity or NaN.")
+        return values

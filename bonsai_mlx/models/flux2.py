@@ -1,0 +1,288 @@
+"""FLUX.2's transformer, which tells how a noisy picture should move to become the prompt's.
+
+Rows of text and rows of the picture attend to each other in every block. A double block has weights
+for each of the two streams, and a single block has one set for both.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from bonsai_mlx.backends.arrays.protocol import Array, Keys, Kit, Weight, pieces, rotated
+from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.formats.packed import Read, Shapes, Stored
+
+HEAD = 128
+FEATURES = 128  # Of a picture's token, which stands for 16 by 16 pixels.
+TEXT, PICTURE = 0, 1
+
+_EPSILON, _ROPE_BASE, _TIME_FEATURES = 1e-6, 2000, 256
+_MAX_SIZE = 1 << 16
+# Settings that change the forward pass, with the only value that we implement.
+_FIXED = {
+    "attention_head_dim": HEAD,
+    "axes_dims_rope": [HEAD // 4] * 4,
+    "eps": _EPSILON,
+    "guidance_embeds": False,
+    "in_channels": FEATURES,
+    "mlp_ratio": 3,
+    "patch_size": 1,
+    "rope_theta": _ROPE_BASE,
+}
+_TIME = "time_guidance_embed.timestep_embedder"
+_SINGLE_MODULATION = "single_stream_modulation.linear"
+
+
+class _Names(NamedTuple):
+    """What a stream's tensors are called in a double block."""
+
+    projections: tuple[str, str, str]
+    gains: tuple[str, str]
+    output: str
+    feed_forward: str
+    modulation: str
+
+
+_STREAMS = (
+    _Names(
+        ("add_q_proj", "add_k_proj", "add_v_proj"),
+        ("norm_added_q", "norm_added_k"),
+        "to_add_out",
+        "ff_context",
+        "double_stream_modulation_txt.linear",
+    ),
+    _Names(
+        ("to_q", "to_k", "to_v"),
+        ("norm_q", "norm_k"),
+        "to_out.0",
+        "ff",
+        "double_stream_modulation_img.linear",
+    ),
+)
+
+
+@dataclass(frozen=True)
+class Flux2Config:
+    heads: int
+    double_blocks: int
+    single_blocks: int
+    text_width: int
+
+    @classmethod
+    def from_json(cls, fields: Fields) -> Self:
+        fields.require(_FIXED)
+        keys = ("num_attention_heads", "num_layers", "num_single_layers", "joint_attention_dim")
+        for key in keys:
+            if not 0 < fields.get(key, int) <= _MAX_SIZE:
+                raise ModelError(f"{fields.source}: {key} must be from 1 to {_MAX_SIZE:,}.")
+        return cls(*(fields.get(key, int) for key in keys))
+
+    @property
+    def width(self) -> int:
+        return self.heads * HEAD
+
+    def shapes(self) -> Shapes:
+        d = self.width
+        shapes: Shapes = {
+            "x_embedder": (d, FEATURES),
+            "context_embedder": (d, self.text_width),
+            f"{_TIME}.linear_1": (d, _TIME_FEATURES),
+            f"{_TIME}.linear_2": (d, d),
+            **{names.modulation: (6 * d, d) for names in _STREAMS},
+            _SINGLE_MODULATION: (3 * d, d),
+            "norm_out.linear": (2 * d, d),
+            "proj_out": (FEATURES, d),
+        }
+        for block in _blocks(self.double_blocks):
+            for names in _STREAMS:
+                shapes |= {f"{block}.attn.{n}": (d, d) for n in (*names.projections, names.output)}
+                shapes |= {f"{block}.attn.{name}": (HEAD,) for name in names.gains}
+                shapes[f"{block}.{names.feed_forward}.linear_in"] = (6 * d, d)
+                shapes[f"{block}.{names.feed_forward}.linear_out"] = (d, 3 * d)
+        for block in _blocks(self.single_blocks, "single_"):
+            shapes[f"{block}.attn.to_qkv_mlp_proj"] = (9 * d, d)
+            shapes[f"{block}.attn.to_out"] = (d, 4 * d)
+            shapes |= {f"{block}.attn.{name}": (HEAD,) for name in _STREAMS[PICTURE].gains}
+        return {f"{module}.weight": shape for module, shape in shapes.items()}
+
+    def working_bytes(self, tokens: int) -> int:
+        """The states before and after a block, and the keys and values in two layouts."""
+        return 6 * 4 * self.width * tokens
+
+
+def _blocks(count: int, prefix: str = "") -> Iterator[str]:
+    return (f"{prefix}transformer_blocks.{index}" for index in range(count))
+
+
+class _Piece(NamedTuple):
+    """Some rows of one stream."""
+
+    stream: int
+    x: Array
+    turns: Array
+
+
+@dataclass(frozen=True, eq=False)
+class _Attention:
+    query: Weight
+    key: Weight
+    value: Weight
+    query_gain: Array
+    key_gain: Array
+
+    def entries(self, kit: Kit, x: Array, turns: Array) -> tuple[Array, Array]:
+        keys = _heads(kit, kit.linear(x, self.key), self.key_gain, turns)
+        return keys, kit.linear(x, self.value).reshape(keys.shape)
+
+    def __call__(self, kit: Kit, x: Array, turns: Array, keys: Keys) -> Array:
+        return kit.attend(_heads(kit, kit.linear(x, self.query), self.query_gain, turns), keys)
+
+
+def _heads(kit: Kit, x: Array, gain: Array, turns: Array) -> Array:
+    x = kit.rms_norm(x.reshape(len(x), -1, HEAD), gain, _EPSILON)
+    return rotated(kit, x[..., 0::2], x[..., 1::2], turns)
+
+
+def _modulated(kit: Kit, x: Array, shift: Array, scale: Array) -> Array:
+    return kit.layer_norm(x, 1 + scale, shift, _EPSILON)
+
+
+@dataclass(frozen=True, eq=False)
+class _Double:
+    """One stream's half of a double block: attention, and then a feed-forward."""
+
+    modulation: str
+    attention: _Attention
+    output: Weight
+    gate_up: Weight
+    down: Weight
+
+    def __call__(self, kit: Kit, piece: _Piece, modulation: Array, keys: Keys) -> Array:
+        shift, scale, gate, later_shift, later_scale, later_gate = modulation
+        attended = self.attention(kit, _modulated(kit, piece.x, shift, scale), piece.turns, keys)
+        x = piece.x + gate * kit.linear(attended, self.output)
+        hidden = kit.swiglu(_modulated(kit, x, later_shift, later_scale), self.gate_up)
+        return x + later_gate * kit.linear(hidden, self.down)
+
+
+@dataclass(frozen=True, eq=False)
+class _Single:
+    """Attention and a feed-forward, side by side."""
+
+    modulation: str
+    attention: _Attention
+    output: Weight
+    gate_up: Weight
+
+    def __call__(self, kit: Kit, piece: _Piece, modulation: Array, keys: Keys) -> Array:
+        shift, scale, gate = modulation
+        x = _modulated(kit, piece.x, shift, scale)
+        both = [self.attention(kit, x, piece.turns, keys), kit.swiglu(x, self.gate_up)]
+        return piece.x + gate * kit.linear(kit.join(both, axis=1), self.output)
+
+
+_Block = tuple[_Double | _Single, ...]  # For each stream.
+
+
+class Flux2:
+    def __init__(self, config: Flux2Config, read: Read, kit: Kit) -> None:
+        self._kit, self._width = kit, config.width
+
+        def stored(module: str) -> Stored:
+            return read(f"{module}.weight")
+
+        def attention(block: str, names: _Names, matrices: list[Stored]) -> _Attention:
+            q, k = (kit.array(stored(f"{block}.attn.{name}").floats()[0]) for name in names.gains)
+            query, key, value = map(kit.matrix, matrices)
+            return _Attention(query, key, value, q, k)
+
+        def double(block: str, names: _Names) -> _Double:
+            return _Double(
+                names.modulation,
+                attention(block, names, [stored(f"{block}.attn.{n}") for n in names.projections]),
+                kit.matrix(stored(f"{block}.attn.{names.output}")),
+                kit.matrix(stored(f"{block}.{names.feed_forward}.linear_in")),
+                kit.matrix(stored(f"{block}.{names.feed_forward}.linear_out")),
+            )
+
+        def single(block: str) -> _Single:
+            fused, d = stored(f"{block}.attn.to_qkv_mlp_proj"), config.width
+            return _Single(
+                _SINGLE_MODULATION,
+                attention(block, _STREAMS[PICTURE], [fused[rows] for rows in pieces(3 * d, d)]),
+                kit.matrix(stored(f"{block}.attn.to_out")),
+                kit.matrix(fused[3 * d :]),
+            )
+
+        outer = (name.removesuffix(".weight") for name in config.shapes() if "blocks" not in name)
+        self._outer = {module: kit.matrix(stored(module)) for module in outer}
+        self._blocks: list[_Block] = [
+            *(tuple(double(b, names) for names in _STREAMS) for b in _blocks(config.double_blocks)),
+            *((single(block),) * 2 for block in _blocks(config.single_blocks, "single_")),
+        ]
+
+    def velocity(
+        self, latents: Floats, text: Floats, noise: float, progress: Callable[[int, int], None]
+    ) -> Floats:
+        """Latents are [rows, columns, FEATURES], as is the result. `noise` is their share of it."""
+        kit, modulations = self._kit, self._modulations(noise)
+        state = self._embed(TEXT, "context_embedder", text, _turns(1, 1, len(text)))
+        picture, turns = latents.reshape(-1, FEATURES), _turns(len(latents), latents.shape[1], 1)
+        state += self._embed(PICTURE, "x_embedder", picture, turns)
+
+        def entries(block: _Block, piece: _Piece) -> tuple[Array, Array]:
+            half = block[piece.stream]
+            x = _modulated(kit, piece.x, *modulations[half.modulation][:2])
+            return half.attention.entries(kit, x, piece.turns)
+
+        def advance(block: _Block, keys: Keys, piece: _Piece) -> _Piece:
+            half = block[piece.stream]
+            return piece._replace(x=half(kit, piece, modulations[half.modulation], keys))
+
+        def output(piece: _Piece) -> Array:
+            scale, shift = modulations["norm_out.linear"]
+            return kit.linear(_modulated(kit, piece.x, shift, scale), self._outer["proj_out"])
+
+        for done, block in enumerate(self._blocks):
+            progress(done, len(self._blocks))
+            keys = kit.keys(kit.each(partial(entries, block), state))
+            if block is self._blocks[-1]:  # Nothing reads the text's rows again.
+                state = [piece for piece in state if piece.stream == PICTURE]
+            state = kit.each(partial(advance, block, keys), state)
+            del keys
+        return kit.floats(kit.join(kit.each(output, state))).reshape(latents.shape)
+
+    def _embed(self, stream: int, module: str, x: Floats, turns: Floats) -> list[_Piece]:
+        kit, weight = self._kit, self._outer[module]
+
+        def piece(rows: slice) -> _Piece:
+            return _Piece(stream, kit.linear(kit.array(x[rows]), weight), kit.array(turns[rows]))
+
+        return kit.each(piece, pieces(len(x), kit.tokens))
+
+    def _modulations(self, noise: float) -> dict[str, Array]:
+        """The shifts, scales and gates that all blocks share, each set as [count, width]."""
+        kit, half = self._kit, _TIME_FEATURES // 2
+        angles = 1000 * noise * 10000 ** (-np.arange(half)[None] / half)
+        time = kit.array(_cosines_and_sines(angles))
+        for module in (f"{_TIME}.linear_1", f"{_TIME}.linear_2"):
+            time = kit.silu(kit.linear(time, self._outer[module]))
+        modules = [module for module in self._outer if module.endswith(".linear")]
+        sets = kit.each(lambda module: kit.linear(time, self._outer[module]), modules)
+        return {m: x.reshape(-1, self._width) for m, x in zip(modules, sets, strict=True)}
+
+
+def _turns(rows: int, columns: int, words: int) -> Floats:
+    """RoPE over four axes, each with a quarter of a head. The first, for time, stays at 0."""
+    positions = np.indices((1, rows, columns, words)).reshape(4, -1).T
+    frequencies = _ROPE_BASE ** (-np.arange(HEAD // 8) / (HEAD // 8))
+    return _cosines_and_sines((positions[..., None] * frequencies).reshape(len(positions), -1))
+
+
+def _cosines_and_sines(angles: np.ndarray) -> Floats:
+    return np.hstack([np.cos(angles), np.sin(angles)]).astype(np.float32)

@@ -1,0 +1,31 @@
+from functools import cache
+
+import pytest
+
+from bonsai_mlx.image.decoder import Decoder
+from tests.image import packs
+
+
+@pytest.fixture(scope="session")
+def pack(tmp_path_factory):
+    """Return a function that makes, once, a pack's folder and its weights."""
+
+    @cache
+    def make(bits=2):
+        folder = tmp_path_factory.mktemp("pack")
+        return folder, packs.write_pack(folder, bits)
+
+    return make
+
+
+@pytest.fixture
+def decoded(monkeypatch):
+    """The latents of each picture, as they reach the decoder."""
+    seen, decode = [], Decoder.decode
+
+    def noting(self, latents, progress):
+        seen.append(latents)
+        return decode(self, latents, progress)
+
+    monkeypatch.setattr(Decoder, "decode", noting)
+    return seen
