@@ -10,10 +10,12 @@ from bonsai_mlx.cli.convert import convert
 from bonsai_mlx.cli.doctor import doctor
 from bonsai_mlx.cli.embed import embed
 from bonsai_mlx.cli.generate import generate
+from bonsai_mlx.cli.image import image
 from bonsai_mlx.cli.info import info
 from bonsai_mlx.cli.list import list_models
 from bonsai_mlx.cli.perplexity import perplexity
 from bonsai_mlx.cli.pull import pull
+from bonsai_mlx.cli.repl import repl
 from bonsai_mlx.cli.rm import rm
 from bonsai_mlx.cli.run import run
 from bonsai_mlx.cli.serve import serve
@@ -24,6 +26,8 @@ COMMANDS = [
     run,
     generate,
     chat,
+    image,
+    repl,
     serve,
     batch,
     embed,

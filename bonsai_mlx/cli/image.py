@@ -1,0 +1,45 @@
+"""bonsai-mlx image"""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from bonsai_mlx.cli import console, options, pictures
+from bonsai_mlx.cli.generate import read_prompt
+
+
+@click.command()
+@click.argument("text", metavar="[PROMPT]", required=False)
+@click.option("-p", "--prompt", help="The prompt; - reads standard input, as does a pipe alone.")
+@pictures.out
+@pictures.settings
+@pictures.loading
+@pictures.viewer
+@options.as_json
+def image(
+    text: str | None,
+    prompt: str | None,
+    out: str | None,
+    in_viewer: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Make a picture from a prompt, and print its path. Progress goes to stderr."""
+    from bonsai_mlx.hub.catalog import PACKS
+    from bonsai_mlx.image import load
+    from bonsai_mlx.image.request import Request
+
+    if text in ("demo", *PACKS) and not options.on_command_line("model"):
+        raise click.UsageError(f"That argument is the prompt. For a model, use -m {text}.")
+    keywords = pictures.keywords(given)
+    request = Request.parse(read_prompt(text, prompt, None).strip(), **keywords)
+    destination = pictures.Destination(out, replace=True)
+    picture, seconds = pictures.paint(load(**pictures.loading.pick(given)), **asdict(request))
+    path = destination.save(picture)
+    if as_json:
+        console.write_json({"path": path, **picture.settings, "seconds": seconds})
+    else:
+        pictures.present(picture, path)
+    if in_viewer:
+        pictures.open_in_viewer(path)
