@@ -56,7 +56,7 @@ class BackendLoader:
                 f"{self.checkpoint.path}: {' and '.join(names)} are rotated in different ways, "
                 "which is not supported."
             )
-        return self.backend.matrix([self._packed(name) for name in names], *rotations - {None})
+        return self.backend.matrix([self._packed(name) for name in names], rotations.pop())
 
     def halves(self, name: str) -> tuple[Any, Any]:
         whole = self._packed(name)

@@ -93,6 +93,7 @@ class Network:
         self.run([Span(0, 32, 1, (0,), precision)], [0] * 32)
         self.run([Span(32, 33, 1, (0,), precision)], [0])
         self.store.free_page(precision, 0)
+        self.store.free_slot(0)
 
     def _prepared(self, spans: Sequence[Span]) -> Launch:
         ahead, self._ahead = self._ahead, None
