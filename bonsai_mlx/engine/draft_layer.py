@@ -35,14 +35,10 @@ class LayerDrafter(Drafter):
         if len(self._unread) > _MOST_UNREAD:
             self._read(len(self._unread) - 1, outputs=0)  # The last may be wanted for a guess.
 
-    def worth_a_probe(self, idle_steps: int) -> bool:
-        return super().worth_a_probe(idle_steps) or idle_steps % 32 == 0
-
     def guess(self, tokens: list[int], count: int) -> list[int]:
         if not self._unread or self._stop != len(tokens) - 1:
             return []
         layer, guessed, began = self._layer, list(tokens), time.perf_counter()
-        caught_up = len(self._unread) <= 8
         state = self._read(len(self._unread), outputs=1)
         while np.isfinite(logits := layer.logits(state)[0]).all():
             guessed.append(self._sampler.choose(logits, guessed))
@@ -50,9 +46,7 @@ class LayerDrafter(Drafter):
                 break
             span = self._span(len(guessed) - 2, len(guessed) - 1, outputs=1)
             state = layer.advance(span, layer.normalized(state), guessed[-1:])
-        if caught_up:
-            seconds = (time.perf_counter() - began) / count
-            self.seconds_per_token = (seconds + (self.seconds_per_token or seconds)) / 2
+        self.clock((time.perf_counter() - began) / count)
         return guessed[len(tokens) :]
 
     def _read(self, count: int, outputs: int) -> Floats:

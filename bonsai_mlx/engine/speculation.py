@@ -11,6 +11,9 @@ LENGTHS = (1, 2, 3, 7)  # A slot can keep the longest pending.
 
 _MEMORY = 0.8  # The share of a running average that each new sample leaves standing.
 _MARGIN = 1.1  # A draft must promise this much more speed, since the promise is an estimate.
+_PROBE_SHARE = (
+    0.01  # Of the time, at most, for guesses that are made only to see if they come true.
+)
 
 
 class Load(NamedTuple):
@@ -30,24 +33,24 @@ class StepCosts:
     """Measured seconds for a step that decodes so many requests, by their drafts' total length."""
 
     def __init__(self, requests: int) -> None:
-        self._requests, self._plain = requests, 0.0
+        self._requests, self.plain = requests, 0.0
         # Relative to a plain step, so that they hold as the context grows.
         self._ratios = {0: 1.0}
 
     def record(self, drafted: int, seconds: float) -> None:
         if not drafted:
-            self._plain = _blend(self._plain or seconds, seconds)
-        elif self._plain:
-            ratio = min(seconds / self._plain, 1 + drafted / self._requests)
+            self.plain = _blend(self.plain or seconds, seconds)
+        elif self.plain:
+            ratio = min(seconds / self.plain, 1 + drafted / self._requests)
             self._ratios[drafted] = _blend(self._ratio(drafted), ratio)
 
     def best_length(self, load: Load, drafter: "Drafter", limit: int) -> int:
         def speed(length: int) -> float:
             after = load.plus(length, drafter.acceptance, drafter.seconds_per_token)
-            rate = after.tokens / (self._ratio(after.drafted) + after.seconds / self._plain)
+            rate = after.tokens / (self._ratio(after.drafted) + after.seconds / self.plain)
             return rate if length else rate * _MARGIN ** (1 / self._requests)
 
-        return max((n for n in (0, *LENGTHS) if n <= limit), key=speed) if self._plain else 0
+        return max((n for n in (0, *LENGTHS) if n <= limit), key=speed) if self.plain else 0
 
     def _ratio(self, drafted: int) -> float:
         """The first guess is hopeful, or a length would never be tried."""
@@ -77,12 +80,14 @@ class Drafter(ABC):
     def observe(self, states: Floats) -> None:  # noqa: B027
         """If it `wants_states`: the last layer's, for the positions that were just computed."""
 
-    def worth_a_probe(self, idle_steps: int) -> bool:
-        """Whether to guess one token that will not be used, only to see if it comes true.
+    def clock(self, seconds_per_token: float) -> None:
+        self.seconds_per_token = _blend(
+            self.seconds_per_token or seconds_per_token, seconds_per_token
+        )
 
-        Probes cost time, so they grow rare while they lead nowhere.
-        """
-        return idle_steps <= 2 or idle_steps.bit_count() == 1
+    def seconds_to_catch_up(self, tokens: list[int]) -> float:
+        """What a guess would cost beyond `seconds_per_token`, after a pause."""
+        return 0
 
     def draft(self, tokens: list[int], costs: StepCosts, load: Load, limit: int) -> list[int]:
         came = tokens[self._guessed_at :][: len(self._guess)]
@@ -92,8 +97,11 @@ class Drafter(ABC):
             self.acceptance += (outcome - self.acceptance) / min(self._outcomes + 3, self.window)
 
         length = costs.best_length(load, self, limit)
-        self._idle_steps = 0 if length else self._idle_steps + 1
-        count = length or self.worth_a_probe(self._idle_steps)
+        self._idle_steps += 1
+        probe = self.seconds_per_token + self.seconds_to_catch_up(tokens)
+        count = length or int(probe <= _PROBE_SHARE * costs.plain * self._idle_steps)
+        if count:
+            self._idle_steps = 0
         self._guess, self._guessed_at = self.guess(tokens, count) if count else [], len(tokens)
         return self._guess[:length]
 
@@ -116,9 +124,6 @@ class Lookup(Drafter):
             if gram in self._ends:  # A match near the end repeats, as a loop would.
                 return (tokens[self._ends[gram] :][:count] * count)[:count]
         return []
-
-    def worth_a_probe(self, idle_steps: int) -> bool:
-        return True
 
     def _grams(self, tokens: list[int], end: int) -> Iterator[tuple[int, ...]]:
         return (tuple(tokens[end - size : end]) for size in self._SIZES if size <= end)

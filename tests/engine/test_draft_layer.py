@@ -78,14 +78,30 @@ def test_it_is_the_default_and_otherwise_takes_no_memory():
     assert other.checkpoint.loaded_size() == random_hybrid(block=128).loaded_size()
 
 
-def test_a_layer_that_is_always_wrong_is_soon_left_alone(monkeypatch):
-    guesses, logits = [], DraftNetwork.logits
-    monkeypatch.setattr(DraftNetwork, "logits", lambda *a: guesses.append(1) or logits(*a))
-    monkeypatch.setattr(
-        speculation.StepCosts, "record", lambda costs, *_: vars(costs).update(_plain=1)
-    )
-    in_memory(MODEL).generate([1], **OPTIONS | {"max_tokens": 200})
-    assert 0 < len(guesses) < 20
+def simulated_seconds(right_share, steps=300):
+    """For each token, where a step takes 1, a drafted token 0.3 more, and guessing it 0.2."""
+
+    class Simulated(speculation.Drafter):
+        acceptance, window = LayerDrafter.acceptance, LayerDrafter.window
+
+        def guess(self, tokens, count):
+            self.clock(0.2)
+            spent.append(0.2 * count)
+            return [int(rng.random() > right_share) for _ in range(count)]
+
+    rng, costs, drafter = np.random.default_rng(0), speculation.StepCosts(1), Simulated()
+    tokens, spent = [], []
+    while len(tokens) < steps:
+        draft = drafter.draft(tokens, costs, speculation.Load(1), 7)
+        spent.append(1 + 0.3 * len(draft))
+        costs.record(len(draft), spent[-1])
+        tokens += [0] * (1 + [*draft, 1].index(1))
+    return sum(spent) / len(tokens)
+
+
+def test_guesses_that_fail_cost_little_and_those_that_come_true_pay():
+    assert all(simulated_seconds(share) < 1.03 for share in (0, 0.2, 0.4, 0.5, 0.6))
+    assert simulated_seconds(0.9) < 0.8
 
 
 def test_a_model_without_the_layer_is_refused():
