@@ -10,5 +10,6 @@ from tests.checkpoints import ROOT
 def test_a_notebook_runs_offline_on_the_demo(path, monkeypatch):
     monkeypatch.setenv("BONSAI_MODEL", "demo")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    notebook = NotebookClient(nbformat.read(path, 4), timeout=300).execute()
-    assert "demo" in notebook.cells[1].outputs[-1].data["text/html"]
+    beside = {"metadata": {"path": path.parent}}  # As Jupyter runs it.
+    notebook = NotebookClient(nbformat.read(path, 4), timeout=300, resources=beside).execute()
+    assert ("toy_hybrid" if "hybrid" in path.stem else "demo") in notebook.cells[1].outputs[-1].data["text/html"]

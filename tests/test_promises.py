@@ -11,6 +11,7 @@ import pytest
 
 import bonsai_mlx
 import bonsai_mlx.convert
+import bonsai_mlx.image
 from bonsai_mlx.api.settings import LoadOptions
 from bonsai_mlx.cli.main import cli
 from bonsai_mlx.engine.options import GenerateOptions, Options
@@ -25,7 +26,7 @@ STORED = ROOT / "tests/stored"
 def surface():
     lines = {f"load({name}=)" for name in LoadOptions.__annotations__}
     lines |= {f"generate({name}=)" for name in GenerateOptions.__annotations__}
-    for module in (bonsai_mlx, bonsai_mlx.convert):
+    for module in (bonsai_mlx, bonsai_mlx.convert, bonsai_mlx.image):
         for name in module.__all__:
             lines |= _described(f"{module.__name__}.{name}", getattr(module, name))
     model = bonsai_mlx.load("demo")
