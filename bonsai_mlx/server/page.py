@@ -8,11 +8,14 @@ from typing import cast
 from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 
+from bonsai_mlx.engine.defaults import sampling_defaults
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Reply
 from bonsai_mlx.server import markdown
 from bonsai_mlx.server.answer import Replies
 from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.dialect import event
+from bonsai_mlx.server.dialect import Json, event
 from bonsai_mlx.server.failures import json_response
 from bonsai_mlx.server.openai import ChatCompletion
 from bonsai_mlx.server.routing import Routes
@@ -72,19 +75,12 @@ def add_routes(routes: Routes, worker: Worker, settings: Settings) -> None:
         return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
 
     def model(body: Body) -> Response:
+        switch = Options.parse(body.options("think"))
         body.finish()
-        engine, flags = worker.engine, settings.defaults
-        _, form = engine.prompts.build("Hi", flags)
-        # Unless a flag says otherwise, a reply may fill the context: the page has a stop button.
-        limits = {"max_tokens": flags.max_tokens, "think": form.parser.may_think}
-        return json_response(
-            {
-                "name": engine.checkpoint.name,
-                "context": engine.context,
-                "canThink": engine.prompts.template.can_think,
-                "defaults": asdict(engine.sampling(flags)) | limits,
-            }
-        )
+        engine, can_think = worker.engine, worker.engine.prompts.template.can_think
+        options = switch.over(settings.defaults) if can_think else settings.defaults
+        facts = {"name": engine.checkpoint.name, "context": engine.context, "canThink": can_think}
+        return json_response(facts | {"defaults": _defaults(engine, options)})
 
     def reply(body: Body) -> Response:
         call = PageReply(body, worker.engine.checkpoint.name, worker.engine.codec)
@@ -100,3 +96,12 @@ def add_routes(routes: Routes, worker: Worker, settings: Settings) -> None:
     routes.post("/page/model", model)
     routes.post("/page/reply", reply)
     routes.post("/page/markdown", render)
+
+
+def _defaults(engine: Engine, options: Options) -> Json:
+    """What a first message would get. Some models sample otherwise when they think."""
+    ids, form = engine.prompts.build("Hi", options)
+    own = sampling_defaults(engine.checkpoint, engine.codec, ids)
+    sampling = asdict(options.sampling(own, engine.codec.size))
+    # Unless a flag says otherwise, a reply may fill the context: the page has a stop button.
+    return sampling | {"max_tokens": options.max_tokens, "think": form.parser.may_think}

@@ -3,6 +3,7 @@
 import { changed } from "./changes.js";
 import { toJson } from "./json.js";
 import { askForKey, keyHeaders } from "./key.js";
+import { preferences } from "./preferences.js";
 
 const UNREACHABLE = "The server cannot be reached. Is bonsai-mlx serve still running?";
 const LOST = "The connection to the server was lost before the reply ended.";
@@ -26,7 +27,8 @@ async function post(route, body, signal) {
 export async function connect(signal) {
   for (;;) {
     try {
-      return learn(await (await post("model", {}, signal)).json());
+      const response = await post("model", { think: preferences.get("think") }, signal);
+      return learn(await response.json());
     } catch (error) {
       if (signal?.aborted) throw error;
       const loading = error.status === 503;

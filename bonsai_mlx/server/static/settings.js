@@ -6,8 +6,9 @@ import { textOf } from "./content.js";
 import { byId } from "./dom.js";
 import { forgetKey, hasKey } from "./key.js";
 import { save } from "./library.js";
+import { notify } from "./notices.js";
 import { prefer, preferences } from "./preferences.js";
-import { model } from "./server.js";
+import { connect, model } from "./server.js";
 
 const dialog = byId("settings");
 const form = dialog.querySelector("form");
@@ -69,4 +70,5 @@ fields.forget.onclick = () => {
 byId("think").onclick = () => {
   prefer("think", !thinks());
   changed();
+  connect().catch((error) => notify(error.message)); // The defaults may depend on it.
 };
