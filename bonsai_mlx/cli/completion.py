@@ -58,6 +58,18 @@ def kv(context: Context, parameter: Parameter, typed: str) -> list[CompletionIte
     return _starting(typed, KV_SETTINGS)
 
 
+def quants(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.api.settings import QUANTS
+
+    return _starting(typed, QUANTS)
+
+
+def layouts(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
+    from bonsai_mlx.formats.type42 import LAYOUTS
+
+    return _starting(typed, LAYOUTS)
+
+
 def presets(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
     from bonsai_mlx.engine.sampling import PRESETS
 

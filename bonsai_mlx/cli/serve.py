@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from bonsai_mlx.cli import options
+from bonsai_mlx.cli import options, pictures
 from bonsai_mlx.cli.options import setting
 from bonsai_mlx.cli.positional import model_argument
 
@@ -61,12 +61,37 @@ _SERVER = options.Group(
 @options.model
 @_SERVER
 @options.choosing
+@pictures.exact
 def serve(**given: Any) -> None:
-    """Serve OpenAI's and Anthropic's APIs. Sampling flags set the defaults for requests."""
+    """Serve a chat page, and OpenAI's and Anthropic's APIs.
+
+    Sampling flags set the defaults for requests. An image model serves pictures instead.
+    """
     if given["api_key"] == "":
         raise click.UsageError("--api-key is empty. Give a key, or leave the flag out.")
     if math.isnan(given["timeout"]):
         raise click.UsageError("--timeout must be a number of seconds.")
+    from bonsai_mlx.hub.sources import is_image
+
+    (_serve_pictures if is_image(given["model"]) else _serve_text)(given)
+
+
+def _serve_pictures(given: dict[str, Any]) -> None:
+    from bonsai_mlx.image import load
+    from bonsai_mlx.server.images import serve
+    from bonsai_mlx.server.settings import Settings
+
+    server, taken = _SERVER.pick(given), ("model", "backend", "threads", "exact")
+    for name in given.keys() - {*server, *taken}:
+        if options.on_command_line(name):
+            raise click.UsageError(f"--{name.replace('_', '-')} is for language models.")
+    loading = {name: given[name] for name in taken if given[name] is not None}
+    serve(lambda: load(**loading, keep=True), Settings(**server))
+
+
+def _serve_text(given: dict[str, Any]) -> None:
+    if options.on_command_line("exact"):
+        raise click.UsageError("--exact is for image models.")
     from bonsai_mlx.api.loading import load_engine
     from bonsai_mlx.server.run import serve
     from bonsai_mlx.server.settings import Settings

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 PREFIX = "BONSAI_"
 _FILES = (
     "BONSAI_MODEL",
+    "BONSAI_IMAGE_MODEL",
     "BONSAI_DRAFT",
     "BONSAI_TOKENIZER",
     "BONSAI_JSON_SCHEMA",

@@ -19,10 +19,10 @@ def locate(model: Source, vet: Callable[[Path], object]) -> Path:
 
     `vet` gets a folder with only a repo's settings, and may refuse it before the weights come.
     """
-    if path := on_disk(model):
-        return path
     if is_image(model):
         raise ModelError(f"{model} makes pictures, not text. Use `bonsai-mlx image -m {model}`.")
+    if path := on_disk(model):
+        return path
     if address := address_of(model):
         return _fetch(address, vet)
     raise ModelError(
