@@ -1,5 +1,6 @@
 """bonsai-mlx image"""
 
+import sys
 from dataclasses import asdict
 from typing import Any
 
@@ -34,8 +35,13 @@ def image(
         raise click.UsageError(f"That argument is the prompt. For a model, use -m {text}.")
     keywords = pictures.keywords(given)
     request = Request.parse(read_prompt(text, prompt, None).strip(), **keywords)
-    destination = pictures.Destination(out, replace=True)
+    if out == "-" and (as_json or in_viewer or sys.stdout.isatty()):
+        raise click.UsageError("--out - needs a pipe, and rules out --json and --open.")
+    destination = None if out == "-" else pictures.Destination(out, replace=True)
     picture, seconds = pictures.paint(load(**pictures.loading.pick(given)), **asdict(request))
+    if not destination:
+        click.echo(picture.encoded(), nl=False)
+        return
     path = destination.save(picture)
     if as_json:
         console.write_json({"path": path, **picture.settings, "seconds": seconds})

@@ -44,8 +44,7 @@ loading = options.Group(
         metavar="MODEL",
         shell_complete=completion.image_models,
         default=_usual_model,
-        show_default=DEFAULT_IMAGE_MODEL,
-        help="image-ternary, image-1bit, a Hub repo, a folder, or demo, which draws noise.",
+        help="image-ternary (the default), image-1bit, a Hub repo, a folder, or demo (noise).",
     ),
     options.setting(
         "--backend",

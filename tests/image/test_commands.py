@@ -5,12 +5,15 @@ import re
 import signal
 import subprocess
 
+import click
 import pexpect
 import pytest
+from click.testing import CliRunner
 from PIL import Image
 
-from bonsai_mlx import image
+from bonsai_mlx import BonsaiError, image
 from bonsai_mlx.cli import pictures
+from bonsai_mlx.cli.commands import cli
 from tests.helpers import COMMAND, run
 
 SMALL = ["-m", "demo", "--size", "48x32", "--steps", "1", "--threads", "1"]
@@ -32,6 +35,11 @@ def test_a_default_name_is_never_written_over(picture, tmp_path):
     with Image.open(tmp_path / said["path"]) as saved:
         assert saved.tobytes() == picture.tobytes() and saved.text["prompt"] == "A tree"
     assert len([*tmp_path.iterdir()]) == 2
+
+
+def test_a_dash_sends_the_png_to_stdout(picture):
+    done = CliRunner().invoke(cli, ["image", "-p", "A tree", *SMALL, "--seed", "42", "-o", "-"])
+    assert done.stdout_bytes == picture.encoded()
 
 
 @pytest.mark.parametrize(("name", "kind"), [("a.PNG", "PNG"), ("a.jpg", "JPEG"), ("a", "PNG")])
@@ -60,17 +68,21 @@ def test_an_interrupted_save_leaves_nothing(picture, tmp_path, monkeypatch):
         (["A tree", "-o", "absent/"], "there is no such folder"),
         (["A tree", "-o", "/dev/null"], "not an ordinary file"),
         (["A tree", "-o", "a.gif"], "must end in .png"),
+        (["A tree", "-o", "-", "--json"], "rules out --json"),
         (["A tree", "--width", "500"], "Use 496 or 512"),
         (["A tree", "--size", "big"], "size must be like"),
         (["A tree", "--size", "64", "--height", "32"], "not both"),
         (["A tree", "-m", "."], "is not an image model"),
         (["image-1bit"], "use -m image-1bit"),
-        ([], "bonsai-mlx image"),
+        ([], "There is no prompt.* image -m"),
     ],
 )
-def test_a_mistake_is_named_before_any_download(flags, message, tmp_path):
-    done = run("image", *flags, variables={"HF_HUB_OFFLINE": "1"}, cwd=tmp_path)
-    assert done.returncode and message in done.stderr and not [*tmp_path.iterdir()]
+def test_a_mistake_is_named_before_any_download(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("bonsai_mlx.hub.repos.fetch_model", pytest.fail)
+    with pytest.raises((BonsaiError, click.UsageError), match=message):
+        CliRunner().invoke(cli, ["image", *flags], standalone_mode=False, catch_exceptions=False)
+    assert not [*tmp_path.iterdir()]
 
 
 def test_ctrl_c_keeps_the_old_file_and_leaves_no_other(tmp_path):

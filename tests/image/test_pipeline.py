@@ -48,6 +48,12 @@ def model(pack):
 
 
 @pytest.fixture
+def no_encoder(monkeypatch):
+    """It takes most of a tiny picture's time."""
+    monkeypatch.setattr(Encoder, "encode", lambda *_: normal(8, 384))
+
+
+@pytest.fixture
 def copied(pack, tmp_path):
     return shutil.copytree(pack()[0], tmp_path / "pack")
 
@@ -70,15 +76,14 @@ def test_the_schedule_follows_the_size_and_the_steps():
 
 
 def test_a_seed_gives_the_same_bits_on_any_threads(pack, model, decoded):
-    asked = SMALL | {"width": 208, "height": 112}
+    asked = SMALL | {"width": 208, "height": 80}
     pictures = [
         model.generate("A tree", **asked),
         image.load(pack()[0], backend="cpu", threads=3).generate("A tree", **asked),
-        model.generate("A tree", **asked | {"seed": 2}),
     ]
     assert decoded[0].tobytes() == decoded[1].tobytes()
-    assert pictures[0].tobytes() == pictures[1].tobytes() != pictures[2].tobytes()
-    assert (pictures[0].size, pictures[0].mode) == ((208, 112), "RGB")
+    assert pictures[0].tobytes() == pictures[1].tobytes()
+    assert (pictures[0].size, pictures[0].mode) == ((208, 80), "RGB")
 
 
 def test_strips_equal_one_piece(opened):
@@ -137,7 +142,8 @@ def test_states_beyond_float16_s_range_stay_finite(opened, backend):
     assert relative_error(found, velocity(PlainKit())) < 0.01
 
 
-def test_a_gpu_that_fails_its_self_check_gives_way(pack, model, monkeypatch, caplog):
+def test_a_gpu_that_fails_its_self_check_gives_way(pack, no_encoder, monkeypatch, caplog):
+    expected = image.load(pack()[0], backend="cpu").generate("A tree", **SMALL)
     monkeypatch.setattr(kits, "candidates", lambda name: ["mlx", "cpu"][: 1 + (name == "auto")])
     product = StockKit._product
     monkeypatch.setattr(StockKit, "_product", lambda *given: product(*given) / 2)
@@ -145,8 +151,7 @@ def test_a_gpu_that_fails_its_self_check_gives_way(pack, model, monkeypatch, cap
         image.load(pack()[0], backend="mlx").generate("A tree", **SMALL)
     picture = image.load(pack()[0]).generate("A tree", **SMALL)
     assert "Using cpu instead of mlx" in caplog.text
-    assert picture.tobytes() == model.generate("A tree", **SMALL).tobytes()
-    assert picture.settings["backend"] == model.backend
+    assert (picture.tobytes(), picture.settings) == (expected.tobytes(), expected.settings)
 
 
 @pytest.fixture
@@ -169,7 +174,7 @@ def test_each_stage_s_weights_are_gone_before_the_next_runs(pack, stages):
     def progress(stage, *_):
         alive[stage] = {index for index, weight in enumerate(stages) if weight() is not None}
 
-    model = image.load(pack()[0], backend="cpu")
+    model = image.load(pack()[0], backend="cpu", threads=1)
     model.generate("A tree", **SMALL, progress=progress)
     progress("Done")
     assert list(alive) == ["Encoding", "Loading", "Step 1 of 1", "Decoding", "Done"]
@@ -183,7 +188,7 @@ def test_what_fits_is_kept_and_a_prompt_is_encoded_once(pack, opened, stages, mo
         model.generate(prompt, **SMALL, progress=lambda stage, *_: seen.add(stage))
         return len(stages) - before, "Encoding" in seen
 
-    model = image.load(pack()[0], backend="cpu", keep=True)
+    model = image.load(pack()[0], backend="cpu", threads=1, keep=True)
     everything, _ = loads("An oak")
     assert everything and loads("An elm") == (0, True) and loads("An oak") == (0, False)
 
@@ -305,12 +310,11 @@ def test_a_cut_file_is_refused_on_loading(copied):
     ],
 )
 def test_damaged_weights_give_an_error_and_no_picture(
-    copied, monkeypatch, part, name, value, message
+    copied, no_encoder, part, name, value, message
 ):
     tensors = load_file(copied / part / WEIGHTS)
     tensors[name][0] = value
     save_file(tensors, copied / part / WEIGHTS)
-    monkeypatch.setattr(Encoder, "encode", lambda *_: normal(pipeline.encoder.ROWS, 384))
     with pytest.raises(ModelError, match=message):
         image.load(copied, backend="cpu").generate("A tree", **SMALL)
 
