@@ -96,7 +96,7 @@ def write_gguf(
             else:
                 matrix = _converted(matrix, spec, target, lossy, report)
             for axis, order in spec.gguf_orders(spec.name in checkpoint.rotations):
-                matrix = matrix.reordered(axis, order)
+                matrix = matrix.reordered(axis, np.array(order))
             stored = target if matrix.kind is target.kind else blocks.BY_KIND[matrix.kind]
             writer.add(spec.gguf, stored, matrix)
             if copy and spec.role is Role.EMBEDDING:

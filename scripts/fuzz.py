@@ -68,7 +68,8 @@ def damaged(data: bytes, rng: random.Random, reach: int) -> bytes:
 
 def damaged_gguf(data: bytes, rng: random.Random) -> bytes:
     """The vocabulary is most of the header, so aim at the settings and the table of tensors."""
-    start = rng.choice([0, data.index(b"token_embd"), data.index(b"tokenizer.ggml")])
+    marks = (b"GGUF", b"token_embd", b"tokenizer.ggml", b"block_count", b"prism.", b"weight_names")
+    start = rng.choice([data.index(mark) for mark in marks if mark in data])
     return data[:start] + damaged(data[start:], rng, rng.choice([700, 700, 9000]))
 
 
@@ -79,6 +80,10 @@ def damaged_safetensors(data: bytes, rng: random.Random) -> bytes:
     table = json.loads(data[8:end]) | {"__metadata__": {"format": "pt"}}
     header = json.dumps(mutated(table, rng)).encode()
     return len(header).to_bytes(8, "little") + header + data[end:]
+
+
+def damaged_json(data: bytes, rng: random.Random) -> bytes:
+    return json.dumps(mutated(json.loads(data), rng)).encode()
 
 
 def damaged_onnx(data: bytes, rng: random.Random) -> bytes:
@@ -194,6 +199,9 @@ TARGETS = {
     "gguf": partial(model_file, "q2_0", damaged_gguf),
     "safetensors": partial(model_file, "safetensors", damaged_safetensors),
     "mlx": partial(model_file, "mlx", damaged_safetensors),
+    "hybrid": partial(model_file, "hybrid", damaged_gguf),
+    "pack": partial(model_file, "pack", damaged_safetensors),
+    "pack-settings": partial(model_file, "pack settings", damaged_json),
     "onnx": partial(model_file, "onnx", damaged_onnx),
     "replies": replies,
     "requests": requests,

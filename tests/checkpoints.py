@@ -164,6 +164,25 @@ def blocks(matrix, layout):
     return type_id, np.concatenate(parts[::-1] if scale_last else parts, axis=-1)
 
 
+def add_vocabulary(writer):
+    tokens = [tokenizer().id_to_token(n) for n in range(tokenizer().get_vocab_size())]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens)
+    writer.add_token_types([3 if t in CONTROLS else 4 if t in TAGS else 1 for t in tokens])
+    merges = json.loads(tokenizer().to_str())["model"]["merges"]
+    writer.add_token_merges([" ".join(pair) for pair in merges])
+    writer.add_eos_token_id(tokens.index("<|im_end|>"))
+    writer.add_chat_template(TEMPLATE)
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_gguf(
     path, weights, layout, *, architecture="qwen3", edit=None, order="LITTLE", **changes
 ):
@@ -184,16 +203,7 @@ def write_gguf(
         writer.add_rope_scaling_factor(yarn["factor"])
         writer.add_rope_scaling_orig_ctx_len(yarn["original_max_position_embeddings"])
 
-    tokens = [tokenizer().id_to_token(n) for n in range(tokenizer().get_vocab_size())]
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("qwen2")
-    writer.add_token_list(tokens)
-    writer.add_token_types([3 if t in CONTROLS else 4 if t in TAGS else 1 for t in tokens])
-    merges = json.loads(tokenizer().to_str())["model"]["merges"]
-    writer.add_token_merges([" ".join(pair) for pair in merges])
-    writer.add_eos_token_id(tokens.index("<|im_end|>"))
-    writer.add_chat_template(TEMPLATE)
-
+    add_vocabulary(writer)
     for name, value in weights.items():
         name = GGUF_NAMES.get_name(name, try_suffixes=[".weight"])
         if value.ndim == 1:
@@ -203,8 +213,5 @@ def write_gguf(
             writer.add_tensor(name, data.view(np.int8), raw_shape=value.shape, raw_dtype=type_id)
     if edit:
         edit(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path

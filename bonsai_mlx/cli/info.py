@@ -26,6 +26,15 @@ def info(name: str | None, as_json: bool, **given: Any) -> None:
         return
     c, yarn = d.config, d.config.yarn
     zeros = "" if d.zero_share is None else f", {d.zero_share:.1%} zeros"
+    hybrid = []
+    if recurrence := c.state.recurrence:
+        heads = f"{recurrence.key_heads} key and {recurrence.value_heads} value heads"
+        state = f"{format_size(d.state_bytes)} of state for each sequence"
+        hybrid = [
+            ("DeltaNet", f"{recurrence.layers} of the layers, {heads}, {state}"),
+            ("Draft layer", "yes" if c.draft_layer else "no"),
+        ]
+    block, kv = d.hadamard_block, format_size(d.kv_bytes_per_token)
     console.write_table(
         [
             ("Model", d.name + ("" if d.path else " (not downloaded)")),
@@ -38,7 +47,9 @@ def info(name: str | None, as_json: bool, **given: Any) -> None:
                 f"{c.architecture}, {c.layers} layers, {c.hidden} wide, "
                 f"feed-forward {c.feed_forward}",
             ),
-            ("Attention", f"{c.heads} heads of {c.head_dim}, {c.kv_heads} KV heads"),
+            ("Attention", f"{c.heads} heads of {c.head_dim}, {c.kv_heads} KV heads, {kv} a token"),
+            *hybrid,
+            *([("Rotation", f"Hadamard, in blocks of {block}")] if block else []),
             ("Vocabulary", f"{c.vocabulary:,}, {'tied' if c.tied else 'separate'} head"),
             ("Context", f"{c.context:,}" + (f", by YaRN x{yarn.factor:g}" if yarn else "")),
             ("Template", d.template),

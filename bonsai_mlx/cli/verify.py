@@ -2,12 +2,15 @@
 
 from dataclasses import replace
 from itertools import zip_longest
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.cli import completion, console, options
+
+if TYPE_CHECKING:
+    from bonsai_mlx.api.settings import LoadSettings
 
 _SMALL = 100_000_000  # Weights that the reference gets through in a few seconds a token.
 
@@ -26,6 +29,12 @@ _SMALL = 100_000_000  # Weights that the reference gets through in a few seconds
 @click.option("--reference", is_flag=True, help="Run the reference too, however large the model.")
 @click.option("-n", "--max-tokens", default=16, show_default=True, metavar="N")
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@click.option(
+    "--known-answer",
+    "known",
+    is_flag=True,
+    help="Instead, compare a published model's tokens with those that other engines give.",
+)
 @options.as_json
 def verify(
     prompt: str,
@@ -33,6 +42,7 @@ def verify(
     reference: bool,
     max_tokens: int,
     raw: bool,
+    known: bool,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -48,6 +58,15 @@ def verify(
     greedy = {"max_tokens": max_tokens, "temperature": 0, "raw": raw, "fingerprint": True}
     form, named = options.reply_options(greedy), options.backend_list(names)
     loading = options.load_settings(options.for_comparing.pick(given))
+    if known:
+        if (
+            reference
+            or len(named) > 1
+            or any(map(options.on_command_line, ("prompt", "max_tokens")))
+        ):
+            raise click.UsageError("--known-answer has its own prompt, and runs on one backend.")
+        _check_known_answer(replace(loading, backend=named[0]) if named else loading, as_json)
+        return
     checkpoint = open_model(loading)
     backends = named or same_bits_backends(checkpoint)
     small = sum(tensor.weights for tensor in checkpoint.tensors.values()) <= _SMALL
@@ -79,3 +98,23 @@ def verify(
         )
     if not as_json:
         console.write(f"\nIdentical: {first.generated_tokens} tokens on {len(replies)} backends.")
+
+
+def _check_known_answer(loading: "LoadSettings", as_json: bool) -> None:
+    from bonsai_mlx.api.loading import open_model, start_engine
+    from bonsai_mlx.diagnostics.known_answer import known_answer
+
+    checkpoint = open_model(loading)
+    outcome = known_answer(checkpoint).check(start_engine(checkpoint, loading))
+    if as_json:
+        console.write_json(outcome)
+    else:
+        console.write(outcome.text)
+    if not outcome.passed:
+        raise BonsaiError(
+            f"{outcome.model} is known to give the tokens {outcome.expected_ids}, but "
+            f"{checkpoint.name} gave {outcome.token_ids}. Unless it is another model of that "
+            "shape, download it again; if that changes nothing, please report a bug."
+        )
+    if not as_json:
+        console.write(f"\nThat is the known answer of {outcome.model}.")

@@ -9,9 +9,10 @@ import numpy as np
 
 from bonsai_mlx.api.loading import budget_for, open_model
 from bonsai_mlx.api.settings import LoadSettings
+from bonsai_mlx.backends.state import PAGE
 from bonsai_mlx.convert.targets import engines
 from bonsai_mlx.formats import blocks, type42
-from bonsai_mlx.hub.catalog import PUBLISHED
+from bonsai_mlx.hub.catalog import PUBLISHED, WITH_DRAFT_LAYER
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.config import Config
@@ -32,6 +33,9 @@ class Description:
     bits_per_weight: float
     zero_share: float | None  # In a sample of the layers' matrices.
     config: Config
+    hadamard_block: int | None
+    state_bytes: int  # Recurrent state, for each sequence.
+    kv_bytes_per_token: int
     template: str
     engines: list[str]
     context: int
@@ -49,20 +53,23 @@ def describe(settings: LoadSettings) -> Description:
 
         published = None if is_cached(published.repo, published.file) else published
     # Until it is downloaded, a stand-in has the published model's shapes.
+    drafts = model.lower().endswith(WITH_DRAFT_LAYER)
     checkpoint = (
-        published_checkpoint(model, published.shape, published.layout.kind)
+        published_checkpoint(model, published.shape, published.layout.kind, drafts)
         if published
         else open_model(settings)
     )
 
     tensors, config = checkpoint.tensors.values(), checkpoint.config
-    layouts = Counter(
-        published.layout.name if published else t.layout for t in tensors if len(t.shape) == 2
-    )
+    matrices = [spec for spec in config.tensors() if spec.role is not Role.VECTOR]
+    layouts = Counter(checkpoint.tensors[spec.name].layout for spec in matrices)
+    if published:  # Files differ in how they store their gates and their draft layers.
+        layouts = Counter({published.layout.name: layouts[published.layout.kind.label]})
     layout, weights = layouts.most_common(1)[0][0], sum(tensor.weights for tensor in tensors)
     size = published.size if published else _stored_size(checkpoint)
     budget = budget_for(checkpoint, settings)
     context = settings.context or config.context
+    usual = "chat, tools, thinking" if config.state.recurrence else "chat, tools"
     return Description(
         name=checkpoint.name,
         path=None if published else checkpoint.path,
@@ -75,7 +82,10 @@ def describe(settings: LoadSettings) -> Description:
         bits_per_weight=8 * size / weights,
         zero_share=None if published else _zero_share(checkpoint),
         config=config,
-        template="chat, tools" if published else _template(checkpoint.vocabulary.chat_template),
+        hadamard_block=max((one.block for one in checkpoint.rotations.values()), default=None),
+        state_bytes=config.state.slot_bytes,
+        kv_bytes_per_token=config.state.page_bytes(budget.precision) // PAGE,
+        template=usual if published else _template(checkpoint.vocabulary.chat_template),
         engines=_engines(layout, config, bool(published) or _is_gguf(checkpoint)),
         context=context,
         memory=budget.weights + budget.kv_size(context),

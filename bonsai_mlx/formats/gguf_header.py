@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.mapping import ModelFile, check_complete, wrong_format
@@ -17,6 +19,7 @@ SCALARS = dict(zip((0, 1, 2, 3, U32, I32, F32, BOOL, 10, 11, 12), "BbHhIif?Qqd",
 
 _MAX_ENTRIES = 1 << 16
 _MAX_ITEMS = 1 << 22
+_MANY = 100  # Strings for which a loop is the slower way.
 _MAX_DEPTH = 8  # Of arrays within arrays.
 
 
@@ -72,10 +75,10 @@ class _Cursor:
         return count
 
     def strings(self, count: int) -> list[str]:
-        # A vocabulary has 300,000 of these, so the loop is kept free of calls of our own.
-        data, at, unpack, strings = self.data, self.at, struct.Struct("<Q").unpack_from, []
         try:
-            for _ in range(count):
+            strings = self.plain_strings(count) if count > _MANY else []
+            data, at, unpack = self.data, self.at, struct.Struct("<Q").unpack_from
+            for _ in range(count - len(strings)):
                 start = at + 8
                 at = start + unpack(data, at)[0]
                 if at > len(data):
@@ -87,6 +90,26 @@ class _Cursor:
             raise self.damaged("text that is not UTF-8") from None
         self.take(at - self.at)
         return strings
+
+    def plain_strings(self, most: int) -> list[str]:
+        """Read strings all at once, up to the first that is empty, long or holds a zero byte.
+
+        A vocabulary has 500,000. Text can only start after the zeros that end its length.
+        """
+        window = np.frombuffer(self.data[self.at : self.at + 32 * most], np.uint8)
+        zero = window == 0
+        heads = np.flatnonzero(zero[6:-2] & zero[7:-1] & ~zero[8:])[:most]
+        if not len(heads) or heads[0]:
+            return []
+        lengths = np.ndarray(len(window) - 7, "<u8", window, strides=(1,))[heads]
+        chained = np.append(np.diff(heads) - 8 == lengths[:-1], False) & (lengths < 1 << 16)
+        count = int(chained.argmin())
+        text = window[: heads[count]].copy()
+        text[heads[:count]] = text[heads[:count] + 1] = 0
+        if len(text) - np.count_nonzero(text) != 8 * count:
+            return []
+        self.at += len(text)
+        return str(text.data, "utf-8").split("\0" * 8)[1:]
 
     def values(self, type_id: int, count: int, depth: int = 0) -> list[Any]:
         if type_id == ARRAY and depth < _MAX_DEPTH:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -109,15 +109,20 @@ class Matrix:
     def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> "Matrix":
         return Matrix(self.kind, self.data[rows], self.scales[rows], self.rounding)
 
-    def reordered(self, axis: int, order: Sequence[int] | NDArray[Any]) -> "Matrix":
+    def reordered(self, axis: int, order: NDArray[np.intp]) -> "Matrix":
         """Cut rows (axis 0) or columns (1) into equal runs, and make run `order[i]` the i-th."""
 
         def moved(array: NDArray[Any]) -> NDArray[Any]:
             before, length, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
             runs = array.reshape(*before, len(order), length // len(order), *after)
-            return np.take(runs, order, axis).reshape(array.shape)
+            return np.ascontiguousarray(runs[:, order] if axis else runs[order]).reshape(
+                array.shape
+            )
 
-        return Matrix(self.kind, moved(self.data), moved(self.scales), self.rounding)
+        if self.kind.dense:
+            return replace(self, data=moved(self.data))
+        groups = self.data.view(f"V{self.data.shape[-1]}")  # NumPy moves one item far quicker.
+        return replace(self, data=moved(groups).view(np.uint8), scales=moved(self.scales))
 
     def chunks(self) -> Iterator["Matrix"]:
         """Yield runs of rows, so that a pass over a large matrix needs little memory."""

@@ -178,6 +178,19 @@ def select_tensors(
     return selected
 
 
+def with_draft_layer(
+    config: Config, stored: Mapping[str, Tensor], key: Callable[[TensorSpec], str], prefix: str
+) -> tuple[Config, dict[str, Tensor]]:
+    """Make a draft layer of the tensors that have `prefix`, or else drop them: none is needed."""
+    drafting = replace(config, draft_layer=True)
+    shapes = {key(spec): spec.shape for spec in drafting.tensors() if spec.layer == config.layers}
+    own = {name: tensor for name, tensor in stored.items() if not name.startswith(prefix)}
+    draft = {name: stored[name] for name in shapes if name in stored and name not in own}
+    if shapes and shapes == {name: tensor.shape for name, tensor in draft.items()}:
+        return drafting, own | draft
+    return replace(config, draft_layer=False), own
+
+
 def select_rotations(
     config: Config, stored: Mapping[str, Rotation], key: Callable[[TensorSpec], str], source: Path
 ) -> dict[str, Rotation]:

@@ -18,6 +18,7 @@ from bonsai_mlx.models.checkpoint import (
     sampling_defaults,
     select_rotations,
     select_tensors,
+    with_draft_layer,
     with_vocabulary,
 )
 from bonsai_mlx.models.config import Config
@@ -25,7 +26,7 @@ from bonsai_mlx.models.registry import find_architecture
 
 log = logging.getLogger(__name__)
 
-_DRAFT = "mtp"  # What the draft layer's names start with, or the folder that holds it.
+_DRAFT = "mtp."  # What the names of a draft layer's tensors start with.
 
 
 def read(folder: Path, *, tokenizer: Path | None = None) -> Checkpoint:
@@ -34,10 +35,10 @@ def read(folder: Path, *, tokenizer: Path | None = None) -> Checkpoint:
     stored = container.read_tensors(folder, settings, config.usual_name)
     embedding = config.tensor(Role.EMBEDDING).hugging_face
     rotated = rotation.from_pack(settings, stored, config.usual_name, embedding)
-    config, stored = _with_draft_layer(config, stored, folder)
+    key, stored = attrgetter("hugging_face"), _draft_tensors(folder / "mtp") | stored
+    config, stored = with_draft_layer(config, stored, key, _DRAFT)
     checkpoint = assemble(folder, config, settings, config.as_held(stored), tokenizer)
-    rotations = select_rotations(checkpoint.config, rotated, attrgetter("hugging_face"), folder)
-    return replace(checkpoint, rotations=rotations)
+    return replace(checkpoint, rotations=select_rotations(config, rotated, key, folder))
 
 
 def read_settings(folder: Path) -> Fields:
@@ -63,27 +64,16 @@ def read_config(settings: Fields) -> Config:
     return find_architecture(settings.get("model_type", str), settings.source).from_json(settings)
 
 
-def _with_draft_layer(
-    config: Config, stored: dict[str, Tensor], folder: Path
-) -> tuple[Config, dict[str, Tensor]]:
-    """The model runs without its draft layer, so one that we cannot use is only passed over."""
-    drafting, prefix = replace(config, draft_layer=True), f"{_DRAFT}."
-    shapes = {s.hugging_face: s.shape for s in drafting.tensors() if s.layer == config.layers}
-    if not shapes:
-        return config, stored
-    own = {name: tensor for name, tensor in stored.items() if not name.startswith(prefix)}
-    draft = {name: tensor for name, tensor in stored.items() if name not in own}
-    if not draft and (inner := folder / _DRAFT).is_dir():
-        try:
-            settings = Fields.read(inner / "config.json", optional=True)
-            draft = container.read_tensors(
-                inner, settings, lambda name: prefix + name.rpartition(prefix)[2]
-            )
-        except ModelError as error:
-            log.warning("%s The model will run without its draft layer.", error)
-    if all(name in draft and draft[name].shape == shape for name, shape in shapes.items()):
-        return drafting, own | {name: draft[name] for name in shapes}
-    return config, own
+def _draft_tensors(folder: Path) -> dict[str, Tensor]:
+    """An MLX pack may keep its draft layer in a folder of its own."""
+    if not folder.is_dir():
+        return {}
+    try:
+        settings = Fields.read(folder / "config.json", optional=True)
+        return container.read_tensors(folder, settings, lambda n: _DRAFT + n.rpartition(_DRAFT)[2])
+    except ModelError as error:
+        log.warning("%s The model will run without its draft layer.", error)
+        return {}
 
 
 def _unused(config: Config) -> set[str]:

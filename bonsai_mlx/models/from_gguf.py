@@ -24,6 +24,7 @@ from bonsai_mlx.models.checkpoint import (
     sampling_defaults,
     select_rotations,
     select_tensors,
+    with_draft_layer,
     with_vocabulary,
 )
 from bonsai_mlx.models.config import ROPE_DIVISORS, Config
@@ -55,6 +56,8 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
     if not config.yarn:
         config = _missing_yarn(config, fields)
 
+    if config.draft_layer:
+        config, stored = with_draft_layer(config, stored, key, f"blk.{config.layers}.")
     rotated = rotation.from_gguf(fields, stored, embedding, config.tied)
     rotations = select_rotations(config, rotated, key, path)
     tensors = select_tensors(config, _unstacked(config, stored, file), key, path)

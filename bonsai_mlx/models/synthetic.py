@@ -1,6 +1,7 @@
 """A model of any shape with random weights, which cost what the real ones cost."""
 
 import zlib
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -17,9 +18,9 @@ from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES, SHAPES
 
 
-def published_checkpoint(name: str, shape: str, kind: Kind) -> Checkpoint:
+def published_checkpoint(name: str, shape: str, kind: Kind, drafts: bool = False) -> Checkpoint:
     """A stand-in for a published model, rotated if that is."""
-    config = (SHAPES | HYBRID_SHAPES)[shape]
+    config = replace((SHAPES | HYBRID_SHAPES)[shape], draft_layer=drafts)
     return random_checkpoint(name, config, kind, HADAMARD_BLOCKS.get(shape))
 
 

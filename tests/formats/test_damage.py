@@ -10,9 +10,11 @@ from bonsai_mlx import BonsaiError
 from tests.checkpoints import CONFIG, random_weights, write_folder, write_gguf
 from tests.exports import write_mlx, write_onnx
 from tests.helpers import mutated
+from tests.hybrids import Hybrid
 
 SMALL = {"num_hidden_layers": 1, "intermediate_size": 128}
 WEIGHTS = random_weights("ternary", CONFIG | SMALL)
+HYBRID = Hybrid(block=128, draft=True, feed_forward=128)
 FILES = {
     "q2_0": lambda d: [write_gguf(d / "m.gguf", WEIGHTS, "q2_0", **SMALL)] * 2,
     "tq2_0_g128": lambda d: [write_gguf(d / "m.gguf", WEIGHTS, "tq2_0_g128", **SMALL)] * 2,
@@ -20,6 +22,9 @@ FILES = {
     "mlx": lambda d: [write_mlx(d, WEIGHTS, 2, **SMALL), d / "model.safetensors"],
     "onnx": lambda d: [write_onnx(d, WEIGHTS, 2, **SMALL)] * 2,
     "onnx data": lambda d: [write_onnx(d, WEIGHTS, 2, **SMALL), d / "onnx/weights.data"],
+    "hybrid": lambda d: [HYBRID.write_gguf(d / "m.gguf", "ptq1_0")] * 2,
+    "pack": lambda d: [HYBRID.write_pack(d), d / "model.safetensors"],
+    "pack settings": lambda d: [HYBRID.write_pack(d), d / "config.json"],
 }
 
 
@@ -31,7 +36,7 @@ def refused(source):
     return False
 
 
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", [name for name in FILES if not name.startswith("pack")])
 def test_truncation_and_corruption(tmp_path, name):
     source, path = FILES[name](tmp_path)
     good, rng, outcomes = path.read_bytes(), random.Random(name), []

@@ -12,6 +12,7 @@ import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
 from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.gguf_header import read_header
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.models.config import Yarn
 from bonsai_mlx.models.from_gguf import _missing_yarn
@@ -130,13 +131,13 @@ def _retyped(type_id):
 @pytest.mark.parametrize(
     ("details", "message"),
     [
-        ({"architecture": "qwen35"}, "'qwen35' .Bonsai 27B or Bonsai 2"),
+        ({"architecture": "qwen35moe"}, "mixture of experts"),
         ({"architecture": "qwen3moe"}, "mixture of experts"),
-        ({"architecture": "clip"}, "vision tower"),
+        ({"architecture": "clip"}, "mmproj file: the vision tower"),
         ({"architecture": "bonsai-image"}, "image model"),
-        ({"edit": lambda w: w.add_uint32("prism.hadamard.version", 1)}, "Hadamard"),
+        ({"edit": lambda w: w.add_uint32("prism.hadamard.seed", 1)}, "prism.hadamard.seed"),
         ({"edit": lambda w: w.add_expert_count(8)}, "mixture of experts"),
-        ({"edit": _retyped(143)}, "type 143 .PTQ1_0.*Q1_0"),
+        ({"edit": _retyped(40)}, "type 40 .NVFP4.*Q1_0"),
         ({"edit": _retyped(15)}, "type 15 .Q8_K"),
         ({"edit": lambda w: w.add_tensor("blk.0.attn_q.bias", np.ones(256, "f4"))}, "attn_q.bias"),
         ({"order": "BIG"}, "big-endian"),
@@ -154,8 +155,8 @@ def test_what_is_not_supported_is_named_and_not_called_damaged(tmp_path, details
 @pytest.mark.parametrize(
     ("details", "line"),
     [
-        ({"edit": _retyped(143)}, "type 143.*Q1_0, PQ2_0"),
-        ({"architecture": "qwen35"}, "qwen35.*qwen3 and llama"),
+        ({"edit": _retyped(144)}, "type 144.*Q1_0, PQ2_0"),
+        ({"architecture": "gemma3"}, "gemma3.*qwen3, qwen35, llama"),
     ],
 )
 def test_the_command_says_in_one_line_what_it_supports_instead(tmp_path, details, line):
@@ -221,3 +222,18 @@ def test_a_published_shape_without_yarn_gets_it_back_or_a_warning(tmp_path, capl
     assert _missing_yarn(bare, Fields({"llm.block_count": 1}, tmp_path)).yarn == Yarn(4, original)
     assert "YaRN is off" not in caplog.text
     assert _missing_yarn(bare, Fields({}, tmp_path)) == bare and "YaRN is off" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "odd", ["", "\0", "a\0", "\0" * 9, "a\0\0\0b", "é" * 128, "x" * 70_000], ids=len
+)
+@pytest.mark.parametrize("place", [0, 1, 2500, 4999])
+def test_a_long_list_of_strings_may_hold_any_string(tmp_path, odd, place):
+    texts = [f"{n}é" for n in range(5000)]
+    texts[place] = odd
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "qwen3")
+    writer.add_array("texts", texts)
+    writer.add_string("after", "end")
+    checkpoints.finish(writer)
+    values = read_header(tmp_path / "m.gguf").fields.values
+    assert (values["texts"], values["after"]) == (texts, "end")
