@@ -7,7 +7,10 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import ContextLengthError, InputError
+from bonsai_mlx.api.loading import start_engine
+from bonsai_mlx.api.settings import LoadSettings
 from tests.helpers import token_ids
+from tests.random_hybrid import random_hybrid
 
 ASKED = [{"role": "user", "content": "What is 2 + 3?"}]
 
@@ -74,3 +77,11 @@ def test_a_rendered_prompt_gives_the_same_reply_when_it_is_sent_raw(demo):
     same = {"temperature": 0, "fingerprint": True}
     raw, templated = demo.generate(text, raw=True, **same), demo.generate(ASKED, **options, **same)
     assert raw.logits_sha256 == templated.logits_sha256
+
+
+def test_a_hybrid_scores_each_continuation_from_the_same_state():
+    model = bonsai_mlx.Model(start_engine(random_hybrid(), LoadSettings(backend="cpu")))
+    prompt, continuations = token_ids(150), [[5, 6], [7, 8, 9], [5, 6]]
+    scores = [model.score(prompt, continuation) for continuation in continuations]
+    for found, continuation in zip(scores, continuations, strict=True):
+        np.testing.assert_allclose(found, expected(model, prompt, continuation), atol=1e-9)

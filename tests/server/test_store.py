@@ -53,6 +53,18 @@ def test_a_reference_gives_the_prompt_that_resending_gives(gpt, streamed):
         assert second.previous_response_id == referring.get("previous_response_id")
 
 
+def test_the_vercel_ai_sdk_s_two_turns(server):
+    def user(text):
+        return {"role": "user", "content": [{"type": "input_text", "text": text}]}
+
+    turns = [user("What is 2 + 3?")]
+    events = server.events(RESPONSES, {"model": "bonsai", "input": turns})
+    (added,) = [event["item"] for event in events if event["type"].endswith("output_item.added")]
+    turns += [{"type": "item_reference", "id": added["id"]}, user("What is 4 + 3?")]
+    *_, last = server.events(RESPONSES, {"model": "bonsai", "input": turns})
+    assert last["response"]["output"][0]["content"][0]["text"] == "4 + 3 = 7."
+
+
 def test_a_tool_s_result_follows_a_stored_call(gpt):
     tools = [{"type": "function", **WEATHER}]
     called = create(gpt, input="What is the weather in Oslo?", tools=tools)
