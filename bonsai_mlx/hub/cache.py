@@ -69,6 +69,12 @@ class Ledger:
     def has_link(self, link: Path) -> bool:
         return self._link(link) in self._lines
 
+    def add_partial(self, file: str, partial: Path) -> None:
+        self._add(_line("partial", file, partial.name))
+
+    def has_partial(self, file: str, partial: Path) -> bool:
+        return _line("partial", file, partial.name) in self._lines
+
     def add_substitute(self, gone: str, other: str) -> None:
         self._add(_line("substitute", gone, other))
 
@@ -80,8 +86,9 @@ class Ledger:
         return _line("link", str(link.relative_to(self._path.parent)), link.lstat().st_mtime_ns)
 
     def _add(self, line: bytes) -> None:
-        with self._path.open("ab") as file:
-            file.write(line + b"\n")
+        if line not in self._lines:
+            with self._path.open("ab") as file:
+                file.write(line + b"\n")
 
 
 def _line(*words: object) -> bytes:
@@ -111,10 +118,10 @@ def _place(link: Path) -> Path:
     return link.parent.resolve() / link.name
 
 
-def delete_partials(repo: str) -> int:
-    """Delete what interrupted downloads left, but not one that is under way."""
-    freed = 0
-    for path in partials(repo):
+def delete_partials(repo: str, name: str | None) -> int:
+    """Delete what is left of interrupted downloads, of one file or all. One under way stays."""
+    ledger, freed = Ledger(repo), 0
+    for path in [path for path in partials(repo) if not name or ledger.has_partial(name, path)]:
         with suppress(BlockingIOError, FileNotFoundError), path.open("rb+") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             freed += path.stat().st_size

@@ -130,11 +130,12 @@ def fetch(repo: str, *files: str) -> Path:
         log.info("Downloading %s (%s) to %s", repo, format_size(needed), constants.HF_HUB_CACHE)
     for remote in remotes:
         with explained(f"{repo}/{remote.file}"):
-            was_there = remote.link.exists()
+            ledger, was_there = cache.Ledger(repo), remote.link.exists()
+            ledger.add_partial(remote.file, remote.partial)
             _fetch_blob(remote)
             path = Path(hub.hf_hub_download(repo, remote.file, etag_timeout=PATIENCE))
             if not was_there:
-                cache.Ledger(repo).add_link(path)
+                ledger.add_link(path)
     return path
 
 

@@ -1,7 +1,6 @@
 """Looking after downloads: listing, refreshing and deleting them."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -50,21 +49,20 @@ def _names_in(repo: str) -> list[str]:
 
 
 def _entry(name: str) -> Entry | None:
-    with suppress(BonsaiError):  # One damaged index must not hide the other models.
-        if (address := address_of(name)) and (model := repos.held(address)):
-            largest = max(model.files.values(), key=lambda path: path.stat().st_size)
-            ours = cache.Ledger(address.repo).has_link(largest)
-            return Entry(name, address.repo, size_of(model.files.values()), True, model.path, ours)
-    return None
+    if not (address := address_of(name)) or not (model := repos.held(address)):
+        return None
+    largest = max(model.files.values(), key=lambda path: path.stat().st_size)
+    ours = cache.Ledger(address.repo).has_link(largest)
+    return Entry(name, address.repo, _size_of(model.files.values()), True, model.path, ours)
 
 
 def interrupted() -> dict[str, int]:
     """The bytes of unfinished downloads, by repo."""
-    sizes = {repo: size_of(cache.partials(repo)) for repo in cache.repos()}
+    sizes = {repo: _size_of(cache.partials(repo)) for repo in cache.repos()}
     return {repo: size for repo, size in sizes.items() if size}
 
 
-def size_of(paths: Iterable[Path]) -> int:
+def _size_of(paths: Iterable[Path]) -> int:
     return sum(path.stat().st_size for path in {path.resolve() for path in paths})
 
 
@@ -78,21 +76,21 @@ def update(
     old = repos.held(address)
     if old and not address.file and old.main.endswith(".gguf"):
         address = Address(address.repo, old.main, or_other=True)
-    path = repos.download_model(address, vet)
-    new = repos.held(address)
-    if not old or not new or old.files == new.files:
-        check(path)
-        return path, not old
-
-    changed = _blobs(old) != _blobs(new)
-    latest, *earlier = cache.snapshots(address.repo)
     try:
+        path = repos.download_model(address, vet)
         check(path)
     except BonsaiError as error:
-        if not changed:
+        new = repos.held(address)
+        if not old or not new or _blobs(old) == _blobs(new):
             raise
-        _delete_ours(address.repo, _links(latest, [new.main]))
+        latest = next(cache.snapshots(address.repo))
+        _delete_ours(address.repo, set(_links(latest, [new.main])).difference(old.files.values()))
         raise type(error)(f"{error} The earlier version stays in use.") from None
+
+    if not old or not (new := repos.held(address)):
+        return path, True
+    changed = _blobs(old) != _blobs(new)
+    _, *earlier = cache.snapshots(address.repo)
     stale = (link for files in earlier for link in _links(files, [old.main, new.main]))
     _delete_ours(address.repo, stale)
     return path, changed
@@ -111,7 +109,8 @@ def remove(address: Address, *, force: bool = False) -> Removal:
         if not set(contents.main_files(files)) - set(mains):  # What an unfinished pull has left.
             links.update(filter(ledger.has_link, files.values()))
     deleted = sorted(link for link in links if force or ledger.has_link(link))
-    freed = cache.delete_links(address.repo, deleted) + cache.delete_partials(address.repo)
+    freed = cache.delete_links(address.repo, deleted)
+    freed += cache.delete_partials(address.repo, address.file)
     cache.delete_if_empty(address.repo)
     return Removal(deleted, freed, sorted(links.difference(deleted)))
 

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.base.errors import BonsaiError, ModelError
 from bonsai_mlx.hub import cache, contents, download
 from bonsai_mlx.hub.address import Address
 
@@ -54,7 +55,10 @@ def named(address: Address, snapshot: cache.Snapshot) -> list[str]:
 def files_of(main: str, snapshot: cache.Snapshot) -> list[str]:
     """Every file that the model needs, and the optional ones that the snapshot has."""
     settings, optional, needed = contents.companions(main, snapshot)
-    return [main, *settings, *optional, *needed, *contents.parts(main, snapshot[main])]
+    names = [main, *settings, *optional, *needed]
+    with suppress(BonsaiError):  # Opening it reports a damaged index, and `rm` must get past one.
+        names += contents.parts(main, snapshot[main])
+    return names
 
 
 def download_model(address: Address, vet: Callable[[Path], object]) -> Path:

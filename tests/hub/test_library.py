@@ -112,7 +112,18 @@ def test_an_unfinished_download_is_shown_and_removed_unless_it_is_under_way(hub,
     with partial.open("ab") as file, pytest.raises(BonsaiError, match="not downloaded"):
         fcntl.flock(file, fcntl.LOCK_EX)
         command("rm ternary-1.7b")
+    with pytest.raises(BonsaiError, match="not downloaded"):
+        command(f"rm {REPO}/other.gguf")
     assert freed(command, "ternary-1.7b") == len(data) > 0 and not hub.held()
+
+
+def test_a_model_that_does_not_open_can_be_listed_and_removed(hub, command, folder):
+    hub.publish("a/b", folder(shards=2))
+    hub.files["a/b/model.safetensors.index.json"] = b"{broken"
+    for _ in range(2):  # From the Hub, and from the cache.
+        with pytest.raises(BonsaiError, match="not valid JSON"):
+            command("pull a/b")
+    assert "a/b" in downloaded(command) and freed(command, "a/b") and not hub.held()
 
 
 @pytest.mark.parametrize("name", ["demo", "mine.gguf", "a/b", "../..", "ternary-17b"])
@@ -165,3 +176,9 @@ def test_a_failed_update_leaves_the_model_as_it_was(hub, command, fault):
     hub.stop()
     assert command("pull ternary-1.7b").stdout == path
     assert Path(path.strip()).read_bytes() == DEMO.read_bytes()
+
+
+def test_a_shell_offers_rm_only_what_is_downloaded(hub):
+    hub.pulled("ternary-1.7b")
+    words = {"COMP_WORDS": "bonsai-mlx rm t", "COMP_CWORD": "2"}
+    assert hub.run(_BONSAI_MLX_COMPLETE="bash_complete", **words).stdout == "plain,ternary-1.7b\n"
