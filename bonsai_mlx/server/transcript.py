@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Prompt
-from bonsai_mlx.engine.pages import common_length
 from bonsai_mlx.engine.reply import TokenLogprob
+from bonsai_mlx.engine.slots import common_length
 from bonsai_mlx.server.dialect import Json
 from bonsai_mlx.text.tokenizer import Codec, Tokenizer
 
