@@ -90,9 +90,9 @@ def update(
     if not old or not (new := repos.held(address)):
         return path, True
     changed = _blobs(old) != _blobs(new)
-    _, *earlier = cache.snapshots(address.repo)
-    stale = (link for files in earlier for link in _links(files, [old.main, new.main]))
-    _delete_ours(address.repo, stale)
+    snapshots, mains = cache.snapshots(address.repo), [old.main, new.main]
+    links = {link for files in snapshots for link in _links(files, mains)}
+    _delete_ours(address.repo, links.difference(new.files.values()))
     return path, changed
 
 
