@@ -39,7 +39,7 @@ class Panels(NamedTuple):
 
 
 class NativeKit(PlainKit):
-    tokens = 64
+    tokens = 32  # One strip of the kernels. On Zen 4, more is no faster and spreads less evenly.
 
     def __init__(self, tier: str, threads: int, exact: bool = False) -> None:
         """If `exact`, a second product makes up for the rounding of activations to int8."""
