@@ -5,6 +5,7 @@ import hashlib
 import struct
 import subprocess
 import sys
+from itertools import chain, cycle
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,15 @@ BUILDS = HERE.parents[1] / "build/tests"
 SOURCES = [HERE / "driver.c", *(p for p in sorted(CSRC.rglob("*.c")) if p.name != "module.c")]
 ZIG = [sys.executable, "-m", "ziglang", "cc"]
 FLAGS = ["-std=c11", "-Wall", "-Werror", "-ffp-contract=off", "-fno-math-errno", f"-I{CSRC}"]
+
+# As in csrc/costs.h, and such that each method is chosen: alone, or for what strips leave over.
+COSTS = {
+    "lookups": np.float32([0, 0, 0, 1, 9, 9, 999, 999]),
+    "shared lookups": np.float32([0, 0, 0, 9, 1, 5, 999, 999]),
+    "dots": np.float32([0, 0, 0, 9, 9, 1, 999, 999]),
+    "strips and lookups": np.float32([0, 0, 0, 1, 9, 9, 1, 2]),
+    "strips and dots": np.float32([0, 0, 0, 9, 9, 1, 1, 20]),
+}
 
 
 def build(compiler):
@@ -38,6 +48,8 @@ class Remote:
 
     def __init__(self, *command):
         self.command = command
+        # The steps take turns with the kernels. The first has the driver measure.
+        self._costs = chain([np.zeros(8, np.float32)], cycle(COSTS.values()))
 
     def tiers(self):
         return subprocess.check_output(self.command, text=True).split()
@@ -54,7 +66,17 @@ class Remote:
 
     def run(self, device, ops, ids, positions, first_pages, outputs, rotations, *state):
         pages, given, spans, slots = state
-        job = [1, len(ids), len(outputs), ids, positions, first_pages, outputs, rotations]
+        job = [
+            1,
+            next(self._costs),
+            len(ids),
+            len(outputs),
+            ids,
+            positions,
+            first_pages,
+            outputs,
+            rotations,
+        ]
         job += [len(pages), *pages, given, spans, len(slots), *slots, len(ops)]
         for *fields, epsilon in ops:
             job += [*fields, int(np.float32(epsilon).view(np.uint32))]

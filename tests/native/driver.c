@@ -37,6 +37,9 @@ static void run(pool *p, const tier *t) {
     static uint8_t *pages[MAX_BUFFERS];
     static float *slots[MAX_BUFFERS];
     step s = {.pages = pages, .slots = slots};
+    const costs *given = buffer();
+    costs c[2] = {*given, *given};
+    if (!given->strip) measure_costs(t, BINARY, c), measure_costs(t, TERNARY, c + 1);
     s.tokens = word(), s.output_count = word();
     s.ids = buffer(), s.positions = buffer(), s.first_pages = buffer(), s.outputs = buffer();
     s.rotations = buffer();
@@ -51,7 +54,7 @@ static void run(pool *p, const tier *t) {
         o.heads = word(), o.kv_heads = word(), o.head_dim = word(), o.layer = word();
         o.rotary = word(), o.block = word(), o.gated = (int)word(), o.cyclic = (int)word();
         memcpy(&o.epsilon, &(uint32_t){(uint32_t)word()}, sizeof o.epsilon);
-        run_op(p, t, &o, &s);
+        run_op(p, t, c, &o, &s);
     }
 }
 

@@ -17,8 +17,11 @@ QUANTIZED_RUN_BYTES: int
 def tiers() -> list[str]:
     """The tiers that this processor can run, fastest first."""
 
-def device(tier: str, threads: int, /) -> Device:
-    """Start a pool of threads, which ends when the result is dropped."""
+def device(tier: str, threads: int, costs: bytes = ..., /) -> Device:
+    """Start a pool of threads, which ends when the result is dropped.
+
+    The kernels' costs are measured when first needed, unless they are given as in csrc/costs.h.
+    """
 
 def pack(
     device: Device, kind: int, codes: NDArray[Any], scales: NDArray[Any], panels: NDArray[Any], /

@@ -18,6 +18,7 @@ from bonsai_mlx.formats.rotation import Rotation
 PANEL = _native.PANEL
 KINDS = {Kind[name]: number for number, name in enumerate(_native.KINDS.split())}
 OPS = {name: number for number, name in enumerate(_native.OPS.split())}
+PARTIALS = 1 << 16  # Pages times heads that threads can share out: 174,000 tokens of the 27B.
 
 
 class Op(NamedTuple):
@@ -118,8 +119,10 @@ class Recorder:
         norms = {"weights": gains[0].buffer, "extra": gains[1].buffer} if gains else {}
         width = spec.heads * spec.size
         queries = self._emit("ROTATE", width, qkv, epsilon=spec.epsilon, **shape, **norms)
+        shape["rows"] = PARTIALS
         gates = qkv.buffer if spec.gated else None
-        return self._emit("ATTEND", width, queries, extra=gates, **shape)
+        partials = self._emit("SURVEY", spec.size, queries, **shape)
+        return self._emit("ATTEND", width, queries, weights=partials.buffer, extra=gates, **shape)
 
     def delta_net(
         self, qkvz: Rows, gates: Rows, spec: DeltaSpec, weights: DeltaWeights[Rows]
@@ -147,11 +150,13 @@ class Recorder:
         return self._emit("SELECT", x.width, x, columns=x.width)
 
     def _emit(self, op: str, width: int, x: Rows | None = None, **fields: Any) -> Rows:
-        row = 4 * padded(width)
+        size = self._capacity * 4 * padded(width)
         if op == "QUANTIZE":
-            row = -(-width // RUN) * _native.QUANTIZED_RUN_BYTES
-        spare = self._scratch[self._capacity * row]
-        result = Rows(width, spare.pop() if spare else allocate(self._capacity * row))
+            size = self._capacity * -(-width // RUN) * _native.QUANTIZED_RUN_BYTES
+        elif op == "SURVEY":
+            size = PARTIALS * 4 * (width + 16)
+        spare = self._scratch[size]
+        result = Rows(width, spare.pop() if spare else allocate(size))
         # Once the model drops a result, no later op can read it, and its buffer can serve again.
         weakref.finalize(result, spare.append, result.buffer)
         self.ops.append(Op(OPS[op], result.buffer, x.buffer if x else None, **fields))

@@ -5,6 +5,8 @@ import json
 import platform
 import subprocess
 import sys
+from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -12,10 +14,11 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx.backends.arithmetic import into_basis
 from bonsai_mlx.backends.cpu import backend as cpu
+from bonsai_mlx.backends.cpu import recorder
 from bonsai_mlx.backends.reference import product
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import Kind, Matrix
 from bonsai_mlx.formats.rotation import Rotation
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.models.network import Network
@@ -36,8 +39,29 @@ def check(name, root, backend, precision=Precision.F16):
     assert_same_bits(found, scenarios.expected(name, root, precision))
 
 
+@cache
+def long_context(precision):
+    """Five pages, then decode, a draft across a page's edge, and a batch of unequal sequences."""
+    model, ids = random_hybrid(layers=2, recurrent=(False, False), heads=3), token_ids(324)
+    pages, steps = (0, 1, 2, 3, 4, 5), []
+    for start, stop in pairwise([0, 100, 200, 300, 317, 318, 322]):
+        steps.append(([Span(start, stop, 1, pages, precision)], ids[start:stop]))
+    steps.append(([Span(0, 1, 1, (6,), precision), Span(322, 323, 1, pages, precision)], ids[322:]))
+    reference = Network(model, create_backend("reference", model, 1))
+    return model, [(*step, reference.run(*step)) for step in steps]
+
+
+def check_long(backend, precision):
+    model, steps = long_context(precision)
+    network = Network(model, backend(model))
+    for spans, ids, expected in steps:
+        assert_same_bits(network.run(spans, ids), expected)
+
+
 def check_remote(monkeypatch, root, remote, tier):
     monkeypatch.setattr(cpu, "_native", remote)
+    monkeypatch.setattr(recorder, "PARTIALS", 30)
+    check_long(lambda model: cpu.CpuBackend(model.config.state, tier, 3), Precision.Q4)
     for name, precision in [
         *((name, Precision.F16) for name in MODELS),
         ("1-bit", Precision.Q8),
@@ -45,6 +69,22 @@ def check_remote(monkeypatch, root, remote, tier):
         ("hybrid", Precision.Q8),
     ]:
         check(name, root, lambda model: cpu.CpuBackend(model.config.state, tier, 3), precision)
+
+
+@cache
+def large_product(kind):
+    """Eleven panels and two and a half runs. One row and one token make the largest sums."""
+    rng = np.random.default_rng(0)
+    matrix, x = random_matrix(kind, 700, 640, rng), rng.standard_normal((70, 640), np.float32)
+    integers = matrix.integers()
+    integers[:2], x[1] = [[1], [-1]], 1
+    matrix = Matrix.pack(kind, integers, matrix.scales)
+    return matrix, x, product(x, matrix)
+
+
+def multiply(backend, weight, x):
+    launch = backend.prepare(Step.of_rows(x), lambda ops: ops.linear(ops.given(x.shape[1]), weight))
+    return launch(np.zeros(len(x), np.int32))()
 
 
 def test_the_kernels_were_compiled():
@@ -57,6 +97,29 @@ def test_the_kernels_were_compiled():
 def test_a_tier_matches_the_reference(tier, name, threads, root, ran):
     check(name, root, lambda model: create_backend(tier, model, threads))
     ran(tier)
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("costs", native.COSTS)
+@pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY])
+def test_every_kernel_that_costs_may_choose_gives_the_same_bits(monkeypatch, tier, costs, kind):
+    device, given = cpu._native.device, native.COSTS[costs].tobytes()
+    monkeypatch.setattr(cpu._native, "device", lambda *arguments: device(*arguments, given))
+    matrix, x, expected = large_product(kind)
+    for threads in (1, 3):
+        backend = create_backend(tier, random_hybrid(), threads)
+        weight = backend.matrix([matrix])
+        for count in (1, 2, 3, 4, 7, 8, 16, 19, 32, 33, 51, 70):
+            assert_same_bits(multiply(backend, weight, x[:count]), expected[:count])
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize(
+    ("precision", "room"), [(Precision.F16, 999), (Precision.Q8, 30), (Precision.Q4, 12)]
+)
+def test_threads_may_share_out_a_sequences_pages(monkeypatch, tier, precision, room):
+    monkeypatch.setattr(recorder, "PARTIALS", room)
+    check_long(lambda model: create_backend(tier, model, 3), precision)
 
 
 @pytest.mark.parametrize("precision", Precision)
@@ -84,12 +147,8 @@ def test_given_rows_are_rotated_in_blocks_of_any_size(root, tier, kind, block):
     matrix, x = random_matrix(kind, 70, width, rng), rng.standard_normal((33, width), np.float32)
     rotation = Rotation(rng.choice(np.float32([-1, 1]), width), block)
     backend, count = create_backend(tier, model, 2), 2 if kind.dense else 33
-    weight = backend.matrix([matrix], rotation)
-    launch = backend.prepare(
-        Step.of_rows(x[:count]), lambda ops: ops.linear(ops.given(width), weight)
-    )
-    expected = product(into_basis(x[:2], rotation), matrix)
-    assert_same_bits(launch(np.zeros(count, np.int32))()[:2], expected)
+    found = multiply(backend, backend.matrix([matrix], rotation), x[:count])
+    assert_same_bits(found[:2], product(into_basis(x[:2], rotation), matrix))
 
 
 @pytest.mark.parametrize("chunk", [1, 5, 16, 47, 64, 100])

@@ -51,6 +51,7 @@ static bool borrow(loans *l, PyObject *object, size_t bytes, int flags, void *to
 typedef struct {
     const tier *tier;
     pool *pool;
+    costs *costs, given_costs[2];
     bool busy;
 } device;
 
@@ -83,7 +84,11 @@ static PyObject *py_tiers(PyObject *module, PyObject *unused) {
 static PyObject *py_device(PyObject *module, PyObject *args) {
     const char *name;
     Py_ssize_t threads;
-    if (!PyArg_ParseTuple(args, "sn", &name, &threads)) return NULL;
+    const char *given = NULL;
+    Py_ssize_t given_bytes = 0;
+    if (!PyArg_ParseTuple(args, "sn|y#", &name, &threads, &given, &given_bytes) ||
+        !require(!given || given_bytes == sizeof(costs), "the costs have the wrong size"))
+        return NULL;
     const tier *tiers[MAX_TIERS], **t = tiers;
     supported_tiers(tiers);
     while (*t && strcmp((*t)->name, name)) t++;
@@ -93,7 +98,10 @@ static PyObject *py_device(PyObject *module, PyObject *args) {
 
     device *d = malloc(sizeof *d);
     if (!d) return PyErr_NoMemory();
-    *d = (device){.tier = *t, .pool = pool_create((size_t)threads)};
+    static costs measured[MAX_TIERS][2]; // Once for each process. The GIL guards them.
+    *d = (device){*t, pool_create((size_t)threads),
+                  .costs = given ? d->given_costs : measured[t - tiers]};
+    for (kind k = BINARY; given && k <= TERNARY; k++) memcpy(&d->costs[k], given, sizeof(costs));
     if (d->pool) return PyCapsule_New(d, "device", device_free);
     free(d);
     return PyErr_Format(PyExc_OSError, "cannot start %zd threads", threads);
@@ -167,6 +175,7 @@ typedef struct {
     op *ops;
     size_t count, capacity;
     size_t vocabulary, page_bytes, slot_bytes, rotation_bytes, given_bytes;
+    bool has_plans[2]; // For 1-bit and for ternary weights.
     loans loans;
 } program;
 
@@ -191,6 +200,7 @@ static bool add_op(program *p, PyObject *fields) {
 
     extents needs = descriptors[o->type].extents(o, p->capacity);
     if (o->type == EMBED) p->vocabulary = min_size(p->vocabulary, o->rows);
+    if (has_plans(o)) p->has_plans[o->kind] = true;
     p->page_bytes = max_size(p->page_bytes, needs.page);
     p->slot_bytes = max_size(p->slot_bytes, needs.slot);
     p->rotation_bytes = max_size(p->rotation_bytes, needs.rotations);
@@ -248,14 +258,26 @@ static bool step_is_valid(const program *p, const step *s, size_t pages) {
 
 typedef struct {
     const device *device;
+    const program *program;
     const op *next, *end;
     step *step;
 } progress;
 
+static bool lacks_costs(const progress *at, kind k) {
+    return at->step->tokens > 1 && at->program->has_plans[k] && !at->device->costs[k].strip;
+}
+
+static void *measure_what_is_lacking(void *argument) {
+    const progress *at = argument;
+    for (kind k = BINARY; k <= TERNARY; k++)
+        if (lacks_costs(at, k)) measure_costs(at->device->tier, k, &at->device->costs[k]);
+    return NULL;
+}
+
 static void *run_for_a_while(void *argument) {
     progress *at = argument;
     double pause = monotonic_seconds() + SIGNAL_INTERVAL;
-    do run_op(at->device->pool, at->device->tier, at->next++, at->step);
+    do run_op(at->device->pool, at->device->tier, at->device->costs, at->next++, at->step);
     while (at->next < at->end && monotonic_seconds() < pause);
     return NULL;
 }
@@ -263,8 +285,10 @@ static void *run_for_a_while(void *argument) {
 static bool run_program(PyObject *capsule, const program *p, step *s) {
     device *d = device_claim(capsule);
     if (!d) return false;
-    progress at = {d, p->ops, p->ops + p->count, s};
-    bool ran = true;
+    progress at = {d, p, p->ops, p->ops + p->count, s};
+    if (lacks_costs(&at, BINARY) || lacks_costs(&at, TERNARY))
+        call_with_room(measure_what_is_lacking, &at);
+    bool ran = !lacks_costs(&at, BINARY) && !lacks_costs(&at, TERNARY);
     while (ran && at.next < at.end && PyErr_CheckSignals() == 0) {
         Py_BEGIN_ALLOW_THREADS
         ran = call_with_room(run_for_a_while, &at);

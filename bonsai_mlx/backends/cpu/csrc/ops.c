@@ -29,7 +29,8 @@ static bool heads_fit(const op *o) {
     return (o->kind == F16 || o->kind == INT8 || o->kind == INT4) &&
            o->head_dim % block_columns(o->kind) == 0 && o->kv_heads && o->heads &&
            o->heads <= MAX_COUNT && o->heads % o->kv_heads == 0 && o->head_dim &&
-           o->head_dim <= MAX_HEAD && o->head_dim % 16 == 0 && o->layer < MAX_COUNT;
+           o->head_dim <= MAX_HEAD && o->head_dim % 16 == 0 && o->layer < MAX_COUNT &&
+           o->rows <= MAX_WIDTH;
 }
 
 static bool rope_fits(const op *o) {
@@ -52,10 +53,6 @@ static size_t group_rows(const op *o, size_t tokens) {
 
 static size_t panels(const op *o) {
     return ceil_div(o->rows, PANEL) * panel_bytes(o->kind, o->columns);
-}
-
-static size_t strips(const op *o, const step *s) {
-    return uses_strips(o, s) ? ceil_div(s->tokens, STRIP) : 0;
 }
 
 // Looks up each token's row in the panels of `weights`.
@@ -96,7 +93,7 @@ static extents quantize_extents(const op *o, size_t tokens) {
 }
 
 static size_t quantize_items(const op *o, const step *s) {
-    return (strips(o, s) ? strips(o, s) : s->tokens) * ceil_div(o->columns, slice_width(o));
+    return (strips(s) + loose_tokens(s)) * ceil_div(o->columns, slice_width(o));
 }
 
 // input @ weights.T, plus `extra` if there is one. A dense matrix takes floats, and others groups.
@@ -107,8 +104,8 @@ static extents matmul_extents(const op *o, size_t tokens) {
 }
 
 static size_t matmul_items(const op *o, const step *s) {
-    if (strips(o, s)) return strips(o, s) * ceil_div(o->rows, STRIP_ITEM * PANEL);
-    return s->tokens ? ceil_div(o->rows, PANEL) : 0;
+    if (strips(s)) return strips(s) * ceil_div(o->rows, STRIP_ITEM * PANEL);
+    return ceil_div(s->tokens, tokens_per_item(o, s)) * ceil_div(o->rows, PANEL);
 }
 
 // silu(gate) * up, which lie side by side in the input.
@@ -120,15 +117,33 @@ static size_t swiglu_items(const op *o, const step *s) {
     return s->tokens * ceil_div(o->columns, SLICE);
 }
 
-// Causal attention of the queries over their pages. Any gates are in `extra`, ROTATE's input.
+static size_t partial_bytes(const op *o) {
+    return o->rows * partial_floats(o) * sizeof(float);
+}
+
+// The queries' softmax over each of the surveyed pages by itself: [token][head][page]. There
+// is room for `rows` of them.
+static extents survey_extents(const op *o, size_t tokens) {
+    return (extents){float_rows(o->heads * o->head_dim, tokens), .output = partial_bytes(o),
+                     .page = (o->layer + 1) * o->kv_heads * head_bytes(o)};
+}
+
+static size_t survey_items(const op *o, const step *s) {
+    return query_groups(o, s, MAX_QUERIES) * surveyed_pages(o, s);
+}
+
+// Causal attention of the queries over their pages. It merges SURVEY's results, which are in
+// `weights`, and goes on from there. Any gates are in `extra`, which is ROTATE's input.
 static extents attend_extents(const op *o, size_t tokens) {
-    size_t queries = float_rows(o->heads * o->head_dim, tokens);
-    return (extents){queries, .extra = o->gated ? float_rows(qkv_width(o), tokens) : 0,
-                     .output = queries, .page = (o->layer + 1) * o->kv_heads * head_bytes(o)};
+    extents e = survey_extents(o, tokens);
+    e.weights = e.output;
+    e.extra = o->gated ? float_rows(qkv_width(o), tokens) : 0;
+    e.output = e.input;
+    return e;
 }
 
 static size_t attend_items(const op *o, const step *s) {
-    return o->kv_heads * ceil_div(s->tokens * o->heads / o->kv_heads, queries_per_item(o, s));
+    return query_groups(o, s, queries_per_item(o, s));
 }
 
 // Takes q, k and v, and any gains of q and k in `weights` and `extra`. It stores k and v in their

@@ -17,13 +17,15 @@ enum {
     PAGE = 64,      // Positions in a KV page, which is also attention's block.
     SLICE = 512,    // Columns in one item of an elementwise op.
     MAX_HEAD = 256, // The largest head size.
-    MAX_QUERIES = 32,
+    MAX_QUERIES = 48,
     MAX_BLOCK = 4096, // The widest rotation that the quantizer does on its way.
     DELTA_HEAD = 128, // The size of a DeltaNet's keys and values.
     DELTA_TILE = 16,  // Columns of a memory that lie together.
     TAPS = 4,
     MAX_PENDING = 8,
     WINDOW = TAPS - 1 + MAX_PENDING,
+    BATCH = 128,    // The most tokens that pass over a run of weights.
+    TOGETHER = 4,   // Tokens that share each load of a weight.
     STRIP = 32,     // Tokens that a large step multiplies at once.
     STRIP_ITEM = 4, // Panels in one item of that product.
 };
@@ -39,7 +41,7 @@ typedef enum { EACH_KIND(AS_ENUMERATOR) KINDS } kind;
 typedef struct {
     int8_t values[GROUP];
     float scale;
-    int32_t sum;
+    int32_t excess; // What a dot product gains because the weights' codes are not negative.
 } group;
 
 // A group's dot product plus BIAS is positive, and so is each of its eight parts plus BIAS / 8.
@@ -56,9 +58,9 @@ typedef struct {
     float scales[STRIP];
 } strip_group;
 
-// A quantized input is [run][token][8] of tables, and then the same of groups. Or it is
-// [strip][columns / 32] of strip groups. A strip fits in the room of eight tokens, and uses_strips
-// never leaves it fewer.
+// A quantized input starts with its tokens in strips: [strip][columns / 32] of strip groups. The
+// rest are [run][token][8] of tables, and then the same of groups. A strip fits in the room of
+// eight tokens, and no plan gives it fewer.
 enum { QUANTIZED_RUN_BYTES = RUN / GROUP * (sizeof(tables) + sizeof(group)) };
 _Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BYTES,
                "a strip must fit");
@@ -74,6 +76,7 @@ _Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BY
     X(MATMUL,   matmul,       blocks_fit,    matmul_extents,   matmul_items)     \
     X(SWIGLU,   swiglu,       row_fits,      swiglu_extents,   swiglu_items)     \
     X(ROTATE,   rotate,       rope_fits,     rotate_extents,   rotate_items)     \
+    X(SURVEY,   survey,       heads_fit,     survey_extents,   survey_items)     \
     X(ATTEND,   attend,       heads_fit,     attend_extents,   attend_items)     \
     X(CONVOLVE, convolve,     delta_fits,    convolve_extents, convolve_items)   \
     X(RECUR,    recur,        delta_fits,    recur_extents,    recur_items)      \
@@ -106,11 +109,22 @@ typedef struct {
     int32_t replayed, pending, fresh;
 } span;
 
+// The ways to multiply 1-bit or ternary weights by tokens that are not in strips.
+typedef enum { LOOKUPS, SHARED_LOOKUPS, DOTS, METHODS } method;
+
+// How a step's tokens are multiplied: the first in strips, and the rest by one method.
+typedef struct {
+    size_t in_strips;
+    method method;
+} plan;
+
 // A page is [layer][KV head][keys, values], of the attention ops' `kind`; see kernels/cache.h.
 typedef struct {
     size_t tokens; // Becomes `output_count` once SELECT has run.
     size_t output_count;
     size_t threads;
+    size_t longest; // The most pages that any token sees.
+    plan plan;      // For the op that is running.
     const int32_t *ids, *positions, *outputs;
     const int32_t *first_pages; // For each token, where its sequence starts in `pages`.
     const float *rotations;     // [token][cosines, sines][rotary / 2]
@@ -219,16 +233,46 @@ static inline size_t slice_width(const op *o) {
     return max_size(o->block, SLICE);
 }
 
-// Strips come whole or halved, and pay once three quarters of their lanes work. Measured on Zen 3;
-// untuned elsewhere, and AVX-512 has no half.
-static inline bool uses_strips(const op *o, const step *s) {
-    return o->kind <= TERNARY && s->tokens &&
-           4 * s->tokens >= 3 * ceil_div(s->tokens, STRIP / 2) * (STRIP / 2);
+static inline bool has_plans(const op *o) {
+    return (o->type == QUANTIZE || o->type == MATMUL) && o->kind <= TERNARY;
 }
 
-// An item of ATTEND is this many queries of one KV head: as many as leave every thread some work.
+static inline size_t strips(const step *s) {
+    return ceil_div(s->plan.in_strips, STRIP);
+}
+
+static inline size_t loose_tokens(const step *s) {
+    return s->tokens - s->plan.in_strips;
+}
+
+// Tokens in one item of a product without strips. They are split only if there are too few panels
+// to share.
+static inline size_t tokens_per_item(const op *o, const step *s) {
+    size_t tokens = BATCH, panels = ceil_div(o->rows, PANEL);
+    while (tokens > TOGETHER && panels * ceil_div(s->tokens, tokens) < s->threads) tokens /= 2;
+    return tokens;
+}
+
+// Items of attention if each had this many queries of one KV head.
+static inline size_t query_groups(const op *o, const step *s, size_t queries) {
+    return o->kv_heads * ceil_div(s->tokens * o->heads / o->kv_heads, queries);
+}
+
+// If whole sequences would not fill the threads evenly, SURVEY shares out this many first pages.
+static inline size_t surveyed_pages(const op *o, const step *s) {
+    size_t groups = query_groups(o, s, MAX_QUERIES);
+    if (groups % s->threads == 0 || groups >= 4 * s->threads || s->longest < 4) return 0;
+    return min_size(s->longest, o->rows / (s->tokens * o->heads));
+}
+
+// As many as leave every thread some work. Fewer would read each page more often.
 static inline size_t queries_per_item(const op *o, const step *s) {
     size_t queries = MAX_QUERIES;
-    while (queries > 1 && s->tokens * o->heads < queries * s->threads) queries /= 2;
+    while (queries > 1 && query_groups(o, s, queries) < s->threads) queries /= 2;
     return queries;
+}
+
+// A query's softmax over one page: its weighted values, then its peak and its sum of weights.
+static inline size_t partial_floats(const op *o) {
+    return o->head_dim + 16;
 }

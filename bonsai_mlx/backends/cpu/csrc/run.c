@@ -19,8 +19,12 @@ static void packing_task(const void *context, size_t begin, size_t end) {
     j->tier->pack(j->packing, begin, end);
 }
 
-void run_op(pool *p, const tier *t, const op *o, step *s) {
+void run_op(pool *p, const tier *t, const costs c[2], const op *o, step *s) {
+    s->plan = has_plans(o) ? cheapest_plan(&c[o->kind], o->kind, s->tokens) : (plan){0, DOTS};
     s->threads = pool_threads(p);
+    s->longest = 0;
+    for (size_t t = 0; (o->type == SURVEY || o->type == ATTEND) && t < s->tokens; t++)
+        s->longest = max_size(s->longest, (size_t)s->positions[t] / PAGE + 1);
     pool_run(p, op_task, &(job){.tier = t, .op = o, .step = s}, descriptors[o->type].items(o, s));
     if (o->type == SELECT) s->tokens = s->output_count;
 }

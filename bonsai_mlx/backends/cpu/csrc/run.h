@@ -1,10 +1,11 @@
 // Running ops on a pool.
 #pragma once
 
-#include "ops.h"
+#include "costs.h"
 #include "pool.h"
 
-void run_op(pool *, const tier *, const op *, step *);
+// There are costs for 1-bit weights, and then for ternary.
+void run_op(pool *, const tier *, const costs[2], const op *, step *);
 void run_packing(pool *, const tier *, const packing *);
 
 // Reads memory and does nothing with it, to measure the bandwidth.

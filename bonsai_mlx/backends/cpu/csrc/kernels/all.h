@@ -13,6 +13,8 @@
 #include "strips.h"
 #include "matmul.h"
 #include "cache.h"
+#include "rope.h"
+#include "pages.h"
 #include "attention.h"
 #include "convolve.h"
 #include "delta.h"

@@ -3,22 +3,23 @@
 
 typedef struct {
     const op *op;
-    size_t all_tokens; // The step's.
+    loose input;
     size_t first_token, tokens;
-    size_t first_panel, panels;
+    size_t first_panel, panels, apart; // Its panels are `apart` apart in the matrix.
 } batch;
 
 // The block that holds a column of one of the batch's panels.
 INLINE const uint8_t *weights_of(const batch *b, size_t panel, size_t column) {
     const op *o = b->op;
     return (const uint8_t *)o->weights +
-           (b->first_panel + panel) * panel_bytes(o->kind, o->columns) +
+           (b->first_panel + panel * b->apart) * panel_bytes(o->kind, o->columns) +
            panel_bytes(o->kind, column);
 }
 
 INLINE void write_totals(const batch *b, size_t token, size_t panel, const float totals[PANEL]) {
     const op *o = b->op;
-    size_t at = (b->first_token + token) * padded(o->rows) + (b->first_panel + panel) * PANEL;
+    size_t at =
+        (b->first_token + token) * padded(o->rows) + (b->first_panel + panel * b->apart) * PANEL;
     for (size_t i = 0; i < PANEL; i += LANES) {
         vfloat total = load(totals + i);
         if (o->extra) total += load((const float *)o->extra + at + i);

@@ -53,28 +53,19 @@ INLINE void store_head(const op *o, const float *x, size_t slot, bool is_key, ui
     }
 }
 
-INLINE float code_value(kind k, uint8_t byte, bool upper) {
-    return (float)(k == INT8 ? (int8_t)byte : upper ? (int8_t)byte >> 4 : (int8_t)(byte << 4) >> 4);
+// Consecutive values from `from` on. INT4 has them in its bytes' upper or lower nibbles.
+INLINE vfloat cached_values(kind k, const uint8_t *from, bool upper, vfloat scales) {
+    if (k == F16) return load_halves((const half *)from);
+    vint codes = load_codes(from);
+    if (k == INT4) codes = upper ? codes >> 4 : ((codes & 15) ^ 8) - 8;
+    return __builtin_convertvector(codes, vfloat) * scales;
 }
 
-// Turns a quantized page's keys and values into floats, laid out as F16 has them.
-INLINE void widen_page(kind k, const op *o, const uint8_t *restrict from, float *restrict to) {
-    size_t size = o->head_dim, count = code_count(o), each = code_bytes(k);
-    for (int is_key = 1; is_key >= 0; is_key--, from += head_bytes(o) / 2, to += PAGE * size) {
-        for (size_t g = 0; g < size / GROUP; g++) {
-            float scales[PAGE];
-            for (size_t j = 0; j < PAGE; j += LANES)
-                store(scales + j, load_halves((const half *)(from + PAGE * count) + g * PAGE + j));
-            for (size_t part = 0; part < GROUP; part += each) {
-                for (size_t i = 0; is_key && i < each; i++)
-                    for (size_t j = 0; j < PAGE; j++)
-                        to[(g * GROUP + part + i) * PAGE + j] =
-                            scales[j] * code_value(k, from[(g * each + i) * PAGE + j], part);
-                for (size_t j = 0; !is_key && j < PAGE; j++)
-                    for (size_t i = 0; i < each; i++)
-                        to[j * size + g * GROUP + part + i] =
-                            scales[j] * code_value(k, from[j * count + g * each + i], part);
-            }
-        }
-    }
+INLINE size_t code_size(kind k) {
+    return k == F16 ? sizeof(half) : 1;
+}
+
+// Where a dimension's code is, among those of one position.
+INLINE size_t code_index(kind k, size_t dimension) {
+    return k == INT4 ? dimension / GROUP * 16 + dimension % 16 : dimension;
 }

@@ -1,61 +1,73 @@
-// One run of one panel times a few tokens, by dot products of four bytes: for Q8_0, for Q4_0, and
-// for ternary weights that have been expanded to Q8_0's layout with codes 0, 1 and 2.
+// One run of one panel times a few tokens, by dot products of four bytes.
+//
+// Layout  Each group has its 64 scales, then [bits per weight][64 rows][4 bytes]. Q8_0 and Q4_0 lie
+//         so in their panels. 1-bit and ternary weights are gathered so, a run at a time.
+// Method  A shift and a mask take four codes from a row's word, and every token uses them.
 #pragma once
 
-INLINE void expand_ternary(const uint8_t *block, size_t columns, uint8_t *to) {
-    for (size_t g = 0; g < columns / GROUP; g++, to += block_bytes(INT8)) {
-        const uint8_t *from = block + g / 4 * block_bytes(TERNARY);
-        const uint8_t *signs = from + PANEL * (sizeof(half) + g % 4 * 8);
-        prefetch((uintptr_t)from + panel_bytes(TERNARY, RUN), block_bytes(TERNARY), g % 4, 4);
-        memcpy(to, from, PANEL * sizeof(half));
+INLINE int weight_bits(kind k) {
+    return (int)(code_bytes(k) * 8 / block_columns(k));
+}
+
+INLINE size_t word_group_bytes(kind k) {
+    return PANEL * (sizeof(half) + 4 * (size_t)weight_bits(k));
+}
+
+INLINE void gather_words(kind k, const uint8_t *block, size_t columns, uint8_t *to) {
+    const int planes = weight_bits(k);
+    for (size_t g = 0; g < columns / GROUP; g++, to += word_group_bytes(k)) {
+        const uint8_t *from = block + g / 4 * block_bytes(k);
+        const uint8_t *signs = from + PANEL * (sizeof(half) + g % 4 * 4 * planes);
+        for (size_t at = 0; at < PANEL * sizeof(half); at += WIDTH)
+            store_bytes(to + at, load_bytes(from + at));
         for (size_t tile = 0; tile < PANEL; tile += WIDTH) {
             UNROLL
-            for (int odd = 0; odd < 2; odd++) {
-                vbyte codes[4]; // Adding the planes gives two-bit codes for every other column.
+            for (int odd = 0; odd < planes; odd++) {
+                vbyte codes[4]; // Adding two planes gives two-bit codes for every other column.
                 UNROLL
                 for (int i = 0; i < 4; i++) {
-                    vshort a = (vshort)load_bytes(signs + 2 * i * PANEL + tile);
-                    vshort b = (vshort)load_bytes(signs + (2 * i + 1) * PANEL + tile);
-                    codes[i] = (vbyte)((a >> odd & 0x5555) + (b >> odd & 0x5555));
+                    vshort a = (vshort)load_bytes(signs + planes * i * PANEL + tile);
+                    vshort b = (vshort)load_bytes(signs + (planes * (i + 1) - 1) * PANEL + tile);
+                    codes[i] = (vbyte)(k == BINARY ? a : (a >> odd & 0x5555) + (b >> odd & 0x5555));
                 }
                 UNROLL
                 for (int v = 0; v < 4; v++) {
                     vshort rows = zip_shorts((vshort)zip_bytes(codes[0], codes[1], v / 2),
                                              (vshort)zip_bytes(codes[2], codes[3], v / 2), v % 2);
-                    uint8_t *words = to + PANEL * sizeof(half) + 4 * tile + v * WIDTH;
-                    UNROLL
-                    for (int i = 0; i < 8; i += 2)
-                        store_bytes(words + (i + odd) * 4 * PANEL, (vbyte)(rows >> i & 0x0303));
+                    store_bytes(to + PANEL * (sizeof(half) + 4 * odd) + 4 * tile + v * WIDTH,
+                                (vbyte)rows);
                 }
             }
         }
     }
 }
 
-// Token t's groups start at x + t * GROUPS, and its totals at totals + t * stride.
+INLINE vbyte codes_of(kind k, const uint8_t *words, int word) {
+    const int bits = weight_bits(k);
+    vshort packed = (vshort)load_bytes(words + word % bits * 4 * PANEL);
+    return (vbyte)(packed >> word / bits * bits & (uint16_t)(0x0101 * ((1 << bits) - 1)));
+}
+
+// Token t's groups start at x + t * GROUPS, and its totals at totals + t * stride. Meanwhile it
+// fetches a run of weights from `next`.
 INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, const group *x,
-                    float *totals, size_t stride) {
+                    uintptr_t next, float *totals, size_t stride) {
     // A lone token takes the whole panel in one pass, so that memory is read in order.
-    const int vectors = tokens == 1 ? PANEL / LANES : chain_vectors(tokens);
-    const int zero = k == INT4 ? 8 : k == TERNARY;
-    const size_t block_size = block_bytes(k == INT4 ? INT4 : INT8), pass = vectors * LANES;
+    const int vectors = tokens == 1 && k > TERNARY ? PANEL / LANES : tokens > 2 ? 2 : 4;
+    const size_t pass = vectors * LANES, passes = PANEL / pass;
     for (size_t row = 0; row < PANEL; row += pass) {
-        vfloat sums[4][PANEL / LANES] = {0};
+        vfloat sums[TOGETHER][PANEL / LANES] = {0};
         NO_UNROLL
         for (size_t g = 0; g < columns / GROUP; g++) {
-            const uint8_t *block = weights + g * block_size;
-            const uint8_t *codes = block + PANEL * sizeof(half) + 4 * row;
-            if (k != TERNARY)
-                prefetch((uintptr_t)block + (tokens == 1 ? AHEAD : panel_bytes(k, RUN)), block_size,
-                         row / pass, PANEL / pass);
-            vint dots[4][PANEL / LANES] = {0};
+            const uint8_t *block = weights + g * word_group_bytes(k);
+            const uint8_t *words = block + PANEL * sizeof(half) + 4 * row;
+            prefetch(next, panel_bytes(k, RUN), row / pass * GROUPS + g, passes * GROUPS);
+            vint dots[TOGETHER][PANEL / LANES] = {0};
             UNROLL
             for (int word = 0; word < GROUP / 4; word++) {
                 UNROLL
                 for (int v = 0; v < vectors; v++) {
-                    vbyte w =
-                        load_bytes(codes + (k == INT4 ? word % 4 : word) * 4 * PANEL + v * WIDTH);
-                    if (k == INT4) w = word < 4 ? w & 15 : w >> 4;
+                    vbyte w = codes_of(k, words + v * WIDTH, word);
                     UNROLL
                     for (int t = 0; t < tokens; t++) {
                         const int8_t *values = x[t * GROUPS + g].values + 4 * word;
@@ -70,7 +82,8 @@ INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, 
             for (int i = 0; i < vectors * tokens; i++) {
                 int v = i / tokens, t = i % tokens;
                 const group *own = &x[t * GROUPS + g];
-                vint dot = k == INT8 ? dots[t][v] : dot_small_total(dots[t][v]) - zero * own->sum;
+                vint dot = k == INT8 ? dots[t][v] : dot_small_total(dots[t][v]);
+                if (k != INT8) dot = dot * (k == BINARY ? 2 : 1) - own->excess;
                 vfloat scale = load_halves((const half *)block + row + v * LANES);
                 sums[t][v] = fused(scale * __builtin_convertvector(dot, vfloat), splat(own->scale),
                                    sums[t][v]);

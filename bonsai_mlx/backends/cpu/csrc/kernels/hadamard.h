@@ -5,10 +5,10 @@
 #pragma once
 
 INLINE vfloat butterflies(vfloat v, int distance) {
-    vfloat partners, signs;
+    vfloat signs;
     UNROLL
-    for (int i = 0; i < LANES; i++) partners[i] = v[i ^ distance], signs[i] = i & distance ? -1 : 1;
-    return fused(v, signs, partners);
+    for (int i = 0; i < LANES; i++) signs[i] = i & distance ? -1 : 1;
+    return fused(v, signs, partners(v, distance));
 }
 
 // `count` is a multiple of the block and of 16. `signs` may be NULL.

@@ -9,48 +9,89 @@
 #pragma once
 
 enum {
-    BATCH = 128,  // Tokens that pass over a run.
-    TOGETHER = 4, // Tokens that share each load of a weight.
-    SWEEP = 4,    // Panels that share a token's tables while they are in L1.
+    SWEEP = WIDTH < PANEL ? 2 : 4, // Panels that share a token's tables while they are in L1.
+    PAIR = WIDTH < PANEL ? 1 : 2,  // Panels that make two vectors of rows.
 };
 
 typedef float sweep_totals[SWEEP * PANEL];
 
-INLINE void signs_run(kind k, bool expand, const batch *b, size_t column, size_t count,
-                      sweep_totals *totals) {
-    _Alignas(64) uint8_t expanded[SWEEP][2 * NIBBLE_BLOCK];
-    const uint8_t *weights[SWEEP];
-    for (size_t p = 0; p < b->panels; p++) {
-        weights[p] = expand ? expanded[p] : weights_of(b, p, column);
-        if (expand) expand_nibbles(weights_of(b, p, column), count, expanded[p]);
+INLINE void signs_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
+    const uint8_t *weights = weights_of(b, 0, column);
+    size_t g = group_index(&b->input, b->first_token, column);
+    size_t stride = b->apart * panel_bytes(k, b->op->columns);
+    for (size_t token = 0; token < b->tokens; token++, g += GROUPS) {
+        const tables *t = b->input.tables + g;
+        if (b->panels == PAIR)
+            lookup_run(k, PAIR, weights, stride, count, t, b->input.groups + g, totals[token]);
+        else if (PAIR > 1)
+            lookup_run(k, 1, weights, 0, count, t, b->input.groups + g, totals[token]);
     }
-    const tables *t = tables_of(b->op->input, b->all_tokens, b->first_token, column);
-    const group *x = groups_of(b->op->input, b->all_tokens, b->first_token, column, b->op->columns);
-    for (size_t token = 0; token < b->tokens; token++, t += GROUPS, x += GROUPS)
-        for (size_t p = 0; p < b->panels; p++)
-            lookup_run(k, expand, weights[p], count, t, x, &totals[token][p * PANEL]);
+}
+
+INLINE void shared_signs_run(const batch *b, size_t column, size_t count, sweep_totals *totals) {
+    const int tiles = REGISTERS / 8;
+    const size_t rows = b->panels * PANEL;
+    _Alignas(64) expanded_block blocks[SWEEP * 2];
+    for (size_t p = 0; p < b->panels; p++)
+        for (size_t at = 0; at < count; at += 128)
+            expand_block(weights_of(b, p, column + at), &blocks[2 * p + at / 128]);
+
+    size_t g = group_index(&b->input, b->first_token, column);
+    for (size_t token = 0; token < b->tokens; token++, g += GROUPS) {
+        for (size_t p = token; p < b->panels; p += b->tokens)
+            prefetch((uintptr_t)weights_of(b, p, column) + AHEAD, panel_bytes(BINARY, RUN), 0, 1);
+        const tables *t = b->input.tables + g;
+        const group *x = b->input.groups + g;
+        size_t row = 0;
+        for (; row + tiles * WIDTH <= rows; row += tiles * WIDTH)
+            shared_lookup_run(tiles, blocks, row, count, t, x, totals[token]);
+        for (; WIDTH == PANEL && row < rows; row += WIDTH)
+            shared_lookup_run(1, blocks, row, count, t, x, totals[token]);
+    }
 }
 
 INLINE void bytes_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
-    _Alignas(64) uint8_t expanded[PANEL * (RUN + GROUPS * sizeof(half))];
-    if (k == TERNARY) expand_ternary(weights_of(b, 0, column), count, expanded);
-    const uint8_t *weights = k == TERNARY ? expanded : weights_of(b, 0, column);
-    const group *x = groups_of(b->op->input, b->all_tokens, b->first_token, column, b->op->columns);
+    _Alignas(64) uint8_t gathered[GROUPS * PANEL * (sizeof(half) + 8)];
+    const uint8_t *weights = weights_of(b, 0, column);
+    uintptr_t next =
+        (uintptr_t)weights + max_size(AHEAD, b->tokens == 1 ? 0 : panel_bytes(k, count));
+    if (k <= TERNARY) gather_words(k, weights, count, gathered), weights = gathered;
+    const group *x = b->input.groups + group_index(&b->input, b->first_token, column);
     size_t t = 0;
     for (; t + TOGETHER <= b->tokens; t += TOGETHER)
-        dot_run(k, TOGETHER, weights, count, x + t * GROUPS, totals[t], SWEEP * PANEL);
-    for (; t < b->tokens; t++) dot_run(k, 1, weights, count, x + t * GROUPS, totals[t], 0);
+        dot_run(k, TOGETHER, weights, count, x + t * GROUPS, next, totals[t], SWEEP * PANEL);
+    for (; t + 2 <= b->tokens; t += 2)
+        dot_run(k, 2, weights, count, x + t * GROUPS, next, totals[t], SWEEP * PANEL);
+    if (t < b->tokens) dot_run(k, 1, weights, count, x + t * GROUPS, next, totals[t], 0);
 }
 
-INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t t, size_t column, size_t count,
-                         sweep_totals *totals) {
-    size_t stride = padded(b->op->columns);
-    const float *x = (const float *)b->op->input + (b->first_token + t) * stride + column;
+// Meanwhile it fetches the next run in order. A last panel's padding is left out.
+INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t first, size_t column,
+                         size_t count, sweep_totals *totals) {
+    const int vectors = tokens > 2 && REGISTERS < 32 ? 2 : 4;
+    const size_t stride = padded(b->op->columns), bytes = vectors * LANES * code_bytes(k);
+    const size_t rows = min_size(PANEL, b->op->rows - b->first_panel * PANEL);
+    const float *x = (const float *)b->op->input + (b->first_token + first) * stride + column;
     const uint8_t *weights = weights_of(b, 0, column);
     uintptr_t next = (uintptr_t)weights + panel_bytes(k, count);
-    for (size_t row = 0; row < PANEL; row += chain_vectors(tokens) * LANES)
-        chains(tokens, chain_vectors(tokens), count, x, stride, k, weights + row * code_bytes(k),
-               PANEL, next + row * count * code_bytes(k), &totals[t][row], SWEEP * PANEL, true);
+    for (size_t row = 0; row < rows; row += vectors * LANES) {
+        vfloat sums[TOGETHER][4] = {0};
+        UNROLL_BY_4
+        for (size_t i = 0; i < count; i++, next += bytes) {
+            prefetch(next, bytes, 0, 1);
+            UNROLL
+            for (int v = 0; v < vectors; v++) {
+                vfloat w = load_dense(k, weights, i * PANEL + row + v * LANES);
+                UNROLL
+                for (int t = 0; t < tokens; t++)
+                    sums[t][v] = fused(splat(x[t * stride + i]), w, sums[t][v]);
+            }
+        }
+        UNROLL
+        for (int i = 0; i < tokens * vectors; i++)
+            add_to(&totals[first + i / vectors][row + i % vectors * LANES],
+                   sums[i / vectors][i % vectors]);
+    }
 }
 
 INLINE void dense_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
@@ -65,21 +106,40 @@ INLINE void dense_run(kind k, const batch *b, size_t column, size_t count, sweep
     KERNEL void name(const batch *b, size_t column, size_t count, sweep_totals *totals) {          \
         call;                                                                                      \
     }
-RUN_KERNEL(binary_few, signs_run(BINARY, false, b, column, count, totals))
-RUN_KERNEL(binary_many, signs_run(BINARY, true, b, column, count, totals))
-RUN_KERNEL(ternary_few, signs_run(TERNARY, false, b, column, count, totals))
-RUN_KERNEL(ternary_many, bytes_run(TERNARY, b, column, count, totals))
+RUN_KERNEL(binary_lookups, signs_run(BINARY, b, column, count, totals))
+RUN_KERNEL(binary_shared, shared_signs_run(b, column, count, totals))
+RUN_KERNEL(binary_dots, bytes_run(BINARY, b, column, count, totals))
+RUN_KERNEL(ternary_lookups, signs_run(TERNARY, b, column, count, totals))
+RUN_KERNEL(ternary_dots, bytes_run(TERNARY, b, column, count, totals))
 RUN_KERNEL(int4_any, bytes_run(INT4, b, column, count, totals))
 RUN_KERNEL(int8_any, bytes_run(INT8, b, column, count, totals))
 RUN_KERNEL(f16_any, dense_run(F16, b, column, count, totals))
 RUN_KERNEL(bf16_any, dense_run(BF16, b, column, count, totals))
 RUN_KERNEL(f32_any, dense_run(F32, b, column, count, totals))
 
-KERNEL void multiply(const batch *b, bool many) {
-    static void (*const kernels[KINDS][2])(const batch *, size_t, size_t, sweep_totals *) = {
-        {binary_few, binary_many}, {ternary_few, ternary_many}, {int4_any, int4_any},
-        {int8_any, int8_any},      {f16_any, f16_any},          {bf16_any, bf16_any},
-        {f32_any, f32_any},
+// Decode, in which finding each run's place in a batch would cost a tenth of the time.
+INLINE void multiply_token(kind k, const batch *b) {
+    const size_t columns = b->op->columns, stride = b->apart * panel_bytes(k, columns);
+    const uint8_t *weights = weights_of(b, 0, 0);
+    _Alignas(64) float totals[PAIR * PANEL] = {0};
+    for (size_t g = 0; g < columns / GROUP; g += GROUPS, weights += panel_bytes(k, RUN))
+        lookup_run(k, PAIR, weights, stride, min_size(RUN, columns - g * GROUP),
+                   b->input.tables + g, b->input.groups + g, totals);
+    for (size_t p = 0; p < PAIR; p++) write_totals(b, 0, p, totals + p * PANEL);
+}
+
+KERNEL void binary_token(const batch *b) {
+    multiply_token(BINARY, b);
+}
+KERNEL void ternary_token(const batch *b) {
+    multiply_token(TERNARY, b);
+}
+
+KERNEL void multiply(const batch *b, method m) {
+    static void (*const kernels[METHODS][KINDS])(const batch *, size_t, size_t, sweep_totals *) = {
+        [LOOKUPS] = {binary_lookups, ternary_lookups},
+        [SHARED_LOOKUPS] = {binary_shared},
+        [DOTS] = {binary_dots, ternary_dots, int4_any, int8_any, f16_any, bf16_any, f32_any},
     };
     const op *o = b->op;
     _Alignas(64) sweep_totals totals[BATCH];
@@ -87,50 +147,64 @@ KERNEL void multiply(const batch *b, bool many) {
         for (size_t row = 0; row < b->panels * PANEL; row += PANEL)
             memset(&totals[t][row], 0, PANEL * sizeof(float));
     for (size_t column = 0; column < o->columns; column += RUN)
-        kernels[o->kind][many](b, column, min_size(RUN, o->columns - column), totals);
+        kernels[m][o->kind](b, column, min_size(RUN, o->columns - column), totals);
     for (size_t t = 0; t < b->tokens; t++)
         for (size_t p = 0; p < b->panels; p++) write_totals(b, t, p, &totals[t][p * PANEL]);
 }
 
-KERNEL void multiply_panels(const op *o, const step *s, size_t begin, size_t end) {
-    bool many = s->tokens >= MANY_TOKENS;
-    size_t sweep = many && o->kind == BINARY ? SWEEP : 1;
-    for (size_t panel = begin; panel < end; panel += sweep)
-        for (size_t token = 0; token < s->tokens; token += BATCH)
-            multiply(&(batch){o, s->tokens, token, min_size(BATCH, s->tokens - token), panel,
-                              min_size(sweep, end - panel)},
-                     many);
-}
-
-// Decode, in which finding each run's place in a batch would cost a twentieth of the time.
-INLINE void multiply_token(kind k, const op *o, size_t begin, size_t end) {
-    const batch b = {o, 1, 0, 1, begin, end - begin};
-    const tables *t = tables_of(o->input, 1, 0, 0);
-    const group *x = groups_of(o->input, 1, 0, 0, o->columns);
-    const uint8_t *weights = weights_of(&b, 0, 0);
-    for (size_t p = 0; p < b.panels; p++) {
-        _Alignas(64) float totals[PANEL] = {0};
-        for (size_t g = 0; g < o->columns / GROUP; g += GROUPS) {
-            size_t count = min_size(RUN, o->columns - g * GROUP);
-            lookup_run(k, false, weights, count, t + g, x + g, totals);
-            weights += panel_bytes(k, count);
+// Panels that are taken together come from parts of the range that are far apart, so that each part
+// is read in order.
+KERNEL void multiply_loose(const op *o, const step *s, size_t token, size_t tokens, size_t panel,
+                           size_t end) {
+    const method m = s->plan.method;
+    batch b = {o, loose_in(o->input, o, s), token, tokens};
+    for (b.panels = m == LOOKUPS          ? PAIR
+                    : m == SHARED_LOOKUPS ? SWEEP
+                                          : 1;
+         panel < end; b.panels--) {
+        bool decodes = m == LOOKUPS && b.input.count == 1 && b.panels == PAIR;
+        b.apart = (end - panel) / b.panels;
+        for (b.first_panel = panel; b.first_panel < panel + b.apart; b.first_panel++) {
+            if (decodes)
+                (o->kind == BINARY ? binary_token : ternary_token)(&b);
+            else
+                multiply(&b, m);
         }
-        write_totals(&b, 0, p, totals);
+        panel += b.apart * b.panels;
     }
 }
 
-KERNEL void binary_token(const op *o, size_t begin, size_t end) {
-    multiply_token(BINARY, o, begin, end);
+// An item is STRIP_ITEM panels of one strip, and neighbours are taken together to share their
+// tables. The last strip's items take the loose tokens too, while their weights are in the cache.
+INLINE void multiply_with_strips(const op *o, const step *s, size_t begin, size_t end) {
+    size_t panels = ceil_div(o->rows, PANEL), across = ceil_div(panels, STRIP_ITEM);
+    for (size_t item = begin, count; item < end; item += count) {
+        size_t left = min_size(end - item, across - item % across);
+        count = ceil_div(left, ceil_div(left, STRIP_PANELS / STRIP_ITEM));
+        batch b = {o, .first_token = item / across * STRIP,
+                   .first_panel = item % across * STRIP_ITEM, .apart = 1};
+        b.tokens = min_size(STRIP, s->plan.in_strips - b.first_token);
+        b.panels = min_size(count * STRIP_ITEM, panels - b.first_panel);
+        multiply_in_strip(&b);
+        if (item / across + 1 == strips(s) && loose_tokens(s))
+            multiply_loose(o, s, s->plan.in_strips, loose_tokens(s), b.first_panel,
+                           b.first_panel + b.panels);
+    }
 }
-KERNEL void ternary_token(const op *o, size_t begin, size_t end) {
-    multiply_token(TERNARY, o, begin, end);
+
+// An item is one panel of one batch of tokens.
+INLINE void multiply_without_strips(const op *o, const step *s, size_t begin, size_t end) {
+    size_t panels = ceil_div(o->rows, PANEL), each = tokens_per_item(o, s);
+    for (size_t item = begin, count; item < end; item += count) {
+        size_t token = item / panels * each, panel = item % panels;
+        count = min_size(end - item, panels - panel);
+        multiply_loose(o, s, token, min_size(each, s->tokens - token), panel, panel + count);
+    }
 }
 
 KERNEL void matmul(const op *o, const step *s, size_t begin, size_t end) {
-    if (uses_strips(o, s))
-        multiply_strips(o, s, begin, end);
-    else if (s->tokens > 1 || o->kind > TERNARY)
-        multiply_panels(o, s, begin, end);
+    if (strips(s))
+        multiply_with_strips(o, s, begin, end);
     else
-        (o->kind == BINARY ? binary_token : ternary_token)(o, begin, end);
+        multiply_without_strips(o, s, begin, end);
 }

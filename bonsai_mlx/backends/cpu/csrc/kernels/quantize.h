@@ -1,22 +1,24 @@
 // Floats to int8 groups, in the form that the matrix product which follows will want.
 #pragma once
 
-// From this many tokens on, it pays to expand sign planes once and use them for every token.
-// Measured on Zen 3.
-enum { MANY_TOKENS = 4, GROUPS = RUN / GROUP };
+enum { GROUPS = RUN / GROUP };
 
-INLINE bool uses_tables(kind k, size_t tokens) {
-    return k == BINARY || (k == TERNARY && tokens < MANY_TOKENS);
+// Where the tokens that are not in strips lie, in a quantized input.
+typedef struct {
+    tables *tables;
+    group *groups;
+    size_t first, count;
+} loose;
+
+INLINE loose loose_in(const void *input, const op *o, const step *s) {
+    size_t first = s->plan.in_strips, count = s->tokens - first;
+    size_t runs = ceil_div(o->columns, RUN);
+    tables *t = (tables *)((const uint8_t *)input + first * runs * QUANTIZED_RUN_BYTES);
+    return (loose){t, (group *)(t + runs * count * GROUPS), first, count};
 }
 
-INLINE tables *tables_of(const void *input, size_t tokens, size_t token, size_t column) {
-    return (tables *)input + (column / RUN * tokens + token) * GROUPS + column % RUN / GROUP;
-}
-
-INLINE group *groups_of(const void *input, size_t tokens, size_t token, size_t column,
-                        size_t columns) {
-    group *first = (group *)tables_of(input, tokens, 0, ceil_div(columns, RUN) * RUN);
-    return first + (column / RUN * tokens + token) * GROUPS + column % RUN / GROUP;
+INLINE size_t group_index(const loose *x, size_t token, size_t column) {
+    return (column / RUN * x->count + token - x->first) * GROUPS + column % RUN / GROUP;
 }
 
 INLINE float group_peak(const float *x) {
@@ -63,14 +65,15 @@ KERNEL void round_item(const op *o, size_t token, size_t first, size_t count, ro
                     to->scales + at / GROUP);
 }
 
-// With `strided`, values are stored in the order 0, 8, 16, 24, 1, 9, ..., as expand_ternary's are.
-INLINE void fill_group(const int16_t *values, bool strided, group *g) {
+// With `strided`, values are stored in the order 0, 8, 16, 24, 1, 9, ..., as gather_words leaves
+// them.
+INLINE void fill_group(const int16_t *values, bool strided, int zero, group *g) {
     int16_t sum = 0;
     for (int i = 0; i < GROUP; i++) sum += values[i];
     for (int i = 0; i < GROUP / 4; i++)
         for (int j = 0; j < 4; j++)
             g->values[4 * i + j] = (int8_t)values[strided ? 8 * j + i : 4 * i + j];
-    g->sum = sum;
+    g->excess = zero * sum;
 }
 
 INLINE void build_tables(const int16_t *values, tables *t) {
@@ -95,46 +98,46 @@ INLINE size_t short_slot(size_t token) {
     return token - within + within % LANES / 4 * 8 + within / LANES * 4 + token % 4;
 }
 
-// An item is a slice of one strip.
-KERNEL void quantize_strips(const op *o, const step *s, size_t begin, size_t end) {
+INLINE void quantize_strip(const op *o, const step *s, size_t strip, size_t first, size_t count) {
+    size_t tokens = min_size(STRIP, s->plan.in_strips - strip * STRIP);
+    strip_group *to = (strip_group *)o->output + (strip * o->columns + first) / GROUP;
+    if (tokens < STRIP) memset(to, 0, count / GROUP * sizeof *to);
+    for (size_t t = 0; t < tokens; t++) {
+        rounded_item x;
+        round_item(o, strip * STRIP + t, first, count, &x);
+        for (size_t g = 0; g < count / GROUP; g++) {
+            to[g].scales[t] = x.scales[g];
+            for (int i = 0; i < GROUP; i++)
+                to[g].values[i][short_slot(t)] = x.values[g * GROUP + i];
+        }
+    }
+}
+
+INLINE void quantize_token(const op *o, const step *s, size_t index, size_t first, size_t count) {
+    loose to = loose_in(o->output, o, s);
+    rounded_item x;
+    round_item(o, to.first + index, first, count, &x);
+    for (size_t at = 0; at < count; at += GROUP) {
+        size_t g = group_index(&to, to.first + index, first + at);
+        to.groups[g].scale = x.scales[at / GROUP];
+        if (s->plan.method != DOTS)
+            build_tables(x.values + at, to.tables + g);
+        else if (o->kind <= TERNARY)
+            fill_group(x.values + at, true, 1, to.groups + g);
+        else
+            fill_group(x.values + at, false, 8, to.groups + g);
+    }
+}
+
+// An item is a slice of one strip, or of one loose token.
+KERNEL void quantize(const op *o, const step *s, size_t begin, size_t end) {
     size_t width = slice_width(o), slices = ceil_div(o->columns, width);
     for (size_t item = begin; item < end; item++) {
-        size_t token = item / slices * STRIP, first = item % slices * width;
+        size_t n = item / slices, first = item % slices * width;
         size_t count = min_size(width, o->columns - first);
-        size_t tokens = min_size(STRIP, s->tokens - token);
-        strip_group *to = (strip_group *)o->output + (item / slices * o->columns + first) / GROUP;
-        if (tokens < STRIP) memset(to, 0, count / GROUP * sizeof *to);
-        for (size_t t = 0; t < tokens; t++) {
-            rounded_item x;
-            round_item(o, token + t, first, count, &x);
-            for (size_t g = 0; g < count / GROUP; g++) {
-                to[g].scales[t] = x.scales[g];
-                for (int i = 0; i < GROUP; i++)
-                    to[g].values[i][short_slot(t)] = x.values[g * GROUP + i];
-            }
-        }
+        if (n < strips(s))
+            quantize_strip(o, s, n, first, count);
+        else
+            quantize_token(o, s, n - strips(s), first, count);
     }
-}
-
-// An item is a slice of one token.
-KERNEL void quantize_tokens(const op *o, const step *s, size_t begin, size_t end) {
-    size_t width = slice_width(o), slices = ceil_div(o->columns, width), tokens = s->tokens;
-    for (size_t item = begin; item < end; item++) {
-        size_t token = item / slices, first = item % slices * width;
-        size_t count = min_size(width, o->columns - first);
-        rounded_item x;
-        round_item(o, token, first, count, &x);
-        for (size_t at = 0; at < count; at += GROUP) {
-            group *g = groups_of(o->output, tokens, token, first + at, o->columns);
-            g->scale = x.scales[at / GROUP];
-            if (uses_tables(o->kind, tokens))
-                build_tables(x.values + at, tables_of(o->output, tokens, token, first + at));
-            else
-                fill_group(x.values + at, o->kind == TERNARY, g);
-        }
-    }
-}
-
-KERNEL void quantize(const op *o, const step *s, size_t begin, size_t end) {
-    (uses_strips(o, s) ? quantize_strips : quantize_tokens)(o, s, begin, end);
 }

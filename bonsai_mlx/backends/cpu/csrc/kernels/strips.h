@@ -102,18 +102,8 @@ STRIP_KERNEL(ternary_strip, TERNARY, STRIP_VECTORS)
 STRIP_KERNEL(binary_half_strip, BINARY, (STRIP_VECTORS + 1) / 2)
 STRIP_KERNEL(ternary_half_strip, TERNARY, (STRIP_VECTORS + 1) / 2)
 
-// An item is STRIP_ITEM panels of one strip. Neighbours are taken together, to share their tables.
-KERNEL void multiply_strips(const op *o, const step *s, size_t begin, size_t end) {
+KERNEL void multiply_in_strip(const batch *b) {
     static void (*const kernels[2][2])(const batch *) = {{binary_half_strip, binary_strip},
                                                          {ternary_half_strip, ternary_strip}};
-    size_t panels = ceil_div(o->rows, PANEL), across = ceil_div(panels, STRIP_ITEM);
-    for (size_t item = begin, count; item < end; item += count) {
-        size_t left = min_size(end - item, across - item % across);
-        count = ceil_div(left, ceil_div(left, STRIP_PANELS / STRIP_ITEM));
-        batch b = {o, s->tokens, .first_token = item / across * STRIP,
-                   .first_panel = item % across * STRIP_ITEM};
-        b.tokens = min_size(STRIP, s->tokens - b.first_token);
-        b.panels = min_size(count * STRIP_ITEM, panels - b.first_panel);
-        kernels[o->kind][b.tokens > STRIP / 2](&b);
-    }
+    kernels[b->op->kind][b->tokens > STRIP / 2](b);
 }

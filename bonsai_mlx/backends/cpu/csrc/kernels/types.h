@@ -26,6 +26,7 @@ INLINE vfloat fused(vfloat a, vfloat b, vfloat c); // a * b + c, rounded once
 INLINE vfloat maximum(vfloat a, vfloat b);
 INLINE vfloat load_halves(const half *from);
 INLINE vfloat load_bfloats(const uint16_t *from);
+INLINE vint load_codes(const uint8_t *from);  // Signed bytes.
 INLINE void store_halves(half *to, vfloat v); // Rounds to nearest even; |v| <= 65504.
 
 INLINE vbyte look_up(const uint8_t table[16], vbyte nibbles);

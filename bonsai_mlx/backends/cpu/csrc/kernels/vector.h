@@ -41,13 +41,18 @@ INLINE void add_to(float *total, vfloat v) {
     store(total, load(total) + v);
 }
 
-INLINE float largest_lane(vfloat v) {
-    float lanes[LANES];
-    store(lanes, v);
+// Each lane gets the value of the lane whose number differs in one bit.
+INLINE vfloat partners(vfloat v, int distance) {
+    vfloat swapped;
     UNROLL
-    for (int n = LANES / 2; n; n /= 2)
-        for (int i = 0; i < n; i++) lanes[i] = lanes[i] > lanes[i + n] ? lanes[i] : lanes[i + n];
-    return lanes[0];
+    for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
+    return swapped;
+}
+
+INLINE float largest_lane(vfloat v) {
+    UNROLL
+    for (int n = LANES / 2; n; n /= 2) v = maximum(v, partners(v, n));
+    return v[0];
 }
 
 INLINE vfloat pick(vint mask, vfloat yes, vfloat no) {
@@ -91,54 +96,20 @@ INLINE float tree_sum(vfloat *v, int vectors) {
     UNROLL
     for (int n = vectors / 2; n; n /= 2)
         for (int i = 0; i < n; i++) v[i] += v[i + n];
-    float lanes[LANES];
-    store(lanes, v[0]);
     UNROLL
-    for (int n = LANES / 2; n; n /= 2)
-        for (int i = 0; i < n; i++) lanes[i] += lanes[i + n];
-    return lanes[0];
+    for (int n = LANES / 2; n; n /= 2) v[0] += partners(v[0], n);
+    return v[0][0];
 }
 
-// Asks for part `part` of `parts` of some bytes. They may lie where a pointer may not.
+enum { AHEAD = 8192 }; // Bytes from a load of weights to its prefetch. Measured on Zen 4.
+
+// Asks for part `part` of `parts` of some bytes. They may lie where a pointer may not. They go to
+// L2, which can wait on more lines than L1: on Zen 4 a core then decodes at 21 GB/s, not 14.
 INLINE void prefetch(uintptr_t from, size_t bytes, size_t part, size_t parts) {
     size_t lines = ceil_div(ceil_div(bytes, 64), parts);
     UNROLL
     for (size_t i = 0; i < lines; i++)
-        __builtin_prefetch((const void *)(from + (part * lines + i) * 64));
-}
-
-// out[r][c] = the chain over i < count of fma(a[r][i], b[i][c], .), for `vectors` vectors of c.
-// It is both products of attention, and the dense matrix product. With `add`, out gains the chain.
-// Meanwhile it fetches as many bytes as it reads, from `next` on: memory is faster in order.
-INLINE void chains(int rows, int vectors, size_t count, const float *a, size_t a_stride, kind k,
-                   const void *b, size_t b_stride, uintptr_t next, float *out, size_t out_stride,
-                   bool add) {
-    vfloat sums[4][4] = {0};
-    const size_t bytes = vectors * LANES * code_bytes(k);
-    UNROLL_BY_4
-    for (size_t i = 0; i < count; i++) {
-        prefetch(next + i * bytes, bytes, 0, 1);
-        UNROLL
-        for (int v = 0; v < vectors; v++) {
-            vfloat column = load_dense(k, b, i * b_stride + v * LANES);
-            UNROLL
-            for (int r = 0; r < rows; r++)
-                sums[r][v] = fused(splat(a[r * a_stride + i]), column, sums[r][v]);
-        }
-    }
-    UNROLL
-    for (int r = 0; r < rows; r++) {
-        UNROLL
-        for (int v = 0; v < vectors; v++) {
-            float *to = out + r * out_stride + v * LANES;
-            store(to, add ? load(to) + sums[r][v] : sums[r][v]);
-        }
-    }
-}
-
-// How many vectors `chains` can keep in registers for each of `rows` rows.
-INLINE int chain_vectors(int rows) {
-    return rows > 2 && REGISTERS < 32 ? 2 : 4;
+        __builtin_prefetch((const void *)(from + (part * lines + i) * 64), 0, 2);
 }
 
 // Compilers regroup long integer sums into trees, whose partial results spill. This stops them.

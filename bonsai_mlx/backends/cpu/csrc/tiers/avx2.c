@@ -28,6 +28,10 @@ INLINE vfloat load_bfloats(const uint16_t *from) {
     return (vfloat)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16(from)), 16);
 }
 
+INLINE vint load_codes(const uint8_t *from) {
+    return (vint)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from));
+}
+
 INLINE void store_halves(half *to, vfloat v) {
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }

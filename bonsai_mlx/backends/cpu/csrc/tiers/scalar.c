@@ -29,6 +29,10 @@ INLINE vfloat load_bfloats(const uint16_t *from) {
     return (vfloat)(vshort){0, from[0], 0, from[1], 0, from[2], 0, from[3]};
 }
 
+INLINE vint load_codes(const uint8_t *from) {
+    return (vint){(int8_t)from[0], (int8_t)from[1], (int8_t)from[2], (int8_t)from[3]};
+}
+
 INLINE void store_halves(half *to, vfloat v) {
     vint magnitude = (vint)v & INT32_MAX;
     // Adding 0.5 rounds to a multiple of 2^-24, which is the spacing of subnormal halves.
