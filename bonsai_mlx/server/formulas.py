@@ -80,4 +80,6 @@ def _mathml(source: str, latex: str, display: str) -> str:
         element.attrib = {name: value for name, value in element.items() if name in _LAYOUT}
         if element.tag == "mi" and len(element.text) > 1:
             element.set("class", "function")  # Browsers would set "n log n" with no spaces.
+        elif element.get("notation") == "box":  # Only some browsers would draw it.
+            element.tag, element.attrib = "mrow", {"class": "boxed"}
     return tostring(formula, encoding="unicode", short_empty_elements=False)
