@@ -21,6 +21,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 FILES = Path(tempfile.gettempdir(), "bonsai-check-card")
 MODELS = [(size, quant) for size in ("1.7b", "8b") for quant in ("q1_0_g128", "q2_0")]
+MODELS += [("2-2b", "q2_0"), ("2-9b", "q2_0")]  # Hybrids, with the least and the largest block.
 _SANITIZERS = ("memcheck", "racecheck")
 # Each step is a list of (sequence, new tokens): prefill, decode, a draft, and batches.
 STEPS = [[(0, 100)], [(0, 1)], [(0, 1)], [(0, 4)], [(n, 3) for n in range(12)], [(0, 1), (1, 1)]]
@@ -42,7 +43,7 @@ def doctor(bench: str) -> None:
 def kernels(bench: str) -> None:
     """CUDA's own, and the Mac's in every variant."""
     from bonsai_mlx import registry
-    from bonsai_mlx.backends.gpu.report import small_check
+    from bonsai_mlx.backends.gpu.report import hybrid_check, small_check
     from bonsai_mlx.backends.gpu.tuner import choices
     from bonsai_mlx.backends.gpu.variant import Variant
     from bonsai_mlx.formats.matrix import Kind
@@ -50,8 +51,8 @@ def kernels(bench: str) -> None:
     entry = registry.usable("cuda")
     assert isinstance(entry, registry.Gpu)
     faults = []
-    for kind in Kind:
-        check = small_check(entry.device, kind)
+    subjects = [(kind, small_check(entry.device, kind)) for kind in Kind]
+    for kind, check in [*subjects, (Kind.TERNARY, hybrid_check(entry.device))]:
         for default in (entry.device.default, Variant()):
             others = [choice.applied(default) for choice in choices(default) if kind.low_bit]
             for variant in (default, *others):
@@ -85,7 +86,7 @@ def hashes(bench: str) -> None:
             for n, count in step:
                 start, lengths[n] = lengths[n], lengths[n] + count
                 pages = tuple(range(2 * n, 2 * n + pages_for(lengths[n])))
-                spans.append(Span(start, lengths[n], min(count, 4), pages))
+                spans.append(Span(start, lengths[n], min(count, 4), pages, slot=n))
             ids = [(7 * at + 1) % 333 for span in spans for at in range(span.start, span.stop)]
             if len({network.run(spans, ids).tobytes() for network in pair}) > 1:
                 sys.exit(f"{size} {quant}: cuda differs from cpu in the step {step}")
@@ -117,12 +118,11 @@ def _file(size: str, quant: str) -> Path:
     from bonsai_mlx.convert.converter import write_gguf
     from bonsai_mlx.convert.targets import TARGETS
     from bonsai_mlx.models.opening import open_checkpoint
-    from bonsai_mlx.models.published import SHAPES
-    from bonsai_mlx.models.synthetic import random_checkpoint
+    from bonsai_mlx.models.synthetic import published_checkpoint
 
     if not (path := FILES / f"{size}-{quant}.gguf").exists():
         FILES.mkdir(exist_ok=True)
-        model = random_checkpoint(size, SHAPES[size], TARGETS[quant].kind)
+        model = published_checkpoint(size, size, TARGETS[quant].kind)
         write_gguf(replace(model, vocabulary=open_checkpoint("demo").vocabulary), path, quant)
     return path
 

@@ -22,7 +22,7 @@ from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
 from bonsai_mlx.models.synthetic import random_checkpoint
 from tests.emulator.generated import export
 
@@ -64,6 +64,14 @@ def generated_sources() -> dict[str, str]:
         for variant, tokens, precision in product([default, *others], (1, 7, 64), Precision):
             backend.variant = variant
             network.run([Span(0, tokens, tokens, (0,), precision)], [0] * tokens)
+    hybrid = replace(HYBRID_SHAPES["2-2b"], layers=4, hidden=512, feed_forward=512, vocabulary=333)
+    for block in (None, 512):
+        backend = GpuBackend("metal", hybrid.state, device, sys.maxsize)
+        network = Network(random_checkpoint("hybrid", hybrid, Kind.TERNARY, block), backend)
+        backend.variant = default
+        for tokens in (1, 64):
+            spans = [Span(0, tokens, 1, (n,), slot=n) for n in range(2)]
+            network.run(spans, [0] * 2 * tokens)
     return device.sources
 
 

@@ -27,9 +27,9 @@ _NO_MATRIX_UNIT = REAL and _METAL.device.virtual and not has_feature(_METAL.devi
 DEFAULT = Variant(gemm=not _NO_MATRIX_UNIT)
 VARIANTS = {
     "default": DEFAULT,
-    "wide": replace(DEFAULT, gemv_rows=64, gemv_tokens=4, gemm_tokens=64, delta_tokens=16),
+    "wide": replace(DEFAULT, gemv_rows=64, gemv_tokens=4, gemm_tokens=64, early_start=False),
     "plain": replace(DEFAULT, popcount=False, paired=False, heads_together=1, prefill_queries=4),
-    "no gemm": replace(DEFAULT, gemm=False, gemv_rows=16, gemv_tokens=16, early_start=False),
+    "no gemm": replace(DEFAULT, gemm=False, gemv_rows=16, gemv_tokens=16),
 }
 
 
@@ -67,4 +67,5 @@ class StandIn(MetalDevice):
         self.launches += 1
         parts = [x.reshape(-1)[:4096].view(mx.uint8) for x in inputs]
         checksum = mx.concatenate(parts).sum(keepdims=True) % 251
-        return [mx.full(shape, checksum, getattr(mx, dtype)) for shape, dtype in call.outputs]
+        outputs = [mx.full(shape, checksum, getattr(mx, dtype)) for shape, dtype in call.outputs]
+        return mx.depends(outputs, outputs)  # A kernel makes all of them, or none.

@@ -15,8 +15,6 @@ from bonsai_mlx.base.errors import BackendError
 STEP_TOKENS = 256  # macOS aborts GPU work that runs for too long.
 _FREED_BYTES_KEPT = 1 << 29  # MLX would otherwise keep freed buffers up to most of memory.
 
-_lock = threading.RLock()
-
 
 def has_metal() -> bool:
     """In a Mac's build the first is always true, even where the process may use no GPU."""
@@ -32,10 +30,21 @@ def _stream() -> mx.Stream:
     return mx.new_thread_unsafe_stream(mx.default_device())
 
 
-@contextmanager
-def on_stream() -> Iterator[None]:
-    """Surround all MLX work with this."""
-    with _lock:
+@cache
+def _late_writes_work() -> bool:
+    """Whether a graph sees what is written into one of its inputs after it was built."""
+    ids = mx.array(np.zeros(8, np.int32))
+    result, view = ids + 1, np.asarray(ids)
+    if view.flags.writeable:
+        view[0] = 6
+    return bool(result[0].item() == 7)
+
+
+class MlxMemory:
+    lock = threading.RLock()  # One for all, since they share a stream.
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
         try:
             with mx.stream(_stream()):
                 yield
@@ -43,21 +52,6 @@ def on_stream() -> Iterator[None]:
             lines = str(error).splitlines()  # A compiler's warnings would crowd out its errors.
             gist = " ".join([*lines[:1], *(line for line in lines[1:] if "error" in line)])
             raise BackendError(f"MLX failed: {gist[:600]}") from error
-
-
-@cache
-def _late_writes_work() -> bool:
-    """Whether a graph sees what is written into one of its inputs after it was built."""
-    with on_stream():
-        ids = mx.array(np.zeros(8, np.int32))
-        result, view = ids + 1, np.asarray(ids)
-        if view.flags.writeable:
-            view[0] = 6
-        return bool(result[0].item() == 7)
-
-
-class MlxMemory:
-    session = staticmethod(on_stream)
 
     @property
     def lazy(self) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from bonsai_mlx.backends.arithmetic import KEY_EPSILON
 from bonsai_mlx.backends.gpu.pooled import Bound, PooledBackend
 from bonsai_mlx.backends.gpu.pools import Words
-from bonsai_mlx.backends.lazy import STEP_TOKENS, MlxMemory, on_stream
+from bonsai_mlx.backends.lazy import STEP_TOKENS, MlxMemory
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights, Forward
 from bonsai_mlx.backends.state import DELTA_HEAD, PAGE, TAPS, WINDOW, Precision, StateLayout
 from bonsai_mlx.backends.step import Span, Step
@@ -40,7 +40,7 @@ def _one_bit_works() -> bool:
     """Only recent releases of MLX take 1-bit weights, and perhaps not on every device."""
     signs = np.full((32, 1, 16), 255, np.uint8)
     try:
-        with on_stream():
+        with MlxMemory.lock, MlxMemory().session():
             weights = Weights(_affine(Matrix(Kind.BINARY, signs, np.ones((32, 1), np.float16))))
             results = [_product(mx.ones((tokens, 128)), weights) for tokens in (1, 64)]
             results.append(_rows(weights, mx.array([0])) * 128)
@@ -104,7 +104,7 @@ class StockBackend(PooledBackend[mx.array, Weights]):
         matrix = stack(parts)
         if matrix.kind is Kind.BINARY and not _one_bit_works():
             matrix = matrix.widened(Kind.TERNARY)
-        with on_stream():
+        with self.memory.lock, self.memory.session():
             w = _dense(matrix) if matrix.kind.dense else _affine(matrix)
             return Weights(w, mx.array(rotation.signs), rotation.block) if rotation else Weights(w)
 

@@ -32,20 +32,19 @@ inline float inverse_rms(const thread float *squares, uint size, int epsilon) {
     return precise::divide(1.0f, precise::sqrt(mean + as_type<float>(epsilon)));
 }
 
-// A whole threadgroup calls this. Its first 128 threads each make one of the sums.
-template <int COLUMNS>
+// A whole threadgroup calls this, and its threads share out the 128 sums.
+template <int COLUMNS, int THREADS>
 inline float inverse_rms_of_row(const device float *row, threadgroup float *squares, uint me,
                                 int epsilon) {
     constexpr uint EACH = (COLUMNS + 127) / 128;
-    if (me < 128) {
+    for (uint n = me; n < 128; n += THREADS) {
         float loaded[EACH], sum = 0.0f;
         UNROLL
         for (uint i = 0; i < EACH; i++)
-            loaded[i] =
-                128 * i + 127 < COLUMNS || 128 * i + me < COLUMNS ? row[128 * i + me] : 0.0f;
+            loaded[i] = 128 * i + 127 < COLUMNS || 128 * i + n < COLUMNS ? row[128 * i + n] : 0.0f;
         UNROLL
         for (uint i = 0; i < EACH; i++) sum = fma(loaded[i], loaded[i], sum);
-        squares[me] = sum;
+        squares[n] = sum;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
     uint lane = me % 32;

@@ -12,7 +12,8 @@
 
 namespace bonsai {
 
-enum { HEAD = 128, TAPS = 4, WINDOW = 11, QUERY = 0, KEY = 1, VALUE = 2 };
+enum { HEAD = 128, TAPS = 4, WINDOW = 11, CHUNK = 8 };
+enum { QUERY, KEY, VALUE };
 
 // The layer's inputs as one run of rows: those `held` in the window, and then the span's own.
 template <int ROW, int WIDTH> struct Inputs {
@@ -106,7 +107,7 @@ inline void keep(const thread float4 *memory, device float4 *mine) {
 
 } // namespace bonsai
 
-template <int KEY_HEADS, int HEADS, int CYCLIC, int EPSILON, int CHUNK, int FORM>
+template <int KEY_HEADS, int HEADS, int CYCLIC, int EPSILON, int FORM>
 [[kernel]] void
 delta_net(const device float *qkvz, const device float *gates, const device float *taps,
           const device float *rates, const device float *biases, const device float *gain,
@@ -115,8 +116,9 @@ delta_net(const device float *qkvz, const device float *gates, const device floa
     using namespace bonsai;
     constexpr uint CHANNELS = (2 * KEY_HEADS + HEADS) * HEAD, WIDTH = CHANNELS + HEADS * HEAD;
     constexpr uint ROW = CHANNELS + 2 * HEADS, MEMORIES = HEADS * HEAD * HEAD;
-    threadgroup float4 stage[CHUNK * 3 * 32]; // [token][QUERY, KEY, VALUE and then the result]
-    threadgroup float2 factors[CHUNK];        // What is kept, and what is written.
+    threadgroup float4 stage[CHUNK * 3 * 32]; // [token][QUERY, KEY, VALUE]
+    threadgroup float4 readings[CHUNK * 32];
+    threadgroup float2 factors[CHUNK]; // What is kept, and what is written.
     uint head = thread_position_in_grid.x / 256, me = thread_position_in_grid.x % 256;
     uint first = uint(span[0]), replayed = uint(span[2]), pending = uint(span[3]);
     uint tokens = replayed + uint(span[1]), settled = tokens - pending;
@@ -155,7 +157,6 @@ delta_net(const device float *qkvz, const device float *gates, const device floa
     NO_UNROLL
     for (uint done = 0; done < tokens; done += CHUNK) {
         uint count = min(tokens - done, uint(CHUNK));
-        if (done > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
         NO_UNROLL
         for (uint job = team; job < 3 * count; job += 8) {
             uint token = done + job / 3, role = job % 3;
@@ -183,23 +184,21 @@ delta_net(const device float *qkvz, const device float *gates, const device floa
 
         NO_UNROLL
         for (uint n = 0; n < count; n++) {
-            threadgroup float4 *own = stage + n * 3 * 32;
+            const threadgroup float4 *own = stage + n * 3 * 32;
             float2 factor = factors[n];
             remember(memory, own + 32 * KEY + strand, own[32 * VALUE + quad], factor[0], factor[1]);
             float4 reading = recall(memory, own + 32 * QUERY + strand);
-            if (strand == 0) own[32 * VALUE + quad] = reading;
+            if (strand == 0) readings[32 * n + quad] = reading;
             if (done + n + 1 == settled) keep(memory, (device float4 *)next + mine);
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
-        NO_UNROLL
-        for (uint n = team; n < count; n += 8) {
-            if (done + n < replayed) continue;
-            uint token = done + n - replayed;
+        if (team < count && done + team >= replayed) {
+            uint token = done + team - replayed;
             float x[4], z[4], gains[4], squares[4];
             UNROLL
             for (uint i = 0; i < 4; i++) {
-                x[i] = ((const threadgroup float *)stage)[(3 * n + VALUE) * HEAD + 32 * i + lane];
+                x[i] = ((const threadgroup float *)readings)[team * HEAD + 32 * i + lane];
                 z[i] = inputs.own[token * WIDTH + CHANNELS + head * HEAD + 32 * i + lane];
                 gains[i] = gain[32 * i + lane];
             }

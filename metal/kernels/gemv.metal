@@ -48,7 +48,7 @@ template <int TOKENS, int KIND, int COLUMNS>
 inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<PLANES> *x,
                     const thread uint *starts, uint begin, uint end, thread float4 *sums) {
     // The fewer the tokens, the less arithmetic there is to hide a load, so the more come at once.
-    constexpr uint BITS = bits(KIND), AHEAD = 4 / TOKENS;
+    constexpr uint BITS = bits(KIND), AHEAD = TOKENS < 4 ? 4 / TOKENS : 1;
     NO_UNROLL
     for (uint g = begin; g < end; g += AHEAD) {
         uint4 words[AHEAD * BITS];
@@ -58,6 +58,7 @@ inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<P
         UNROLL
         for (uint n = 0; n < AHEAD * TOKENS; n++) {
             uint a = n / TOKENS, t = n % TOKENS, planes[8];
+            if (is_repeat<TOKENS>(starts, t)) continue;
             const device Group<PLANES> *group = x + starts[t] + g + a;
             UNROLL
             for (uint p = 0; p < 8; p++) planes[p] = ((const device uint2 *)group)[p / 2][p % 2];
@@ -100,7 +101,9 @@ inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<H
 template <int TOKENS, int KIND, int COLUMNS>
 inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<FLOATS> *x,
                     const thread uint *starts, uint begin, uint end, thread float4 *sums) {
-    constexpr uint AHEAD = TOKENS <= 4 ? 8 : 4, COUNT = AHEAD * fields(KIND);
+    // A DeltaNet's gates are so few rows that all of their time is in waiting for loads.
+    constexpr uint AHEAD = TOKENS == 1 ? 16 / fields(KIND) : TOKENS <= 4 ? 8 : 4;
+    constexpr uint COUNT = AHEAD * fields(KIND);
     NO_UNROLL
     for (uint column = 32 * begin; column < 32 * end; column += COUNT) {
         uint4 words[AHEAD];

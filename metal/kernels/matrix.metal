@@ -58,6 +58,11 @@ inline uint token_of(const thread Patch<TOKENS, HEIGHT, ENDING> &patch, uint n) 
     return min(patch.first_token + n, patch.tokens - 1);
 }
 
+// Whether token `n` is such a repeat, by where each token starts. Only the later half is asked.
+template <int TOKENS> inline bool is_repeat(const thread uint *starts, uint n) {
+    return n > TOKENS / 2 && starts[n] == starts[n - 1];
+}
+
 // The whole threadgroup writes out its `totals`, which are [TOKENS][HEIGHT].
 template <int THREADS, int NEXT, int TOKENS, int HEIGHT, int ENDING>
 inline void finish(const thread Patch<TOKENS, HEIGHT, ENDING> &patch,

@@ -14,7 +14,7 @@ template <int COLUMNS, int EPSILON, int FORM>
     const device float *row = x + thread_position_in_grid.y * COLUMNS;
 
     float value = row[mine], weight = gain[mine];
-    float factor = inverse_rms_of_row<COLUMNS>(row, squares, column % 128, EPSILON);
+    float factor = inverse_rms_of_row<COLUMNS, 128>(row, squares, column % 128, EPSILON);
     if (column >= COLUMNS) return;
     uint at = (thread_position_in_grid.y * COLUMNS + column) / 32;
     emit(value * factor * weight, column % 32, (device Group<FORM> *)y + at);

@@ -78,8 +78,9 @@ template <int COLUMNS, int BLOCK, int THREADS, int WAY, int EPSILON, int FORM>
         values[i] = x[row + column];
         weights[i] = WAY == NORMED ? signs[column] * gain[column] : signs[column];
     }
-    float factor =
-        WAY == NORMED ? inverse_rms_of_row<COLUMNS>(x + row, stage + BLOCK, me, EPSILON) : 1.0f;
+    float factor = WAY == NORMED
+                       ? inverse_rms_of_row<COLUMNS, THREADS>(x + row, stage + BLOCK, me, EPSILON)
+                       : 1.0f;
     UNROLL
     for (uint i = 0; i < EACH; i++)
         values[i] = WAY == BACK ? values[i] : values[i] * factor * weights[i];

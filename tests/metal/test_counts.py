@@ -2,17 +2,21 @@
 
 from dataclasses import replace
 
+import mlx.core as mx
+import numpy as np
 import pytest
 
 from bonsai_mlx.backends.gpu import geometry
+from bonsai_mlx.backends.gpu.forms import Form
 from bonsai_mlx.backends.state import Precision, pages_for
-from bonsai_mlx.backends.step import Span
+from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
 from bonsai_mlx.models.synthetic import random_checkpoint
 from tests.emulator.compiler import COUNTING
 from tests.gpus import DEFAULT, VARIANTS, gpu_backend, make_device, needs_emulator
+from tests.random_hybrid import random_hybrid
 
 pytestmark = needs_emulator
 
@@ -64,9 +68,44 @@ def test_pairs_halve_the_matrix_multiplies(kind):
 
 
 @pytest.mark.parametrize("kind", Kind, ids=lambda kind: kind.label)
-def test_four_tokens_read_the_weights_once(kind):
-    products = [launch for launch in launches(prompt(4), kind) if launch.kernel == "gemv"]
+def test_seven_tokens_read_the_weights_once(kind):
+    products = [launch for launch in launches(prompt(7), kind) if launch.kernel == "gemv"]
     assert sum(p.bytes_read["words"] for p in products) == PRODUCT_WEIGHTS * kind.bits // 8
+
+
+@pytest.mark.parametrize("default", [DEFAULT, replace(DEFAULT, int8=True, gemm_tokens=64)])
+def test_up_to_32_tokens_are_one_patch_of_packed_weights(default):
+    for kind in (kind for kind in Kind if not kind.dense):
+        assert all(geometry.tiling(default, kind, n).tokens >= n for n in range(1, 33))
+
+
+def test_a_draft_of_any_length_counts_bits_only_for_its_own_tokens():
+    def fmas(tokens):
+        return sum(each.fmas for each in launches(prompt(tokens)) if each.kernel == "gemv")
+
+    assert fmas(5) / fmas(7) == pytest.approx(5 / 7, abs=0.01)
+
+
+def delta_net(tokens):
+    model = random_hybrid(layers=1, recurrent=(True,), key_heads=1, value_heads=3, kind=Kind.BINARY)
+    device = make_device(thorough=False, flags=COUNTING)
+    backend, layout = gpu_backend(model.config, device), model.config.state.recurrence
+    mixer = Network(model, backend).model.layers[0][0]
+
+    def forward(ops):
+        qkvz, gates = (mx.ones((tokens, n)) for n in (layout.channels + 3 * 128, 6))
+        return ops.delta_net(qkvz, gates, mixer.spec, mixer.weights).make(Form.FLOATS)
+
+    step = Step.of([Span(1, 1 + tokens, 1, (0,))], lambda at: np.zeros((len(at), 0), np.float32))
+    backend.prepare(step, forward)(np.zeros(tokens, np.int32))()
+    return device.counts[-1], layout
+
+
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_a_span_reads_its_memories_once_and_spends_little_around_the_recurrence(tokens):
+    counts, layout = delta_net(tokens)
+    assert 1 <= counts.bytes_read["part"] / (4 * layout.memory_floats) < 1.25
+    assert 3 <= counts.fmas / (tokens * layout.memory_floats) < 3.5
 
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)

@@ -186,7 +186,10 @@ def test_verify_includes_metal_on_a_gguf(tmp_path, family, layout):
 def test_doctor_checks_every_kernel():
     report = json.loads(on_metal("doctor", "--json"))
     passed = {check["name"] for check in report["checks"] if check["ok"]}
-    assert report["ok"] and {"fma", *(f"metal, {kind.label}" for kind in Kind)} <= passed
+    assert (
+        report["ok"]
+        and {"fma", "metal, hybrids", *(f"metal, {kind.label}" for kind in Kind)} <= passed
+    )
 
 
 @needs_emulator

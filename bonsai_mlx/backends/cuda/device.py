@@ -4,9 +4,9 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ class CudaDevice:
 
     def __init__(self, kernels: Path, make_compiler: Callable[[int], Any] = compiler.Nvrtc) -> None:
         self._card, self._folders = Card(), (compiler.FOLDER, kernels)
-        self._compiler, self._lock = make_compiler(self._card.chip), threading.RLock()
+        self._compiler, self.lock = make_compiler(self._card.chip), threading.RLock()
         self._functions: dict[Instance, Any] = {}
         self._recording: Recording | None = None
         self._scratch = weakref.WeakValueDictionary[tuple[int, int], Block]()
@@ -49,13 +49,11 @@ class CudaDevice:
         # Or each wait would give freed memory back, for the next step to map again. `settle` does.
         self._set(_POOL.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, 2**64 - 1)
 
-    @contextmanager
-    def session(self) -> Iterator[None]:
-        with self._lock, self._card.current():
-            yield
+    def session(self) -> AbstractContextManager[None]:
+        return self._card.current()
 
     def own_memory(self) -> int:
-        with self.session():
+        with self.lock, self.session():
             self.settle([])
             free, _ = checked(cu.cuMemGetInfo())
         return max(0, int(free) - _WORKING_BYTES)
@@ -63,7 +61,7 @@ class CudaDevice:
     def peak_bytes(self, *, reset: bool = False) -> int:
         if reset:
             self._set(_POOL.CU_MEMPOOL_ATTR_USED_MEM_HIGH, 0)
-        with self.session():
+        with self.lock, self.session():
             which = _POOL.CU_MEMPOOL_ATTR_USED_MEM_HIGH
             return int(checked(cu.cuMemPoolGetAttribute(self._card.pool, which)))
 
@@ -130,7 +128,8 @@ class CudaDevice:
             cubins = [threads.submit(self._cubin, instance) for instance in missing]
             try:
                 for instance, cubin in zip(missing, cubins, strict=True):
-                    with suppress(BackendError), self.session():  # Its launch will say why.
+                    # If it fails, its launch will say why.
+                    with suppress(BackendError), self.lock, self.session():
                         self._load(instance, cubin.result())
             finally:
                 threads.shutdown(cancel_futures=True)
@@ -210,5 +209,5 @@ class CudaDevice:
         self._functions[instance] = checked(cu.cuModuleGetFunction(module, name))
 
     def _set(self, attribute: Any, value: int) -> None:
-        with self.session():
+        with self.lock, self.session():
             checked(cu.cuMemPoolSetAttribute(self._card.pool, attribute, cu.cuuint64_t(value)))

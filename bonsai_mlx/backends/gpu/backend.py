@@ -39,14 +39,10 @@ class GpuBackend(PooledBackend[Pending, Weights]):
     def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weights:
         if problem := why_not_for(self.state, [parts[0].columns]):
             raise BackendError(problem)
-        with self.device.session():
+        with self.device.lock, self.device.session():
             return upload(self.device, stack(parts), self._basis(rotation) if rotation else None)
 
     def _basis(self, rotation: Rotation) -> Basis:
-        if not 128 <= rotation.block <= 4096:
-            raise BackendError(
-                f"The GPU kernels rotate blocks of 128 to 4,096 columns, not {rotation.block:,}."
-            )
         if rotation not in self._bases:
             self._bases[rotation] = Basis(self.device.upload(rotation.signs), rotation.block)
         return self._bases[rotation]

@@ -60,7 +60,7 @@ def writes_in_place(backend: GpuBackend, forward: Forward[Any, Any, Any], bursts
     """Whether the pools stay where they are. Looking takes time, so steps run three in a row."""
 
     def addresses() -> list[int]:
-        with backend.device.session():
+        with backend.device.lock, backend.device.session():
             return list(map(backend.device.address, backend.pools.layers(Precision.F16)))
 
     with tuner.stepping(backend, forward, tuner.Workload(1, 1, 0)) as steps:

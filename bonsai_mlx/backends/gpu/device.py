@@ -39,6 +39,10 @@ class Memory(Protocol):
     def lazy(self) -> bool:
         """Whether work waits for `start`, and so sees a `write` that came after it was built."""
 
+    @property
+    def lock(self) -> AbstractContextManager[bool]:
+        """Hold it around a session. Were it taken inside, an interrupt could leave it held."""
+
     def session(self) -> AbstractContextManager[None]:
         """Surround all other calls with this. Any failure within becomes a BackendError."""
 

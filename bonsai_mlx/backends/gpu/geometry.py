@@ -80,7 +80,7 @@ def make_call(
 def tiling(variant: Variant, kind: Kind, tokens: int) -> Tiling:
     """No tiling computes more than twice the tokens that it is given."""
     if kind.dense or not variant.gemm or tokens <= variant.gemv_tokens:
-        together = min(1 << (tokens - 1).bit_length(), 8 if kind.dense else 4)
+        together = min(1 << (tokens - 1).bit_length(), 8)
         if kind.dense:
             return Tiling("gemv", Form.FLOATS, together, variant.gemv_rows)
         if variant.int8:
@@ -161,7 +161,7 @@ def rotate(columns: int, block: int, way: Way, epsilon: float, tokens: int, form
 
 
 @_cached
-def delta_net(variant: Variant, spec: DeltaSpec, tokens: int, form: Form) -> Call:
+def delta_net(spec: DeltaSpec, tokens: int, form: Form) -> Call:
     heads, layout = spec.value_heads, Recurrence(1, spec.key_heads, spec.value_heads)
     return make_call(
         "delta_net",
@@ -172,7 +172,6 @@ def delta_net(variant: Variant, spec: DeltaSpec, tokens: int, form: Form) -> Cal
         HEADS=heads,
         CYCLIC=int(spec.cyclic),
         EPSILON=_bits(spec.epsilon),
-        CHUNK=variant.delta_tokens,
         FORM=int(form),
     )
 

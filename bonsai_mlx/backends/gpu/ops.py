@@ -139,7 +139,7 @@ class GpuOps:
         def make(form: Form) -> Buffer:
             results = []
             for tokens, span, at in zip(lengths, self._spans, places, strict=True):
-                call = geometry.delta_net(self._variant, any_layer, tokens, form)
+                call = geometry.delta_net(any_layer, tokens, form)
                 result, successor = device.launch(call, [qkvz, gates, *weights, span, parts[at]])
                 parts[at] = device.copy(successor, into=parts[at])
                 results.append(result)

@@ -47,7 +47,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         self.memory.drain()
 
     def vector(self, values: Floats) -> Buffer:
-        with self.memory.session():
+        with self.memory.lock, self.memory.session():
             return self.memory.upload(values)
 
     def prepare(self, step: Step, forward: Forward[Buffer, Input, Weight]) -> Launch:
@@ -57,14 +57,14 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         pools, and a pool that is held elsewhere is copied instead of written.
         """
         memory = self.memory
-        with memory.session():
+        with memory.lock, memory.session():
             bound = self._bind(self._in_pools(step), forward)
             ids = memory.upload(at_least_eight(np.zeros_like(step.positions)))
             holders = self._holders(step)
             built = bound(ids, list(chain(*holders))) if memory.lazy else None
 
         def launch(tokens: Indexes) -> Callable[[], Floats]:
-            with memory.session():
+            with memory.lock, memory.session():
                 if built:
                     memory.write(ids, at_least_eight(tokens))
                 logits, state = built or bound(
@@ -76,7 +76,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
                 self._start(logits, state)
 
             def wait() -> Floats:
-                with memory.session():
+                with memory.lock, memory.session():
                     result = memory.read(logits)[: len(step.outputs)]
                     self._finish()
                     return result
@@ -86,33 +86,33 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         return launch
 
     def copy_page(self, precision: Precision, source: int, target: int) -> None:
-        with self.memory.session():
+        with self.memory.lock, self.memory.session():
             self.pools.copy(precision, source, target)
 
     def free_page(self, precision: Precision, page: int) -> None:
         self.pools.free(precision, page)
 
     def read_page(self, precision: Precision, page: int) -> Matrix:
-        with self.memory.session():
+        with self.memory.lock, self.memory.session():
             return self._to_rows(precision, self.pools.read(precision, page))
 
     def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
-        with self.memory.session():
+        with self.memory.lock, self.memory.session():
             self.pools.write(precision, page, self._to_words(rows))
 
     def copy_slot(self, source: int, target: int) -> None:
-        with self.memory.session():
+        with self.memory.lock, self.memory.session():
             self.slots.copy(source, target)
 
     def free_slot(self, slot: int) -> None:
         self.slots.free(slot)
 
     def read_slot(self, slot: int) -> Floats:
-        with self.memory.session():
+        with self.memory.lock, self.memory.session():
             return self.slots.read(slot)
 
     def write_slot(self, slot: int, parts: Floats) -> None:
-        with self.memory.session():
+        with self.memory.lock, self.memory.session():
             self.slots.write(slot, parts)
 
     def free_pages(self) -> None:

@@ -33,7 +33,7 @@ def has_feature(device: Device, *, matrix: bool) -> bool:
     """Whether it has SIMD-group operations, or a matrix unit. Only a virtual GPU may lack them."""
     call = make_call("features", (32,), 32, [((32,), "float32")], MATRIX=int(matrix))
     try:
-        with device.session():
+        with device.lock, device.session():
             (found,) = device.launch(call, [device.upload(np.ones(32, np.float32))])
             return bool(np.all(device.read(found) == 32))
     except BackendError:
@@ -47,7 +47,7 @@ def run_probes(device: Device) -> dict[str, bool]:
     a[:512], b[:512] = steps / 2 - 128, 2**23  # Ties, for rint and for addition.
     c[:512], c[512:1024] = 1 + steps / 2**11, steps / 2**25  # Ties and subnormals, for halves.
     call = make_call("probe", (COUNT,), 128, [((len(PROBES), COUNT), "float32")], COUNT=COUNT)
-    with device.session():
+    with device.lock, device.session():
         rows = device.read(*device.launch(call, [device.upload(x) for x in (a, b, c)]))
     return {
         name: np.array_equal(row, np.asarray(expected(a, b, c)))

@@ -1,6 +1,6 @@
 """What `doctor` checks on a GPU: its rounding, then every variant and kind of weight."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from bonsai_mlx.backends.gpu.calibration import safe_variant
 from bonsai_mlx.backends.gpu.device import Device
@@ -28,9 +28,9 @@ def small_check(device: Device, kind: Kind) -> SelfCheck:
     return SelfCheck(device, uses, Precision if kind.low_bit else [Precision.F16])
 
 
-def hybrid_check(device: Device, kind: Kind = Kind.TERNARY) -> SelfCheck:
+def hybrid_check(device: Device, precisions: Iterable[Precision] = Precision) -> SelfCheck:
     """For what the hybrids add, with each published size of block."""
-    epsilon = ATTENTION.epsilon
+    kind, epsilon = Kind.TERNARY, ATTENTION.epsilon
     uses = (
         Rotating(1024, 512, Way.BACK),
         Rotating(2048, 1024, Way.INTO, feeds=kind),
@@ -38,7 +38,7 @@ def hybrid_check(device: Device, kind: Kind = Kind.TERNARY) -> SelfCheck:
         DeltaNet(DeltaSpec(2, 4, 0, epsilon), kind),
         Attention(AttentionSpec(6, 1, 256, 0, epsilon, 192, gated=True), True, Kind.F32),
     )
-    return SelfCheck(device, uses, Precision)
+    return SelfCheck(device, uses, precisions)
 
 
 def checks(name: str, device: Device) -> Iterator[Check]:

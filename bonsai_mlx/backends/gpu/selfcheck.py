@@ -47,10 +47,10 @@ _FILL, _PREFILL, _DECODE = (
     Span(61, 72, 11, (1, 0)),
     Span(2120, 2121, 1, (1, 0) * 17),
 )
-# Tokens are all pending, and then replayed. One slot is fresh, and the widest chunk overflows.
+# Tokens are all pending, and then replayed. One slot is fresh, and a chunk overflows.
 _RECURRING = (
     [Span(0, 2, 2, (0,), slot=0, pending=2), Span(9, 10, 1, (0,), slot=1)],
-    [Span(1, 17, 16, (0,), slot=0, replayed=1, pending=3)],
+    [Span(1, 11, 10, (0,), slot=0, replayed=1, pending=3)],
 )
 
 
@@ -87,7 +87,7 @@ class SelfCheck:
                 continue
             self._rng = np.random.default_rng(0)  # So that a second try meets the same numbers.
             try:
-                with self._device.session():
+                with self._device.lock, self._device.session():
                     if not agrees():
                         return Fault(kernel, f"{kernel} differs from the reference")
             except BackendError as error:
@@ -119,7 +119,7 @@ class SelfCheck:
                         call
                         for form in forms(feeds)
                         for call in (
-                            geometry.delta_net(variant, delta, 1, form),
+                            geometry.delta_net(delta, 1, form),
                             geometry.join(1, groups, form.words),
                         )
                     )

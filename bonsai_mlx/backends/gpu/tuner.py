@@ -52,7 +52,6 @@ _SETTINGS: dict[str, tuple[tuple[Any, ...], Workload]] = {
     "gemm_tokens": ((32, 64), PREFILL),  # Fewer registers, or less decoding.
     "heads_together": ((1, 4), DECODE),  # More threads, or fewer loads.
     "prefill_queries": ((4, 8), Workload(128, 1, 2048)),  # Fewer registers, or fewer loads.
-    "delta_tokens": ((8, 16), PREFILL),  # Less threadgroup memory, or fewer barriers.
     "early_start": ((True, False), DECODE),  # An earlier start, or one command buffer fewer.
 }
 _METAL_ONLY = ("popcount", "paired", "early_start")
@@ -133,8 +132,7 @@ def tune(
 
     best = backend.variant
     for choice in choices(backend.device.default):
-        idle = choice.setting == "delta_tokens" and not backend.state.recurrence
-        if idle or (challenger := choice.applied(best)) == best:
+        if (challenger := choice.applied(best)) == best:
             continue
         try:
             gain = speedup(*(partial(timed, v, choice.workload) for v in (challenger, best)))

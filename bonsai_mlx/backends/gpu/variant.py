@@ -16,7 +16,6 @@ class Variant:
     paired: bool = True  # Two tokens in each of its elements.
     heads_together: int = 4  # The most that share a page's loads in decode attention.
     prefill_queries: int = 8  # For each SIMD group of prefill attention.
-    delta_tokens: int = 8  # Those that a DeltaNet convolves between two runs of its recurrence.
     replay: bool = True  # Whether short steps are recorded, or built anew each time.
     early_start: bool = True  # Whether the first layer starts before the rest is looked at.
     drain: bool = True  # Whether each step waits until the one before has let go of the pools.

@@ -2,21 +2,22 @@
 
 import re
 import sys
+from dataclasses import replace
 
 import pytest
 
 from bonsai_mlx import BackendError
 from bonsai_mlx.backends.gpu import source
-from bonsai_mlx.backends.gpu.geometry import Ending, make_call
+from bonsai_mlx.backends.gpu.geometry import Ending, Way, make_call
 from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
-from bonsai_mlx.backends.gpu.survey import Attention, Embedding, Norm, Product
+from bonsai_mlx.backends.gpu.survey import Attention, DeltaNet, Embedding, Norm, Product, Rotating
 from bonsai_mlx.backends.gpu.tuner import choices
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.protocol import AttentionSpec
+from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.metal import KERNELS
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES, SHAPES
 
 if sys.platform != "linux":
     pytest.skip("NVRTC needs Linux", allow_module_level=True)
@@ -52,6 +53,18 @@ def instances(size, kind, variants):
     return [instance for variant in variants for instance in check.instances(variant)]
 
 
+def hybrid_instances(size, variants, precisions):
+    """What a hybrid adds. The rotated ones' producers write floats."""
+    c, block, kind = HYBRID_SHAPES[size], HADAMARD_BLOCKS.get(size), Kind.TERNARY
+    feeds, epsilon = Kind.F32 if block else kind, c.norm_epsilon
+    spec = AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, epsilon, c.unrotated, gated=True)
+    uses = [Attention(spec, True, feeds), DeltaNet(DeltaSpec(16, c.value_heads, 0, epsilon), feeds)]
+    if block:
+        uses += [Rotating(c.hidden, block, way, epsilon, kind) for way in Way]
+    check = SelfCheck(None, uses, precisions)
+    return [instance for variant in variants for instance in check.instances(variant)]
+
+
 def text_of(instance):
     return compiler.translate(source.read((compiler.FOLDER, KERNELS), instance.kernel), instance)
 
@@ -74,6 +87,17 @@ def test_every_instance_compiles_without_spills(chip):
         + instances("8b", kind, [default] * kind.low_bit)
     ]
     nvrtc = compiler.Nvrtc(chip)
+    assert [instance for instance in dict.fromkeys(wanted) if spills(nvrtc, instance)] == []
+
+
+@pytest.mark.parametrize(
+    ("size", "chip"), [("2-2b", 75), ("2-4b", 80), ("2-9b", 89), ("2-27b", 90), ("27b", 120)]
+)
+@pytest.mark.slow
+def test_the_hybrids_instances_compile_without_spills(size, chip):
+    default, nvrtc = CudaDevice.default, compiler.Nvrtc(chip)
+    variants = [default, replace(default, heads_together=4)]
+    wanted = hybrid_instances(size, variants, Precision if size == "2-9b" else [Precision.F16])
     assert [instance for instance in dict.fromkeys(wanted) if spills(nvrtc, instance)] == []
 
 

@@ -1,10 +1,12 @@
 """The host's side of a GPU step, on MLX's real lazy graph: launches, replay, and the KV pools."""
 
 import gc
+import sys
 import threading
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import pairwise
+from itertools import count, pairwise
 
 import mlx.core as mx
 import numpy as np
@@ -28,6 +30,7 @@ from bonsai_mlx.models.published import SHAPES
 from bonsai_mlx.models.synthetic import random_checkpoint
 from tests.gpus import StandIn, gpu_backend
 from tests.helpers import token_ids
+from tests.random_hybrid import random_hybrid
 
 SMALL = replace(SHAPES["1.7b"], layers=2, hidden=128, feed_forward=128, vocabulary=333)
 
@@ -42,14 +45,15 @@ def decode(position, first_page=0):
     return [Span(position, position + 1, 1, tuple(pages))]
 
 
-def graph(layers, spans):
+def graph(model, spans, replay=False):
     """Export a whole step. Exporting raises if anything waits for a value on the host."""
-    net = network(MetalDevice(KERNELS), replace(SMALL, layers=layers), replay=False)
-    step, events = Step.of(spans, net.rope), []
+    net = Network(model, gpu_backend(model.config, MetalDevice(KERNELS), Variant(replay=replay)))
+    step, events, layout = Step.of(spans, net.rope), [], model.config.state
     bound = net.backend._bind(step, net.model.forward)
-    pools = [mx.zeros(SMALL.state.page_bytes(), mx.uint16) for _ in range(layers)]
+    state = [mx.zeros(layout.page_bytes(), mx.uint16) for _ in range(layout.caches)]
+    state += [part for span in spans for part in net.backend.slots.parts(span.slot)]
     ids = mx.zeros(64, mx.int32)
-    mx.export_function(events.append, lambda ids, *pools: bound(ids, pools)[0], ids, *pools)
+    mx.export_function(events.append, lambda ids, *state: bound(ids, list(state))[0], ids, *state)
     return Counter(event["name"] for event in events if event["type"] == "primitive")
 
 
@@ -59,7 +63,106 @@ def graph(layers, spans):
     ids=["decode", "a batch", "prefill"],
 )
 def test_a_layer_is_ten_launches_at_most_with_no_host_wait(spans, kernels):
-    assert graph(3, spans) - graph(2, spans) == {"CustomKernel": kernels, "ScatterAxis": 1}
+    three, two = (random_checkpoint("", replace(SMALL, layers=n), Kind.TERNARY) for n in (3, 2))
+    assert graph(three, spans) - graph(two, spans) == {"CustomKernel": kernels, "ScatterAxis": 1}
+
+
+@pytest.mark.parametrize(
+    ("rotated", "recurrent", "sequences", "launches"),
+    [
+        (False, True, 1, 8),
+        (True, True, 1, 11),
+        (True, True, 4, 15),
+        (False, False, 1, 10),
+        (True, False, 1, 12),
+    ],
+)
+def test_the_launches_of_a_hybrid_s_layer(rotated, recurrent, sequences, launches):
+    settings = {"block": 256, "gates": Kind.F32} if rotated else {}
+    spans = [Span(9, 10, 1, (n,), slot=n) for n in range(sequences)]
+    more, fewer = (
+        graph(random_hybrid(layers=len(kinds), recurrent=kinds, **settings), spans, replay=True)
+        for kinds in ((recurrent, True, False), (True, False))
+    )
+    assert (more - fewer).total() == launches
+
+
+def hybrid_network(**settings):
+    model = random_hybrid(block=256, gates=Kind.F32)
+    return Network(model, gpu_backend(model.config, StandIn(), Variant(**settings)))
+
+
+def test_a_recording_serves_any_slots_and_whatever_is_replayed_or_pending():
+    def spans(n):
+        return [
+            Span(n, n + 2, 2, (k,), slot=(k + n) % 3, replayed=n % 2, pending=k) for k in (0, 1)
+        ]
+
+    nets, results = [hybrid_network(replay=replay) for replay in (True, False)], set()
+    for n in range(8):
+        before = nets[0].backend.device.launches
+        replayed, built = (net.run(spans(n), [1, 2, 3, 4], spans(n + 1)) for net in nets)
+        np.testing.assert_array_equal(replayed, built)
+        np.testing.assert_array_equal(*(net.backend.read_slot(n % 3) for net in nets))
+        assert (nets[0].backend.device.launches > before) == (n == 0)
+        results.add(built.tobytes())
+    assert len(results) > 4
+
+
+def test_a_slot_takes_memory_only_once_it_differs_and_a_step_copies_no_other():
+    def slots_held():
+        mx.synchronize()
+        gc.collect()
+        return round((mx.get_active_memory() - before) / size)
+
+    net = hybrid_network()
+    net.run(decode(0), [0])
+    net.store.free_slot(0)
+    size, before = net.config.state.slot_bytes, mx.get_active_memory()
+    net.run(decode(0), [0])
+    for snapshot in range(1, 9):
+        net.store.copy_slot(0, snapshot)
+    assert slots_held() == 1
+    for slot in range(9):
+        net.run([Span(1, 2, 1, (0,), slot=slot)], [0])
+    assert slots_held() == 9
+    mx.reset_peak_memory()
+    for n in range(2, 9):
+        net.run(decode(n), [0], decode(n + 1))
+    assert mx.get_peak_memory() - before < 11.5 * size
+    net.store.free_pages()
+    assert slots_held() == 0
+
+
+def test_an_interrupt_at_any_call_leaves_the_device_to_other_threads():
+    def interrupt_at(last):
+        calls = count()
+
+        def hook(frame, event, _):
+            if event == "call" and next(calls) == last:
+                raise KeyboardInterrupt
+
+        return hook
+
+    def is_free():
+        return lock.acquire(blocking=False) and not lock.release()
+
+    backend = network(StandIn()).backend
+    lock, interrupts = backend.device.lock, []  # As in a notebook, each traceback lives on.
+    with ThreadPoolExecutor(1) as other_thread, mx.stream(mx.default_device()):
+        for last in count():
+            try:
+                sys.setprofile(interrupt_at(last))
+                backend.vector(np.ones(8, np.float32))
+                break
+            except KeyboardInterrupt as interrupt:
+                interrupts.append(interrupt)
+            finally:
+                sys.setprofile(None)
+            assert other_thread.submit(is_free).result()
+        assert len(interrupts) > 5
+        interrupts.clear()
+        gc.collect()
 
 
 def test_a_replayed_step_gives_what_a_built_one_does_and_launches_nothing_from_python():

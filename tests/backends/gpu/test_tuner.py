@@ -10,7 +10,7 @@ from bonsai_mlx.api.loading import start_engine
 from bonsai_mlx.api.settings import LoadSettings
 from bonsai_mlx.backends.gpu import calibration, report, tuner
 from bonsai_mlx.backends.gpu.selfcheck import Fault, SelfCheck
-from bonsai_mlx.backends.gpu.survey import Survey
+from bonsai_mlx.backends.gpu.survey import Attention, DeltaNet, Survey
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.diagnostics import doctor
@@ -19,6 +19,7 @@ from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
 from bonsai_mlx.models.synthetic import random_checkpoint
 from tests.gpus import StandIn, gpu_backend
+from tests.random_hybrid import random_hybrid
 
 SMALL = replace(SHAPES["1.7b"], layers=3, hidden=128, feed_forward=128, vocabulary=333, heads=8)
 
@@ -57,6 +58,22 @@ def test_the_default_is_left_only_for_a_choice_that_wins_clearly_and_is_right(mo
     assert replace(load().variant, drain=True) == expected
     monkeypatch.setattr(tuner, "tune", None)
     assert replace(load().variant, drain=True) == expected  # Remembered.
+
+
+def test_a_hybrid_is_timed_through_both_kinds_of_layer_and_left_with_no_slot(monkeypatch):
+    def seconds(backend, forward, workload):
+        assert {Attention, DeltaNet} <= set(map(type, Survey(forward).uses))
+        if (workload, backend.variant.gemm_tokens) == (tuner.PREFILL, 64):
+            assert really_timed(backend, forward, workload) > 0
+            return 0.5
+        return 1
+
+    really_timed, model = tuner.seconds, random_hybrid(block=256, gates=Kind.F32)
+    monkeypatch.setattr(tuner, "seconds", seconds)
+    backend = gpu_backend(model.config, StandIn())
+    calibration.calibrate(backend, Network(model, backend).model, [Precision.F16])
+    assert replace(backend.variant, drain=True) == Variant(gemm_tokens=64)
+    assert not backend.read_slot(0).any()
 
 
 def test_a_model_that_fits_in_cache_is_not_timed(monkeypatch):

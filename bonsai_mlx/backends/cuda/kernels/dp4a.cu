@@ -7,7 +7,10 @@ template <int TOKENS, int KIND, int COLUMNS, int FORM>
 inline void add_run(const Quad<KIND, COLUMNS> &quad, const Group<FORM> *x, const uint *starts,
                     uint begin, uint end, float4 *sums) {
     // A small matrix has few threads, so each keeps as many loads under way as registers allow.
-    constexpr uint BITS = bits(KIND), AHEAD = KIND <= TERNARY ? 4 : 1,
+    constexpr uint BITS = bits(KIND),
+                   AHEAD = KIND > TERNARY ? 1
+                           : TOKENS > 4   ? 2
+                                          : 4,
                    EACH = operands_in_word(KIND);
     NO_UNROLL
     for (uint g = begin; g < end; g += AHEAD) {
@@ -18,6 +21,7 @@ inline void add_run(const Quad<KIND, COLUMNS> &quad, const Group<FORM> *x, const
         UNROLL
         for (uint n = 0; n < AHEAD * TOKENS; n++) {
             uint a = n / TOKENS, t = n % TOKENS;
+            if (is_repeat<TOKENS>(starts, t)) continue;
             const Group<FORM> *group = x + starts[t] + g + a;
             const uint4 *own = words + a * BITS;
             int dots[4] = {BIAS, BIAS, BIAS, BIAS};
