@@ -233,14 +233,18 @@ def _recur(
     if spec.cyclic:
         q, k = (mx.tile(x, (heads // spec.key_heads, 1)) for x in (q, k))
     kept = mx.exp(weights.rates * mx.logaddexp(alpha[:, old:] + weights.biases, 0))
-    tokens = q / DELTA_HEAD, k * DELTA_HEAD**-0.5, v, kept, mx.sigmoid(beta[:, old:])
+    q, k, written = q / DELTA_HEAD, k * DELTA_HEAD**-0.5, mx.sigmoid(beta[:, old:])
+
+    def advance(some: slice) -> list[mx.array]:
+        gates = kept[:, some], written[:, some]
+        return mx.fast.gated_delta_update(q[:, some], k[:, some], v[:, some], *gates, memory)
 
     readings, settled = [], len(rows) - old - span.pending
     if settled:
-        reading, memory = mx.fast.gated_delta_update(*(x[:, :settled] for x in tokens), memory)
+        reading, memory = advance(slice(settled))
         readings.append(reading[0])
     if span.pending:
-        reading, _ = mx.fast.gated_delta_update(*(x[:, settled:] for x in tokens), memory)
+        reading, _ = advance(slice(settled, None))
         readings.append(reading[0])
     successor = mx.concatenate([memory.swapaxes(2, 3).flatten(), window.flatten()])
     return mx.concatenate(readings)[span.replayed :], successor

@@ -56,5 +56,5 @@ def _packed(kind: Kind, codes: NDArray[Any]) -> Words:
 
 
 def _unpacked(kind: Kind, words: Words) -> NDArray[Any]:
-    flat = np.ascontiguousarray(words).view(np.float16 if kind.dense else np.uint8)
+    flat: NDArray[Any] = np.ascontiguousarray(words).view(np.float16 if kind.dense else np.uint8)
     return unpack_codes(flat, 4).view(np.uint8) if kind is Kind.INT4 else flat

@@ -188,8 +188,9 @@ class SelfCheck:
         )
         for slot in range(2):
             parts = self._normal(1, layout.part_floats)
-            for each in (reference, *backends):
-                each.write_slot(slot, parts)
+            reference.write_slot(slot, parts)
+            for backend in backends:
+                backend.write_slot(slot, parts)
         rates = -np.geomspace(0.01, 30, heads, dtype=np.float32)  # The last forgets to nothing.
         taps, biases, gain = map(self._normal, (TAPS * layout.channels, heads, DELTA_HEAD))
         weights = DeltaWeights(taps, rates, biases, gain)
