@@ -133,6 +133,7 @@ repairs = Group(
     setting(
         "--layout",
         metavar="NAME",
+        shell_complete=completion.layouts,
         help="What GGUF type 42 means, if the file leaves it open: q2_0, q2_0_legacy, tq2_0_g128.",
     ),
 )
@@ -155,7 +156,12 @@ kv = setting(
     shell_complete=completion.kv,
     help="KV cache: f16 (the default), q8, q4 or auto.",
 )
-quant = setting("--quant", metavar="TYPE", help="Round a dense model while loading: q8_0 or q4_0.")
+quant = setting(
+    "--quant",
+    metavar="TYPE",
+    shell_complete=completion.quants,
+    help="Round a dense model while loading: q8_0 or q4_0.",
+)
 context = setting(
     "-c", "--context", type=int, metavar="N", help="[default: the model's, or what fits]"
 )
