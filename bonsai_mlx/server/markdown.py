@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypedDict
 
 import pygments
-from linkify_it import LinkifyIt
+from linkify_it import LinkifyIt  # type: ignore[import-untyped]
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
 from markdown_it.token import Token

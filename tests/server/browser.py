@@ -1,0 +1,110 @@
+"""Headless Chromium, and a server whose model says what a test tells it to."""
+
+import ctypes
+import fcntl
+import json
+import os
+import shutil
+import socket
+import struct
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from bonsai_mlx.engine.engine import Engine
+from tests.checkpoints import ROOT
+from tests.serving import Server, eventually, patched
+
+CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
+LAN_NAME = "bonsai.test"  # It leads to loopback, but the browser does not trust it as it does that.
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    f"--host-resolver-rules=MAP {LAN_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+@contextmanager
+def only_loopback():
+    """Cut this thread and all that it starts off from the network, where the machine allows it."""
+    if sys.platform != "linux":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    with open("/proc/thread-self/ns/net") as outside:
+        if libc.unshare(CLONE_NEWNET):
+            yield
+            return
+        try:
+            with socket.socket() as handle:
+                fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+            assert [name for _, name in socket.if_nameindex()] == ["lo"]
+            yield
+        finally:
+            assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0
+
+
+@contextmanager
+def chromium(home):
+    from playwright.sync_api import sync_playwright  # The server imports this file too.
+
+    variables = {"PATH": os.environ["PATH"], "HOME": str(home), "LANG": "C.UTF-8"}
+    with only_loopback(), sync_playwright() as playwright:
+        program = shutil.which("chromium")
+        with playwright.chromium.launch(executable_path=program, args=FLAGS, env=variables) as made:
+            yield made
+
+
+class Actor(Server):
+    """The demo model, which speaks for itself unless it has been given its next reply."""
+
+    def __init__(self, folder, *flags):
+        self._folder = folder
+        code = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
+        code += f"from tests.server.browser import act; act({str(folder)!r})"
+        super().__init__("--draft", "off", "--threads", 1, *flags, command=patched(code))
+
+    def will_say(self, *parts):
+        """After each part but the last, it waits for `go_on`."""
+        (self._folder / "gate").write_text("")
+        (self._folder / "script").write_text(json.dumps(parts))
+
+    def go_on(self):
+        with (self._folder / "gate").open("a") as gate:
+            gate.write(".")
+
+    def forget(self):
+        """Drop the script, and see that no reply still waits at the gate."""
+        (self._folder / "script").unlink(missing_ok=True)
+        (self._folder / "gate").write_text("." * 100)
+        self.ask("/v1/completions", {"prompt": "Hi", "max_tokens": 1})
+
+    @property
+    def heard(self):
+        """The messages and options of the latest request."""
+        return json.loads((self._folder / "heard").read_text())
+
+
+def act(place):
+    """In the server."""
+    make = Engine.generation
+    script, gate, heard = (Path(place, name) for name in ("script", "gate", "heard"))
+
+    def generation(engine, prompt, options):
+        made = make(engine, prompt, options)
+        heard.write_text(json.dumps({"messages": prompt, **options.given()}))
+        if script.exists():
+            chosen = tokens(engine.codec, json.loads(script.read_text()))
+            made.sampler.choose = lambda *_: next(chosen)
+        return made
+
+    def tokens(codec, parts):
+        for n, part in enumerate(parts):
+            eventually(lambda n=n: len(gate.read_text()) >= n)
+            yield from codec.encode(part)
+        yield min(codec.end_ids)
+
+    Engine.generation = generation
