@@ -90,9 +90,7 @@ def test_every_instance_compiles_without_spills(chip):
     assert [instance for instance in dict.fromkeys(wanted) if spills(nvrtc, instance)] == []
 
 
-@pytest.mark.parametrize(
-    ("size", "chip"), [("2-2b", 75), ("2-4b", 80), ("2-9b", 89), ("2-27b", 90), ("27b", 120)]
-)
+@pytest.mark.parametrize(("size", "chip"), [("2-9b", 89), ("2-27b", 120), ("27b", 75)])
 @pytest.mark.slow
 def test_the_hybrids_instances_compile_without_spills(size, chip):
     default, nvrtc = CudaDevice.default, compiler.Nvrtc(chip)

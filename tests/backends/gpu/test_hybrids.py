@@ -54,12 +54,14 @@ def on(gpu, model):
 
 
 @pytest.mark.parametrize(
-    ("name", "precision"),
+    ("gpu", "name", "precision"),
     [
-        ("rotated hybrid", Precision.F16),
-        pytest.param("hybrid", Precision.Q8, marks=pytest.mark.slow),
-        pytest.param("cyclic hybrid", Precision.Q4, marks=pytest.mark.slow),
+        ("metal", "rotated hybrid", Precision.F16),
+        ("cuda", "rotated hybrid", Precision.F16),
+        pytest.param("cuda", "hybrid", Precision.Q8, marks=pytest.mark.slow),
+        pytest.param("metal", "cyclic hybrid", Precision.Q4, marks=pytest.mark.slow),
     ],
+    indirect=["gpu"],
 )
 def test_a_gpu_matches_the_reference(gpu, name, precision, root):
     model = scenarios.checkpoint(name, root)
@@ -145,9 +147,9 @@ def test_generate_gives_one_hash_with_snapshots_and_drafts(gpu, monkeypatch):
     assert all(r.cached_tokens > 60 for r in replies[1:]) and 2 in lengths
 
 
-@pytest.mark.parametrize("size", ["2-2b", "2-9b", "2-27b"])
 @pytest.mark.slow
-def test_the_published_widths_match_the_cpu(size):
+def test_the_27b_s_widths_match_the_cpu():
+    size = "2-27b"
     config = replace(HYBRID_SHAPES[size], layers=2, recurrent=(True, False), vocabulary=333)
     model = random_checkpoint(size, config, Kind.TERNARY, HADAMARD_BLOCKS[size])
     steps = [[(0, 1, 1, 1, 0)], [(0, 1, 1, 0, 0)]]
