@@ -30,6 +30,7 @@ def test_a_wheel_made_from_the_sdist_works_with_or_without_a_compiler(tmp_path, 
         wheel.extractall(tmp_path / "site")
         assert "bonsai_mlx/metal/kernels/gemv.metal" in wheel.namelist()
         assert "bonsai_mlx/backends/cuda/kernels/ptx.cuh" in wheel.namelist()
+        assert "bonsai_mlx/server/static/index.html" in wheel.namelist()
 
     def installed(*arguments, hidden=""):
         # -S leaves out the checkout, which a .pth file would bring in.
