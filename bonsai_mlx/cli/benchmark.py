@@ -10,16 +10,16 @@ from bonsai_mlx.base.files import format_size
 from bonsai_mlx.cli import completion, console, options
 
 if TYPE_CHECKING:
+    from bonsai_mlx.backends.state import Precision
     from bonsai_mlx.engine.engine import Engine
 
+SHAPES = ("1.7b", "4b", "8b", "27b", "2-2b", "2-4b", "2-9b", "2-27b")
 _COUNT: dict[str, Any] = {"type": click.IntRange(0), "show_default": True, "metavar": "N"}
 
 
 @click.command()
 @options.for_comparing
-@click.option(
-    "--shape", type=click.Choice(["1.7b", "4b", "8b"]), help="Random weights; no download."
-)
+@click.option("--shape", type=click.Choice(SHAPES), help="Random weights; no download.")
 @click.option(
     "--weights", type=click.Choice(["ternary", "1-bit"]), default="ternary", help="For --shape."
 )
@@ -35,6 +35,13 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(0), "show_default": True, "meta
 @click.option("-d", "--depth", default=0, help="Measure after this many tokens too.", **_COUNT)
 @click.option("--batch", default=0, help="Decode this many requests together too.", **_COUNT)
 @click.option("--turn", default=0, help="Time a second turn after a prompt this long.", **_COUNT)
+@click.option(
+    "--steps",
+    type=click.IntRange(0, 128),
+    default=0,
+    metavar="N",
+    help="Time single steps of 1 to N tokens.",
+)
 @click.option("--sampled", is_flag=True, help="Sample with the defaults instead of greedily.")
 @click.option("-r", "--repeats", type=click.IntRange(1), default=3, show_default=True, metavar="N")
 @options.as_json
@@ -52,15 +59,14 @@ def benchmark(
     from bonsai_mlx.base import machine
     from bonsai_mlx.diagnostics.benchmark import bandwidth
     from bonsai_mlx.formats.matrix import Kind
-    from bonsai_mlx.models.published import SHAPES
-    from bonsai_mlx.models.synthetic import random_checkpoint
+    from bonsai_mlx.models.synthetic import published_checkpoint
 
     loading = replace(options.load_settings(options.for_comparing.pick(given)), draft="off")
     threads = thread_count(loading.threads)
     names = options.backend_list(backend) or ["auto"]
     if shape:
         kind = Kind.BINARY if weights == "1-bit" else Kind.TERNARY
-        checkpoint = random_checkpoint(f"random {weights} {shape}", SHAPES[shape], kind)
+        checkpoint = published_checkpoint(f"random {weights} {shape}", shape, kind)
     else:
         checkpoint = open_model(loading)
 
@@ -68,7 +74,8 @@ def benchmark(
     # The CPU goes first, because a process's peak memory cannot be reset.
     for name in sorted(names, key=lambda name: not name.startswith("cpu")):
         console.note(f"Measuring {checkpoint.name} on {name}", dim=True)
-        results.append(_measure(start_engine(checkpoint, replace(loading, backend=name)), given))
+        settings = replace(loading, backend=name)
+        results.append(_measure(start_engine(checkpoint, settings), loading.precisions[0], given))
         gc.collect()
     for result in results:  # After every peak is known, since this takes memory too.
         result["read_gb_per_s"] = bandwidth(result["backend"], threads) / 1e9
@@ -80,12 +87,10 @@ def benchmark(
         console.write_json(summary | {"results": results})
     else:
         console.write("{model} on {processor}, {threads} threads\n".format(**summary))
-        console.write_table(
-            [_label(key, given), *(_cell(key, r[key]) for r in results)] for key in results[0]
-        )
+        console.write_table(row for key in results[0] for row in _rows(key, results, given))
 
 
-def _measure(engine: "Engine", given: dict[str, Any]) -> dict[str, Any]:
+def _measure(engine: "Engine", precision: "Precision", given: dict[str, Any]) -> dict[str, Any]:
     from bonsai_mlx.diagnostics.benchmark import Benchmark
 
     bench = Benchmark(engine, given["repeats"], sampled=given["sampled"])
@@ -100,9 +105,18 @@ def _measure(engine: "Engine", given: dict[str, Any]) -> dict[str, Any]:
     if given["turn"]:
         result["first_turn_ms"], result["second_turn_ms"] = bench.turns(given["turn"])
     result["peak_memory"] = bench.peak_memory()
+    if given["steps"]:
+        result["step_ms"] = bench.steps(given["steps"], precision)
     if given["decode"]:
         result["decode_gb_per_s"] = result["decode_tps"].median * bench.bytes_per_token() / 1e9
     return result
+
+
+def _rows(key: str, results: list[dict[str, Any]], given: dict[str, Any]) -> list[list[str]]:
+    if key == "step_ms":
+        sizes = enumerate(zip(*(result[key] for result in results), strict=True), 1)
+        return [[f"step of {n}, ms", *(_cell(key, ms) for ms in times)] for n, times in sizes]
+    return [[_label(key, given), *(_cell(key, result[key]) for result in results)]]
 
 
 def _label(key: str, given: dict[str, Any]) -> str:

@@ -13,6 +13,8 @@ import numpy as np
 
 from bonsai_mlx import registry
 from bonsai_mlx.backends.gpu.device import Memory
+from bonsai_mlx.backends.state import Precision, pages_for
+from bonsai_mlx.backends.step import Span
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Reply
@@ -80,13 +82,31 @@ class Benchmark:
         second = _seconds(lambda: self._run([prompt + self._tokens(SHORT_PROMPT)], 1))
         return 1e3 * first, 1e3 * second
 
+    def steps(self, most: int, precision: Precision) -> list[float]:
+        """Milliseconds for one step of 1 to `most` tokens with all their logits, as drafts need."""
+        self._engine.check_length(most, room=0)
+        self._engine.scheduler.pool.clear()  # So that these pages are nobody's.
+        network, pages = self._engine.network, tuple(range(pages_for(most)))
+
+        def once(count: int) -> float:
+            span, ids = Span(0, count, count, pages, precision), self._tokens(count)
+            return 1e3 * _seconds(lambda: network.run([span], ids))
+
+        try:
+            once(most)
+            rounds = [[once(n) for n in range(1, most + 1)] for _ in range(self._repeats)]
+        finally:
+            network.store.free_pages()
+        return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
+
     def bytes_per_token(self) -> int:
-        """The weights that decoding reads. Of an untied embedding it reads only a row."""
+        """The weights that decoding reads, and any recurrent state that it reads and writes."""
         checkpoint = self._engine.checkpoint
-        table = checkpoint.tensors[checkpoint.config.tensor(Role.EMBEDDING).name]
-        return checkpoint.loaded_size() - (
-            0 if checkpoint.config.tied else table.kind.size(table.weights)
-        )
+        config, recurrence = checkpoint.config, checkpoint.config.state.recurrence
+        table = checkpoint.tensors[config.tensor(Role.EMBEDDING).name]
+        unread = 0 if config.tied else table.kind.size(table.weights)  # All but a row.
+        state = recurrence.layers * recurrence.memory_floats * 4 if recurrence else 0
+        return checkpoint.loaded_size() - unread + 2 * state
 
     def peak_memory(self) -> int:
         """Bytes: the process's peak, or on a device the peak of its arrays."""

@@ -5,11 +5,17 @@ import json
 import pytest
 
 from bonsai_mlx.hub.sources import DEMO
-from tests.helpers import run
+from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.cli import benchmark as cli
+from bonsai_mlx.diagnostics.benchmark import Benchmark
+from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
+from tests.helpers import in_memory, run
+from tests.random_hybrid import random_hybrid
 
 
 def test_several_backends_are_measured_in_one_command():
     flags = ["-p", 8, "-n", 4, "-d", 70, "-r", 2, "--batch", 2, "--turn", 70, "-m", "demo"]
+    flags += ["--steps", 3]
     results = json.loads(
         run("benchmark", *flags, "--backend", "cpu:scalar,reference", "--json").stdout
     )["results"]
@@ -23,6 +29,19 @@ def test_several_backends_are_measured_in_one_command():
             "batch_tps",
         ):
             assert 0 < result[name]["low"] <= result[name]["median"] <= result[name]["high"]
+        assert len(result["step_ms"]) == 3 and min(result["step_ms"]) > 0
         per_token = 1e9 * result["decode_gb_per_s"] / result["decode_tps"]["median"]
         assert per_token == pytest.approx(DEMO.stat().st_size, rel=0.2)
-    assert "share of bandwidth" in run("benchmark", *flags).stdout
+    table = run("benchmark", *flags).stdout
+    assert "share of bandwidth" in table and "step of 3, ms" in table
+
+
+def test_every_published_shape_is_offered():
+    assert set(cli.SHAPES) == {*SHAPES, *HYBRID_SHAPES}
+
+
+def test_a_hybrids_memories_are_read_and_written_for_each_token():
+    checkpoint = random_hybrid()  # Two DeltaNets of four heads.
+    bench = Benchmark(in_memory(checkpoint, backend="cpu")._engine, repeats=1)
+    assert bench.bytes_per_token() - checkpoint.loaded_size() == 2 * (2 * 4 * 128 * 128 * 4)
+    assert len(bench.steps(2, Precision.F16)) == 2 and bench.decode(2).median > 0

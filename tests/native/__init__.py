@@ -21,11 +21,11 @@ FLAGS = ["-std=c11", "-Wall", "-Werror", "-ffp-contract=off", "-fno-math-errno",
 
 # As in csrc/costs.h, and such that each method is chosen: alone, or for what strips leave over.
 COSTS = {
-    "lookups": np.float32([0, 0, 0, 1, 9, 9, 999, 999]),
-    "shared lookups": np.float32([0, 0, 0, 9, 1, 5, 999, 999]),
-    "dots": np.float32([0, 0, 0, 9, 9, 1, 999, 999]),
-    "strips and lookups": np.float32([0, 0, 0, 1, 9, 9, 1, 2]),
-    "strips and dots": np.float32([0, 0, 0, 9, 9, 1, 1, 20]),
+    "lookups": np.float32([4, 40, 40, 16, 160, 160, 999, 999]),
+    "shared lookups": np.float32([40, 4, 20, 160, 16, 80, 999, 999]),
+    "dots": np.float32([40, 40, 4, 160, 160, 16, 999, 999]),
+    "strips and lookups": np.float32([4, 40, 40, 16, 160, 160, 1, 2]),
+    "strips and dots": np.float32([40, 40, 4, 160, 160, 16, 1, 20]),
 }
 
 

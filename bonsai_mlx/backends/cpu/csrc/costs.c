@@ -1,13 +1,12 @@
 #define _POSIX_C_SOURCE 200112L
 #include "costs.h"
 
-#include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "pool.h"
 
-// About the rows that share a strip's tables once threads have split a matrix.
-enum { ROWS = 512, COLUMNS = 1024, FEW = 4, MORE = 16, ROUNDS = 5 };
+enum { ROWS = 1024, COLUMNS = 1024, ROUNDS = 5, TIMINGS = sizeof(costs) / sizeof(float) };
 
 typedef struct {
     float input[STRIP * COLUMNS], output[STRIP * ROWS];
@@ -19,7 +18,8 @@ static bool has_method(kind k, method m) {
     return k == BINARY || m != SHARED_LOOKUPS;
 }
 
-static void keep_best_time(const tier *t, kind k, trial *x, size_t tokens, plan p, float *best) {
+static float seconds(const tier *t, kind k, trial *x, size_t tokens, plan p) {
+    if (!has_method(k, p.method)) return 0;
     const step s = {.tokens = tokens, .threads = 1, .plan = p};
     const op quantize = {QUANTIZE, k, .columns = COLUMNS, .input = x->input,
                          .output = x->quantized};
@@ -34,8 +34,25 @@ static void keep_best_time(const tier *t, kind k, trial *x, size_t tokens, plan 
     t->kernels[QUANTIZE](&quantize, &s, 0, descriptors[QUANTIZE].items(&quantize, &s));
     double middle = monotonic_seconds();
     t->kernels[MATMUL](&product, &s, 0, descriptors[MATMUL].items(&product, &s));
-    // A real matrix has about eight times these rows for each input.
-    *best = fminf(*best, (float)((middle - start) / 8 + monotonic_seconds() - middle));
+    // A real matrix has about four times these rows for each input. No time is 0, on any clock.
+    return (float)((middle - start) / 4 + monotonic_seconds() - middle + 1e-9);
+}
+
+// As shares of their sum, since a machine's speed can halve from one moment to the next.
+static void time_each(const tier *t, kind k, trial *x, float shares[TIMINGS]) {
+    costs c;
+    for (method m = 0; m < METHODS; m++) c.few[m] = seconds(t, k, x, FEW_TOKENS, (plan){0, m});
+    for (method m = 0; m < METHODS; m++) c.more[m] = seconds(t, k, x, MORE_TOKENS, (plan){0, m});
+    c.strip = seconds(t, k, x, STRIP, (plan){STRIP, LOOKUPS});
+    c.half_strip = seconds(t, k, x, STRIP / 2, (plan){STRIP / 2, LOOKUPS});
+    memcpy(shares, &c, sizeof c);
+    float sum = 0;
+    for (int i = 0; i < TIMINGS; i++) sum += shares[i];
+    for (int i = 0; i < TIMINGS; i++) shares[i] /= sum;
+}
+
+static int ascending(const void *a, const void *b) {
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
 }
 
 void measure_costs(const tier *t, kind k, costs *c) {
@@ -46,23 +63,23 @@ void measure_costs(const tier *t, kind k, costs *c) {
     for (size_t i = 0; i < sizeof x->weights; i++)
         x->weights[i] = (uint8_t)((random = random * 1664525 + 1013904223) >> 24 & 0xBF);
 
-    float few[METHODS], more[METHODS];
-    c->half_strip = c->strip = INFINITY;
-    for (method m = 0; m < METHODS; m++) few[m] = more[m] = INFINITY;
-    for (int round = 0; round < ROUNDS; round++) { // Taking turns spreads any noise over them all.
-        for (method m = 0; m < METHODS; m++) {
-            if (!has_method(k, m)) continue;
-            keep_best_time(t, k, x, FEW, (plan){0, m}, &few[m]);
-            keep_best_time(t, k, x, MORE, (plan){0, m}, &more[m]);
-        }
-        keep_best_time(t, k, x, STRIP / 2, (plan){STRIP / 2, LOOKUPS}, &c->half_strip);
-        keep_best_time(t, k, x, STRIP, (plan){STRIP, LOOKUPS}, &c->strip);
+    float rounds[ROUNDS][TIMINGS], samples[ROUNDS], medians[TIMINGS];
+    for (int round = 0; round < ROUNDS; round++) time_each(t, k, x, rounds[round]);
+    for (int i = 0; i < TIMINGS; i++) {
+        for (int round = 0; round < ROUNDS; round++) samples[round] = rounds[round][i];
+        qsort(samples, ROUNDS, sizeof *samples, ascending);
+        medians[i] = samples[ROUNDS / 2];
     }
-    for (method m = 0; m < METHODS; m++) {
-        c->per_token[m] = has_method(k, m) ? (more[m] - few[m]) / (MORE - FEW) : 0;
-        c->fixed[m] = few[m] - FEW * c->per_token[m];
-    }
+    memcpy(c, medians, sizeof *c);
     free(x);
+}
+
+// On the line through the two timings. Beyond them it is in proportion, or noise would be
+// magnified.
+static float loose_cost(const costs *c, method m, size_t tokens) {
+    if (!tokens || tokens >= MORE_TOKENS) return c->more[m] * (float)tokens / MORE_TOKENS;
+    return c->few[m] +
+           (c->more[m] - c->few[m]) * ((float)tokens - FEW_TOKENS) / (MORE_TOKENS - FEW_TOKENS);
 }
 
 static float cost_of(const costs *c, plan p, size_t tokens) {
@@ -71,7 +88,7 @@ static float cost_of(const costs *c, plan p, size_t tokens) {
            (rest > STRIP / 2 ? c->strip
             : rest           ? c->half_strip
                              : 0) +
-           (loose ? c->fixed[p.method] + (float)loose * c->per_token[p.method] : 0);
+           loose_cost(c, p.method, loose);
 }
 
 plan cheapest_plan(const costs *c, kind k, size_t tokens) {

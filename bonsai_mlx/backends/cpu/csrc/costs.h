@@ -4,9 +4,11 @@
 
 #include "ops.h"
 
-// Seconds on a matrix of one size. Only their ratios matter.
+enum { FEW_TOKENS = 4, MORE_TOKENS = 16 };
+
+// Times on a matrix of one size. Only their ratios matter.
 typedef struct {
-    float fixed[METHODS], per_token[METHODS], half_strip, strip;
+    float few[METHODS], more[METHODS], half_strip, strip;
 } costs;
 
 // Takes a few milliseconds, on the calling thread. If memory is short, it changes nothing.

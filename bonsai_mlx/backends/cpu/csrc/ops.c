@@ -105,7 +105,8 @@ static extents matmul_extents(const op *o, size_t tokens) {
 
 static size_t matmul_items(const op *o, const step *s) {
     if (strips(s)) return strips(s) * ceil_div(o->rows, STRIP_ITEM * PANEL);
-    return ceil_div(s->tokens, tokens_per_item(o, s)) * ceil_div(o->rows, PANEL);
+    return ceil_div(s->tokens, tokens_per_item(o, s)) *
+           ceil_div(o->rows, panels_per_item(o, s) * PANEL);
 }
 
 // silu(gate) * up, which lie side by side in the input.

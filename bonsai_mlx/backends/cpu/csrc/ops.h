@@ -245,6 +245,11 @@ static inline size_t loose_tokens(const step *s) {
     return s->tokens - s->plan.in_strips;
 }
 
+// Kernels like panels in pairs, so those are kept together if there are plenty.
+static inline size_t panels_per_item(const op *o, const step *s) {
+    return o->rows >= 4 * PANEL * s->threads ? 2 : 1;
+}
+
 // Tokens in one item of a product without strips. They are split only if there are too few panels
 // to share.
 static inline size_t tokens_per_item(const op *o, const step *s) {

@@ -70,9 +70,9 @@ INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, 
                     vbyte w = codes_of(k, words + v * WIDTH, word);
                     UNROLL
                     for (int t = 0; t < tokens; t++) {
-                        const int8_t *values = x[t * GROUPS + g].values + 4 * word;
-                        dots[t][v] = k == INT8 ? dot_signed(dots[t][v], w, values)
-                                               : dot_small(dots[t][v], w, values);
+                        const group *own = &x[t * GROUPS + g];
+                        dots[t][v] = k == INT8 ? dot_signed(dots[t][v], w, own, word)
+                                               : dot_small(dots[t][v], w, own, word);
                         IN_REGISTER(dots[t][v]);
                         IN_REGISTER(w);
                     }

@@ -5,9 +5,7 @@
 #pragma once
 
 INLINE vfloat butterflies(vfloat v, int distance) {
-    vfloat signs;
-    UNROLL
-    for (int i = 0; i < LANES; i++) signs[i] = i & distance ? -1 : 1;
+    vfloat signs = pick((lane_numbers() & distance) != 0, splat(-1), splat(1));
     return fused(v, signs, partners(v, distance));
 }
 
@@ -16,8 +14,8 @@ KERNEL void transform(const float *x, const float *signs, size_t block, size_t c
     for (size_t at = 0; at < count; at += LANES) {
         vfloat v = floored(signs ? load(x + at) * load(signs + at) : load(x + at));
         UNROLL
-        for (int distance = 1; distance < LANES; distance *= 2)
-            if ((size_t)distance < block) v = butterflies(v, distance);
+        for (int bit = 0; bit < 4; bit++)
+            if (1 << bit < LANES && 1u << bit < block) v = butterflies(v, 1 << bit);
         store(y + at, v);
     }
     size_t d = LANES;

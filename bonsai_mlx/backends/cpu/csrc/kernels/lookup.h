@@ -61,8 +61,8 @@ INLINE vfloat shifted_dot(int planes, vshort dots[][2], int v) {
 }
 
 // Straight from the panels, which lie `stride` bytes apart.
-INLINE void lookup_run(kind k, int panels, const uint8_t *weights, size_t stride, size_t columns,
-                       const tables *t, const group *x, float *totals) {
+INLINE void lookup_run(kind k, int panels, const uint8_t *weights, size_t stride, size_t lead,
+                       size_t columns, const tables *t, const group *x, float *totals) {
     const int planes = k == TERNARY ? 2 : 1, vectors = panels * PANEL / WIDTH;
     const int tiles = vectors > 1 ? 2 : 1, passes = vectors / tiles;
     const size_t apart = WIDTH < PANEL ? WIDTH : stride;
@@ -85,7 +85,7 @@ INLINE void lookup_run(kind k, int panels, const uint8_t *weights, size_t stride
             for (size_t g = 0; g < 4; g++) {
                 UNROLL
                 for (int p = 0; p < panels; p++)
-                    prefetch((uintptr_t)block + p * stride + AHEAD, block_bytes(k), 4 * pass + g,
+                    prefetch((uintptr_t)block + p * stride + lead, block_bytes(k), 4 * pass + g,
                              4 * passes);
                 const uint8_t *signs = block + PANEL * sizeof(half) + g * group_size + row;
                 vshort dots[2][2] = {0};

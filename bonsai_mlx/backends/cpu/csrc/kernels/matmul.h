@@ -18,13 +18,15 @@ typedef float sweep_totals[SWEEP * PANEL];
 INLINE void signs_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
     const uint8_t *weights = weights_of(b, 0, column);
     size_t g = group_index(&b->input, b->first_token, column);
-    size_t stride = b->apart * panel_bytes(k, b->op->columns);
+    size_t stride = panel_bytes(k, b->op->columns);
     for (size_t token = 0; token < b->tokens; token++, g += GROUPS) {
         const tables *t = b->input.tables + g;
         if (b->panels == PAIR)
-            lookup_run(k, PAIR, weights, stride, count, t, b->input.groups + g, totals[token]);
+            lookup_run(k, PAIR, weights, stride, lead(k, b, column), count, t, b->input.groups + g,
+                       totals[token]);
         else if (PAIR > 1)
-            lookup_run(k, 1, weights, 0, count, t, b->input.groups + g, totals[token]);
+            lookup_run(k, 1, weights, 0, lead(k, b, column), count, t, b->input.groups + g,
+                       totals[token]);
     }
 }
 
@@ -39,7 +41,8 @@ INLINE void shared_signs_run(const batch *b, size_t column, size_t count, sweep_
     size_t g = group_index(&b->input, b->first_token, column);
     for (size_t token = 0; token < b->tokens; token++, g += GROUPS) {
         for (size_t p = token; p < b->panels; p += b->tokens)
-            prefetch((uintptr_t)weights_of(b, p, column) + AHEAD, panel_bytes(BINARY, RUN), 0, 1);
+            prefetch((uintptr_t)weights_of(b, p, column) + lead(BINARY, b, column),
+                     panel_bytes(BINARY, RUN), 0, 1);
         const tables *t = b->input.tables + g;
         const group *x = b->input.groups + g;
         size_t row = 0;
@@ -53,8 +56,7 @@ INLINE void shared_signs_run(const batch *b, size_t column, size_t count, sweep_
 INLINE void bytes_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
     _Alignas(64) uint8_t gathered[GROUPS * PANEL * (sizeof(half) + 8)];
     const uint8_t *weights = weights_of(b, 0, column);
-    uintptr_t next =
-        (uintptr_t)weights + max_size(AHEAD, b->tokens == 1 ? 0 : panel_bytes(k, count));
+    uintptr_t next = (uintptr_t)weights + lead(k, b, column);
     if (k <= TERNARY) gather_words(k, weights, count, gathered), weights = gathered;
     const group *x = b->input.groups + group_index(&b->input, b->first_token, column);
     size_t t = 0;
@@ -119,12 +121,13 @@ RUN_KERNEL(f32_any, dense_run(F32, b, column, count, totals))
 
 // Decode, in which finding each run's place in a batch would cost a tenth of the time.
 INLINE void multiply_token(kind k, const batch *b) {
-    const size_t columns = b->op->columns, stride = b->apart * panel_bytes(k, columns);
+    const size_t columns = b->op->columns, stride = panel_bytes(k, columns);
     const uint8_t *weights = weights_of(b, 0, 0);
     _Alignas(64) float totals[PAIR * PANEL] = {0};
     for (size_t g = 0; g < columns / GROUP; g += GROUPS, weights += panel_bytes(k, RUN))
-        lookup_run(k, PAIR, weights, stride, min_size(RUN, columns - g * GROUP),
-                   b->input.tables + g, b->input.groups + g, totals);
+        lookup_run(k, PAIR, weights, stride, lead(k, b, g * GROUP),
+                   min_size(RUN, columns - g * GROUP), b->input.tables + g, b->input.groups + g,
+                   totals);
     for (size_t p = 0; p < PAIR; p++) write_totals(b, 0, p, totals + p * PANEL);
 }
 
@@ -152,25 +155,17 @@ KERNEL void multiply(const batch *b, method m) {
         for (size_t p = 0; p < b->panels; p++) write_totals(b, t, p, &totals[t][p * PANEL]);
 }
 
-// Panels that are taken together come from parts of the range that are far apart, so that each part
-// is read in order.
 KERNEL void multiply_loose(const op *o, const step *s, size_t token, size_t tokens, size_t panel,
                            size_t end) {
     const method m = s->plan.method;
-    batch b = {o, loose_in(o->input, o, s), token, tokens};
-    for (b.panels = m == LOOKUPS          ? PAIR
-                    : m == SHARED_LOOKUPS ? SWEEP
-                                          : 1;
-         panel < end; b.panels--) {
-        bool decodes = m == LOOKUPS && b.input.count == 1 && b.panels == PAIR;
-        b.apart = (end - panel) / b.panels;
-        for (b.first_panel = panel; b.first_panel < panel + b.apart; b.first_panel++) {
-            if (decodes)
-                (o->kind == BINARY ? binary_token : ternary_token)(&b);
-            else
-                multiply(&b, m);
-        }
-        panel += b.apart * b.panels;
+    const size_t sweep = m == LOOKUPS ? PAIR : m == SHARED_LOOKUPS ? SWEEP : 1;
+    for (batch b = {o, loose_in(o->input, o, s), token, tokens, panel}; b.first_panel < end;
+         b.first_panel += sweep) {
+        b.panels = min_size(sweep, end - b.first_panel);
+        if (m == LOOKUPS && b.input.count == 1 && b.panels == PAIR)
+            (o->kind == BINARY ? binary_token : ternary_token)(&b);
+        else
+            multiply(&b, m);
     }
 }
 
@@ -182,7 +177,7 @@ INLINE void multiply_with_strips(const op *o, const step *s, size_t begin, size_
         size_t left = min_size(end - item, across - item % across);
         count = ceil_div(left, ceil_div(left, STRIP_PANELS / STRIP_ITEM));
         batch b = {o, .first_token = item / across * STRIP,
-                   .first_panel = item % across * STRIP_ITEM, .apart = 1};
+                   .first_panel = item % across * STRIP_ITEM};
         b.tokens = min_size(STRIP, s->plan.in_strips - b.first_token);
         b.panels = min_size(count * STRIP_ITEM, panels - b.first_panel);
         multiply_in_strip(&b);
@@ -192,13 +187,15 @@ INLINE void multiply_with_strips(const op *o, const step *s, size_t begin, size_
     }
 }
 
-// An item is one panel of one batch of tokens.
+// An item is one or two panels of one batch of tokens.
 INLINE void multiply_without_strips(const op *o, const step *s, size_t begin, size_t end) {
-    size_t panels = ceil_div(o->rows, PANEL), each = tokens_per_item(o, s);
+    size_t tokens = tokens_per_item(o, s), each = panels_per_item(o, s);
+    size_t panels = ceil_div(o->rows, PANEL), across = ceil_div(panels, each);
     for (size_t item = begin, count; item < end; item += count) {
-        size_t token = item / panels * each, panel = item % panels;
-        count = min_size(end - item, panels - panel);
-        multiply_loose(o, s, token, min_size(each, s->tokens - token), panel, panel + count);
+        size_t token = item / across * tokens, first = item % across;
+        count = min_size(end - item, across - first);
+        multiply_loose(o, s, token, min_size(tokens, s->tokens - token), first * each,
+                       min_size((first + count) * each, panels));
     }
 }
 

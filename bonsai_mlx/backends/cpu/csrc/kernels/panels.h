@@ -63,6 +63,10 @@ INLINE void pack_panel(kind k, const packing *m, size_t panel) {
     for (ptrdiff_t block = 0; block < (ptrdiff_t)(m->columns / block_columns(k)); block++) {
         const uint8_t *from = m->codes + first * stride + block * m->code_strides[1];
         if (!is_dense(k)) {
+            size_t bytes = block_bytes(k); // The next panel's, in a GGUF.
+            prefetch((uintptr_t)m->codes + (size_t)((first + PANEL) * stride) +
+                         (size_t)block * bytes,
+                     bytes, 0, 1);
             const uint8_t *scales = m->scales + block * m->scale_strides[1];
             for (ptrdiff_t row = 0; row < rows; row++)
                 memcpy(to + 2 * row, scales + (first + row) * m->scale_strides[0], 2);

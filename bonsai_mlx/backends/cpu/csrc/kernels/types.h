@@ -36,14 +36,14 @@ INLINE vbyte zip_bytes(vbyte a, vbyte b, int upper);
 INLINE vshort zip_shorts(vshort a, vshort b, int upper);
 INLINE vshort join_digits(vbyte low, vbyte high, int upper); // low + 32 * high, in zip order
 
-// Each 32-bit lane adds the dot product of its four bytes with x. For codes below 16, a tier may
-// keep up to eight such sums in a form of its own until dot_small_total.
-INLINE vint dot_signed(vint sum, vbyte weights, const int8_t x[4]);
-INLINE vint dot_small(vint sum, vbyte codes, const int8_t x[4]);
+// Each 32-bit lane adds the dot product of its four bytes with a word of x. For codes below 16, a
+// tier may keep up to eight such sums in a form of its own until dot_small_total.
+INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word);
+INLINE vint dot_small(vint sum, vbyte codes, const group *x, int word);
 INLINE vint dot_small_total(vint sum);
 
-static inline int32_t four_bytes(const int8_t x[4]) {
-    int32_t word;
-    memcpy(&word, x, sizeof word);
-    return word;
+static inline int32_t word_of(const group *x, int word) {
+    int32_t four;
+    memcpy(&four, x->values + 4 * word, sizeof four);
+    return four;
 }

@@ -41,17 +41,27 @@ INLINE void add_to(float *total, vfloat v) {
     store(total, load(total) + v);
 }
 
+INLINE vint lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return (vint)load_bytes((const uint8_t *)numbers);
+}
+
 // Each lane gets the value of the lane whose number differs in one bit.
 INLINE vfloat partners(vfloat v, int distance) {
+#ifdef __clang__
     vfloat swapped;
     UNROLL
     for (int i = 0; i < LANES; i++) swapped[i] = v[i ^ distance];
     return swapped;
+#else // GCC would move the lanes one by one.
+    return __builtin_shuffle(v, lane_numbers() ^ distance);
+#endif
 }
 
 INLINE float largest_lane(vfloat v) {
     UNROLL
-    for (int n = LANES / 2; n; n /= 2) v = maximum(v, partners(v, n));
+    for (int bit = 3; bit >= 0; bit--)
+        if (1 << bit < LANES) v = maximum(v, partners(v, 1 << bit));
     return v[0];
 }
 
@@ -97,11 +107,10 @@ INLINE float tree_sum(vfloat *v, int vectors) {
     for (int n = vectors / 2; n; n /= 2)
         for (int i = 0; i < n; i++) v[i] += v[i + n];
     UNROLL
-    for (int n = LANES / 2; n; n /= 2) v[0] += partners(v[0], n);
+    for (int bit = 3; bit >= 0; bit--)
+        if (1 << bit < LANES) v[0] += partners(v[0], 1 << bit);
     return v[0][0];
 }
-
-enum { AHEAD = 8192 }; // Bytes from a load of weights to its prefetch. Measured on Zen 4.
 
 // Asks for part `part` of `parts` of some bytes. They may lie where a pointer may not. They go to
 // L2, which can wait on more lines than L1: on Zen 4 a core then decodes at 21 GB/s, not 14.

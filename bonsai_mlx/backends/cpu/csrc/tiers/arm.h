@@ -24,7 +24,9 @@ INLINE vfloat load_bfloats(const uint16_t *from) {
 }
 
 INLINE vint load_codes(const uint8_t *from) {
-    int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(four_bytes((const int8_t *)from)));
+    int32_t four;
+    memcpy(&four, from, sizeof four);
+    int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(four));
     return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
 }
 
@@ -49,8 +51,8 @@ INLINE vshort join_digits(vbyte low, vbyte high, int upper) {
                  : vaddw_u8(vshll_n_u8(vget_low_u8(high), 5), vget_low_u8(low));
 }
 
-INLINE vint dot_small(vint sum, vbyte codes, const int8_t x[4]) {
-    return dot_signed(sum, codes, x);
+INLINE vint dot_small(vint sum, vbyte codes, const group *x, int word) {
+    return dot_signed(sum, codes, x, word);
 }
 INLINE vint dot_small_total(vint sum) {
     return sum;

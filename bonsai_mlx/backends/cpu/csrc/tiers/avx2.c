@@ -56,8 +56,8 @@ INLINE vshort join_digits(vbyte low, vbyte high, int upper) {
 }
 
 // Sums stay in 16 bits: eight pairs of at most 15 * 127 fit.
-INLINE vint dot_small(vint sum, vbyte codes, const int8_t x[4]) {
-    raw pairs = _mm256_maddubs_epi16((raw)codes, _mm256_set1_epi32(four_bytes(x)));
+INLINE vint dot_small(vint sum, vbyte codes, const group *x, int word) {
+    raw pairs = _mm256_maddubs_epi16((raw)codes, _mm256_set1_epi32(word_of(x, word)));
     return (vint)_mm256_add_epi16((raw)sum, pairs);
 }
 
@@ -66,8 +66,8 @@ INLINE vint dot_small_total(vint sum) {
 }
 
 // The multiply wants one side unsigned, so each weight hands its sign to its activation.
-INLINE vint dot_signed(vint sum, vbyte weights, const int8_t x[4]) {
-    raw signed_x = _mm256_sign_epi8(_mm256_set1_epi32(four_bytes(x)), (raw)weights);
+INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word) {
+    raw signed_x = _mm256_sign_epi8(_mm256_set1_epi32(word_of(x, word)), (raw)weights);
     return sum +
            dot_small_total((vint)_mm256_maddubs_epi16(_mm256_abs_epi8((raw)weights), signed_x));
 }

@@ -4,17 +4,17 @@
 #include "avx512.h"
 
 // Sums stay in 16 bits: eight pairs of at most 15 * 127 fit.
-INLINE vint dot_small(vint sum, vbyte codes, const int8_t x[4]) {
-    return (vint)((vshort)sum + (vshort)_mm512_maddubs_epi16((raw)codes, repeated(x)));
+INLINE vint dot_small(vint sum, vbyte codes, const group *x, int word) {
+    return (vint)((vshort)sum + (vshort)_mm512_maddubs_epi16((raw)codes, repeated(x, word)));
 }
 
 INLINE vint dot_small_total(vint sum) {
     return (vint)_mm512_madd_epi16((raw)sum, (raw)((vshort){0} + 1));
 }
 
-INLINE vint dot_signed(vint sum, vbyte weights, const int8_t x[4]) {
+INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word) {
     raw pairs =
-        _mm512_maddubs_epi16(_mm512_abs_epi8((raw)weights), signed_as(weights, repeated(x)));
+        _mm512_maddubs_epi16(_mm512_abs_epi8((raw)weights), signed_as(weights, repeated(x, word)));
     return sum + dot_small_total((vint)pairs);
 }
 

@@ -54,8 +54,8 @@ INLINE vshort join_digits(vbyte low, vbyte high, int upper) {
                                         (raw)((vshort){0} + 0x2001));
 }
 
-INLINE raw repeated(const int8_t x[4]) {
-    return (raw)((vint){0} + four_bytes(x));
+INLINE raw repeated(const group *x, int word) {
+    return (raw)((vint){0} + word_of(x, word));
 }
 
 // The multiplies want one side unsigned, so each weight hands its sign to its activation.

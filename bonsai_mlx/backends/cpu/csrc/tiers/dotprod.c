@@ -9,8 +9,14 @@
 #endif
 #include "arm.h"
 
-INLINE vint dot_signed(vint sum, vbyte weights, const int8_t x[4]) {
-    return vdotq_s32(sum, (int8x16_t)weights, (int8x16_t)vdupq_n_s32(four_bytes(x)));
+INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word) {
+    int8x16_t w = (int8x16_t)weights, values = vld1q_s8(x->values + word / 4 * 16);
+    switch (word % 4) { // The lane must be a literal.
+    case 0: return vdotq_laneq_s32(sum, w, values, 0);
+    case 1: return vdotq_laneq_s32(sum, w, values, 1);
+    case 2: return vdotq_laneq_s32(sum, w, values, 2);
+    default: return vdotq_laneq_s32(sum, w, values, 3);
+    }
 }
 
 #include "../kernels/all.h"

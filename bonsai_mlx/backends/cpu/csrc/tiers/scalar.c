@@ -80,21 +80,21 @@ INLINE vshort join_digits(vbyte low, vbyte high, int upper) {
 // well.
 typedef int16_t pairs __attribute__((vector_size(WIDTH)));
 
-INLINE pairs pair_products(vbyte weights, const int8_t x[4]) {
-    vshort w = (vshort)weights, v = (vshort)((vint){0} + four_bytes(x));
+INLINE pairs pair_products(vbyte weights, const group *x, int word) {
+    vshort w = (vshort)weights, v = (vshort)((vint){0} + word_of(x, word));
     return ((pairs)(w << 8) >> 8) * ((pairs)(v << 8) >> 8) + ((pairs)w >> 8) * ((pairs)v >> 8);
 }
 
-INLINE vint dot_small(vint sum, vbyte codes, const int8_t x[4]) {
-    return (vint)((pairs)sum + pair_products(codes, x));
+INLINE vint dot_small(vint sum, vbyte codes, const group *x, int word) {
+    return (vint)((pairs)sum + pair_products(codes, x, word));
 }
 
 INLINE vint dot_small_total(vint sum) {
     return (sum >> 16) + (((sum & 0xFFFF) ^ 0x8000) - 0x8000);
 }
 
-INLINE vint dot_signed(vint sum, vbyte weights, const int8_t x[4]) {
-    return sum + dot_small_total((vint)pair_products(weights, x));
+INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word) {
+    return sum + dot_small_total((vint)pair_products(weights, x, word));
 }
 
 #include "../kernels/all.h"
