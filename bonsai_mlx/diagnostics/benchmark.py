@@ -6,7 +6,6 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -141,10 +140,14 @@ class Benchmark:
 
 def bandwidth(backend: str, threads: int) -> float:
     """Bytes a second in the median of many plain reads of memory, by the backend's processor."""
-    memory = registry.usable(backend).memory()
-    with memory.session() if memory else nullcontext():
-        read = _device_reader(memory) if memory else _cpu_reader(threads)
-        return _BANDWIDTH_BYTES / statistics.median(_seconds(read) for _ in range(25))
+    if memory := registry.usable(backend).memory():
+        with memory.lock, memory.session():
+            return _rate(_device_reader(memory))
+    return _rate(_cpu_reader(threads))
+
+
+def _rate(read: Callable[[], object]) -> float:
+    return _BANDWIDTH_BYTES / statistics.median(_seconds(read) for _ in range(25))
 
 
 def _seconds(action: Callable[[], object]) -> float:
