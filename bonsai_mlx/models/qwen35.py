@@ -30,9 +30,8 @@ from bonsai_mlx.models.frequencies import PRECISION
 
 _NAME = "qwen35"
 _USUAL_INTERVAL = 4  # Every fourth layer has attention.
-_LAYER_TYPES = ("full_attention", "linear_attention")
-_PREFIXES = {"model.language_model.": "model.", "language_model.": "", "model.mtp.": "mtp."}
-_VISION = ("model.visual.", "visual.", "vision_tower.")
+_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
+_VISION = ("model.visual.", "vision_tower.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,45 +126,46 @@ class Qwen35Config(Config):
         rest = {key: None, "rope_parameters": {**rope.values, key: None}, "model_type": _NAME}
         config = super().from_json(Fields({**text.values, **rest}, fields.source))
         types = text.items("layer_types", str, [])
-        if others := set(types) - set(_LAYER_TYPES):
+        if others := set(types) - {"full_attention", "linear_attention"}:
             raise ModelError(f"{fields.source} has {min(others)!r:.40} layers: not supported.")
-        return replace(
-            config, tied=config.tied or fields.get("tie_word_embeddings", bool, False)
-        )._with_mixers(
-            [name == _LAYER_TYPES[True] for name in types],
-            text.get("full_attention_interval", int, _USUAL_INTERVAL),
-            fields.source,
+        config = replace(
+            config,
+            tied=config.tied or fields.get("tie_word_embeddings", bool, False),
+            recurrent=tuple(name == "linear_attention" for name in types),
             key_heads=text.get("linear_num_key_heads", int),
             value_heads=text.get("linear_num_value_heads", int),
             unrotated=config.head_dim - int(config.head_dim * share if 0 < share <= 1 else 0),
         )
+        interval = text.get("full_attention_interval", int, _USUAL_INTERVAL)
+        return config._completed(interval, fields.source)
 
     @classmethod
     def from_gguf(cls, fields: Fields, shapes: Mapping[str, Sequence[int]]) -> Self:
-        keys, heads = (
-            fields.get(f"{_NAME}.ssm.{x}", int) for x in ("group_count", "time_step_rank")
-        )
+        ssm, rotary = f"{_NAME}.ssm", f"{_NAME}.rope.dimension_count"
+        keys, heads = (fields.get(f"{ssm}.{key}", int) for key in ("group_count", "time_step_rank"))
         sizes = {"conv_kernel": TAPS, "state_size": DELTA_HEAD, "inner_size": heads * DELTA_HEAD}
-        fields.require({f"{_NAME}.ssm.{key}": size for key, size in sizes.items()})
+        fields.require({f"{ssm}.{key}": size for key, size in sizes.items()})
         drafts = fields.get(f"{_NAME}.nextn_predict_layers", int, 0)
         if drafts not in (0, 1):
             raise ModelError(f"{fields.source} has {drafts} draft layers; only one is supported.")
-        rotary = f"{_NAME}.rope.dimension_count"
         config = super().from_gguf(Fields({**fields.values, rotary: None}, fields.source), shapes)
+        layers = config.layers - drafts
         # Rotated, a matrix's columns keep their order, and the heads that feed them must follow.
-        outputs = fields.items(f"{rotation.PREFIX}weight_names", str, [])
-        fixed = [name.endswith("ssm_out.weight") for name in outputs]
-        grouped = fields.get(rotation.GROUPED_HEADS, bool, False)
-        return replace(config, layers=config.layers - drafts)._with_mixers(
-            fields.items(f"{_NAME}.attention.recurrent_layers", bool, [])[: config.layers - drafts],
-            fields.get(f"{_NAME}.full_attention_interval", int, _USUAL_INTERVAL),
-            fields.source,
+        rotated = fields.items(f"{rotation.PREFIX}weight_names", str, [])
+        fixed = any(name.endswith("ssm_out.weight") for name in rotated)
+        grouped = keys in (1, heads) or fields.get(rotation.GROUPED_HEADS, bool, False)
+        config = replace(
+            config,
+            layers=layers,
+            draft_layer=bool(drafts),
+            recurrent=tuple(fields.items(f"{_NAME}.attention.recurrent_layers", bool, [])[:layers]),
             key_heads=keys,
             value_heads=heads,
             unrotated=config.head_dim - fields.get(rotary, int, config.head_dim),
-            cyclic_heads=any(fixed) and not grouped and keys not in (1, heads),
-            draft_layer=bool(drafts),
+            cyclic_heads=fixed and not grouped,
         )
+        interval = fields.get(f"{_NAME}.full_attention_interval", int, _USUAL_INTERVAL)
+        return config._completed(interval, fields.source)
 
     def to_gguf(self) -> dict[str, object]:
         pairs, recurrent = self.rotary // 2, self.recurrent[: self.layers]
@@ -187,28 +187,21 @@ class Qwen35Config(Config):
             keys["nextn_predict_layers"] = 1
         return super().to_gguf() | {f"{_NAME}.{key}": value for key, value in keys.items()}
 
-    def _with_mixers(self, listed: list[bool], interval: int, source: Path, **more: Any) -> Self:
-        config = replace(
-            self, recurrent=tuple(listed) or every(max(interval, 1), self.layers), **more
-        )
-        config.check(source)
-        keys, heads, rotary = config.key_heads, config.value_heads, config.rotary
-        for wrong, what in (
-            (interval < 1, f"attention every {interval} layers"),
-            (
-                len(config.recurrent) != self.layers,
-                f"{len(listed)} layer types for {self.layers} layers",
-            ),
-            (
-                not 0 < keys <= heads <= 4096 or heads % keys,
-                f"{heads} value heads for {keys} key heads",
-            ),
-            (not 0 < rotary <= self.head_dim or rotary % 2, f"RoPE on {rotary} of a head's values"),
-            (self.rope_divisors, "Llama 3's RoPE scaling"),
+    def _completed(self, interval: int, source: Path) -> Self:
+        """Check what a file said. Unless it listed its layers' types, `interval` gives them."""
+        self.check(source)
+        keys, heads, listed = self.key_heads, self.value_heads, len(self.recurrent)
+        shared = 0 < keys <= heads <= 4096 and heads % keys == 0
+        for supported, what in (
+            (interval > 0, f"attention every {interval} layers"),
+            (listed in (0, self.layers), f"{listed} layer types for {self.layers} layers"),
+            (shared, f"{heads} value heads for {keys} key heads"),
+            (self.rotary in range(2, self.head_dim + 1, 2), f"RoPE on {self.rotary} values a head"),
+            (not self.rope_divisors, "Llama 3's RoPE scaling"),
         ):
-            if wrong:
+            if not supported:
                 raise ModelError(f"{source} has {what}, which is not supported.")
-        return config
+        return replace(self, recurrent=self.recurrent or every(interval, self.layers))
 
     def _common_rows(self) -> list[TensorSpec]:
         hidden, wide = self.hidden, self.feed_forward
@@ -235,34 +228,19 @@ class Qwen35Config(Config):
         hidden, keys, heads = self.hidden, 2 * self.key_heads, self.value_heads
         channels, values = (keys + heads) * DELTA_HEAD, heads * DELTA_HEAD
         order = self._gguf_heads()
-        all_heads = order and [*range(keys), *(keys + head for head in order)]
+        after_keys = order and [*range(keys), *(keys + head for head in order)]
         wide, gates = f"blk.{layer}.attn_qkv_gate.weight", f"blk.{layer}.ssm_beta_alpha.weight"
-        qkv, z = {"gguf_rows": all_heads, "gguf_stack": (wide, 0)}, {"gguf_stack": (wide, 1)}
-        gate = {"role": Role.GATE, "gguf_rows": order}
+        qkv = {"gguf_rows": after_keys, "gguf_stack": (wide, 0)}
+        z = {"gguf_rows": order, "gguf_stack": (wide, 1)}
+        beta = {"role": Role.GATE, "gguf_rows": order, "gguf_stack": (gates, 0)}
+        alpha = beta | {"gguf_stack": (gates, 1)}
+        taps = {"role": Role.VECTOR, "gguf_rows": after_keys}
         rows = [
             _row("attn_qkv.weight", "in_proj_qkv.weight", (channels, hidden), **qkv),
-            _row("attn_gate.weight", "in_proj_z.weight", (values, hidden), gguf_rows=order, **z),
-            _row(
-                "ssm_alpha.weight",
-                "in_proj_a.weight",
-                (heads, hidden),
-                gguf_stack=(gates, 1),
-                **gate,
-            ),
-            _row(
-                "ssm_beta.weight",
-                "in_proj_b.weight",
-                (heads, hidden),
-                gguf_stack=(gates, 0),
-                **gate,
-            ),
-            _row(
-                "ssm_conv1d.weight",
-                "conv1d.weight",
-                (channels, TAPS),
-                role=Role.VECTOR,
-                gguf_rows=all_heads,
-            ),
+            _row("attn_gate.weight", "in_proj_z.weight", (values, hidden), **z),
+            _row("ssm_alpha.weight", "in_proj_a.weight", (heads, hidden), **alpha),
+            _row("ssm_beta.weight", "in_proj_b.weight", (heads, hidden), **beta),
+            _row("ssm_conv1d.weight", "conv1d.weight", (channels, TAPS), **taps),
             _row("ssm_a", "A_log", (heads,), gguf_columns=order, highest=0),
             _row("ssm_dt.bias", "dt_bias", (heads,), gguf_columns=order),
             _row("ssm_norm.weight", "norm.weight", (DELTA_HEAD,)),
