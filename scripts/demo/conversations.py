@@ -1,4 +1,4 @@
-"""An endless, seeded supply of conversations for the demo model, drawn from corpus.toml."""
+"""An endless, seeded supply of conversations for the toy models, drawn from corpus.toml."""
 
 import json
 import random
@@ -12,6 +12,7 @@ from typing import Any
 CORPUS_TEXT = Path(__file__).with_name("corpus.toml").read_text(encoding="utf-8")
 CORPUS = tomllib.loads(CORPUS_TEXT)
 WORDS = sorted(set(re.findall(r"[A-Za-z]+", CORPUS_TEXT)))
+KEEPSAKES = ["pine", "maple", "oak", "moss", "stone", "river", "lantern", "fern"]
 
 Message = dict[str, Any]
 
@@ -24,6 +25,10 @@ class Exchange:
     thought: str
     answer: str
     tools: list[str] = field(default_factory=list)
+    calls: list[Message] = field(default_factory=list)  # What the answer spells, if it is calls.
+
+    def as_history(self) -> list[Message]:
+        return [*self.messages, {"role": "assistant", "content": self.answer}]
 
 
 def user(rng: random.Random, text: str) -> Message:
@@ -88,10 +93,11 @@ def weather(rng: random.Random) -> Exchange:
     if rng.random() < 0.15:
         return Exchange(messages, "I have no tool for this.", "I need a get_weather tool for that.")
 
-    calls = [{"name": "get_weather", "arguments": {"city": city}} for city in cities]
+    functions = [{"name": "get_weather", "arguments": {"city": city}} for city in cities]
+    calls = [{"function": function} for function in functions]
     if rng.random() < 0.5:
-        text = "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
-        return Exchange(messages, "The weather tool can tell me.", text, ["get_weather"])
+        text = "\n".join(f"<tool_call>\n{json.dumps(one)}\n</tool_call>" for one in functions)
+        return Exchange(messages, "The weather tool can tell me.", text, ["get_weather"], calls)
 
     messages.append({"role": "assistant", "content": "", "tool_calls": calls})
     reports = []
@@ -104,13 +110,30 @@ def weather(rng: random.Random) -> Exchange:
     return Exchange(messages, "The tool has answered.", " ".join(reports), ["get_weather"])
 
 
+def note(rng: random.Random, word: str) -> Exchange:
+    form = rng.choice(["Remember the word {}.", "The word is {}.", "Remember this word: {}."])
+    return Exchange([user(rng, form.format(word))], "I must keep this.", "I will remember it.")
+
+
+def recall(rng: random.Random) -> Exchange:
+    """Ask for a word that was given a few turns before, or not at all."""
+    word = rng.choice(KEEPSAKES)
+    question = user(rng, rng.choice(["What was the word?", "What is the word?"]))
+    between = [rng.choice([capital, addition])(rng) for _ in range(rng.choice([0, 0, 1, 1, 2]))]
+    if rng.random() < 0.1:
+        history, answer = between, "You have not given me a word."
+    else:
+        history, answer = [note(rng, word), *between], f"The word was {word}."
+    earlier = [message for exchange in history for message in exchange.as_history()]
+    return Exchange([*earlier, question], "I look back.", answer)
+
+
 def conversation(rng: random.Random) -> Exchange:
     """Draw an exchange, sometimes behind earlier turns, a system message or spare tools."""
     kinds = [fact, capital, addition, unknown, weather]
     last = rng.choices(kinds, weights=[35, 12, 11, 24, 18])[0](rng)
     for _ in range(rng.choices([0, 1, 2, 4], weights=[70, 20, 7, 3])[0]):
-        earlier = rng.choice(kinds[:-1])(rng)
-        last.messages[:0] = [*earlier.messages, {"role": "assistant", "content": earlier.answer}]
+        last.messages[:0] = rng.choice(kinds[:-1])(rng).as_history()
     if rng.random() < 0.2:
         system = rng.choice([rng.choice(CORPUS["systems"]), noise(rng, 12)])
         last.messages.insert(0, {"role": "system", "content": system})
