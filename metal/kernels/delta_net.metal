@@ -2,8 +2,8 @@
 //
 // Grid    (256 for each value head, then a thread for each column of the window).
 // Layout  `part` and its successor `next` are as backends/state.py says. `span` has the span's
-//         first token in the step, its count, how many are replayed and pending, and if it is
-//         fresh.
+//         first token in the step, its count, how many are replayed and pending, and whether
+//         it is fresh.
 // Method  A head's memory is read once, stays in registers, and is written once. A thread has four
 //         columns of one strand. Tokens go CHUNK at a time, in three stages: a SIMD group convolves
 //         one query, key or value; all run the recurrence; a SIMD group norms and gates one result.

@@ -7,11 +7,8 @@ template <int TOKENS, int KIND, int COLUMNS, int FORM>
 inline void add_run(const Quad<KIND, COLUMNS> &quad, const Group<FORM> *x, const uint *starts,
                     uint begin, uint end, float4 *sums) {
     // A small matrix has few threads, so each keeps as many loads under way as registers allow.
-    constexpr uint BITS = bits(KIND),
-                   AHEAD = KIND > TERNARY ? 1
-                           : TOKENS > 4   ? 2
-                                          : 4,
-                   EACH = operands_in_word(KIND);
+    constexpr uint BITS = bits(KIND), EACH = operands_in_word(KIND);
+    constexpr uint AHEAD = KIND > TERNARY ? 1 : TOKENS > 4 ? 2 : 4;
     NO_UNROLL
     for (uint g = begin; g < end; g += AHEAD) {
         uint4 words[AHEAD * BITS];
