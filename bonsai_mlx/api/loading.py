@@ -9,7 +9,7 @@ from bonsai_mlx.backends.state import PAGE, Precision
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.engine.budget import Budget
-from bonsai_mlx.engine.cache_files import CacheFiles
+from bonsai_mlx.engine.cache_files import CacheFiles, make_folder
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.keeper import Keeper
 from bonsai_mlx.engine.pages import PagePool
@@ -32,7 +32,7 @@ def load_engine(settings: LoadSettings) -> Engine:
         usable(settings.backend)  # Before any download.
     sandbox.start()
     if settings.prompt_cache:
-        CacheFiles(settings.prompt_cache, settings.prompt_cache_bytes)
+        make_folder(settings.prompt_cache)
     small = _draft_model(settings)
     if small and not is_on_hub(small):  # Every typo is found before a download.
         _locate_draft(small)
@@ -103,7 +103,10 @@ def _start_on(
         cache = min(
             budget.kv_size(context) + _SNAPSHOTS * state.slot_bytes, budget.kv_capacity // 2
         )
-    keeper = Keeper(PagePool(state, lambda: network.store, budget.kv_capacity, cache), disk)
+    elastic = settings.cache_bytes is None and state.recurrence is not None  # Half is of no use.
+    keeper = Keeper(
+        PagePool(state, lambda: network.store, budget.kv_capacity, cache, elastic), disk
+    )
     return Engine(checkpoint, Scheduler(network, keeper, settings.precisions), context, draft)
 
 
@@ -114,9 +117,10 @@ def _load(
         return load_network(checkpoint, backend, resources), None
     identity = Identity(checkpoint.config)
     network = load_network(checkpoint, backend, resources, identity)
-    own_bits = b"" if usable(backend).same_bits else f"{backend} {machine.processor()}".encode()
+    entry = usable(backend)
+    own_bits = "" if entry.same_bits else f"{backend} {entry.describe()} {machine.processor()}"
     files = CacheFiles(settings.prompt_cache, settings.prompt_cache_bytes)
-    return network, PromptCache(files, network, identity.digest() + own_bits)
+    return network, PromptCache(files, network, identity.digest() + own_bits.encode())
 
 
 def _draft_engine(

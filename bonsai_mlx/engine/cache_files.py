@@ -4,10 +4,12 @@ An entry is a header, its tokens as int32, and its arrays. All numbers are littl
 """
 
 import logging
+import math
 import os
 import re
 import struct
 import tempfile
+import time
 import zlib
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,6 +24,7 @@ from bonsai_mlx.base.errors import InputError
 log = logging.getLogger(__name__)
 
 VERSION = 1
+HOUR = 3600 * 10**9  # As ranks count time.
 _MAGIC, _MAX_TOKENS = b"BONSAIPC", 1024
 # The magic, the version, a CRC-32 of the file's name and all that follows, `firm`, a token count.
 _HEADER = struct.Struct("<8sIIII")
@@ -39,22 +42,23 @@ class Entry(NamedTuple):
     data: NDArray[np.uint8]
 
 
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except FileExistsError:
+        raise InputError(f"The prompt cache must be a folder, and {folder} is a file.") from None
+    except OSError as cause:
+        raise InputError(f"Cannot make the prompt cache {folder}: {cause.strerror}.") from None
+
+
 class CacheFiles:
     """No file is locked or synced: it appears whole by a rename, and a torn one fails its check."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self.limit, self._folder = limit, folder.absolute()
-        self._size = 0  # As of the last look, with what we have written since.
+        self._size = limit  # As of the last look, with what we have written since.
         self._complained = False
-        try:
-            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except FileExistsError:
-            raise InputError(
-                f"The prompt cache must be a folder, and {folder} is a file."
-            ) from None
-        except OSError as cause:
-            raise InputError(f"Cannot make the prompt cache {folder}: {cause.strerror}.") from None
-        self.trim()
+        make_folder(folder)
 
     def names(self) -> list[str]:
         try:
@@ -90,15 +94,16 @@ class CacheFiles:
             os.utime(self._folder / name, ns=(rank, rank))
         return os.path.exists(self._folder / name)
 
-    def write(self, name: str, rank: int, label: Label, arrays: Sequence[NDArray[Any]]) -> None:
+    def write(self, name: str, rank: int, label: Label, arrays: Sequence[NDArray[Any]]) -> bool:
+        """Return whether it was written. Only entries of a lower rank make way for it."""
         counts = struct.pack("<II", label.firm, len(label.tokens))
         body = [counts, np.array(label.tokens, "<i4").data]
         body += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
         size = _CHECKED_FROM + sum(memoryview(part).nbytes for part in body)
-        if size > self.limit:
-            return
+        if size <= self.limit < self._size + size:
+            self.trim(room=size, below=rank)
         if self._size + size > self.limit:
-            self.trim(room=size)
+            return False
         try:
             descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self._folder)
             try:
@@ -109,27 +114,31 @@ class CacheFiles:
                 os.replace(partial, self._folder / name)
             finally:
                 Path(partial).unlink(missing_ok=True)
-            self._size += size
         except OSError as cause:
             if not self._complained:
                 log.warning("Cannot write the prompt cache %s: %s.", self._folder, cause.strerror)
             self._complained = True
+            return False
+        self._size += size
+        return True
 
     def remove(self, name: str) -> None:
         with suppress(OSError):
             (self._folder / name).unlink()
 
-    def trim(self, room: int = 0) -> None:
+    def trim(self, room: int = 0, below: float = math.inf) -> None:
         """Take stock, since other processes write here too, and keep within the limit."""
         entries = []
         for name in self.names():
             with suppress(OSError):
                 status = (self._folder / name).stat()
-                entries.append((status.st_mtime_ns, name, status.st_size))
+                if (rank := status.st_mtime_ns) > time.time_ns() + HOUR // 60:
+                    self.touch(name, rank := time.time_ns() - HOUR)  # Some clock was wrong.
+                entries.append((rank, name, status.st_size))
         self._size = sum(size for *_, size in entries)
         if self._size + room > self.limit:  # Free a little more, so as not to be back at once.
-            for _, name, size in sorted(entries):
-                if self._size + room <= self.limit - self.limit // 32:
+            for rank, name, size in sorted(entries):
+                if rank >= below or self._size + room <= self.limit - self.limit // 32:
                     break
                 self.remove(name)
                 self._size -= size

@@ -16,13 +16,13 @@ from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.engine.request import Scoring
 from bonsai_mlx.engine.scheduler import Scheduler
 from bonsai_mlx.engine.speculation import Lookup
+from bonsai_mlx.engine.turns import boundaries, landmarks
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.draft_layer import DraftNetwork
 from bonsai_mlx.text.tokenizer import Codec
 
 MAX_UNDELIVERED = 1024  # Outcomes of `replies` that may wait behind a slow one.
-_TURN_OPENING = "<|im_start|>"
 
 
 class Engine:
@@ -54,9 +54,7 @@ class Engine:
         self.check_length(len(ids), room=1)
         made = Generation(ids, settings, form, self.codec, self.context, self.network.backend.name)
         if self.checkpoint.config.state.recurrence:
-            opening = self.codec.markers.get(_TURN_OPENING)
-            turns = [at for at, token in enumerate(ids) if token == opening]
-            made.boundaries = turns[1:2] + turns[-2:-1]  # After the first, and before the last.
+            made.boundaries, made.landmarks = boundaries(self.codec, ids), landmarks(self.codec)
         if isinstance(self._draft, Engine):
             made.drafter = ModelDrafter(self._draft.scheduler, self._draft.context, made.sampler)
         elif isinstance(self._draft, DraftNetwork):

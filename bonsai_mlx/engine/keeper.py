@@ -1,5 +1,6 @@
 """A request's state from admission to release, and what of it is kept for later requests."""
 
+from bonsai_mlx.backends.state import PAGE
 from bonsai_mlx.engine.pages import PagePool
 from bonsai_mlx.engine.prompt_cache import PromptCache
 from bonsai_mlx.engine.request import Request
@@ -19,28 +20,36 @@ class Keeper:
             matched = max(matched, self._disk.restore(r))
             self.pool.record(r.pages, r.tokens, found.computed, r.computed)
         if r.slot and not r.wants_states and (self.pool.keeps_snapshots or self._disk):
-            likely = [matched, *r.boundaries]
-            r.snapshots_due = snapshot_places(r.computed, r.next_output + 1, likely)
+            end = r.next_output + 1
+            if not self._disk:
+                end = min(end, self.pool.longest_kept(r.precision))
+            r.snapshots_due = snapshot_places(r.computed, end, [matched, *r.boundaries])
+            r.anchors = [*r.boundaries, end]
         return True
 
     def advance(self, r: Request, stop: int, firm: int) -> None:
         """A step has computed it up to `stop`, and left those after `firm` pending in its slot."""
         self.pool.record(r.pages, r.tokens, r.computed, stop)
-        r.computed = stop
+        start, r.computed = r.computed, stop
+        due = r.snapshots_due[:1] == [stop]
         if r.slot:
             r.slot.firm, r.slot.torn = firm, False
-        due = r.snapshots_due[:1] == [stop]
-        if due and r.slot:
-            del r.snapshots_due[0]
-            self.pool.snapshot(r.slot, r.tokens[:stop])
+            if due or (r.anchors and self._passes_landmark(r, start)):
+                r.snapshots_due = [at for at in r.snapshots_due if at > stop]
+                self.pool.snapshot(r.slot, r.tokens[:stop], anchor=stop in r.anchors)
         if self._disk:
             self._disk.save(r, to_the_token=due)
 
     def release(self, r: Request) -> None:
-        if self._disk and r.pages:
+        if not r.pages:
+            return
+        if self._disk:
             self._disk.save(r, to_the_token=True)
-        pages, slot, tokens = r.pages, r.slot, r.tokens[: r.computed]
+        held = r.pages, r.slot, r.tokens[: r.computed], r.anchors
         r.forget_state()
-        if slot:
-            self.pool.release_slot(slot, tokens)
-        self.pool.release(pages)
+        self.pool.retire(*held)
+
+    def _passes_landmark(self, r: Request, start: int) -> bool:
+        """Whether a long reply has just reached a part that clients may send back changed."""
+        long = start >= r.anchors[-1] + PAGE
+        return long and not r.landmarks.isdisjoint(r.tokens[start : r.computed])

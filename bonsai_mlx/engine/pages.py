@@ -2,15 +2,18 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from bonsai_mlx.backends.protocol import Store
 from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision, StateLayout, pages_for
-from bonsai_mlx.engine.slots import Slot, common_length
+from bonsai_mlx.engine.slots import Slot, common_length, nearest
 
 MAX_SNAPSHOTS = 64
+_GUESS_AGING = 4  # A snapshot that is only a guess grows old this many times as fast.
+_ANCHORS = 3  # That one conversation usually has.
 
 
 @dataclass(eq=False)
@@ -49,14 +52,22 @@ class Numbers:
 
 
 class PagePool:
-    """Sizes are in bytes. Of the `capacity`, up to `cache_limit` may be what nobody holds."""
+    """Sizes are in bytes. Of the `capacity`, up to `cache_limit` may be what nobody holds.
+
+    An `elastic` limit grows to keep the longest sequence so far, which has been in memory anyway.
+    """
 
     def __init__(
-        self, state: StateLayout, store: Callable[[], Store], capacity: int, cache_limit: int
+        self,
+        state: StateLayout,
+        store: Callable[[], Store],
+        capacity: int,
+        cache_limit: int,
+        elastic: bool = False,
     ) -> None:
-        self.capacity, self._cache_limit = capacity, cache_limit
+        self.capacity, self._cache_limit, self._elastic = capacity, cache_limit, elastic
         self._state, self._store = state, store
-        self.keeps_snapshots = 0 < state.slot_bytes <= cache_limit
+        self.keeps_snapshots = state.slot_bytes > 0 and (elastic or state.slot_bytes <= cache_limit)
         self.reset()
 
     def reset(self) -> None:
@@ -64,9 +75,10 @@ class PagePool:
         self._store().free_pages()
         self.held_bytes = self.cached_bytes = 0
         self._roots = {precision: Page(precision, -1) for precision in Precision}
-        # Least recently used first. Pages are let go from the end, so a child precedes its parent.
-        self._cached: dict[Page | Slot, None] = {}
-        self._snapshots: dict[Slot, None] = {}  # Those of them that are slots.
+        self._clock = 0  # Counts the sequences that have been let go.
+        # With when each was last used. Pages are let go from the end, so a child is dropped first.
+        self._cached: dict[Page, int] = {}
+        self._snapshots: dict[Slot, int] = {}
         self._page_numbers: dict[Precision, Numbers] = defaultdict(Numbers)
         self._slot_numbers = Numbers()
 
@@ -80,11 +92,10 @@ class PagePool:
         """
         pages, source, length = self._match(precision, tokens[:reusable])
         matched, snapshot = len(pages) * PAGE + length, None
-        if self._state.recurrence:
+        if self._state.recurrence and self._has_room(self._needed(precision, tokens, pages)):
             snapshot, reach = self._deepest(precision, tokens[:matched])
             pages, source, length = self._match(precision, tokens[:reach])
-        wanted = pages_for(len(tokens)) - sum(page.holders > 0 for page in pages)
-        needed, whole = wanted * self.size(precision) + self._state.slot_bytes, len(pages) * PAGE
+        needed, whole = self._needed(precision, tokens, pages), len(pages) * PAGE
         if not self._has_room(needed):
             return None
         if source and not source.holders and not self._has_room(needed + self.size(precision)):
@@ -97,7 +108,7 @@ class PagePool:
             self.extend(pages, precision)
             self._store().copy_page(precision, source.number, pages[-1].number)
             pages[-1].tokens = source.tokens[:length]
-            self.release([source])
+            self._release([source])
         while len(pages) < pages_for(len(tokens)):
             self.extend(pages, precision)
         return Holding(pages, slot, whole + length, matched)
@@ -109,6 +120,9 @@ class PagePool:
         parent = pages[-1] if pages else self._roots[precision]
         pages.append(Page(precision, self._page_numbers[precision].take(), parent))
         parent.children.append(pages[-1])
+        if self._elastic:
+            own = len(pages) * self.size(precision) + _ANCHORS * self._state.slot_bytes
+            self._cache_limit = max(self._cache_limit, own)
         return True
 
     def record(self, pages: list[Page], tokens: list[int], start: int, stop: int) -> None:
@@ -116,30 +130,40 @@ class PagePool:
         for index in range(start // PAGE, pages_for(stop)):
             pages[index].tokens = tokens[index * PAGE : min(stop, (index + 1) * PAGE)]
 
-    def release(self, pages: list[Page]) -> None:
-        for page in reversed(pages):
-            page.holders -= 1
-            if not page.holders:
-                self.held_bytes -= self.size(page.precision)
-                self.cached_bytes += self.size(page.precision)
-                self._cached[page] = None
-                if self._is_redundant(page):
-                    self._evict(page)
-        self._evict_down_to(self._cache_limit)
-
-    def snapshot(self, slot: Slot, tokens: list[int]) -> None:
+    def snapshot(self, slot: Slot, tokens: list[int], anchor: bool = False) -> None:
         """Keep a copy of a slot that has taken in these tokens, if there is room."""
         if self._is_news(slot, tokens) and self._has_room(self._state.slot_bytes):
             self._evict_down_to(self._cache_limit - self._state.slot_bytes)
-            self._keep(self._copy(slot), tokens)
+            copy = self._copy(slot)
+            copy.anchor = anchor
+            self._keep(copy, tokens)
 
-    def release_slot(self, slot: Slot, tokens: list[int]) -> None:
-        """It becomes a snapshot, unless that would be of no use."""
-        if self._is_news(slot, tokens):
+    def retire(
+        self, pages: list[Page], slot: Slot | None, tokens: list[int], anchors: Sequence[int] = ()
+    ) -> None:
+        """Let go of a sequence. Its slot becomes a snapshot, unless that would be of no use.
+
+        Of the snapshots along it, the nearest to each of `anchors` lasts as long as its pages.
+        """
+        self._clock += 1
+        if slot and self._is_news(slot, tokens):
+            slot.anchor = False
             self._keep(slot, tokens)
-        else:
+        elif slot:
             self.held_bytes -= self._state.slot_bytes
             self._free_slot(slot)
+        if slot and anchors:
+            same = (s for s in self._snapshots if s.precision is slot.precision)
+            along = {s: s.firm for s in same if s.reach(tokens)}
+            chosen = nearest(along, anchors)
+            for snapshot in along:
+                snapshot.anchor = snapshot in chosen
+            self._snapshots.update(dict.fromkeys(chosen, self._clock))
+        self._release(pages)
+
+    def longest_kept(self, precision: Precision) -> int:
+        """The most tokens of one sequence that the cache can keep, with a snapshot if need be."""
+        return (self._cache_limit - self._state.slot_bytes) // self.size(precision) * PAGE
 
     def clear(self) -> None:
         self._evict_down_to(0)
@@ -175,7 +199,7 @@ class PagePool:
         if not snapshot:
             self._take(size)
             return Slot(precision, self._slot_numbers.take())
-        del self._cached[snapshot], self._snapshots[snapshot]
+        del self._snapshots[snapshot]
         self.cached_bytes -= size
         self.held_bytes += size
         if not self._has_room(size):
@@ -191,7 +215,7 @@ class PagePool:
         return copy
 
     def _is_news(self, slot: Slot, tokens: list[int]) -> bool:
-        if slot.torn or not self.keeps_snapshots:
+        if slot.torn or not self.keeps_snapshots or slot.firm > self.longest_kept(slot.precision):
             return False
         known, reach = self._deepest(slot.precision, tokens)
         return len(tokens) > MAX_PENDING and not (
@@ -202,13 +226,17 @@ class PagePool:
         slot.tokens = tokens
         self.held_bytes -= self._state.slot_bytes
         self.cached_bytes += self._state.slot_bytes
-        self._cached[slot] = self._snapshots[slot] = None
+        self._snapshots[slot] = self._clock
         if len(self._snapshots) > MAX_SNAPSHOTS:
-            self._evict(next(iter(self._snapshots)))
+            self._evict(max(self._snapshots, key=self._age))
 
     def _free_slot(self, slot: Slot) -> None:
         self._slot_numbers.give_back(slot.number)
         self._store().free_slot(slot.number)
+
+    def _needed(self, precision: Precision, tokens: list[int], shared: list[Page]) -> int:
+        pages = pages_for(len(tokens)) - sum(page.holders > 0 for page in shared)
+        return pages * self.size(precision) + self._state.slot_bytes
 
     def _has_room(self, size: int) -> bool:
         return self.held_bytes + size <= self.capacity
@@ -227,6 +255,18 @@ class PagePool:
             self.held_bytes += self.size(page.precision)
         page.holders += 1
 
+    def _release(self, pages: list[Page]) -> None:
+        for index, page in reversed(list(enumerate(pages))):
+            page.holders -= 1
+            if not page.holders:
+                self.held_bytes -= self.size(page.precision)
+                self.cached_bytes += self.size(page.precision)
+                self._cached[page] = self._clock
+                beyond = index * PAGE >= self.longest_kept(page.precision) and not page.children
+                if beyond or self._is_redundant(page):
+                    self._evict(page)
+        self._evict_down_to(self._cache_limit)
+
     def _is_redundant(self, page: Page) -> bool:
         assert page.parent
         others = (p.tokens[: len(page.tokens)] for p in page.parent.children if p is not page)
@@ -234,16 +274,21 @@ class PagePool:
 
     def _evict_down_to(self, limit: int) -> None:
         while self.cached_bytes > limit:
-            self._evict(next(iter(self._cached)))
+            self._evict(max((*self._snapshots, *islice(self._cached, 1)), key=self._age))
+
+    def _age(self, unheld: Page | Slot) -> int:
+        if isinstance(unheld, Page):
+            return 1 + self._clock - self._cached[unheld]
+        return (1 + self._clock - self._snapshots[unheld]) * (1 if unheld.anchor else _GUESS_AGING)
 
     def _evict(self, unheld: Page | Slot) -> None:
-        del self._cached[unheld]
         if isinstance(unheld, Slot):
             del self._snapshots[unheld]
             self.cached_bytes -= self._state.slot_bytes
             self._free_slot(unheld)
             return
         assert unheld.parent and not unheld.children
+        del self._cached[unheld]
         self.cached_bytes -= self.size(unheld.precision)
         unheld.parent.children.remove(unheld)
         self._page_numbers[unheld.precision].give_back(unheld.number)

@@ -14,14 +14,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_mlx.backends.state import MAX_PENDING, PAGE, TAPS, WINDOW, StateLayout
-from bonsai_mlx.engine.cache_files import VERSION, CacheFiles, Entry, Label
+from bonsai_mlx.backends.state import MAX_PENDING, PAGE, StateLayout
+from bonsai_mlx.engine.cache_files import HOUR, VERSION, CacheFiles, Entry, Label
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.slots import Slot, common_length
+from bonsai_mlx.engine.slots import Slot, common_length, nearest
 from bonsai_mlx.formats.matrix import Kind, Matrix
 from bonsai_mlx.models.network import Network
 
 _RANK_STEP = 1000  # Nanoseconds. An entry ranks below those before it, and so is dropped first.
+_GUESS_HANDICAP = HOUR // 6  # For a snapshot at which no next prompt is expected to resume.
 
 
 @dataclass
@@ -32,6 +33,7 @@ class _Trail:
     time: int = field(default_factory=time.time_ns)
     whole_pages: int = 0  # That are known to be on disk.
     unfinished: str | None = None  # The entry that it wrote for a page that was not yet full.
+    broken: bool = False  # A page could not be written, so nothing after it would be of use.
 
     def name(self, page: int, label: Label, kind: str = "page") -> str:
         return f"{self.keys[page]}-{_key(self.keys[page], label)}.{kind}"
@@ -74,6 +76,9 @@ class PromptCache:
         for name in sorted(snapshots, key=snapshots.__getitem__, reverse=True):
             if r.computed < snapshots[name] <= loaded and self._load_slot(r.slot, trail, name):
                 r.computed = snapshots[name]
+        starts = {name: reach - MAX_PENDING for name, reach in snapshots.items()}
+        for name in nearest(starts, [*r.boundaries, matched]):
+            self._files.touch(name, trail.rank(snapshots[name] // PAGE + 2))
         return matched
 
     def save(self, r: Request, *, to_the_token: bool) -> None:
@@ -126,39 +131,36 @@ class PromptCache:
         parts = data.view(np.float32).reshape(self._state.recurrence.layers, -1)
         self._network.store.write_slot(slot.number, parts)
         slot.firm = page * PAGE + label.firm
-        self._files.touch(name, trail.rank(page + 2))
         return True
 
     def _save_page(self, r: Request, trail: _Trail, page: int, count: int) -> None:
         label = Label(r.tokens[page * PAGE : page * PAGE + count])
-        name, fits = trail.name(page, label), self._fits(r, page + 1)
-        if fits and not self._is_there(r, page * PAGE + count, name, trail.rank(page)):
+        name, rank = trail.name(page, label), trail.rank(page)
+        if not trail.broken and not self._is_there(r, page * PAGE + count, name, rank):
             rows = self._network.store.read_page(r.precision, r.pages[page].number)
             arrays = [_first_positions(array, count) for array in (rows.data, rows.scales)]
-            self._files.write(name, trail.rank(page), label, arrays)
-        if trail.unfinished not in (None, name) and self._files.touch(name, trail.rank(page)):
-            self._files.remove(trail.unfinished)  # This one starts with all that it had.
-        trail.unfinished = name if count < PAGE else None
+            trail.broken = not self._files.write(name, rank, label, arrays)
+        if not trail.broken:
+            if trail.unfinished and trail.unfinished != name:
+                self._files.remove(trail.unfinished)  # This one starts with all that it had.
+            trail.unfinished = name if count < PAGE else None
 
     def _save_slot(self, r: Request, slot: Slot, trail: _Trail) -> None:
         page, firm = divmod(slot.firm, PAGE)
         label = Label(r.tokens[page * PAGE : r.computed], firm)
         name, rank = trail.name(page, label, "state"), trail.rank(page + 2)
-        if self._fits(r, page + 2) and not self._is_there(r, r.computed, name, rank):
+        if r.computed not in r.anchors:
+            rank -= _GUESS_HANDICAP
+        if not trail.broken and not self._is_there(r, r.computed, name, rank):
             assert self._state.recurrence
             parts = self._network.store.read_slot(slot.number)
-            unused = WINDOW - (TAPS - 1) - (r.computed - slot.firm)  # Rows left by other tokens.
+            unused = MAX_PENDING - (r.computed - slot.firm)  # Rows that other tokens have left.
             parts[:, parts.shape[1] - unused * self._state.recurrence.row_floats :] = 0
             self._files.write(name, rank, label, [parts])
 
     def _is_there(self, r: Request, stop: int, name: str, rank: int) -> bool:
         """What had to be computed is written anew, since an entry of its name may be damaged."""
         return stop <= r.cached and self._files.touch(name, rank)
-
-    def _fits(self, r: Request, pages: int) -> bool:
-        """Or the end of a long prompt would push out its own start."""
-        size = pages * self._state.page_bytes(r.precision) + self._state.slot_bytes
-        return size <= self._files.limit - self._files.limit // 16
 
 
 def _find_pages(

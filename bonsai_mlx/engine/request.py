@@ -1,7 +1,7 @@
 """A sequence that wants logits, as the scheduler sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.engine.pages import Page
@@ -20,6 +20,7 @@ class Request(ABC):
         self.drafter: Drafter | None = None
         self.wants_states = False  # Final normalized states, in place of logits.
         self.boundaries: list[int] = []  # Where another prompt may well part from this one.
+        self.landmarks: Set[int] = frozenset()  # Tokens after which one may part from its reply.
         self.done = False
         self.error: Exception | None = None
 
@@ -51,6 +52,9 @@ class Request(ABC):
         self.slot: Slot | None = None
         self.computed = 0  # Positions that `pages` and `slot` have taken in.
         self.snapshots_due: list[int] = []
+        self.anchors: list[
+            int
+        ] = []  # The places whose snapshots matter most, its prompt's end last.
 
     def fail(self, error: Exception) -> None:
         self.error, self.done = error, True

@@ -82,9 +82,7 @@ class Scheduler:
                 return None
             page, slot = held.pages[0].number, held.slot
             result = use(Span(0, PAGE, PAGE, (page,), slot=slot.number if slot else 0))
-            if slot:
-                self.pool.release_slot(slot, [])
-            self.pool.release(held.pages)
+            self.pool.retire(held.pages, slot, [])
             return result
 
         self._refuse_deadlock()

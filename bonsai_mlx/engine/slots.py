@@ -1,13 +1,16 @@
 """Recurrent state. It cannot be cut back, so a prefix is reused from a snapshot of it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from bonsai_mlx.backends.state import MAX_PENDING, Precision
 
 _SPARSE = 4096  # Tokens between the snapshots of a long prompt.
-_SHARES_LEFT = (5, 10, 40)  # A new question on a document changes only the prompt's last part.
+_SHARES_LEFT = (3, 5, 10, 40)  # A new question on a document changes only the prompt's last part.
 _EARLIEST = 32  # Fewer tokens are computed again about as fast as a snapshot is taken.
+
+Snapshot = TypeVar("Snapshot")
 
 
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
@@ -24,13 +27,20 @@ class Slot:
     firm: int = 0  # Tokens in its memories. It can resume there, or after any pending one.
     torn: bool = False  # A step is changing it, or was cut short.
     tokens: list[int] = field(default_factory=list)
+    anchor: bool = False  # Whether a next prompt is expected to resume here. If not, it is a guess.
 
     def reach(self, tokens: list[int]) -> int:
         """How many of these tokens a snapshot spares."""
-        firm = self.firm
-        if firm > len(tokens) or tokens[:firm] != self.tokens[:firm]:
+        firm, last = self.firm, slice(max(self.firm - 16, 0), self.firm)
+        if tokens[last] != self.tokens[last] or tokens[:firm] != self.tokens[:firm]:
             return 0
         return firm + common_length(self.tokens[firm:], tokens[firm : len(self.tokens)])
+
+
+def nearest(firm: Mapping[Snapshot, int], places: Iterable[int]) -> set[Snapshot]:
+    """For each place, the last of one sequence's snapshots that can resume by then."""
+    before = ([s for s in firm if firm[s] < place] for place in places)
+    return {max(found, key=firm.__getitem__) for found in before if found}
 
 
 def snapshot_places(start: int, end: int, likely: Sequence[int]) -> list[int]:

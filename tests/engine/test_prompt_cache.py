@@ -123,15 +123,16 @@ def test_a_damaged_entry_is_dropped_and_computed_again(restart, cache):
     assert max(losses) == 149
 
 
-def test_it_stays_within_its_size_and_the_oldest_prompt_goes_first(restart, cache):
+def test_it_stays_within_its_size_and_the_oldest_prompt_goes_first(restart, checkpoint, cache):
     restart(token_ids(150, 1))
-    limit = 2.4 * size(cache)
+    state = checkpoint.config.state
+    limit = 2.4 * (2.5 * state.page_bytes() + state.slot_bytes)
     (stranger := cache / "notes.page").write_text("")
     cached = []
     for seed in (2, 1, 3, 1, 2):
         cached.append(restart(token_ids(150, seed), prompt_cache_size=limit / 1e6))
         assert size(cache) <= limit
-    assert cached[:4] == [0, 149, 0, 149] and cached[4] < 149 and stranger.exists()
+    assert cached[:4] == [0, 149] * 2 and cached[4] < 149 and stranger.exists()
 
 
 def test_a_prompt_that_is_too_long_for_it_keeps_its_start(folder, cache):
@@ -176,7 +177,7 @@ bonsai_mlx.load({str(folder())!r}, prompt_cache={str(cache)!r}).generate({PROMPT
     assert subprocess.run([sys.executable, "-c", program], check=False).returncode == -9
     load = partial(bonsai_mlx.load, folder(), prompt_cache=cache)
     assert load().generate(PROMPT, max_tokens=1).cached_tokens == 64
-    load(prompt_cache_size=0)
+    load(prompt_cache_size=0).generate(PROMPT, max_tokens=1)
     assert not list(cache.iterdir())
 
 
@@ -194,3 +195,33 @@ def test_a_place_that_cannot_be_a_cache_is_refused_before_the_model_is_looked_fo
         with pytest.raises(bonsai_mlx.InputError, match=reason):
             bonsai_mlx.load(tmp_path / "missing.gguf", prompt_cache=place)
     assert file.read_text() == "Mine."
+
+
+def test_a_smaller_size_removes_nothing_until_something_is_to_be_written(restart, cache):
+    restart()
+    with pytest.raises(bonsai_mlx.ModelError):
+        bonsai_mlx.load(cache / "missing.gguf", prompt_cache=cache, prompt_cache_size=0)
+    assert restart() == 149
+
+
+def test_entries_from_a_clock_that_was_ahead_do_not_block_it(restart, cache):
+    restart(token_ids(150, 1))
+    limit = 1.1 * size(cache) / 1e6
+    for path in cache.iterdir():
+        os.utime(path, (2**32, 2**32))
+    assert [restart(prompt_cache_size=limit) for _ in range(2)] == [0, 149]
+
+
+def test_guessed_snapshots_make_way_for_a_prompt_s_pages_and_its_end(cache):
+    state, prompt = random_hybrid().config.state, token_ids(1000)
+    limit = (16 * state.page_bytes() + 2 * state.slot_bytes) / 1e6
+    load = partial(in_memory, random_hybrid(), prompt_cache=cache, prompt_cache_size=limit)
+    assert [load().generate(prompt, **OPTIONS).cached_tokens for _ in range(2)] == [0, 999]
+
+
+def test_a_system_prompt_that_memory_serves_stays_on_disk(cache):
+    limit = 12 * random_hybrid().config.state.slot_bytes / 1e6
+    load = partial(in_memory, random_hybrid(), prompt_cache=cache, prompt_cache_size=limit)
+    model, options = load(), OPTIONS | {"system": checkpoints.PROSE[:600]}
+    replies = [model.generate(f"{n} oaks, {'elm ' * 20}", **options) for n in range(20)]
+    assert load().generate("Ash?", **options).cached_tokens >= replies[-1].cached_tokens - 2 > 200

@@ -183,7 +183,7 @@ def test_an_interrupt_in_a_step_loses_only_that_reply_s_state(monkeypatch):
 def test_a_long_generation_stays_finite_in_float32():
     model = load()
     reply = model.generate([1], max_tokens=1500, ignore_eos=True, seed=0)
-    (slot,) = model._engine.scheduler.pool._snapshots
+    *_, slot = model._engine.scheduler.pool._snapshots
     state = model._engine.network.store.read_slot(slot.number)[:, : STATE.recurrence.memory_floats]
     assert reply.generated_tokens == 1500 and np.isfinite(state).all()
     assert np.any(state != state.astype(np.float16))
@@ -213,3 +213,51 @@ def test_a_trace_shows_the_memories_and_disturbs_no_reply():
     ranks = [np.linalg.matrix_rank(trace.memories[0, 0]) for trace in (one, two)]
     assert ranks == [1, 2] and two.memories.shape == (2, 4, 128, 128)
     assert list(stream)[-1].reply.logits_sha256 == ask(model, token_ids(9)).logits_sha256
+
+
+def test_a_conversation_that_fills_most_of_the_memory_is_kept_whole():
+    memory = (20 * STATE.page_bytes() + 3 * STATE.slot_bytes) / 1e6
+    model, prompt = load(kv_memory=memory), token_ids(1100)
+    assert [model.generate(prompt + [1] * n, **OPTIONS).cached_tokens for n in (0, 1)] == [0, 1100]
+
+
+def test_one_that_is_too_large_for_the_cache_keeps_its_start():
+    model = load(cache_memory=(14 * STATE.page_bytes() + STATE.slot_bytes) / 1e6)
+    prompt = token_ids(1100)
+    model.generate(prompt, **OPTIONS)
+    assert ask(model, prompt).cached_tokens == 14 * 64
+
+
+def test_six_chats_that_take_turns_keep_their_places():
+    model, chats = load(context=512), [[user(PROSE[90 * n :][:200])] for n in range(6)]
+    lengths = [0] * 6
+    for _ in range(3):
+        for n, chat in enumerate(chats):
+            reply = model.generate(chat, **OPTIONS)
+            assert reply.cached_tokens >= lengths[n] - 2
+            lengths[n] = reply.prompt_tokens
+            chat += [{"role": "assistant", "content": PROSE[:60]}, user("And then?")]
+
+
+def test_a_question_after_a_long_tool_loop_resumes_where_the_reasoning_is_dropped():
+    model, chat = load(cache_memory=8 * STATE.slot_bytes / 1e6), [user(PROSE[:400])]
+    first = model.generate(chat, **OPTIONS)
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    for n in range(12):
+        chat.append({"role": "assistant", "reasoning_content": "Hm.", "tool_calls": [call]})
+        chat.append({"role": "tool", "tool_call_id": "1", "content": f"{n}"})
+        model.generate(chat, **OPTIONS)
+    chat += [{"role": "assistant", "content": "Done."}, user("Thanks.")]
+    assert ask(model, chat).cached_tokens >= first.prompt_tokens - 2
+
+
+def test_long_reasoning_is_reused_though_the_answer_comes_back_changed():
+    model, prompt = load(), token_ids(20, vocabulary=300)
+    (closing,) = model.tokenizer.encode("</think>")
+    script = [*token_ids(100, 1, 300), closing, 7, 8, 9, 10]
+
+    def follow(tokens, logits):
+        return np.where(np.arange(len(logits)) == script[len(tokens) - 20], logits, -np.inf)
+
+    model.generate(prompt, max_tokens=len(script), logits_processors=[follow])
+    assert ask(model, [*prompt, *script[:-3], 0, 0]).cached_tokens >= 121
