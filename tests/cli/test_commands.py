@@ -127,7 +127,7 @@ def test_a_mistake_gets_one_message(arguments, message):
         ("generate demo Hi", "goes after -m"),
         ("generate Hi --top-p 90", "top_p must be"),
         ("generate Hi --logprobs 2", "for --json"),
-        ("generate Hi --draft on", "lookup, off or"),
+        ("generate Hi --draft on", "lookup, mtp, off or"),
         ("chat --kv q9", "kv must be"),
         ("chat --preset wild", "preset must be"),
         ("verify --backend cpu,vulkan", "no backend 'vulkan'"),
