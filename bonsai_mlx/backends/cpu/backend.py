@@ -65,11 +65,10 @@ class CpuBackend:
         given = None if step.given is None else np.ascontiguousarray(step.given, np.float32)
         # A step without pages keeps no state, so it must not make a slot.
         spans = step.spans if self._state.recurrence and pages else ()
-        recurrent = _span_table(spans), tuple(self._slot(span.slot) for span in spans)
+        slots = _span_table(spans), tuple(self._slot(span.slot) for span in spans)
 
         def compute(ids: Indexes) -> Floats:
-            state = pages, given, *recurrent
-            _native.run(self._device, program, ids, *indexes, step.rotations, *state)
+            _native.run(self._device, program, ids, *indexes, step.rotations, pages, given, *slots)
             return results[: len(step.outputs if selects else ids)].copy()
 
         return lambda ids: partial(compute, ids)

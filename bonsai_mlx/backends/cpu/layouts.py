@@ -61,8 +61,8 @@ def _page_views(state: StateLayout, page: Buffer, rows: Matrix) -> Views:
     yield own_codes.reshape(*heads, -1, PAGE)[:, 0].swapaxes(-1, -2), codes[:, 0]
     yield own_codes.reshape(codes.shape)[:, 1], codes[:, 1]
     if not rows.kind.dense:
-        own_scales = own_scales.view(np.float16).reshape(*heads, -1, PAGE)
-        yield own_scales.swapaxes(-1, -2), rows.scales.reshape(*heads, PAGE, -1)
+        halves = own_scales.view(np.float16).reshape(*heads, -1, PAGE)
+        yield halves.swapaxes(-1, -2), rows.scales.reshape(*heads, PAGE, -1)
 
 
 def _slot_views(recurrence: Recurrence, slot: Buffer, parts: Floats) -> Views:

@@ -19,6 +19,7 @@ PANEL = _native.PANEL
 KINDS = {Kind[name]: number for number, name in enumerate(_native.KINDS.split())}
 OPS = {name: number for number, name in enumerate(_native.OPS.split())}
 PARTIALS = 1 << 16  # Pages times heads that threads can share out: 174,000 tokens of the 27B.
+_NARROW = 2 * PANEL  # Rows of a dense matrix that threads share by columns instead.
 
 
 class Op(NamedTuple):
@@ -105,21 +106,21 @@ class Recorder:
                 x, turn = self._emit("HADAMARD", x.width, x, columns=x.width, **turn), {}
         if not weight.kind.dense:
             x = self._emit("QUANTIZE", x.width, x, kind=KINDS[weight.kind], columns=x.width, **turn)
-        extra = add.buffer if add else None
-        return self._emit("MATMUL", weight.rows, x, extra=extra, **_matrix_fields(weight))
+        fields, extra = _matrix_fields(weight), add.buffer if add else None
+        if weight.kind.dense and weight.rows <= _NARROW:
+            sums = self._emit("RUNS", padded(weight.rows) * _runs(x.width), x, **fields)
+            return self._emit(
+                "ADD_RUNS", weight.rows, sums, extra=extra, **fields | {"weights": None}
+            )
+        return self._emit("MATMUL", weight.rows, x, extra=extra, **fields)
 
     def attend(self, qkv: Rows, spec: AttentionSpec, gains: tuple[Rows, Rows] | None) -> Rows:
         shape = {"heads": spec.heads, "kv_heads": spec.kv_heads, "head_dim": spec.size}
-        shape |= {
-            "layer": spec.cache,
-            "kind": self._kv_kind,
-            "rotary": spec.rotary,
-            "gated": spec.gated,
-        }
+        shape |= {"rotary": spec.rotary, "gated": spec.gated}
+        shape |= {"layer": spec.cache, "kind": self._kv_kind, "rows": PARTIALS}
         norms = {"weights": gains[0].buffer, "extra": gains[1].buffer} if gains else {}
         width = spec.heads * spec.size
         queries = self._emit("ROTATE", width, qkv, epsilon=spec.epsilon, **shape, **norms)
-        shape["rows"] = PARTIALS
         gates = qkv.buffer if spec.gated else None
         partials = self._emit("SURVEY", spec.size, queries, **shape)
         return self._emit("ATTEND", width, queries, weights=partials.buffer, extra=gates, **shape)
@@ -152,15 +153,19 @@ class Recorder:
     def _emit(self, op: str, width: int, x: Rows | None = None, **fields: Any) -> Rows:
         size = self._capacity * 4 * padded(width)
         if op == "QUANTIZE":
-            size = self._capacity * -(-width // RUN) * _native.QUANTIZED_RUN_BYTES
+            size = self._capacity * _runs(width) * _native.QUANTIZED_RUN_BYTES
         elif op == "SURVEY":
-            size = PARTIALS * 4 * (width + 16)
+            size = PARTIALS * 4 * (width + 16)  # As partial_floats in csrc/ops.h.
         spare = self._scratch[size]
         result = Rows(width, spare.pop() if spare else allocate(size))
         # Once the model drops a result, no later op can read it, and its buffer can serve again.
         weakref.finalize(result, spare.append, result.buffer)
         self.ops.append(Op(OPS[op], result.buffer, x.buffer if x else None, **fields))
         return result
+
+
+def _runs(columns: int) -> int:
+    return -(-columns // RUN)
 
 
 def _matrix_fields(m: Panels) -> dict[str, Any]:

@@ -151,6 +151,19 @@ def test_given_rows_are_rotated_in_blocks_of_any_size(root, tier, kind, block):
     assert_same_bits(found[:2], product(into_basis(x[:2], rotation), matrix))
 
 
+@pytest.mark.parametrize("tier", TIERS)
+def test_a_narrow_dense_matrix_is_shared_out_by_its_columns(tier):
+    rng, backend = np.random.default_rng(0), create_backend(tier, random_hybrid(), 3)
+    matrix, x = random_matrix(Kind.BF16, 96, 656, rng), rng.standard_normal((5, 656), np.float32)
+    weight = backend.matrix([matrix])
+
+    def twice(ops):
+        return ops.linear(ops.given(656), weight, add=ops.linear(ops.given(656), weight))
+
+    found = backend.prepare(Step.of_rows(x), twice)(np.zeros(5, np.int32))()
+    assert_same_bits(found, 2 * product(x, matrix))
+
+
 @pytest.mark.parametrize("chunk", [1, 5, 16, 47, 64, 100])
 def test_prefill_chunks_do_not_matter(folder, monkeypatch, chunk):
     expected = logits(folder(), 200, backend="reference")

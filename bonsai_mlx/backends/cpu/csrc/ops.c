@@ -25,6 +25,10 @@ static bool blocks_fit(const op *o) {
     return row_fits(o) && o->columns % block_columns(o->kind) == 0;
 }
 
+static bool runs_fit(const op *o) {
+    return row_fits(o) && is_dense(o->kind) && o->rows <= MAX_COUNT;
+}
+
 static bool heads_fit(const op *o) {
     return (o->kind == F16 || o->kind == INT8 || o->kind == INT4) &&
            o->head_dim % block_columns(o->kind) == 0 && o->kv_heads && o->heads &&
@@ -107,6 +111,23 @@ static size_t matmul_items(const op *o, const step *s) {
     if (strips(s)) return strips(s) * ceil_div(o->rows, STRIP_ITEM * PANEL);
     return ceil_div(s->tokens, tokens_per_item(o, s)) *
            ceil_div(o->rows, panels_per_item(o, s) * PANEL);
+}
+
+// A dense product with too few rows to share among threads is shared out by its runs of columns.
+// This gives each run's sums, [token][run], and ADD_RUNS finishes it as MATMUL would.
+static extents runs_extents(const op *o, size_t tokens) {
+    return (extents){float_rows(o->columns, tokens), panels(o),
+                     .output = float_rows(o->rows, tokens * ceil_div(o->columns, RUN))};
+}
+
+static size_t runs_items(const op *o, const step *s) {
+    return s->tokens ? ceil_div(o->rows, PANEL) * ceil_div(o->columns, RUN) : 0;
+}
+
+static extents add_runs_extents(const op *o, size_t tokens) {
+    size_t rows = float_rows(o->rows, tokens);
+    return (extents){rows * ceil_div(o->columns, RUN), .extra = o->extra ? rows : 0,
+                     .output = rows};
 }
 
 // silu(gate) * up, which lie side by side in the input.

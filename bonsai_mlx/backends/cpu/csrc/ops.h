@@ -74,6 +74,8 @@ _Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BY
     X(HADAMARD, hadamard,     rotation_fits, hadamard_extents, slice_items)      \
     X(QUANTIZE, quantize,     groups_fit,    quantize_extents, quantize_items)   \
     X(MATMUL,   matmul,       blocks_fit,    matmul_extents,   matmul_items)     \
+    X(RUNS,     dense_runs,   runs_fit,      runs_extents,     runs_items)       \
+    X(ADD_RUNS, add_runs,     runs_fit,      add_runs_extents, token_items)      \
     X(SWIGLU,   swiglu,       row_fits,      swiglu_extents,   swiglu_items)     \
     X(ROTATE,   rotate,       rope_fits,     rotate_extents,   rotate_items)     \
     X(SURVEY,   survey,       heads_fit,     survey_extents,   survey_items)     \

@@ -12,6 +12,7 @@
 #include "patterns.h"
 #include "strips.h"
 #include "matmul.h"
+#include "narrow.h"
 #include "cache.h"
 #include "rope.h"
 #include "pages.h"

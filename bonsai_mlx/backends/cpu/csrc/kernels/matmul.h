@@ -119,6 +119,12 @@ RUN_KERNEL(f16_any, dense_run(F16, b, column, count, totals))
 RUN_KERNEL(bf16_any, dense_run(BF16, b, column, count, totals))
 RUN_KERNEL(f32_any, dense_run(F32, b, column, count, totals))
 
+static void (*const run_kernels[METHODS][KINDS])(const batch *, size_t, size_t, sweep_totals *) = {
+    [LOOKUPS] = {binary_lookups, ternary_lookups},
+    [SHARED_LOOKUPS] = {binary_shared},
+    [DOTS] = {binary_dots, ternary_dots, int4_any, int8_any, f16_any, bf16_any, f32_any},
+};
+
 // Decode, in which finding each run's place in a batch would cost a tenth of the time.
 INLINE void multiply_token(kind k, const batch *b) {
     const size_t columns = b->op->columns, stride = panel_bytes(k, columns);
@@ -139,18 +145,13 @@ KERNEL void ternary_token(const batch *b) {
 }
 
 KERNEL void multiply(const batch *b, method m) {
-    static void (*const kernels[METHODS][KINDS])(const batch *, size_t, size_t, sweep_totals *) = {
-        [LOOKUPS] = {binary_lookups, ternary_lookups},
-        [SHARED_LOOKUPS] = {binary_shared},
-        [DOTS] = {binary_dots, ternary_dots, int4_any, int8_any, f16_any, bf16_any, f32_any},
-    };
     const op *o = b->op;
     _Alignas(64) sweep_totals totals[BATCH];
     for (size_t t = 0; t < b->tokens; t++)
         for (size_t row = 0; row < b->panels * PANEL; row += PANEL)
             memset(&totals[t][row], 0, PANEL * sizeof(float));
     for (size_t column = 0; column < o->columns; column += RUN)
-        kernels[m][o->kind](b, column, min_size(RUN, o->columns - column), totals);
+        run_kernels[m][o->kind](b, column, min_size(RUN, o->columns - column), totals);
     for (size_t t = 0; t < b->tokens; t++)
         for (size_t p = 0; p < b->panels; p++) write_totals(b, t, p, &totals[t][p * PANEL]);
 }
