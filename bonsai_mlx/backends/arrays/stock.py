@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.backends.arrays.plain import PlainKit
 from bonsai_mlx.backends.arrays.protocol import Array, Item, Keys, Result, Weight
-from bonsai_mlx.backends.lazy import MlxMemory, on_stream
+from bonsai_mlx.backends.lazy import MlxMemory
 from bonsai_mlx.backends.step import Indexes
 from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.formats.matrix import Floats, Kind
@@ -38,7 +38,7 @@ class StockKit:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        with on_stream(), _PLAIN.session():
+        with _MEMORY.lock, _MEMORY.session(), _PLAIN.session():
             yield
             mx.clear_cache()
 
