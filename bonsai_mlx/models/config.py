@@ -145,6 +145,7 @@ class Config(ABC):
             rope_base=_float32(base),
             yarn=yarn,
             rope_divisors=None,
+            draft_layer=False,
             **sizes,
         )
         config.check(fields.source)
@@ -184,6 +185,7 @@ class Config(ABC):
             rope_base=_float32(fields.get(f"{prefix}.rope.freq_base", float, 1e4)),
             yarn=yarn,
             rope_divisors=None,
+            draft_layer=False,
             **sizes,
         )
         config.check(fields.source)

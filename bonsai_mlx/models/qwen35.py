@@ -89,6 +89,7 @@ class Qwen35Config(Config):
 
         embedding, head = load_ends(loader, self.tied, epsilon)
         layers = [layer(n) for n in range(self.layers + self.draft_layer)]
+        draft: DraftLayer[Any, Any] | None
         draft = DraftLayer.load(loader, self, layers.pop()) if self.draft_layer else None
         return Qwen35(embedding, layers, head, draft)
 
