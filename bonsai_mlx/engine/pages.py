@@ -1,31 +1,19 @@
-"""KV pages and slots: who holds them, which prefixes they spell, and which to drop first."""
+"""KV pages and slots: who holds them, and which of the others to drop first."""
 
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
 from bonsai_mlx.backends.protocol import Store
 from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision, StateLayout, pages_for
-from bonsai_mlx.engine.slots import Slot, common_length, nearest
+from bonsai_mlx.engine.prefix_tree import Page
+from bonsai_mlx.engine.slots import Slot, nearest
 
 MAX_SNAPSHOTS = 64
 _GUESS_AGING = 4  # A snapshot that is only a guess grows old this many times as fast.
 _ANCHORS = 3  # That one conversation usually has.
-
-
-@dataclass(eq=False)
-class Page:
-    """A node in a tree of prefixes. Only a full page has children, or more than one holder."""
-
-    precision: Precision
-    number: int
-    parent: "Page | None" = None
-    tokens: list[int] = field(default_factory=list)  # Those whose keys and values it holds.
-    children: list["Page"] = field(default_factory=list)
-    holders: int = 1
 
 
 class Holding(NamedTuple):
@@ -90,11 +78,11 @@ class PagePool:
 
         Return None, and take nothing, if it is not to be had now.
         """
-        pages, source, length = self._match(precision, tokens[:reusable])
+        pages, source, length = self._roots[precision].match(tokens[:reusable])
         matched, snapshot = len(pages) * PAGE + length, None
         if self._state.recurrence and self._has_room(self._needed(precision, tokens, pages)):
             snapshot, reach = self._deepest(precision, tokens[:matched])
-            pages, source, length = self._match(precision, tokens[:reach])
+            pages, source, length = self._roots[precision].match(tokens[:reach])
         needed, whole = self._needed(precision, tokens, pages), len(pages) * PAGE
         if not self._has_room(needed):
             return None
@@ -167,26 +155,6 @@ class PagePool:
 
     def clear(self) -> None:
         self._evict_down_to(0)
-
-    def _match(
-        self, precision: Precision, tokens: list[int]
-    ) -> tuple[list[Page], Page | None, int]:
-        """Return the full pages that start `tokens`, then the best next page and its share."""
-        frontier, start = [self._roots[precision]], 0  # Requests that ran together leave twins.
-        while True:
-            wanted = tokens[start : start + PAGE]
-            children = [child for page in frontier for child in page.children]
-            full = [child for child in children if len(wanted) == PAGE and child.tokens == wanted]
-            if not full:
-                break
-            frontier, start = full, start + PAGE
-        best = max(children, key=lambda child: common_length(child.tokens, wanted), default=None)
-        length = common_length(best.tokens, wanted) if best else 0
-        path, page = [], best.parent if best and length else frontier[0]
-        while page and page.parent:
-            path.append(page)
-            page = page.parent
-        return path[::-1], best if length else None, length
 
     def _deepest(self, precision: Precision, tokens: list[int]) -> tuple[Slot | None, int]:
         """The snapshot that spares the most of these tokens, and how many."""
@@ -263,14 +231,9 @@ class PagePool:
                 self.cached_bytes += self.size(page.precision)
                 self._cached[page] = self._clock
                 beyond = index * PAGE >= self.longest_kept(page.precision) and not page.children
-                if beyond or self._is_redundant(page):
+                if beyond or page.is_redundant():
                     self._evict(page)
         self._evict_down_to(self._cache_limit)
-
-    def _is_redundant(self, page: Page) -> bool:
-        assert page.parent
-        others = (p.tokens[: len(page.tokens)] for p in page.parent.children if p is not page)
-        return not page.children and (not page.tokens or page.tokens in others)
 
     def _evict_down_to(self, limit: int) -> None:
         while self.cached_bytes > limit:
