@@ -104,3 +104,16 @@ def test_a_batch_job_s_output_is_still_resumed(tmp_path):
     out = shutil.copy(STORED / "batch-out.jsonl", tmp_path)
     tally = json.loads(run("batch", STORED / "batch-in.jsonl", out, "-m", "demo", "--json").stdout)
     assert tally == {"requests": 4, "resumed": 3, "errors": 1}
+
+
+@pytest.mark.parametrize(
+    ("family", "source", "kv"), [("dense", "demo", "q8"), ("hybrid", STORED / "ptq1_0.gguf", "f16")]
+)
+def test_a_prompt_cache_still_serves_and_its_model_keeps_its_bits(family, source, kv, tmp_path):
+    """The digests are the reference backend's, with no cache."""
+    digest = json.loads((STORED / "prompt-cache.json").read_text())[family]
+    for cache in (None, shutil.copytree(STORED / "prompt-cache", tmp_path / "cache")):
+        model = bonsai_mlx.load(source, backend="cpu", kv=kv, draft="off", prompt_cache=cache)
+        reply = model.generate("What is 2 + 2?", max_tokens=3, temperature=0, fingerprint=True)
+        assert reply.logits_sha256 == digest
+        assert reply.cached_tokens == (reply.prompt_tokens - 1 if cache else 0)

@@ -83,7 +83,7 @@ class ReferenceBackend:
         return arithmetic.cached(values.reshape(-1, values.shape[-1]), precision.kind)
 
     def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
-        self.pages[precision, page].flat = rows.floats()
+        self.pages[precision, page].flat[:] = rows.floats()
 
     def copy_slot(self, source: int, target: int) -> None:
         self.slots[target] = self.read_slot(source)

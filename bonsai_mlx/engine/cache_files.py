@@ -97,9 +97,9 @@ class CacheFiles:
     def write(self, name: str, rank: int, label: Label, arrays: Sequence[NDArray[Any]]) -> bool:
         """Return whether it was written. Only entries of a lower rank make way for it."""
         counts = struct.pack("<II", label.firm, len(label.tokens))
-        body = [counts, np.array(label.tokens, "<i4").data]
+        body = [memoryview(counts), np.array(label.tokens, "<i4").data]
         body += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
-        size = _CHECKED_FROM + sum(memoryview(part).nbytes for part in body)
+        size = _CHECKED_FROM + sum(part.nbytes for part in body)
         if size <= self.limit < self._size + size:
             self.trim(room=size, below=rank)
         if self._size + size > self.limit:
@@ -155,7 +155,7 @@ def _parse(data: bytes) -> tuple[Label, int, int] | None:
     return Label(np.frombuffer(data, "<i4", count, _HEADER.size).tolist(), firm), checksum, start
 
 
-def _checksum(name: str, parts: Sequence[Any]) -> int:
+def _checksum(name: str, parts: Sequence[memoryview]) -> int:
     checksum = zlib.crc32(name.encode())
     for part in parts:
         checksum = zlib.crc32(part, checksum)

@@ -237,7 +237,8 @@ class PagePool:
 
     def _evict_down_to(self, limit: int) -> None:
         while self.cached_bytes > limit:
-            self._evict(max((*self._snapshots, *islice(self._cached, 1)), key=self._age))
+            unheld: list[Page | Slot] = [*self._snapshots, *islice(self._cached, 1)]
+            self._evict(max(unheld, key=self._age))
 
     def _age(self, unheld: Page | Slot) -> int:
         if isinstance(unheld, Page):

@@ -56,7 +56,7 @@ class Qwen3Config(Config):
     def load(self, loader: Loader) -> Decoder[Any, Any]:
         def layer(n: int) -> tuple[Block, Block]:
             spec = AttentionSpec(self.heads, self.kv_heads, self.head_dim, n, self.norm_epsilon)
-            attention = Attention.load(loader, n, spec, self.has_head_norms)
+            attention: Block = Attention.load(loader, n, spec, self.has_head_norms)
             return attention, FeedForward.load(loader, n, self.norm_epsilon)
 
         embedding, head = load_ends(loader, self.tied, self.norm_epsilon)
