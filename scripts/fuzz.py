@@ -78,6 +78,9 @@ def damaged_safetensors(data: bytes, rng: random.Random) -> bytes:
     if rng.random() < 0.3:
         return damaged(data, rng, end)
     table = json.loads(data[8:end]) | {"__metadata__": {"format": "pt"}}
+    if rng.random() < 0.2:  # Some values have rules too: signs, scales and rates of decay.
+        start = end + rng.choice(list(table.values())).get("data_offsets", [0])[0]
+        return data[:start] + damaged(data[start:], rng, 8)
     header = json.dumps(mutated(table, rng)).encode()
     return len(header).to_bytes(8, "little") + header + data[end:]
 
