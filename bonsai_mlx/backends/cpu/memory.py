@@ -27,9 +27,12 @@ class Arena:
 
     def __init__(self) -> None:
         self._rest: Buffer = np.empty(0, np.uint8)
+        self._taken = 0
 
     def take(self, size: int) -> Buffer:
         if size > len(self._rest):
-            self._rest = allocate(max(size, _SLAB), huge_pages=True)
+            # Each slab wastes part of a huge page, so a large model gets larger slabs.
+            self._rest = allocate(max(size, _SLAB, self._taken // 4), huge_pages=True)
+        self._taken += size
         taken, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
         return taken
