@@ -59,6 +59,26 @@ def _connect(address: str) -> Any:
     return ray
 
 
+def _with_absolute_paths(loading: LoadSettings) -> LoadSettings:
+    """A worker starts in a folder of its own."""
+    sources = {key: getattr(loading, key) for key in ("model", "draft", "tokenizer")}
+    files: dict[str, Any] = {
+        key: os.path.abspath(path)
+        for key, path in sources.items()
+        if path not in (None, "demo", *DRAFTS) and os.path.exists(path)
+    }
+    cache = loading.prompt_cache and loading.prompt_cache.absolute()
+    return replace(loading, prompt_cache=cache, **files)
+
+
+def _start(ray: Any, node: str, loading: LoadSettings, defaults: Options) -> Any:
+    """Ray's own spreading puts workers that ask for no CPU on one node. A lost node's move on."""
+    place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
+    lasting = {"max_restarts": -1, "max_task_retries": 5}
+    actor = ray.remote(_Worker).options(num_cpus=0, scheduling_strategy=place, **lasting)
+    return actor.remote(loading, defaults)
+
+
 def answer_on_ray(
     lines: list[Line],
     address: str,
@@ -70,20 +90,12 @@ def answer_on_ray(
     local = address == "local"
     ray = _connect(address)
     try:
-        count = workers or (2 if local else sum(node["Alive"] for node in ray.nodes()))
+        nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"]]
+        count = workers or (2 if local else len(nodes))
         if local and not loading.threads:
             loading = replace(loading, threads=max(1, machine.performance_cores() // count))
-        for key in ("model", "draft", "tokenizer"):
-            if (path := getattr(loading, key)) not in (None, "demo", *DRAFTS) and os.path.exists(
-                path
-            ):
-                absolute: dict[str, Any] = {key: os.path.abspath(path)}
-                loading = replace(loading, **absolute)
-        actor = ray.remote(_Worker)
-        spread = actor.options(
-            num_cpus=0, max_restarts=-1, max_task_retries=5, scheduling_strategy="SPREAD"
-        )
-        actors = [spread.remote(loading, defaults) for _ in range(count)]
+        loading = _with_absolute_paths(loading)
+        actors = [_start(ray, nodes[n % len(nodes)], loading, defaults) for n in range(count)]
         size, pending = min(CHUNK, -(-len(lines) // count)), deque[Any]()
         for n, start in enumerate(range(0, len(lines), size)):
             pending.append(actors[n % count].answer.remote(lines[start : start + size]))

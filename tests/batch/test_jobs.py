@@ -2,8 +2,8 @@ import json
 import os
 import re
 import shutil
-import signal
 import subprocess
+import sys
 import time
 
 import psutil
@@ -11,6 +11,8 @@ import pytest
 
 from tests.checkpoints import ROOT
 from tests.helpers import COMMAND, run
+from tests.isolation import only_loopback
+from tests.serving import eventually
 
 PROMPTS = [f"What is {a} + {b}?" for a in range(1, 6) for b in range(1, 6)] * 4
 SLOW = ["-m", "demo", "--backend", "cpu", "--temp", 0, "--ignore-eos", "-n", 200]
@@ -35,9 +37,9 @@ def job(tmp_path_factory, demo):
     return path, [(n, solo[prompt]) for n, prompt in enumerate(PROMPTS)]
 
 
-def started(*arguments):
+def started(*arguments, env=None):
     """Start a job, and return once it has written something."""
-    process = subprocess.Popen([*COMMAND, "batch", *map(str, arguments)])
+    process = subprocess.Popen([*COMMAND, "batch", *map(str, arguments)], env=env)
     while process.poll() is None and not (arguments[1].exists() and arguments[1].stat().st_size):
         time.sleep(0.005)
     return process
@@ -108,18 +110,39 @@ def test_a_file_that_is_not_this_job_s_output_is_left_alone(job, tmp_path, text)
     )
 
 
+def ray_workers(process):
+    """Ray's dashboard must not be among them, since it queries cloud metadata addresses."""
+    children = psutil.Process(process.pid).children(recursive=True)
+    titles = {child: " ".join(child.as_dict(["cmdline"])["cmdline"] or []) for child in children}
+    assert not any("dashboard.py" in title for title in titles.values())
+    return [child for child, title in titles.items() if title.startswith("ray::_Worker")]
+
+
 @pytest.mark.slow
 def test_two_ray_workers_give_the_same_replies_though_one_is_killed(job, tmp_path):
     (source, expected), out = job, tmp_path / "out.jsonl"
     with started(source, out, *SLOW, "--ray") as process:
-        children = psutil.Process(process.pid).children(recursive=True)
-        titles = {
-            child.pid: " ".join(child.cmdline()) for child in children if child.status() != "zombie"
-        }
-        workers = [pid for pid, title in titles.items() if title.startswith("ray::_Worker")]
-        assert len(workers) == 2 and len(records(out)) < len(PROMPTS)
-        assert not any("dashboard.py" in title for title in titles.values())
-        os.kill(workers[1], signal.SIGKILL)
+        _, worker = ray_workers(process)
+        assert len(records(out)) < len(PROMPTS)
+        worker.kill()
+    assert process.returncode == 0 and hashes(out) == expected
+
+
+@pytest.mark.slow
+def test_a_cluster_of_two_nodes_gives_the_same_replies_though_a_worker_is_killed(job, tmp_path):
+    (source, expected), out = job, tmp_path / "out.jsonl"
+    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
+    env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Or it looks for an outward address.
+    command, pipe = [sys.executable, ROOT / "tests/batch/two_nodes.py"], subprocess.PIPE
+    with only_loopback() as isolated:
+        if not isolated:
+            pytest.skip("needs a network namespace")
+        with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as cluster:
+            address = cluster.stdout.readline().strip()
+            with started(source, out, *SLOW, "--threads", 1, "--ray", address, env=env) as process:
+                first, second = eventually(lambda: len(found := ray_workers(cluster)) > 1 and found)
+                assert first.ppid() != second.ppid() and len(records(out)) < len(PROMPTS)
+                second.kill()
     assert process.returncode == 0 and hashes(out) == expected
 
 

@@ -1,21 +1,16 @@
 """Headless Chromium, and a server whose model says what a test tells it to."""
 
-import ctypes
-import fcntl
 import json
 import os
 import shutil
-import socket
-import struct
-import sys
 from contextlib import contextmanager
 from pathlib import Path
 
 from bonsai_mlx.engine.engine import Engine
 from tests.checkpoints import ROOT
+from tests.isolation import only_loopback
 from tests.serving import Server, eventually, patched
 
-CLONE_NEWNET, SIOCSIFFLAGS, IFF_UP = 0x40000000, 0x8914, 1
 LAN_NAME = "bonsai.test"  # It leads to loopback, but the browser does not trust it as it does that.
 FLAGS = [
     "--disable-gpu",
@@ -25,26 +20,6 @@ FLAGS = [
     "--disable-sync",
     f"--host-resolver-rules=MAP {LAN_NAME} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ]
-
-
-@contextmanager
-def only_loopback():
-    """Cut this thread and all that it starts off from the network, where the machine allows it."""
-    if sys.platform != "linux":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    with open("/proc/thread-self/ns/net") as outside:
-        if libc.unshare(CLONE_NEWNET):
-            yield
-            return
-        try:
-            with socket.socket() as handle:
-                fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-            assert [name for _, name in socket.if_nameindex()] == ["lo"]
-            yield
-        finally:
-            assert libc.setns(outside.fileno(), CLONE_NEWNET) == 0
 
 
 @contextmanager

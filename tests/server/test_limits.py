@@ -10,7 +10,8 @@ from itertools import islice
 
 import pytest
 
-from scripts.load_test import load
+from scripts.load_test import load, load_with_kills, solo_replies
+from tests.checkpoints import ROOT
 from tests.helpers import WEATHER, mutated, run
 from tests.serving import Server, eventually, patched
 
@@ -222,8 +223,16 @@ def test_the_log_follows_a_long_prefill():
 
 def test_under_load_every_reply_equals_its_solo_run_and_all_is_freed():
     with Server("--backend", "cpu") as running:
-        result = load(running, clients=64, rounds=3)
+        result = load(running, solo_replies(running), clients=64, rounds=3)
     assert result["outcomes"] == {"hung up": 48, "same as solo": 144}
+    assert result["resident_mb"][-1] - result["resident_mb"][0] < 30
+
+
+@pytest.mark.slow
+def test_a_hybrid_under_load_survives_kills_with_its_prompt_cache():
+    result = load_with_kills(str(ROOT / "tests/toy_hybrid.gguf"), clients=32, rounds=3, kills=2)
+    assert result["outcomes"] == {"hung up": 24, "same as solo": 72}
+    assert {"cut off"} <= set(result["with_kills"]) <= {"cut off", "hung up", "same as solo"}
     assert result["resident_mb"][-1] - result["resident_mb"][0] < 30
 
 
