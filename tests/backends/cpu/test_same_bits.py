@@ -274,9 +274,9 @@ def test_an_avx512_tier_matches_the_reference_on_stand_in_instructions(
 @pytest.mark.parametrize("sanitizers", ["address,undefined", "thread"])
 @pytest.mark.slow
 def test_the_kernels_and_the_pool_are_clean_under_sanitizers(sanitizers, root, monkeypatch):
-    driver = native.build(
-        ["cc", "-Og", "-w", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
-    )
+    plain = "-Dalways_inline=unused"  # Instrumenting every inlined copy takes minutes.
+    flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", plain]
+    driver = native.build(["cc", "-Og", "-w", *flags])
     remote = native.Remote(
         "setarch", "-R", driver
     )  # The sanitizers dislike wide address randomization.
