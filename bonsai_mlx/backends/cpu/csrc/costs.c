@@ -35,7 +35,9 @@ static float seconds(const tier *t, kind k, trial *x, size_t tokens, plan p) {
     double middle = monotonic_seconds();
     t->kernels[MATMUL](&product, &s, 0, descriptors[MATMUL].items(&product, &s));
     // A real matrix has about four times these rows for each input. No time is 0, on any clock.
-    return (float)((middle - start) / 4 + monotonic_seconds() - middle + 1e-9);
+    double time = (middle - start) / 4 + monotonic_seconds() - middle + 1e-9;
+    // These weights are in the cache. Only lookups hide all of their wait for memory.
+    return (float)(p.in_strips || p.method != LOOKUPS ? 1.07 * time : time);
 }
 
 // As shares of their sum, since a machine's speed can halve from one moment to the next.
