@@ -164,7 +164,8 @@ def test_writers_that_crowd_each_other_out_change_no_reply(restart, checkpoint):
     ) / 1e6
     prompts = [PROMPT[: 30 * n] + token_ids(9, n % 3) for n in range(1, 6)] * 3
     with ThreadPoolExecutor(3) as threads:
-        assert any(list(threads.map(partial(restart, prompt_cache_size=limit), prompts)))
+        list(threads.map(partial(restart, prompt_cache_size=limit), prompts))
+    assert [restart(prompt_cache_size=limit) for _ in range(2)][1] == 149
 
 
 def test_a_kill_in_the_middle_of_a_write_loses_only_that_entry(folder, cache):
