@@ -96,6 +96,7 @@ def _start_on(
     network, disk = _load(
         checkpoint, settings, backend, replace(resources, kv_limit=budget.kv_capacity)
     )
+    machine.trim_heap()
     if checkpoint.config.draft_layer:
         draft = DraftNetwork(checkpoint, network)
     state = checkpoint.config.state

@@ -1,5 +1,6 @@
 """What this machine offers the process: cores and memory."""
 
+import ctypes
 import math
 import os
 import subprocess
@@ -63,6 +64,12 @@ def memory() -> int:
     limits = (_read(_CGROUP / name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def trim_heap() -> None:
+    """Have glibc give freed memory back. Loading a large model leaves it tens of megabytes."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def processor() -> str:

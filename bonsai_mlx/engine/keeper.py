@@ -23,7 +23,7 @@ class Keeper:
             end = r.next_output + 1
             if not self._disk:
                 end = min(end, self.pool.longest_kept(r.precision))
-            r.snapshots_due = snapshot_places(r.computed, end, [matched, *r.boundaries])
+            r.snapshots_due = snapshot_places(r.computed, end, matched, r.boundaries)
             r.anchors = [*r.boundaries, end]
         return True
 

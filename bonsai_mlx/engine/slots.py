@@ -9,6 +9,7 @@ from bonsai_mlx.backends.state import MAX_PENDING, Precision
 _SPARSE = 4096  # Tokens between the snapshots of a long prompt.
 _SHARES_LEFT = (3, 5, 10, 40)  # A new question on a document changes only the prompt's last part.
 _EARLIEST = 32  # Fewer tokens are computed again about as fast as a snapshot is taken.
+_SHORT = 96  # A shorter prompt is not worth the memory of a guess.
 
 Snapshot = TypeVar("Snapshot")
 
@@ -43,20 +44,20 @@ def nearest(firm: Mapping[Snapshot, int], places: Iterable[int]) -> set[Snapshot
     return {max(found, key=firm.__getitem__) for found in before if found}
 
 
-def snapshot_places(start: int, end: int, likely: Sequence[int]) -> list[int]:
+def snapshot_places(start: int, end: int, parted: int, likely: Sequence[int]) -> list[int]:
     """Where to take snapshots while tokens `start` to `end` of a prompt are computed.
 
     The one at the end has the generation prompt pending. So it serves a regenerated reply, and a
-    next turn whose template leaves out the reasoning. Prompts have also diverged, or may, at the
-    `likely` places.
+    next turn whose template leaves out the reasoning. This prompt has `parted` from an earlier
+    one, and the next may do so at the `likely` places.
     """
     if end - start <= MAX_PENDING:
         return []
     grain = 16 if end >= 512 else 1  # Steps of such lengths fill the kernels' tiles.
     tails = (end - end // share for share in _SHARES_LEFT)
-    guesses = [at + (start - at) % grain for at in tails]
+    guesses = [*likely, *(at + (start - at) % grain for at in tails)] if end >= _SHORT else []
     places, gap = [start], min(max(end // 20, 2 * MAX_PENDING), 64)
-    for at in sorted({*likely, *guesses, *range(0, end, _SPARSE)}):
+    for at in sorted({parted, *guesses, *range(0, end, _SPARSE)}):
         if max(places[-1] + gap, _EARLIEST) <= at <= end - MAX_PENDING:
             places.append(at)
     return [*places[1:], end]

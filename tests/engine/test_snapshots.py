@@ -101,8 +101,12 @@ def test_where_two_prompts_have_parted_a_third_resumes():
 
 
 def test_snapshots_of_a_long_prompt_are_few_and_never_far_apart():
-    places = snapshot_places(0, 100_000, [])
+    places = snapshot_places(0, 100_000, 0, [])
     assert len(places) < 30 and np.diff([0, *places]).max() <= 4096 and places[-1] == 100_000
+
+
+def test_a_short_prompt_takes_one_snapshot():
+    assert snapshot_places(0, 90, 0, [40]) == [90]
 
 
 def test_snapshots_stay_within_the_budget_and_the_oldest_go_first():
