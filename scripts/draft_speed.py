@@ -37,6 +37,7 @@ def reply(given: argparse.Namespace, draft: str) -> Iterator[Piece]:
 
     if given.right:
         options = replace(options, logits_processors=[steer])
+    list(engine.stream(engine.generation("Hello", Options(max_tokens=TURN))))  # To learn the costs.
     generation = engine.generation(given.prompt, options)
     next(pieces := engine.stream(generation))
     return pieces

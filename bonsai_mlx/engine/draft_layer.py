@@ -8,7 +8,7 @@ import numpy as np
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.sampler import Sampler
-from bonsai_mlx.engine.speculation import Drafter
+from bonsai_mlx.engine.speculation import Drafter, Pace
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.models.draft_layer import DraftNetwork
 
@@ -20,8 +20,8 @@ class LayerDrafter(Drafter):
 
     acceptance, window, wants_states = 0.7, 20, True
 
-    def __init__(self, layer: DraftNetwork, request: Request, sampler: Sampler) -> None:
-        super().__init__()
+    def __init__(self, layer: DraftNetwork, request: Request, sampler: Sampler, pace: Pace) -> None:
+        super().__init__(pace)
         self._layer, self._request, self._sampler = layer, weakref.proxy(request), sampler
         self._unread: list[Floats] = []  # States of the positions up to `_stop`.
         self._stop = 0
@@ -46,7 +46,7 @@ class LayerDrafter(Drafter):
                 break
             span = self._span(len(guessed) - 2, len(guessed) - 1, outputs=1)
             state = layer.advance(span, layer.normalized(state), guessed[-1:])
-        self.clock((time.perf_counter() - began) / count)
+        self.pace.clock((time.perf_counter() - began) / count)
         return guessed[len(tokens) :]
 
     def _read(self, count: int, outputs: int) -> Floats:

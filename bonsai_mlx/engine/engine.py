@@ -15,7 +15,7 @@ from bonsai_mlx.engine.prompts import PromptBuilder
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.engine.request import Scoring
 from bonsai_mlx.engine.scheduler import Scheduler
-from bonsai_mlx.engine.speculation import Lookup
+from bonsai_mlx.engine.speculation import Lookup, Pace
 from bonsai_mlx.engine.turns import boundaries, landmarks
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.models.checkpoint import Checkpoint
@@ -38,7 +38,7 @@ class Engine:
         self.network = scheduler.network
         self.codec = Codec(checkpoint.vocabulary, checkpoint.config.vocabulary)
         self.prompts = PromptBuilder(self.codec, context)
-        self._draft = draft
+        self._draft, self._pace = draft, Pace()
 
     def close(self) -> None:
         self.scheduler.close()
@@ -56,9 +56,11 @@ class Engine:
         if self.checkpoint.config.state.recurrence:
             made.boundaries, made.landmarks = boundaries(self.codec, ids), landmarks(self.codec)
         if isinstance(self._draft, Engine):
-            made.drafter = ModelDrafter(self._draft.scheduler, self._draft.context, made.sampler)
+            made.drafter = ModelDrafter(
+                self._draft.scheduler, self._draft.context, made.sampler, self._pace
+            )
         elif isinstance(self._draft, DraftNetwork):
-            made.drafter = LayerDrafter(self._draft, made, made.sampler)
+            made.drafter = LayerDrafter(self._draft, made, made.sampler, self._pace)
         elif self._draft:
             made.drafter = Lookup()
         return made

@@ -77,7 +77,9 @@ class Stepper:
                 most = min(r.limit - len(r.tokens) - 1, spare, LENGTHS[-1])
                 most = self._planner.reserve(r, work.stop + most) - work.stop
                 work = work.with_draft(r.drafter.draft(r.tokens, costs, load, most))
-                load = load.plus(work.drafted, r.drafter.acceptance, r.drafter.seconds_per_token)
+                load = load.plus(
+                    work.drafted, r.drafter.acceptance, r.drafter.pace.seconds_per_token
+                )
             drafted.append(work)
         return drafted
 

@@ -85,7 +85,7 @@ def simulated_seconds(right_share, steps=300):
         acceptance, window = LayerDrafter.acceptance, LayerDrafter.window
 
         def guess(self, tokens, count):
-            self.clock(0.2)
+            self.pace.clock(0.2)
             spent.append(0.2 * count)
             return [int(rng.random() > right_share) for _ in range(count)]
 

@@ -14,6 +14,7 @@ from bonsai_mlx import ModelError
 from bonsai_mlx.backends.cpu.backend import CpuBackend
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.engine import speculation
+from bonsai_mlx.engine.draft_model import ModelDrafter
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.planner import following
 from bonsai_mlx.engine.precision import PrecisionPolicy
@@ -180,7 +181,7 @@ def test_drafts_save_steps_and_change_nothing(monkeypatch, draft, sampling):
 
 def test_the_draft_length_follows_acceptance_and_measured_cost():
     def best(costs, requests, acceptance, seconds_per_token=0):
-        drafter = SimpleNamespace(acceptance=acceptance, seconds_per_token=seconds_per_token)
+        drafter = SimpleNamespace(acceptance=acceptance, pace=speculation.Pace(seconds_per_token))
         return costs.best_length(speculation.Load(requests), drafter, 9)
 
     for requests in (1, 3):
@@ -265,3 +266,10 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one(folder):
         )
         engine.scheduler.step()
     assert long.done
+
+
+def test_a_draft_model_that_cannot_pay_does_not_read_the_next_prompt(monkeypatch):
+    model, guesses = bonsai_mlx.load("demo", draft="demo"), []
+    model._engine._pace.clock(3600)
+    monkeypatch.setattr(ModelDrafter, "guess", lambda *_: guesses.append(1) or [])
+    assert model.generate(STORY, temperature=0).generated_tokens > 20 and not guesses
