@@ -1,8 +1,8 @@
 // The delta rule, then its norm and gate. An item is one value head of one span.
 //
-// Layout  A part of a slot is each head's memory as [8 tiles][128 keys][16 values], then the
-// window. Method  A memory's columns never meet, so one tile stays in L1 while all the tokens pass.
-// One
+// Layout  A part of a slot is each head's memory as [8 tiles][128 keys][16 values], and then the
+//         window.
+// Method  A memory's columns never meet, so one tile stays in L1 while all the tokens pass. One
 //         sweep of it takes a token in, reads it with that token's query, and reads it with the
 //         next token's key. Pending tokens write to a copy.
 #pragma once
