@@ -97,7 +97,7 @@ def test_gbnf_means_what_it_does_in_llama_cpp(noise, grammar, text):
         ({"tools": [lambda: 1]}, "needs a name"),
         ({"tools": [divmod]}, "divmod"),
     ],
-    ids=lambda value: str(value)[:40],
+    ids=lambda value: value if isinstance(value, str) else next(iter(value)),
 )
 def test_what_cannot_work_is_refused_with_its_cause(noise, options, cause):
     with pytest.raises(InputError, match=cause):
