@@ -122,7 +122,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int COUNT, int
             uint at = offsets[q] + 32 * i + lane;
             float result = results[q * EACH + i] * factor;
             if (GATED) result = times_sigmoid(result, gate_of<HEADS, KV_HEADS, SIZE>(qkv, at));
-            emit(result, lane, (device Group<FORM> *)y + at / 32);
+            emit(result, lane, (device Group<FORM> *)y + offsets[q] / 32 + i);
         }
     }
 }

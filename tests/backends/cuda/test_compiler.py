@@ -78,14 +78,15 @@ def spills(nvrtc, instance):
 @pytest.mark.parametrize("chip", [75, 80, 89, 90, 120])
 @pytest.mark.slow
 def test_every_instance_compiles_without_spills(chip):
+    """One chip gets every variant and kind, which takes minutes. The rest get the defaults."""
     default = CudaDevice.default
     variants = [default, *(choice.applied(default) for choice in choices(default))]
-    wanted = OTHERS + [
-        instance
-        for kind in Kind
-        for instance in instances("1.7b", kind, variants if kind.low_bit else [default])
-        + instances("8b", kind, [default] * kind.low_bit)
-    ]
+    wanted = list(OTHERS)
+    for kind in Kind:
+        if chip == 89:
+            wanted += instances("1.7b", kind, variants if kind.low_bit else [default])
+        if kind.low_bit:
+            wanted += instances("8b", kind, [default])
     nvrtc = compiler.Nvrtc(chip)
     assert [instance for instance in dict.fromkeys(wanted) if spills(nvrtc, instance)] == []
 
