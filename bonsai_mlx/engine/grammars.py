@@ -4,9 +4,9 @@ import json
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import cached_property
 from types import SimpleNamespace
-from typing import Any
 
 import llguidance
 
@@ -18,7 +18,7 @@ from bonsai_mlx.formats.vocabulary import NORMAL
 from bonsai_mlx.text import schemas
 from bonsai_mlx.text.syntax import ToolSyntax
 from bonsai_mlx.text.tokenizer import Codec
-from bonsai_mlx.text.tools import Schema, Tools
+from bonsai_mlx.text.tools import Function, Schema, Tools
 
 # Fixed spacing, or a model could write white space for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -44,17 +44,17 @@ class Grammars:
 
     def _matcher(self, form: str | None, options: Options, tools: Tools) -> llguidance.LLMatcher:
         calls = 'call ("\\n" call)*' if tools.parallel else "call"
-        free = not form and not tools.required  # Only calls to strict tools are bound.
+        bound = bool(form) or tools.required  # Otherwise it is free text, which calls may follow.
         choices = [calls] if tools.callable else []
-        rules = self._call_rules(tools.callable, free) if tools.callable else []
-        others, gap = [], '"\\n\\n"?'
+        rules = self._call_rules(tools.callable, bound) if tools.callable else []
+        others, gap = [], '"\\n\\n"?'  # The blank line after the reasoning.
         if form == "schema":
             choices.append("answer")
             rules.append(f"answer: {_json_rule(self._enforceable(options.schema or {}))}")
         elif form:
             choices.append("@answer")
             others, gap = [{"name": "answer", "lark_grammar": self._lark(form, options)}], ""
-        start = f"/(?s:.+)/? ({calls})?" if free else f"{gap} ({' | '.join(choices)})"
+        start = f"{gap} ({' | '.join(choices)})" if bound else f"/(?s:.+)/? ({calls})?"
         grammars = [{"lark_grammar": "\n".join([f"start: {start}", *rules])}, *others]
         return llguidance.LLMatcher(
             self._tokenizer, json.dumps({"grammars": grammars}), log_level=0
@@ -97,31 +97,36 @@ class Grammars:
         )
         return trial.get_error().partition("\n")[0][:300]
 
-    def _parameters(self, function: dict[str, Any], only_strict: bool) -> Schema:
-        if only_strict and not function.get("strict"):
-            return _ANY_OBJECT
-        own = function.get("parameters") or {"additionalProperties": False}
-        if schemas.lists_its_keys(own):  # JSON Schema allows others, but the function would not.
-            own = {"additionalProperties": False} | own
-        try:
-            subject = f"The schema of the tool {function['name']!r:.80}"
-            schema = self._enforceable(own | _ANY_OBJECT, subject)
-            if problem := self._objection_to_call(function["name"], schema):
-                raise InputError(f"{subject} cannot be enforced: {problem}")
-            return schema
-        except InputError:
-            if function.get("strict"):
-                raise
-            return _ANY_OBJECT
-
-    def _call_rules(self, functions: Sequence[dict[str, Any]], only_strict: bool) -> list[str]:
+    def _call_rules(self, functions: Sequence[Function], bound: bool) -> list[str]:
         markers, syntax = self._codec.markers, self._syntax
         opening, closing = (
             f"<[{markers[tag]}]>" if tag in markers else json.dumps(tag)
             for tag in (syntax.opening, syntax.closing)
         )
-        named = [(f["name"], self._parameters(f, only_strict)) for f in functions]
-        return [f"call: {opening} body {closing}", *syntax.rules(named, _json_rule)]
+        named = [(function["name"], self._arguments(function, bound)) for function in functions]
+        try:
+            return [f"call: {opening} body {closing}", *syntax.rules(named, _json_rule)]
+        except InputError as error:
+            raise InputError(f"A call to these tools cannot be enforced: {error}") from None
+
+    def _arguments(self, function: Function, bound: bool) -> Schema:
+        """A strict tool must keep to its schema. In a `bound` reply, so does any other that can."""
+        if function.get("strict"):
+            return self._parameters(function)
+        if bound:
+            with suppress(InputError):
+                return self._parameters(function)
+        return _ANY_OBJECT
+
+    def _parameters(self, function: Function) -> Schema:
+        own = function.get("parameters") or {"additionalProperties": False}
+        if schemas.lists_its_keys(own):  # JSON Schema allows others, but the function would not.
+            own = {"additionalProperties": False} | own
+        subject = f"The schema of the tool {function['name']!r:.80}"
+        schema = self._enforceable(own | _ANY_OBJECT, subject)
+        if problem := self._objection_to_call(function["name"], schema):
+            raise InputError(f"{subject} cannot be enforced: {problem}")
+        return schema
 
     @cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:

@@ -107,7 +107,7 @@ class XmlSyntax(ToolSyntax):
     def rules(
         self, functions: Sequence[tuple[str, Schema]], json_rule: Callable[[Schema], str]
     ) -> list[str]:
-        from bonsai_mlx.text.xml_grammar import XmlGrammar
+        from bonsai_mlx.text.xml_grammar import XmlGrammar  # It loads llguidance.
 
         return XmlGrammar(json_rule).rules(functions)
 

@@ -9,6 +9,7 @@ from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import InputError
 
 Schema = dict[str, Any]
+Function = dict[str, Any]  # A checked tool: its name, and perhaps parameters, strict and more.
 Tool = Mapping[str, Any] | Callable[..., object]  # As in OpenAI's API, or a typed function.
 
 MAX_SCHEMA = 100_000  # Characters of JSON.
@@ -19,7 +20,7 @@ IN_HISTORY = "described_in_history"  # Marks a function that the template need n
 @dataclass(frozen=True)
 class Tools:
     offered: list[dict[str, Any]]  # For the template, in OpenAI's form.
-    callable: list[dict[str, Any]]  # The functions that this reply may call.
+    callable: list[Function]  # The functions that this reply may call.
     required: bool
     parallel: bool
 
@@ -45,13 +46,13 @@ def check_sendable(value: Any) -> Any:
     return value
 
 
-def check_functions(tools: object) -> list[dict[str, Any]]:
+def check_functions(tools: object) -> list[Function]:
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise InputError(f"tools must be a list of at most {MAX_TOOLS} functions.")
     return [_function(tool) for tool in tools]
 
 
-def choose_tools(functions: list[dict[str, Any]], choice: object, parallel: bool) -> Tools:
+def choose_tools(functions: list[Function], choice: object, parallel: bool) -> Tools:
     """`choice` is auto, none or required, or the one tool to call, by name or as it was given."""
     if choice in ("auto", "none", "required"):
         usable = [] if choice == "none" else functions
@@ -66,9 +67,9 @@ def choose_tools(functions: list[dict[str, Any]], choice: object, parallel: bool
     return Tools(offered, usable, required, parallel)
 
 
-def _function(tool: object) -> dict[str, Any]:
+def _function(tool: object) -> Function:
     if callable(tool):
-        from bonsai_mlx.text.functions import describe
+        from bonsai_mlx.text.functions import describe  # Pydantic is slow to import.
 
         tool = describe(tool)
     function = tool.get("function", tool) if isinstance(tool, Mapping) else None

@@ -224,3 +224,8 @@ def test_what_xml_cannot_say_is_refused_only_for_a_strict_tool(model, fields, ca
     assert model.generate("Hi", tools=[tool], **options).tool_calls == [ToolCall("f", {"x": "a"})]
     with pytest.raises(InputError, match=f"tool 'f' cannot be enforced.*{cause}"):
         model.generate("Hi", tools=[tool | {"strict": True}], **options)
+
+
+def test_a_required_call_to_a_name_that_xml_cannot_spell_is_refused(model):
+    with pytest.raises(InputError, match=r"^A call to these tools cannot be enforced.*'a>b'"):
+        model.generate("Hi", tools=[{"name": "a>b"}], tool_choice="required")
