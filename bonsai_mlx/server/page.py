@@ -102,6 +102,9 @@ def _defaults(engine: Engine, options: Options) -> Json:
     """What a first message would get. Some models sample otherwise when they think."""
     ids, form = engine.prompts.build("Hi", options)
     own = sampling_defaults(engine.checkpoint, engine.codec, ids)
-    sampling = asdict(options.sampling(own, engine.codec.size))
-    # Unless a flag says otherwise, a reply may fill the context: the page has a stop button.
-    return sampling | {"max_tokens": options.max_tokens, "think": form.parser.may_think}
+    sampling = options.sampling(own, engine.codec.size)
+    return asdict(sampling) | {
+        "presence_penalty": sampling.presence_penalty or sampling.recent_penalty,
+        "max_tokens": options.max_tokens,  # With no flag, no limit: the page has a stop button.
+        "think": form.parser.thinking or form.parser.may_think,  # A template may open the block.
+    }

@@ -11,7 +11,7 @@ from tests.checkpoints import ROOT
 from tests.helpers import need
 from tests.server.browser import LAN_NAME, Actor, chromium
 from tests.server.test_markdown import HOSTILE
-from tests.serving import eventually
+from tests.serving import Server, eventually
 
 STORED = ROOT / "tests/stored"
 PATIENCE = 60_000
@@ -53,9 +53,9 @@ class Tab:
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True).last
 
-    def open(self, url):
+    def open(self, url, model="demo"):
         self.page.goto(url)
-        expect(self.page.locator("#model")).to_have_text("demo")
+        expect(self.page.locator("#model")).to_have_text(model)
         return self
 
     def send(self, text):
@@ -149,6 +149,21 @@ def test_the_model_answers_and_the_page_shows_the_server_s_counts(tab, server):
     figures = rf"^{usage['completion_tokens']} tokens · [\d.]+ tokens/s$"
     expect(tab.last.locator(".figures")).to_have_text(re.compile(figures))
     expect(tab.page.locator("#context")).to_have_text(f"{usage['total_tokens']} of 4,096 tokens")
+
+
+def test_a_hybrid_thinks_until_it_is_told_not_to_and_samples_to_suit(new_tab):
+    with Server("--temp", 0, "--threads", 1, model=ROOT / "tests/toy_hybrid.gguf") as server:
+        tab = new_tab().open(server.url, "toy_hybrid")
+        penalty = tab.page.get_by_label("Presence penalty")
+        for thinks, usual, country in ((True, "1", "France"), (False, "1.5", "Japan")):
+            expect(tab.button("Think")).to_have_attribute("aria-pressed", str(thinks).lower())
+            tab.ask(f"What is the capital of {country}?")
+            expect(tab.answers.last).to_contain_text(f"The capital of {country} is")
+            expect(tab.last.locator("summary")).to_be_visible(visible=thinks)
+            tab.button("Settings").click()
+            expect(penalty).to_have_attribute("placeholder", usual)
+            tab.button("Cancel").click()
+            tab.button("Think").click()
 
 
 def test_a_reply_is_rendered_as_it_streams_with_its_thinking_folded(tab, server):
