@@ -357,7 +357,8 @@ def test_stop_reasons_and_token_counts(claude, gpt, server):
     )
     assert both.usage.completion_tokens == 2
     tokens = server.ask("/tokenize", {"content": "Héllo"}, **KEY)[1]["tokens"]
-    assert server.ask("/detokenize", {"tokens": tokens}, **KEY)[1]["content"] == "Héllo"
+    text = server.ask("/detokenize", {"tokens": tokens}, **KEY)[1]
+    assert text == {"content": "Héllo", "prompt": "Héllo"}  # llama-server's key, and vLLM's.
 
 
 def test_claude_code_s_changing_header_and_late_system_message_keep_the_cache(claude, demo):
