@@ -93,7 +93,7 @@ def _serve_text(given: dict[str, Any]) -> None:
     if options.on_command_line("exact"):
         raise click.UsageError("--exact is for image models.")
     from bonsai_mlx.api.loading import load_engine
-    from bonsai_mlx.server.run import serve
+    from bonsai_mlx.server.app import serve
     from bonsai_mlx.server.settings import Settings
 
     loading = options.load_settings(options.model.pick(given))

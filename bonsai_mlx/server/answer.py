@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from bonsai_mlx.engine.reply import Reply
 from bonsai_mlx.server import logs
+from bonsai_mlx.server.admission import Queue
 from bonsai_mlx.server.calls import generations
 from bonsai_mlx.server.dialect import Call
 from bonsai_mlx.server.failures import error_response, explain, json_response
@@ -31,9 +32,9 @@ _STREAM_HEADERS = [
 class Answer(Response, ABC):
     """Work that holds a place in the queue, and ends at the timeout or when its client leaves."""
 
-    def __init__(self, worker: Worker, settings: Settings) -> None:
+    def __init__(self, queue: Queue, timeout: float) -> None:
         super().__init__()
-        self._worker, self._settings = worker, settings
+        self._queue, self._timeout = queue, timeout
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
@@ -53,8 +54,8 @@ class Answer(Response, ABC):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._worker.place():
-                async with asyncio.timeout(self._settings.timeout):
+            with self._queue.place():
+                async with asyncio.timeout(self._timeout):
                     response = await self._run(scope, send)
         except Exception as error:
             response = await self._failed(scope, send, error)
@@ -75,8 +76,9 @@ class Replies(Answer):
     """No header is sent until the call has passed every check, so a bad one gets a real status."""
 
     def __init__(self, call: Call, worker: Worker, settings: Settings) -> None:
-        super().__init__(worker, settings)
-        self._call, self._streaming, self._written_at = call, False, 0.0
+        super().__init__(worker.queue, settings.timeout)
+        self._call, self._worker, self._defaults = call, worker, settings.defaults
+        self._streaming, self._written_at = False, 0.0
 
     async def _failed(self, scope: Scope, send: Send, error: Exception) -> Response | None:
         if not self._streaming:
@@ -94,7 +96,7 @@ class Replies(Answer):
 
     async def _generate(self, scope: Scope, send: Send) -> Response | None:
         call, worker, replies = self._call, self._worker, dict[int, Reply]()
-        running = await run_in_threadpool(generations, call, worker.engine, self._settings.defaults)
+        running = await run_in_threadpool(generations, call, worker.engine, self._defaults)
         if call.stream:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._streaming = True

@@ -1,36 +1,45 @@
-"""A language model's routes."""
+"""A language model's server."""
 
-import time
 from collections.abc import Callable
-from datetime import UTC, datetime
 
 from fastapi import FastAPI, Response
 
 from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options, Prompt
-from bonsai_mlx.server import page, tokens
+from bonsai_mlx.server import page, status, tokens
 from bonsai_mlx.server.answer import Replies
 from bonsai_mlx.server.anthropic import Messages
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.calls import DIALECTS, options_for
-from bonsai_mlx.server.dialect import Call, Json
+from bonsai_mlx.server.dialect import Call
 from bonsai_mlx.server.embeddings import Vectors
 from bonsai_mlx.server.failures import json_response
 from bonsai_mlx.server.openai import ChatCompletion
 from bonsai_mlx.server.routing import Routes
+from bonsai_mlx.server.run import host
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.store import Store
 from bonsai_mlx.server.worker import Worker
 
 
+def serve(load: Callable[[], Engine], settings: Settings) -> None:
+    worker = Worker(settings.max_requests)
+    app = create_app(worker, settings)
+    host(app, worker.metrics, lambda: worker.run(load), worker.stop, settings)
+
+
 def create_app(worker: Worker, settings: Settings) -> FastAPI:
-    main = [*DIALECTS, "/v1/embeddings", "/v1/models", "/health"]
-    routes = Routes(settings, worker.metrics, main)
+    def served() -> status.Served:
+        engine = worker.engine
+        return status.Served(engine.checkpoint.name, engine.network.backend.name, engine.context)
+
+    routes = Routes(settings, [*DIALECTS, "/v1/embeddings", "/v1/models", "/health"])
     store = Store()
     _add_calls(routes, worker, settings, store)
     _add_stored(routes, store)
     tokens.add_routes(routes, worker)
-    _add_status(routes, worker)
+    status.add_routes(routes, worker.metrics, served)
     page.add_routes(routes, worker, settings)
     routes.post("/v1/embeddings", lambda body: Vectors(body, worker, settings))
     routes.post("/v1/images/generations", _refuse_pictures)
@@ -74,33 +83,6 @@ def _add_stored(routes: Routes, store: Store) -> None:
 
     routes.add("GET", "/v1/responses/{name}", retrieve)
     routes.add("DELETE", "/v1/responses/{name}", delete)
-
-
-def _add_status(routes: Routes, worker: Worker) -> None:
-    started = int(time.time())
-
-    async def model() -> Json:
-        """Both APIs have this route, and their fields do not clash."""
-        served, context = worker.engine.checkpoint.name, worker.engine.context
-        openai = {"object": "model", "created": started, "owned_by": "bonsai-mlx"}
-        anthropic = {
-            "type": "model",
-            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
-            "display_name": served,
-            "lifecycle": "active",
-            "max_input_tokens": context,
-        }
-        return {"id": served, "context_length": context, **openai, **anthropic}
-
-    async def models() -> Json:
-        return {"object": "list", "data": [await model()], "has_more": False}
-
-    async def health() -> Json:
-        return {"status": "ok", "backend": worker.engine.network.backend.name}
-
-    routes.add("GET", "/v1/models/{name:path}", model)
-    routes.add("GET", "/v1/models", models)
-    routes.add("GET", "/health", health)
 
 
 def _refuse_pictures(body: Body) -> Response:

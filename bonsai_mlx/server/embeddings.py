@@ -25,7 +25,8 @@ _OPENAI_MODELS = ("text-embedding-ada-002", "text-embedding-3-small", "text-embe
 
 class Vectors(Answer):
     def __init__(self, body: Body, worker: Worker, settings: Settings) -> None:
-        super().__init__(worker, settings)
+        super().__init__(worker.queue, settings.timeout)
+        self._worker = worker
         self._texts, self._dimensions = one_or_many(body.raw("input")), body.raw("dimensions")
         if len(self._texts) > MAX_INPUTS:
             raise InputError(f"A request may have at most {MAX_INPUTS:,} inputs.")
@@ -35,8 +36,8 @@ class Vectors(Answer):
                 "These token ids are for OpenAI's model, and would mean other words to this one. "
                 "Send text: in LangChain, set check_embedding_ctx_length=False."
             )
-        encoding = body.raw("encoding_format", "float")
-        self._packed = check_choice("encoding_format", encoding, ["float", "base64"]) == "base64"
+        form = body.raw("encoding_format", "float")
+        self._as_base64 = check_choice("encoding_format", form, ["float", "base64"]) == "base64"
         body.finish("user", "keep_alive")
 
     async def _run(self, scope: Scope, send: Send) -> Response:
@@ -56,8 +57,6 @@ class Vectors(Answer):
         return json_response({"object": "list", "data": data, "model": model, "usage": usage})
 
     def _encoded(self, vector: Floats) -> object:
-        return (
-            base64.b64encode(vector.astype("<f4").data).decode()
-            if self._packed
-            else vector.tolist()
-        )
+        if self._as_base64:
+            return base64.b64encode(vector.astype("<f4").data).decode()
+        return vector.tolist()

@@ -10,22 +10,22 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from typing import Self
 
-from fastapi import FastAPI
-from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope, Send
 
 from bonsai_mlx.base.checks import check_choice, check_number
 from bonsai_mlx.image import ImageModel
 from bonsai_mlx.image.request import MAX_SEED, Request, parse_size
+from bonsai_mlx.server import status
+from bonsai_mlx.server.admission import Queue, loaded
 from bonsai_mlx.server.answer import Answer
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import Json
 from bonsai_mlx.server.failures import json_response
+from bonsai_mlx.server.metrics import Metrics
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.run import host
 from bonsai_mlx.server.settings import Settings
-from bonsai_mlx.server.worker import Worker
 
 log = logging.getLogger(__name__)
 
@@ -34,23 +34,27 @@ MAX_PICTURES = 10  # In a request, as at OpenAI.
 
 
 def serve(load: Callable[[], ImageModel], settings: Settings) -> None:
-    painter = Painter(settings.max_requests)
-    app = create_app(painter, settings)
-    host(app, painter.queue.metrics, lambda: painter.start(load), painter.stop, settings)
+    painter, metrics = Painter(settings.max_requests), Metrics()
+
+    def served() -> status.Served:
+        return status.Served(painter.model.name, painter.model.backend)
+
+    routes = Routes(settings, [ROUTE, "/v1/models", "/health"])
+    routes.post(ROUTE, lambda body: _Pictures(_Order.read(body), painter, settings))
+    status.add_routes(routes, metrics, served)
+    host(routes.app, metrics, lambda: painter.start(load), painter.stop, settings)
 
 
 class Painter:
     """The model, and the one thread that runs it, so that requests are served in their order."""
 
     def __init__(self, max_requests: int) -> None:
-        self.queue, self.thread = Worker(max_requests), ThreadPoolExecutor(1)
+        self.queue, self.thread = Queue(max_requests), ThreadPoolExecutor(1)
         self._model: ImageModel | None = None
 
     @property
     def model(self) -> ImageModel:
-        if not self._model:
-            raise HTTPException(503, "The model is still loading.", {"Retry-After": "1"})
-        return self._model
+        return loaded(self._model)
 
     def start(self, load: Callable[[], ImageModel]) -> None:
         self._model = load()
@@ -58,27 +62,6 @@ class Painter:
 
     def stop(self) -> None:
         self.thread.shutdown(wait=False, cancel_futures=True)
-
-
-def create_app(painter: Painter, settings: Settings) -> FastAPI:
-    routes = Routes(settings, painter.queue.metrics, [ROUTE, "/v1/models", "/health"])
-    started = int(time.time())
-
-    async def model(name: str = "") -> Json:
-        served = painter.model.name
-        return {"id": served, "object": "model", "created": started, "owned_by": "bonsai-mlx"}
-
-    async def models() -> Json:
-        return {"object": "list", "data": [await model()]}
-
-    async def health() -> Json:
-        return {"status": "ok", "backend": painter.model.backend}
-
-    routes.post(ROUTE, lambda body: _Pictures(_Order.read(body), painter, settings))
-    routes.add("GET", "/v1/models/{name:path}", model)
-    routes.add("GET", "/v1/models", models)
-    routes.add("GET", "/health", health)
-    return routes.app
 
 
 @dataclass(frozen=True)
@@ -107,7 +90,7 @@ class _Order:
         body.only("stream", False)
         body.off("partial_images", 0)
         body.off("background", "auto", "opaque")
-        body.finish("model", "user", "quality", "style", "moderation")
+        body.finish("model", "user", "safety_identifier", "quality", "style", "moderation")
         return order
 
     def fill(self, model: ImageModel, abandoned: threading.Event) -> Response:
@@ -131,7 +114,7 @@ class _Order:
 
 class _Pictures(Answer):
     def __init__(self, order: _Order, painter: Painter, settings: Settings) -> None:
-        super().__init__(painter.queue, settings)
+        super().__init__(painter.queue, settings.timeout)
         self._order, self._painter = order, painter
 
     async def _run(self, scope: Scope, send: Send) -> Response:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Callable, Iterable
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -14,16 +13,15 @@ from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.failures import error_response
-from bonsai_mlx.server.metrics import Metrics
 from bonsai_mlx.server.settings import MAX_BODY, MAX_BODY_WITHOUT_MEDIA, Settings
 
 _MEDIA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=]{1000,}')
 
 
 class Routes:
-    """Builds an `app` that has /metrics, and words its errors as the APIs do."""
+    """Builds an `app` that limits its bodies, and words its errors as the APIs do."""
 
-    def __init__(self, settings: Settings, metrics: Metrics, main: Iterable[str]) -> None:
+    def __init__(self, settings: Settings, main: Iterable[str]) -> None:
         """`main` are the paths that a 404 points to."""
         self.app = app = FastAPI(openapi_url=None, redirect_slashes=False)
         self._settings, self._ignored = settings, logs.Ignored()
@@ -32,13 +30,9 @@ class Routes:
         async def not_found(*_: object) -> None:
             raise HTTPException(404, lost)
 
-        async def measured() -> Response:
-            return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
         app.router.default = not_found
         for kind in (HTTPException, BonsaiError):
             app.add_exception_handler(kind, lambda asked, error: error_response(asked.scope, error))
-        self.add("GET", "/metrics", measured)
 
     def add(self, method: str, path: str, endpoint: Callable[..., object]) -> None:
         """As in llama-server, OpenAI's routes are also found without their /v1."""

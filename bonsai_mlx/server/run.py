@@ -10,27 +10,13 @@ import uvicorn
 from fastapi import FastAPI
 
 from bonsai_mlx.base.errors import BonsaiError
-from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.server import logs
-from bonsai_mlx.server.app import create_app
 from bonsai_mlx.server.connection import Connection, watched
 from bonsai_mlx.server.guard import guarded
 from bonsai_mlx.server.metrics import Metrics
 from bonsai_mlx.server.settings import Settings, is_loopback
-from bonsai_mlx.server.worker import Worker
 
 log = logging.getLogger(__name__)
-
-
-def serve(load: Callable[[], Engine], settings: Settings) -> None:
-    def loaded() -> Engine:
-        engine = load()
-        log.info("Serving %s on %s", engine.checkpoint.name, engine.network.backend.name)
-        return engine
-
-    worker = Worker(settings.max_requests)
-    app = create_app(worker, settings)
-    host(app, worker.metrics, lambda: worker.run(loaded), worker.stop, settings)
 
 
 def host(

@@ -1,37 +1,35 @@
 """The thread that loads the model and takes its steps, and the event loop's way to it."""
 
 import asyncio
+import logging
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator
-from contextlib import contextmanager, suppress
-
-from starlette.exceptions import HTTPException
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
 
 from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.reply import Piece
+from bonsai_mlx.server.admission import Queue, loaded
 from bonsai_mlx.server.metrics import Metrics
 
-_RETRY = {"Retry-After": "1"}
+log = logging.getLogger(__name__)
 
 
 class Worker:
     def __init__(self, max_requests: int) -> None:
-        self.metrics = Metrics()
+        self.metrics, self.queue = Metrics(), Queue(max_requests)
         self._engine: Engine | None = None
-        self._free_places = self._max_requests = max_requests
         self._wake, self._stopping = threading.Event(), False
 
     @property
     def engine(self) -> Engine:
-        if not self._engine:
-            raise HTTPException(503, "The model is still loading.", _RETRY)
-        return self._engine
+        return loaded(self._engine)
 
     def run(self, load: Callable[[], Engine]) -> None:
         engine = load()
+        log.info("Serving %s on %s", engine.checkpoint.name, engine.network.backend.name)
         self.metrics.watch(engine)
         self._engine = engine
         while not self._stopping:
@@ -42,19 +40,6 @@ class Worker:
     def stop(self) -> None:
         self._stopping = True
         self._wake.set()
-
-    @contextmanager
-    def place(self) -> Iterator[None]:
-        """Hold one of the places in the queue."""
-        if not self._free_places:
-            raise HTTPException(
-                429, f"The server is busy with {self._max_requests} requests.", _RETRY
-            )
-        self._free_places -= 1
-        try:
-            yield
-        finally:
-            self._free_places += 1
 
     async def pieces(
         self, generations: list[Generation], patience: float

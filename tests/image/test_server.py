@@ -33,6 +33,7 @@ def test_openai_s_client_gets_the_pictures_that_python_makes(server, pack):
         n=2,
         size="48x32",
         quality="hd",
+        safety_identifier="someone",
         response_format="b64_json",
         extra_body={"seed": 5, "steps": 1},
     )
