@@ -1,13 +1,17 @@
 """What this machine is, whether every kernel gives the reference's bits on it, and how fast."""
 
+import os
 import platform
 import statistics
+import subprocess
+import sys
 from collections.abc import Iterator
 from importlib import metadata
 
 from bonsai_mlx import registry
 from bonsai_mlx.api.loading import start_engine
 from bonsai_mlx.api.settings import LoadSettings
+from bonsai_mlx.backends.gpu import remembered
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.calibration import writes_in_place
 from bonsai_mlx.backends.selfcheck import Check
@@ -45,6 +49,8 @@ def checks() -> Iterator[Check]:
     usable = {name: entry for name, entry in registry.BACKENDS.items() if not entry.why_not()}
     for name, entry in usable.items():
         yield from _attempt(name, entry.checks())
+        if isinstance(entry, registry.Gpu) and entry.validation:
+            yield _shader_validation(entry)
     gpus = [gpu for gpu in registry.expected_gpus() if gpu.name in usable]
     if timed := [gpu.name for gpu in gpus if not gpu.device.virtual]:
         rivals = [name for name in ["mlx"] * ("metal" in timed) + ["cpu"] if name in usable]
@@ -57,6 +63,22 @@ def _attempt(name: str, stage: Iterator[Check]) -> Iterator[Check]:
         yield from stage
     except BonsaiError as error:
         yield Check(name, False, str(error))
+
+
+def _shader_validation(gpu: registry.Gpu) -> Check:
+    """Run the demo under the maker's own checks, which are turned on only as a process starts."""
+    arguments = ["verify", "-m", "demo", "--backend", f"{gpu.name},reference"]
+    command, complaint = [sys.executable, "-m", "bonsai_mlx", *arguments], ""
+    try:
+        subprocess.run(
+            command, env=os.environ | gpu.validation, capture_output=True, check=True, timeout=300
+        )
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        said = (error.stderr or b"").decode(errors="replace")
+        complaint = " ".join(said.split())[-500:] or str(error)
+    remembered.forget(gpu.name)  # Its timings were not the chip's.
+    verdict = None if gpu.device.virtual else False  # A virtual GPU raises false alarms.
+    return Check("shader validation", not complaint or verdict, complaint)
 
 
 def _side_by_side(names: list[str], kind: Kind) -> Iterator[Check]:

@@ -1,6 +1,7 @@
 """The Python interface, mostly on the demo model."""
 
 import json
+import sys
 import tomllib
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import psutil
 import pytest
 
 import bonsai_mlx
-from bonsai_mlx import BackendError, ContextLengthError, InputError, ModelError, registry
+from bonsai_mlx import BackendError, ContextLengthError, InputError, ModelError
 from bonsai_mlx.api.loading import start_engine
 from bonsai_mlx.api.settings import LoadSettings
 from bonsai_mlx.base import machine
@@ -175,7 +176,7 @@ def test_a_short_prompt_does_not_pay_for_the_whole_context():
 
 
 def test_without_the_kernels_auto_falls_back_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(registry, "cpu_tiers", list)
+    monkeypatch.setitem(sys.modules, "bonsai_mlx.backends.cpu._native", None)
     model = bonsai_mlx.load("demo")
     assert model.generate("What is 2 + 2?", temperature=0).text == "2 + 2 = 4."
     assert model.backend == "metal" or "not compiled" in caplog.text

@@ -1,0 +1,176 @@
+"""What the registry knows of each kind of backend: whether it runs here, and how to make it."""
+
+import importlib
+import platform
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
+
+from bonsai_mlx.backends.protocol import AnyBackend, Passes
+from bonsai_mlx.backends.reference import ReferenceBackend
+from bonsai_mlx.backends.selfcheck import Check, first_difference
+from bonsai_mlx.backends.state import Precision, StateLayout
+from bonsai_mlx.base import machine
+from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.formats.matrix import Kind
+
+if TYPE_CHECKING:
+    from bonsai_mlx.backends.gpu.device import Device, Memory
+
+
+@dataclass(frozen=True)
+class Resources:
+    threads: int = 1
+    precisions: Sequence[Precision] = (Precision.F16,)  # Those that requests may be given.
+    kv_limit: int = sys.maxsize  # Bytes.
+
+
+class Entry(ABC):
+    same_bits = True  # Whether it promises the reference's logits.
+
+    def why_not(self) -> str | None:
+        """Why it cannot run on this machine, and the remedy."""
+        return None
+
+    def describe(self) -> str:
+        return "available"
+
+    def memory(self) -> "Memory | None":
+        """Where it keeps its arrays, unless that is the process's ordinary memory."""
+        return None
+
+    @abstractmethod
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        """Raises BackendError if it cannot take this model."""
+
+    def commission(  # noqa: B027
+        self, backend: Any, model: Passes, resources: Resources
+    ) -> None:
+        """Called once the weights are loaded. Raises BackendError if it is not to be trusted."""
+
+    def checks(self) -> Iterator[Check]:
+        """What `doctor` checks."""
+        return iter(())
+
+
+class Reference(Entry):
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        return ReferenceBackend(state)
+
+
+def cpu_tiers() -> list[str]:
+    """The tiers that run here, fastest first; none if the C kernels were not compiled."""
+    try:
+        return list(importlib.import_module("bonsai_mlx.backends.cpu._native").tiers())
+    except ImportError:
+        return []
+
+
+@dataclass
+class Cpu(Entry):
+    tier: str | None = None
+
+    def why_not(self) -> str | None:
+        if cpu_tiers():
+            return None
+        compiler = "run `xcode-select --install`" if sys.platform == "darwin" else "install gcc"
+        return (
+            f"The CPU kernels were not compiled. To get them, {compiler} and reinstall bonsai-mlx."
+        )
+
+    def describe(self) -> str:
+        return ", ".join(cpu_tiers())
+
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        from bonsai_mlx.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(state, self.tier or cpu_tiers()[0], resources.threads)
+
+    def checks(self) -> Iterator[Check]:
+        for tier in cpu_tiers():
+            make = partial(Cpu(tier).create, resources=Resources(machine.performance_cores()))
+            faults = (f"{k.label}: {fault}" for k in Kind if (fault := first_difference(make, k)))
+            fault = next(faults, None)
+            yield Check(f"cpu:{tier}", not fault, fault or "every kind of weight")
+
+
+class Stock(Entry):
+    same_bits = False
+
+    def why_not(self) -> str | None:
+        try:
+            importlib.import_module("mlx.core")
+        except (ImportError, RuntimeError) as error:
+            if 0 < int(platform.mac_ver()[0].partition(".")[0] or 0) < 14:
+                return "Metal and MLX need macOS 14 or later."
+            package = "mlx" if sys.platform == "darwin" else "mlx[cpu]"
+            return f"MLX cannot be imported ({error}). {machine.install_hint(package)}"
+        return None
+
+    def describe(self) -> str:
+        return metadata.version("mlx")
+
+    def memory(self) -> "Memory":
+        from bonsai_mlx.backends.lazy import MlxMemory
+
+        return MlxMemory()
+
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        from bonsai_mlx.backends.stock import StockBackend
+
+        if set(resources.precisions) != {Precision.F16}:
+            raise BackendError("The mlx backend keeps only an f16 KV cache.")
+        return StockBackend(state, resources.kv_limit)
+
+
+@dataclass
+class Gpu(Entry):
+    """Our kernels on a device."""
+
+    name: str
+    open: Callable[[], "Device"]  # Raises BackendError if there is none.
+    expected: Callable[[], bool] = lambda: True  # A cheap guess at whether there should be one.
+    validation: dict[str, str] = field(default_factory=dict)  # Variables for its maker's checks.
+
+    @cached_property
+    def device(self) -> "Device":
+        from bonsai_mlx.backends.gpu.probes import has_feature
+
+        device = self.open()
+        if device.virtual and not has_feature(device, matrix=False):
+            raise BackendError(f"This virtual GPU, {device.name}, lacks SIMD-group operations.")
+        return device
+
+    def why_not(self) -> str | None:
+        try:
+            self.device  # noqa: B018
+        except BackendError as error:
+            return f"{error} Use --backend cpu, which gives the same bits."
+        return None
+
+    def describe(self) -> str:
+        return f"{self.device.name}; {self.device.software}"
+
+    def memory(self) -> "Memory":
+        return self.device
+
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        from bonsai_mlx.backends.gpu.backend import GpuBackend
+
+        return GpuBackend(self.name, state, self.device, resources.kv_limit)
+
+    def commission(self, backend: Any, model: Passes, resources: Resources) -> None:
+        from bonsai_mlx.backends.gpu.calibration import calibrate
+
+        # A trace and the tuner take f16 pages, whatever requests get.
+        calibrate(backend, model, list(dict.fromkeys([*resources.precisions, Precision.F16])))
+
+    def checks(self) -> Iterator[Check]:
+        from bonsai_mlx.backends.gpu import remembered, report
+
+        remembered.forget(self.name)
+        yield from report.checks(self.name, self.device)
