@@ -8,6 +8,7 @@ import click
 
 from bonsai_mlx.base.files import format_size
 from bonsai_mlx.cli import completion, console, options
+from bonsai_mlx.cli.settings import on_command_line, setting
 
 if TYPE_CHECKING:
     from bonsai_mlx.backends.state import Precision
@@ -23,7 +24,7 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(0), "show_default": True, "meta
 @click.option(
     "--weights", type=click.Choice(["ternary", "1-bit"]), default="ternary", help="For --shape."
 )
-@options.setting(
+@setting(
     "--backend",
     multiple=True,
     metavar="NAME",
@@ -52,7 +53,7 @@ def benchmark(
 
     Each figure is a median, with the lowest and highest in brackets. Drafts are off.
     """
-    if options.on_command_line("model" if shape else "weights"):
+    if on_command_line("model" if shape else "weights"):
         raise click.UsageError("Give either --model, or --shape with its --weights.")
     from bonsai_mlx.api.loading import open_model, start_engine
     from bonsai_mlx.api.selection import thread_count

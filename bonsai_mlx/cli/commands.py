@@ -19,7 +19,7 @@ from bonsai_mlx.cli.repl import repl
 from bonsai_mlx.cli.rm import rm
 from bonsai_mlx.cli.run import run
 from bonsai_mlx.cli.serve import serve
-from bonsai_mlx.cli.settings import Variables
+from bonsai_mlx.cli.variables import Variables
 from bonsai_mlx.cli.verify import verify
 
 COMMANDS = [

@@ -7,12 +7,13 @@ from typing import Any
 import click
 
 from bonsai_mlx.cli import console, options, pictures
-from bonsai_mlx.cli.generate import read_prompt
+from bonsai_mlx.cli.positional import refuse_model_as_prompt
+from bonsai_mlx.cli.prompts import read_prompt
 
 
 @click.command()
 @click.argument("text", metavar="[PROMPT]", required=False)
-@click.option("-p", "--prompt", help="The prompt; - reads standard input, as does a pipe alone.")
+@options.prompt
 @pictures.out
 @pictures.settings
 @pictures.loading
@@ -27,14 +28,12 @@ def image(
     **given: Any,
 ) -> None:
     """Make a picture from a prompt, and print its path. Progress goes to stderr."""
-    from bonsai_mlx.hub.catalog import PACKS
     from bonsai_mlx.image import load
     from bonsai_mlx.image.request import Request
 
-    if text in ("demo", *PACKS) and not options.on_command_line("model"):
-        raise click.UsageError(f"That argument is the prompt. For a model, use -m {text}.")
+    refuse_model_as_prompt(text)
     keywords = pictures.keywords(given)
-    request = Request.parse(read_prompt(text, prompt, None).strip(), **keywords)
+    request = Request.parse(read_prompt(text, prompt).strip(), **keywords)
     if out == "-" and (as_json or in_viewer or sys.stdout.isatty()):
         raise click.UsageError("--out - needs a pipe, and rules out --json and --open.")
     destination = None if out == "-" else pictures.Destination(out, replace=True)

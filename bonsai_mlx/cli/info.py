@@ -1,64 +1,68 @@
 """bonsai-mlx info"""
 
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bonsai_mlx.base.files import format_size
-from bonsai_mlx.cli import completion, console, options
+from bonsai_mlx.cli import console, options
+from bonsai_mlx.cli.positional import model_argument
+from bonsai_mlx.cli.settings import Group
 
-_OPTIONS = options.Group(options.source, options.context, options.kv)
+if TYPE_CHECKING:
+    from bonsai_mlx.diagnostics.description import Description
+
+_OPTIONS = Group(options.source, options.context, options.kv)
 
 
 @click.command()
-@click.argument("name", metavar="[MODEL]", required=False, shell_complete=completion.models)
+@model_argument
 @_OPTIONS
 @options.as_json
-def info(name: str | None, as_json: bool, **given: Any) -> None:
+def info(as_json: bool, **given: Any) -> None:
     """Describe a model, and say whether it fits this machine. A short name needs no download."""
-    if name and options.on_command_line("model"):
-        raise click.UsageError("Give one model: as an argument, or with --model.")
     from bonsai_mlx.diagnostics.description import describe
 
-    d = describe(options.load_settings(_OPTIONS.pick(given) | ({"model": name} if name else {})))
+    model = describe(options.load_settings(_OPTIONS.pick(given)))
     if as_json:
-        console.write_json(d)
-        return
-    c, yarn = d.config, d.config.yarn
-    zeros = "" if d.zero_share is None else f", {d.zero_share:.1%} zeros"
-    hybrid = []
-    if recurrence := c.state.recurrence:
+        console.write_json(model)
+    else:
+        console.write_table([*_file_rows(model), *_shape_rows(model), *_use_rows(model)])
+
+
+def _file_rows(model: "Description") -> Iterator[tuple[str, str]]:
+    zeros = "" if model.zero_share is None else f", {model.zero_share:.1%} zeros"
+    yield "Model", model.name + ("" if model.path else " (not downloaded)")
+    yield "Where", str(model.path or model.repo)
+    yield "Layout", ", ".join(f"{layout} ({n} matrices)" for layout, n in model.layouts.items())
+    bits = f"{model.bits_per_weight:.2f} bits each"
+    yield "Weights", f"{model.weights:,}, {model.kind}, {bits}{zeros}"
+    yield "Size", format_size(model.size)
+
+
+def _shape_rows(model: "Description") -> Iterator[tuple[str, str]]:
+    config = model.config
+    widths = f"{config.hidden} wide, feed-forward {config.feed_forward}"
+    yield "Shape", f"{config.architecture}, {config.layers} layers, {widths}"
+    heads = f"{config.heads} heads of {config.head_dim}, {config.kv_heads} KV heads"
+    yield "Attention", f"{heads}, {format_size(model.kv_bytes_per_token)} a token"
+    if recurrence := config.state.recurrence:
         heads = f"{recurrence.key_heads} key and {recurrence.value_heads} value heads"
-        state = f"{format_size(d.state_bytes)} of state for each sequence"
-        hybrid = [
-            ("DeltaNet", f"{recurrence.layers} of the layers, {heads}, {state}"),
-            ("Draft layer", "yes" if c.draft_layer else "no"),
-        ]
-    block, kv = d.hadamard_block, format_size(d.kv_bytes_per_token)
-    console.write_table(
-        [
-            ("Model", d.name + ("" if d.path else " (not downloaded)")),
-            ("Where", d.path or d.repo),
-            ("Layout", ", ".join(f"{layout} ({n} matrices)" for layout, n in d.layouts.items())),
-            ("Weights", f"{d.weights:,}, {d.kind}, {d.bits_per_weight:.2f} bits each{zeros}"),
-            ("Size", format_size(d.size)),
-            (
-                "Shape",
-                f"{c.architecture}, {c.layers} layers, {c.hidden} wide, "
-                f"feed-forward {c.feed_forward}",
-            ),
-            ("Attention", f"{c.heads} heads of {c.head_dim}, {c.kv_heads} KV heads, {kv} a token"),
-            *hybrid,
-            *([("Rotation", f"Hadamard, in blocks of {block}")] if block else []),
-            ("Vocabulary", f"{c.vocabulary:,}, {'tied' if c.tied else 'separate'} head"),
-            ("Context", f"{c.context:,}" + (f", by YaRN x{yarn.factor:g}" if yarn else "")),
-            ("Template", d.template),
-            ("Opens in", ", ".join(d.engines)),
-            ("Memory", f"{format_size(d.memory)} with a full context of {d.context:,}"),
-            (
-                "Fits here",
-                f"{'yes' if d.fits else 'no'}; the longest context is {d.longest_context:,}",
-            ),
-            ("CPU kernels", ", ".join(d.cpu_tiers) or "not compiled"),
-        ]
-    )
+        state = f"{format_size(model.state_bytes)} of state for each sequence"
+        yield "DeltaNet", f"{recurrence.layers} of the layers, {heads}, {state}"
+        yield "Draft layer", "yes" if config.draft_layer else "no"
+    if model.hadamard_block:
+        yield "Rotation", f"Hadamard, in blocks of {model.hadamard_block}"
+    yield "Vocabulary", f"{config.vocabulary:,}, {'tied' if config.tied else 'separate'} head"
+    yarn = f", by YaRN x{config.yarn.factor:g}" if config.yarn else ""
+    yield "Context", f"{config.context:,}{yarn}"
+
+
+def _use_rows(model: "Description") -> Iterator[tuple[str, str]]:
+    yield "Template", model.template
+    yield "Opens in", ", ".join(model.engines)
+    yield "Memory", f"{format_size(model.memory)} with a full context of {model.context:,}"
+    longest = f"the longest context is {model.longest_context:,}"
+    yield "Fits here", f"{'yes' if model.fits else 'no'}; {longest}"
+    yield "CPU kernels", ", ".join(model.cpu_tiers) or "not compiled"

@@ -13,7 +13,7 @@ try:  # These take most of the start, so an early Ctrl-C lands here.
     from bonsai_mlx.base.errors import BonsaiError
     from bonsai_mlx.cli import console
     from bonsai_mlx.cli.commands import cli
-    from bonsai_mlx.cli.settings import Variables
+    from bonsai_mlx.cli.variables import Variables
 except KeyboardInterrupt:
     print("Interrupted.", file=sys.stderr)
     sys.exit(130)
@@ -37,6 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except MemoryError:
         _fail("Out of memory. Use a smaller model or --context.")
     except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or a failed write would fail again at exit.
         _fail(f"{error.filename or 'Cannot write the output'}: {error.strerror or error}.")
     sys.exit(0)
 
@@ -53,7 +54,6 @@ def _set_up() -> None:
 
 def _fail(message: str) -> NoReturn:
     console.note(f"Error: {message}")
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or a failed write would fail again at exit.
     sys.exit(1)
 
 

@@ -1,16 +1,15 @@
 """The flags that commands share. Each is a Python keyword of the same name."""
 
-import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
-from click.core import ParameterSource
 
+from bonsai_mlx.base.checks import check_path
 from bonsai_mlx.base.files import read_json, read_text
 from bonsai_mlx.cli import completion
-from bonsai_mlx.cli.settings import PREFIX, Variables
+from bonsai_mlx.cli.settings import Group, setting
 from bonsai_mlx.hub import DEFAULT_MODEL
 from bonsai_mlx.text.thinking import EFFORTS
 
@@ -18,64 +17,8 @@ if TYPE_CHECKING:
     from bonsai_mlx.api.settings import LoadSettings
     from bonsai_mlx.engine.options import Options
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-
 # Completes as a file. Whatever reads it does the checks.
 PATH = click.Path(readable=False, path_type=Path)
-
-
-def setting(*names: str, **details: Any) -> Callable[[Command], Command]:
-    """An option that a BONSAI_* variable can set too. Left out, it is None."""
-    name = next(name for name in names if name.startswith("--")).split("/")[0]
-    variable = PREFIX + name.removeprefix("--").replace("-", "_").upper()
-    return click.option(*names, cls=_Setting, envvar=variable, **{"default": None, **details})
-
-
-class _Setting(click.Option):
-    def value_from_envvar(self, ctx: click.Context) -> Any:
-        if value := self.resolve_envvar_value(ctx):
-            ctx.ensure_object(Variables).in_use.append(str(self.envvar))
-        return [value] if value and self.multiple else super().value_from_envvar(ctx)
-
-    def get_error_hint(self, ctx: click.Context | None) -> str:
-        if ctx and self.name and ctx.get_parameter_source(self.name) is ParameterSource.ENVIRONMENT:
-            return f"{self.envvar} (from {ctx.ensure_object(Variables).place(str(self.envvar))})"
-        return super().get_error_hint(ctx)
-
-
-class Group:
-    """A decorator that adds several options, and can pick their values out again."""
-
-    def __init__(self, *members: Callable[[Any], Any]) -> None:
-        self._members = members
-
-    def __call__(self, command: Command) -> Command:
-        for member in reversed(self._members):
-            command = member(command)
-        return command
-
-    def pick(self, values: dict[str, Any]) -> dict[str, Any]:
-        names = [str(p.name) for p in click.command()(self(lambda: None)).params]
-        given = {name: values[name] for name in names if values[name] not in (None, ())}
-        return {name: value for name, value in given.items() if name not in _outranked(given)}
-
-
-def on_command_line(name: str) -> bool:
-    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
-
-
-def _outranked(given: dict[str, Any]) -> Iterable[str]:
-    """A flag also beats the variables of the options that it covers or rules out."""
-    source = click.get_current_context().get_parameter_source
-    forms = ("schema", "regex", "grammar")
-    covered = {
-        "preset": ("temperature", "top_k", "top_p"),
-        "raw": ("system", "think"),
-        "reasoning_effort": ("think",),
-        **dict.fromkeys(forms, forms),
-    }
-    flags = [flag for flag in covered if flag in given and on_command_line(flag)]
-    return [n for flag in flags for n in covered[flag] if source(n) is ParameterSource.ENVIRONMENT]
 
 
 def load_settings(picked: dict[str, Any]) -> "LoadSettings":
@@ -91,21 +34,12 @@ def reply_options(picked: dict[str, Any]) -> "Options":
     return Options.parse(picked)
 
 
-def refuse_model_as_prompt(prompt: str | None) -> None:
-    """`generate demo` would download the default model, to ask it about the word "demo"."""
-    from bonsai_mlx.hub.catalog import SHORT_NAMES
-
-    unset = click.get_current_context().get_parameter_source("model") is ParameterSource.DEFAULT
-    if unset and prompt and (prompt in SHORT_NAMES or re.fullmatch(r"\S+\.gguf", prompt)):
-        raise click.UsageError(f"That argument is the prompt. For a model, use -m {prompt}.")
-
-
 def _json_file(path: str) -> Any:
-    return read_json(Path(path))
+    return read_json(check_path("--json-schema", path))
 
 
 def _text_file(path: str) -> str:
-    return read_text(Path(path))
+    return read_text(check_path("--grammar", path))
 
 
 def backend_list(values: Iterable[str]) -> list[str]:
@@ -122,6 +56,9 @@ def backend_list(values: Iterable[str]) -> list[str]:
 
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+prompt = click.option(
+    "-p", "--prompt", help="The prompt; - reads standard input, as does a pipe alone."
+)
 
 repairs = Group(
     setting(

@@ -24,31 +24,27 @@ def perplexity(file: Path, window: int, as_json: bool, **given: Any) -> None:
     """
     text = read_text(file)
     from bonsai_mlx.api.loading import load_engine
-    from bonsai_mlx.engine.sampler import log_probabilities
+    from bonsai_mlx.engine.scoring import score
 
     engine = load_engine(options.load_settings(options.model.pick(given)))
     ids, window = engine.codec.encode(engine.codec.shield(text)), min(window, engine.context)
     if len(ids) < 2:
         raise InputError(f"{file} has {len(ids)} tokens; scoring needs at least 2.")
 
-    losses = []
+    scores: list[float] = []
     with console.progress("Scoring") as progress:
         for start in range(0, len(ids) - 1, window):
             part = ids[start : start + window]
-
-            def take(position: int, logits: Any, part: list[int] = part) -> None:
-                losses.append(-float(log_probabilities(logits)[part[position + 1]]))
-
-            engine.score(part[:-1], take)
+            scores.extend(score(engine, part[:1], part[1:]))
             progress(start + len(part), len(ids))
 
-    loss = math.fsum(losses) / len(losses)
-    result = math.exp(min(loss, 700))
+    loss = -math.fsum(scores) / len(scores)
+    result = math.exp(min(loss, 700))  # Beyond that, it overflows.
     if as_json:
         console.write_json(
-            {"perplexity": result, "loss": loss, "tokens": len(losses), "window": window}
+            {"perplexity": result, "loss": loss, "tokens": len(scores), "window": window}
         )
     else:
         console.write(
-            f"Perplexity {result:.3f} over {len(losses):,} tokens, in windows of {window:,}"
+            f"Perplexity {result:.3f} over {len(scores):,} tokens, in windows of {window:,}"
         )

@@ -16,6 +16,7 @@ from bonsai_mlx.base.checks import check_path
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import atomic_write
 from bonsai_mlx.cli import completion, console, options
+from bonsai_mlx.cli.settings import Group, setting
 from bonsai_mlx.hub import DEFAULT_IMAGE_MODEL
 
 if TYPE_CHECKING:
@@ -33,11 +34,11 @@ def _usual_model() -> str:
     return model if model and (model == "demo" or is_image(model)) else DEFAULT_IMAGE_MODEL
 
 
-exact = options.setting(
+exact = setting(
     "--exact", is_flag=True, help="Make up for int8 rounding in pictures, in twice the time."
 )
-loading = options.Group(
-    click.option(
+loading = Group(
+    setting(
         "-m",
         "--model",
         envvar="BONSAI_IMAGE_MODEL",
@@ -46,7 +47,7 @@ loading = options.Group(
         default=_usual_model,
         help="image-ternary (the default), image-1bit, a Hub repo, a folder, or demo (noise).",
     ),
-    options.setting(
+    setting(
         "--backend",
         metavar="NAME",
         shell_complete=completion.backends,
@@ -56,8 +57,8 @@ loading = options.Group(
     exact,
     click.option("--cpu-te", "cpu_encoder", is_flag=True, help="Encode the prompt on the CPU."),
 )
-settings = options.Group(
-    options.setting("--seed", type=int, metavar="N", help="[default: a new one for each picture]"),
+settings = Group(
+    setting("--seed", type=int, metavar="N", help="[default: a new one for each picture]"),
     click.option("--steps", type=int, metavar="N", help="[default: 4]"),
     click.option("--width", type=int, metavar="N", help="A multiple of 16.  [default: 512]"),
     click.option("--height", type=int, metavar="N", help="A multiple of 16.  [default: 512]"),

@@ -1,13 +1,15 @@
-"""A model named by an argument, in a command that also has --model."""
+"""A model named by an argument, where --model is the usual way."""
 
+import re
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import click
 
-from bonsai_mlx.cli import completion, options
-from bonsai_mlx.cli.settings import PREFIX, Variables
+from bonsai_mlx.cli import completion
+from bonsai_mlx.cli.settings import left_out, on_command_line
+from bonsai_mlx.cli.variables import PREFIX, Variables
 
 
 def model_argument(command: Callable[..., None]) -> Callable[..., None]:
@@ -24,8 +26,17 @@ def model_argument(command: Callable[..., None]) -> Callable[..., None]:
 def with_model(name: str | None, given: dict[str, Any]) -> dict[str, Any]:
     if name is None:
         return given
-    if options.on_command_line("model"):
+    if on_command_line("model"):
         raise click.UsageError("Give one model: as an argument, or with --model.")
     variables = click.get_current_context().ensure_object(Variables)
     variables.in_use = [variable for variable in variables.in_use if variable != f"{PREFIX}MODEL"]
     return given | {"model": name}
+
+
+def refuse_model_as_prompt(prompt: str | None) -> None:
+    """`generate demo` would download the default model, to ask it about the word "demo"."""
+    from bonsai_mlx.hub.catalog import PACKS, SHORT_NAMES
+
+    is_model = prompt in (*SHORT_NAMES, *PACKS) or re.fullmatch(r"\S+\.gguf", prompt or "")
+    if is_model and left_out("model"):
+        raise click.UsageError(f"That argument is the prompt. For a model, use -m {prompt}.")

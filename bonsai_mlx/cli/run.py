@@ -1,19 +1,16 @@
 """bonsai-mlx run"""
 
-import select
-import sys
 from pathlib import Path
 from typing import Any
 
 import click
 
-from bonsai_mlx.base.files import decode_text
-from bonsai_mlx.cli import completion, console, options
+from bonsai_mlx.cli import completion, options
 from bonsai_mlx.cli.chat import converse
-from bonsai_mlx.cli.generate import FORM, answer, read_prompt
+from bonsai_mlx.cli.generate import FORM, answer
 from bonsai_mlx.cli.positional import with_model
-
-_PATIENCE = 3  # Seconds of silence on a pipe before we say what we are waiting for.
+from bonsai_mlx.cli.prompts import piped, read_prompt
+from bonsai_mlx.cli.settings import on_command_line
 
 
 @click.command()
@@ -33,7 +30,7 @@ def run(
     **given: Any,
 ) -> None:
     """Answer a prompt, or with none start a chat. Piped text is added to the prompt."""
-    if name is not None and options.on_command_line("model"):
+    if name is not None and on_command_line("model"):
         words = (name, *words)
     else:
         given = with_model(name, given)
@@ -41,20 +38,12 @@ def run(
     parts = []
     if words or prompt is not None or prompt_file:
         parts.append(read_prompt(" ".join(words) if words else None, prompt, prompt_file))
-    if (piped := _piped()).strip():
-        parts.append(piped)
+    if (text := piped(optional=True)).strip():
+        parts.append(text)
 
     if parts:
         answer(lambda: "\n\n".join(parts), as_json, given)
-    elif as_json or options.on_command_line("raw") or options.on_command_line("logprobs"):
+    elif as_json or on_command_line("raw") or on_command_line("logprobs"):
         raise click.UsageError("--json, --raw and --logprobs need a prompt.")
     else:
         converse(given)
-
-
-def _piped() -> str:
-    if not sys.stdin or sys.stdin.isatty():
-        return ""
-    if not select.select([sys.stdin], [], [], _PATIENCE)[0]:
-        console.note("Waiting for piped text. If there is none, add </dev/null.", dim=True)
-    return decode_text(sys.stdin.buffer.read(), "Standard input")

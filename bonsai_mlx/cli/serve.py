@@ -6,10 +6,10 @@ from typing import Any
 import click
 
 from bonsai_mlx.cli import options, pictures
-from bonsai_mlx.cli.options import setting
 from bonsai_mlx.cli.positional import model_argument
+from bonsai_mlx.cli.settings import Group, on_command_line, setting
 
-_SERVER = options.Group(
+_SERVER = Group(
     setting("--host", default="127.0.0.1", show_default=True, help="The address to listen on."),
     setting(
         "--port",
@@ -83,23 +83,19 @@ def _serve_pictures(given: dict[str, Any]) -> None:
 
     server, taken = _SERVER.pick(given), ("model", "backend", "threads", "exact")
     for name in given.keys() - {*server, *taken}:
-        if options.on_command_line(name):
+        if on_command_line(name):
             raise click.UsageError(f"--{name.replace('_', '-')} is for language models.")
     loading = {name: given[name] for name in taken if given[name] is not None}
     serve(lambda: load(**loading, keep=True), Settings(**server))
 
 
 def _serve_text(given: dict[str, Any]) -> None:
-    if options.on_command_line("exact"):
+    if on_command_line("exact"):
         raise click.UsageError("--exact is for image models.")
     from bonsai_mlx.api.loading import load_engine
     from bonsai_mlx.server.app import serve
     from bonsai_mlx.server.settings import Settings
 
     loading = options.load_settings(options.model.pick(given))
-    serve(
-        lambda: load_engine(loading),
-        Settings(
-            **_SERVER.pick(given), defaults=options.reply_options(options.choosing.pick(given))
-        ),
-    )
+    defaults = options.reply_options(options.choosing.pick(given))
+    serve(lambda: load_engine(loading), Settings(**_SERVER.pick(given), defaults=defaults))

@@ -1,72 +1,77 @@
-"""Settings from variables and from a .env file."""
+"""A setting is a flag that a variable can stand in for. The flag wins."""
 
-import io
-import logging
-import os
-import re
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
-from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.base.files import read_text
+import click
+from click.core import ParameterSource
 
-log = logging.getLogger(__name__)
+from bonsai_mlx.cli.variables import PREFIX, Variables
 
-PREFIX = "BONSAI_"
-_FILES = (
-    "BONSAI_MODEL",
-    "BONSAI_IMAGE_MODEL",
-    "BONSAI_DRAFT",
-    "BONSAI_TOKENIZER",
-    "BONSAI_JSON_SCHEMA",
-    "BONSAI_GRAMMAR",
-)
-_KEYWORDS = ("demo", "mtp")  # Not paths, though a pack has a folder named mtp.
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+# A flag also beats the variables of the settings that it covers or rules out.
+_FORMS = ("schema", "regex", "grammar")
+_COVERS = {
+    "preset": ("temperature", "top_k", "top_p"),
+    "raw": ("system", "think"),
+    "reasoning_effort": ("think",),
+    **dict.fromkeys(_FORMS, _FORMS),
+}
 
 
-class Variables:
-    """Remembers where each came from, since a user may not know that it is set at all."""
-
-    def __init__(self) -> None:
-        self.in_use: list[str] = []  # Those that the command took, having no flag to beat them.
-        self._files: dict[str, Path] = {}
-
-    def place(self, name: str) -> str:
-        return str(self._files.get(name, "the environment"))
-
-    def behind(self, message: str) -> list[str]:
-        """Say where each variable was set whose option, or whose file, this error mentions."""
-
-        def mentioned(name: str) -> bool:
-            words = [name.removeprefix(PREFIX).removeprefix("JSON_").replace("_", "[-_]")]
-            words += [re.escape(os.environ[name])] if name in _FILES else []
-            return bool(re.search(rf"(?<!\w)({'|'.join(words)})(?!\w)", message, re.IGNORECASE))
-
-        return [f"{name} is set in {self.place(name)}." for name in self.in_use if mentioned(name)]
-
-    def load_dotenv(self) -> None:
-        """Fill in unset BONSAI_* variables from the nearest .env. Its other names are not ours."""
-        here = Path.cwd()
-        path = next(
-            (p for folder in (here, *here.parents) if os.path.isfile(p := folder / ".env")), None
-        )
-        if path is None:
-            return
-        from dotenv import dotenv_values
-
-        try:
-            values = dotenv_values(stream=io.StringIO(read_text(path)))
-        except InputError as error:  # It may well be another program's.
-            log.warning("Skipping a settings file. %s", error)
-            return
-        for name, value in values.items():
-            if not name.startswith(PREFIX) or not value or os.environ.get(name):
-                continue
-            os.environ[name] = _anchored(name, value, path.parent)
-            self._files[name] = path
+def setting(*names: str, **details: Any) -> Callable[[Command], Command]:
+    """As `click.option`. The variable of --top-k is BONSAI_TOP_K, and with neither it is None."""
+    name = next(name for name in names if name.startswith("--")).split("/")[0]
+    variable = PREFIX + name.removeprefix("--").replace("-", "_").upper()
+    return click.option(*names, cls=_Setting, **{"envvar": variable, "default": None, **details})
 
 
-def _anchored(name: str, value: str, folder: Path) -> str:
-    """A path should name the same file from every folder below the .env."""
-    beside = folder / os.path.expanduser(value)
-    is_path = name in _FILES and value not in _KEYWORDS and os.path.exists(beside)
-    return str(beside) if is_path or name == "BONSAI_PROMPT_CACHE" else value
+class _Setting(click.Option):
+    def value_from_envvar(self, ctx: click.Context) -> Any:
+        if value := self.resolve_envvar_value(ctx):
+            ctx.ensure_object(Variables).in_use.append(str(self.envvar))
+        # Click would split a repeatable flag's variable at spaces, which a stop string may hold.
+        return [value] if value and self.multiple else super().value_from_envvar(ctx)
+
+    def get_error_hint(self, ctx: click.Context | None) -> str:
+        if ctx and self.name and ctx.get_parameter_source(self.name) is ParameterSource.ENVIRONMENT:
+            return f"{self.envvar} (from {ctx.ensure_object(Variables).place(str(self.envvar))})"
+        return super().get_error_hint(ctx)
+
+
+class Group:
+    """A decorator that adds several options, and can pick their values out again."""
+
+    def __init__(self, *members: Callable[[Any], Any]) -> None:
+        self._members = members
+
+    def __call__(self, command: Command) -> Command:
+        for member in reversed(self._members):
+            command = member(command)
+        return command
+
+    def pick(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Those of a command's values that are this group's, and are set."""
+        names = [str(p.name) for p in click.command()(self(lambda: None)).params]
+        given = {name: values[name] for name in names if values[name] not in (None, ())}
+        beaten = set(_outranked(given))
+        return {name: value for name, value in given.items() if name not in beaten}
+
+
+def on_command_line(name: str) -> bool:
+    return _source(name) is ParameterSource.COMMANDLINE
+
+
+def left_out(name: str) -> bool:
+    return _source(name) is ParameterSource.DEFAULT
+
+
+def _source(name: str) -> ParameterSource | None:
+    return click.get_current_context().get_parameter_source(name)
+
+
+def _outranked(given: dict[str, Any]) -> Iterator[str]:
+    for flag in filter(on_command_line, given):
+        covered = _COVERS.get(flag, ())
+        yield from (name for name in covered if _source(name) is ParameterSource.ENVIRONMENT)

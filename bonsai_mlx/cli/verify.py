@@ -8,6 +8,8 @@ import click
 
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.cli import completion, console, options
+from bonsai_mlx.cli.positional import refuse_model_as_prompt
+from bonsai_mlx.cli.settings import on_command_line
 
 if TYPE_CHECKING:
     from bonsai_mlx.api.settings import LoadSettings
@@ -54,16 +56,12 @@ def verify(
     from bonsai_mlx.api.loading import open_model, start_engine
     from bonsai_mlx.api.selection import same_bits_backends
 
-    options.refuse_model_as_prompt(prompt)
+    refuse_model_as_prompt(prompt)
     greedy = {"max_tokens": max_tokens, "temperature": 0, "raw": raw, "fingerprint": True}
     form, named = options.reply_options(greedy), options.backend_list(names)
     loading = options.load_settings(options.for_comparing.pick(given))
     if known:
-        if (
-            reference
-            or len(named) > 1
-            or any(map(options.on_command_line, ("prompt", "max_tokens")))
-        ):
+        if reference or len(named) > 1 or any(map(on_command_line, ("prompt", "max_tokens"))):
             raise click.UsageError("--known-answer has its own prompt, and runs on one backend.")
         _check_known_answer(replace(loading, backend=named[0]) if named else loading, as_json)
         return

@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from tests.checkpoints import ROOT
-from tests.helpers import COMMAND, run
+from tests.cli.inline import call
+from tests.helpers import COMMAND
 from tests.isolation import only_loopback
 from tests.serving import eventually
 
@@ -66,7 +67,7 @@ def test_each_kind_of_line_gets_its_record_in_order(tmp_path, encoding):
         "\r\n\r\n".join(x if x == "not json" else json.dumps(x) for x in lines).encode(encoding)
     )
     for resumed in (0, 6):
-        tally = json.loads(run("batch", source, out, "-m", "demo", "--json").stdout)
+        tally = json.loads(call("batch", source, out, "-m", "demo", "--json").stdout)
         assert tally == {"requests": 6, "resumed": resumed, "errors": 3}
     a, b, bad, c, d, e = records(out)
     assert (a["id"], a["text"], b["finish_reason"]) == ("a", "2 + 2 = 4.", "length")
@@ -87,7 +88,7 @@ def test_a_killed_job_resumes_with_nothing_lost_or_repeated(job, tmp_path):
     kept = out.read_bytes()
     assert 0 < kept.count(b"\n") < len(PROMPTS)
     out.write_bytes(kept[:-20])  # A line torn by the kill.
-    assert run("batch", source, out, *SLOW).returncode == 0
+    assert call("batch", source, out, *SLOW).returncode == 0
     assert hashes(out) == expected and out.read_bytes().startswith(
         kept[: kept.rfind(b"\n", 0, -20) + 1]
     )
@@ -106,7 +107,7 @@ def test_a_killed_job_resumes_with_nothing_lost_or_repeated(job, tmp_path):
 def test_a_file_that_is_not_this_job_s_output_is_left_alone(job, tmp_path, text):
     (out := tmp_path / "out.jsonl").write_text(text)
     assert (
-        "not an earlier run" in run("batch", job[0], out, *SLOW).stderr and out.read_text() == text
+        "not an earlier run" in call("batch", job[0], out, *SLOW).stderr and out.read_text() == text
     )
 
 
@@ -149,7 +150,7 @@ def test_a_cluster_of_two_nodes_gives_the_same_replies_though_a_worker_is_killed
 def test_a_job_in_which_every_line_fails_says_why_and_exits_with_1(tmp_path):
     (tmp_path / "in").write_text('[\n{"prompt": "Hi"},\n]\n')
     for _ in ("first", "resumed"):
-        done = run("batch", "in", "out", "-m", "demo", cwd=tmp_path)
+        done = call("batch", "in", "out", "-m", "demo", cwd=tmp_path)
         assert done.returncode == 1 and "Line 1 is not valid JSON" in done.stderr
         assert "Delete out" in done.stderr
 
@@ -165,7 +166,7 @@ def test_the_empty_cells_of_a_table_count_as_left_out(tmp_path, empty):
     columns = dict.fromkeys(["prompt", "messages", "max_tokens", "custom_id", "url", "body"])
     text = "\n".join(json.dumps(columns | row) for row in rows)
     (tmp_path / "in").write_text(text.replace("null", empty))
-    run("batch", "in", "out", "-m", "demo", "--temp", 0, cwd=tmp_path)
+    call("batch", "in", "out", "-m", "demo", "--temp", 0, cwd=tmp_path)
     a, b, c = records(tmp_path / "out")
     assert (a["id"], len(a["token_ids"]), b["text"]) == (1, 2, "1 + 1 = 2.")
     assert c["response"]["body"]["choices"][0]["message"]["content"] == "1 + 1 = 2."
@@ -175,7 +176,7 @@ def test_a_job_resumed_with_other_settings_names_each_difference(tmp_path):
     def resumed(*flags):
         with (tmp_path / "in").open("a") as file:
             file.write('{"prompt": "Hi"}\n')
-        done = run("batch", "in", "out", "-n", 1, *flags, cwd=tmp_path)
+        done = call("batch", "in", "out", "-n", 1, *flags, cwd=tmp_path)
         assert done.returncode == 0
         return "".join(line for line in done.stderr.splitlines() if "other settings" in line)
 
@@ -202,7 +203,7 @@ def test_a_line_s_constraint_beats_the_flag_s_and_a_budget_ends_its_reasoning(tm
     source, out, grammar = (tmp_path / name for name in ("in.jsonl", "out.jsonl", "g.lark"))
     source.write_text("\n".join(json.dumps({"prompt": "What is 2 + 3?"} | line) for line in lines))
     grammar.write_text('start: "five"')
-    run("batch", source, out, "-m", "demo", "--temp", 0, "--grammar", grammar)
+    call("batch", source, out, "-m", "demo", "--temp", 0, "--grammar", grammar)
     flag, regex, schema, budget, effort, bad = records(out)
     assert (flag["text"], schema["text"]) == ("five", "7")
     assert re.fullmatch("[a-c]{3}", regex["text"]) and "regex" in bad["error"]["message"]

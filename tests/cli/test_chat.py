@@ -12,6 +12,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import InputError
+from tests.cli.inline import call
 from tests.helpers import COMMAND, run
 
 UP, LEFT, CTRL_C, CTRL_D, CTRL_R = "\x1b[A", "\x1b[D", "\x03", "\x04", "\x12"
@@ -41,7 +42,7 @@ def test_a_chat_that_outgrows_its_context_says_so_and_keeps_its_messages(caplog)
 
 
 def test_the_command_says_when_it_drops_turns():
-    done = run("chat", "-m", "demo", "--temp", 0, "--context", 64, input="What is 1 + 1?\n" * 4)
+    done = call("chat", "-m", "demo", "--temp", 0, "--context", 64, input="What is 1 + 1?\n" * 4)
     assert done.stdout == "1 + 1 = 2.\n" * 4 and "no longer sees" in done.stderr
 
 
@@ -164,7 +165,7 @@ def test_a_turn_s_preset_beats_the_chat_s_own_settings(demo):
 
 def test_save_replaces_a_chat_and_no_other_file(tmp_path):
     (tmp_path / "notes").write_text("precious")
-    done = run("chat", "-m", "demo", input="/save c\nHi\n/save c\n/save notes\n", cwd=tmp_path)
+    done = call("chat", "-m", "demo", input="/save c\nHi\n/save c\n/save notes\n", cwd=tmp_path)
     assert len(json.loads((tmp_path / "c").read_text())) == 2
     assert (tmp_path / "notes").read_text() == "precious" and "not a saved chat" in done.stderr
 

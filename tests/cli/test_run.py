@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from tests.cli.inline import call
 from tests.helpers import COMMAND, run
 
 FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris.\n"
@@ -26,7 +27,7 @@ FRANCE, PARIS = "What is the capital of France?", "The capital of France is Pari
     ids=str,
 )
 def test_the_prompt_is_the_words_and_then_the_piped_text(demo, arguments, piped, prompt):
-    done = run("run", *arguments, "--temp", 0, "-n", 2, "--json", input=piped)
+    done = call("run", *arguments, "--temp", 0, "-n", 2, "--json", input=piped)
     expected = demo.generate(prompt, temperature=0, max_tokens=2, fingerprint=True)
     assert json.loads(done.stdout)["logits_sha256"] == expected.logits_sha256
 
@@ -51,10 +52,11 @@ def test_a_slow_pipe_is_waited_for_and_the_wait_is_explained():
 
 def test_an_argument_beats_the_variable_which_is_then_not_blamed():
     variables = {"BONSAI_MODEL": "other.gguf"}
-    assert run("chat", "demo", input=FRANCE, variables=variables).stdout == PARIS
-    done = run("serve", "missing.gguf", "--port", 0, variables=variables)
-    assert done.returncode == 1 and "no model at missing.gguf" in done.stderr
-    assert "BONSAI_MODEL" not in done.stderr
+    assert call("chat", "demo", input=FRANCE, variables=variables).stdout == PARIS
+    for command in (["serve", "--port", 0], ["info"]):
+        done = run(*command, "missing.gguf", variables=variables)
+        assert done.returncode == 1 and "no model at missing.gguf" in done.stderr
+        assert "BONSAI_MODEL" not in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -69,5 +71,5 @@ def test_an_argument_beats_the_variable_which_is_then_not_blamed():
     ],
 )
 def test_a_mistake_is_named(line, message):
-    done = run(*line.split(), variables={"HF_HUB_OFFLINE": "1"})
+    done = call(*line.split())
     assert done.returncode in (1, 2) and message in done.stderr
