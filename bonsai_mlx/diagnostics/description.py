@@ -1,6 +1,5 @@
 """What `info` tells of a model."""
 
-import os
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,9 @@ from bonsai_mlx.api.settings import LoadSettings
 from bonsai_mlx.backends.state import PAGE
 from bonsai_mlx.convert.targets import engines
 from bonsai_mlx.formats import blocks, type42
-from bonsai_mlx.hub.catalog import PUBLISHED, WITH_DRAFT_LAYER
+from bonsai_mlx.hub.address import address_of
+from bonsai_mlx.hub.catalog import PUBLISHED, WITH_DRAFT_LAYER, Published
+from bonsai_mlx.hub.sources import on_disk
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.config import Config
@@ -47,12 +48,7 @@ class Description:
 
 def describe(settings: LoadSettings) -> Description:
     model = str(settings.model)
-    published = None if os.path.exists(model) else PUBLISHED.get(model.lower())
-    if published:
-        from bonsai_mlx.hub.repos import is_cached
-
-        published = None if is_cached(published.repo, published.file) else published
-    # Until it is downloaded, a stand-in has the published model's shapes.
+    published = _yet_to_download(model)  # Then a stand-in has its shapes.
     drafts = model.lower().endswith(WITH_DRAFT_LAYER)
     checkpoint = (
         published_checkpoint(model, published.shape, published.layout.kind, drafts)
@@ -93,6 +89,15 @@ def describe(settings: LoadSettings) -> Description:
         longest_context=budget.longest_context,
         cpu_tiers=[f"cpu:{tier}" for tier in cpu_tiers()],
     )
+
+
+def _yet_to_download(model: str) -> Published | None:
+    published, address = PUBLISHED.get(model.lower()), address_of(model)
+    if not published or not address or on_disk(model):
+        return None
+    from bonsai_mlx.hub.repos import held
+
+    return None if held(address) else published
 
 
 def _is_gguf(checkpoint: Checkpoint) -> bool:

@@ -11,7 +11,6 @@ from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import constants, scan_cache_dir
-from huggingface_hub.file_download import repo_folder_name
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.mapping import is_web_page
@@ -22,7 +21,7 @@ Snapshot = dict[str, Path]  # From a file's name in the repo to its link.
 
 
 def folder(repo: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repo, repo_type="model"))
+    return Path(constants.HF_HUB_CACHE, "models--" + repo.replace("/", "--"))
 
 
 def repos() -> list[str]:
@@ -35,8 +34,8 @@ def snapshots(repo: str) -> Iterator[Snapshot]:
 
     Asking for any file moves `refs/main` on, and leaves the other files with an earlier commit.
     """
+    top = folder(repo)
     try:
-        top = folder(repo)
         refs = {p: p.read_text().strip() for p in top.glob("refs/**/*") if p.is_file()}
         main = refs.get(top / "refs/main")
         earlier = [p for p in top.glob("snapshots/*") if p.name not in refs.values()]

@@ -1,38 +1,33 @@
-"""One file from the Hub into huggingface_hub's cache, resumably, and only if it is what it claims.
+"""Files from the Hub into huggingface_hub's cache, resumably, and only if they are what they claim.
 
 `hf_hub_download` starts again from nothing after an interruption, and keeps whatever it is sent.
-So the blob is fetched and checked here, and that function then only links it.
+So a blob is fetched and checked here, and that function then only links it.
 """
 
 import fcntl
 import hashlib
-import json
 import logging
 import os
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import huggingface_hub as hub
-from huggingface_hub import constants, errors
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+from huggingface_hub import constants
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    http_stream_backoff,
+    httpx,
+    tqdm,
+)
 
-from bonsai_mlx.base.errors import BonsaiError, ModelError
+from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.base.files import format_size
 from bonsai_mlx.hub import cache
+from bonsai_mlx.hub.failures import DEMO_HINT, WrongAnswerError, explained
 
 log = logging.getLogger(__name__)
-
-PATIENCE = 5  # Seconds to wait for the Hub's first answer.
-DEMO_HINT = "To try without a download, use --model demo."
-
-
-class NoSuchFileError(ModelError):
-    """The repo is there, but the file is not."""
 
 
 class Remote(NamedTuple):
@@ -55,128 +50,125 @@ class Remote(NamedTuple):
         return self.blob.with_name(self.etag + cache.PARTIAL)
 
     @property
+    def is_held(self) -> bool:
+        """On a disk without links, the snapshot has the file itself and there is no blob."""
+        return any(
+            path.exists() and not cache.holds_a_page(path) for path in (self.link, self.blob)
+        )
+
+    @property
     def missing(self) -> int:
-        held = [path for path in (self.blob, self.partial) if path.exists()]
-        return max(0, self.size - held[0].stat().st_size) if held else self.size
-
-
-@contextmanager
-def explained(what: str) -> Iterator[None]:
-    """Turn each way in which the Hub can fail into a message of its own."""
-    try:
-        yield
-    except BonsaiError:
-        raise
-    except Exception as error:
-        match error:
-            case errors.OfflineModeIsEnabled():
-                problem = "it is not in the cache, and HF_HUB_OFFLINE is set"
-            case errors.GatedRepoError():
-                problem = "it is gated. Accept its terms on the Hub, then run `hf auth login`"
-            case errors.RemoteEntryNotFoundError():
-                raise NoSuchFileError(
-                    f"Cannot get {what}: the repo has no such file. {DEMO_HINT}"
-                ) from None
-            case errors.RepositoryNotFoundError() | errors.HFValidationError():
-                problem = "there is no such file here, and no such public repo on the Hub"
-            case errors.HfHubHTTPError() if error.response.status_code == 401:
-                problem = "the Hub rejected your token. Unset HF_TOKEN, or run `hf auth login`"
-            case errors.HfHubHTTPError():
-                problem = f"the Hub answered with status {error.response.status_code}"
-            case OSError(strerror=str(reason)):
-                problem = reason
-            case json.JSONDecodeError():
-                problem = "the answer is not the Hub's"
-            case OSError() | httpx.HTTPError():
-                problem = (
-                    f"the Hub is unreachable, or the connection broke ({error!s:.120}). "
-                    "Another try will resume"
-                )
-            case httpx.InvalidURL():
-                problem = f"HF_ENDPOINT or a proxy's address is not valid ({error!s:.120})"
-            case _:
-                raise ModelError(
-                    f"Cannot get {what}: {type(error).__name__} with huggingface_hub "
-                    f"{hub.__version__}: {error!s:.200}"
-                ) from error
-        raise ModelError(f"Cannot get {what}: {problem}. {DEMO_HINT}") from None
+        begun = self.partial.stat().st_size if self.partial.exists() else 0
+        return 0 if self.is_held else max(0, self.size - begun)
 
 
 def listing(repo: str) -> list[str]:
     with explained(repo):
-        return [file.rfilename for file in hub.model_info(repo, timeout=PATIENCE).siblings or []]
-
-
-def _describe(repo: str, file: str) -> Remote:
-    with explained(f"{repo}/{file}"):
-        found = hub.get_hf_file_metadata(hub.hf_hub_url(repo, file), timeout=PATIENCE)
-    if not found.commit_hash or not re.fullmatch(r"\w[\w.-]*", found.etag or ""):
-        raise ModelError(f"Cannot get {repo}/{file}: the answer is not the Hub's. {DEMO_HINT}")
-    return Remote(repo, file, found.size or 0, str(found.etag), found.commit_hash)
+        info = hub.model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        return [file.rfilename for file in info.siblings or []]
 
 
 def fetch(repo: str, *files: str) -> Path:
     """Download the files in order, and return the last one's path."""
     remotes = [_describe(repo, file) for file in files]
-    needed = sum(remote.missing for remote in remotes)
     with explained(repo):
-        remotes[0].blob.parent.mkdir(parents=True, exist_ok=True)
-        if needed > (free := shutil.disk_usage(cache.folder(repo)).free):
-            raise ModelError(
-                f"{repo} needs {format_size(needed)}, but {constants.HF_HUB_CACHE} has "
-                f"{format_size(free)} free. Set HF_HOME to use another disk. {DEMO_HINT}"
-            )
-    if needed:
-        log.info("Downloading %s (%s) to %s", repo, format_size(needed), constants.HF_HUB_CACHE)
+        _make_room(repo, sum(remote.missing for remote in remotes))
     for remote in remotes:
         with explained(f"{repo}/{remote.file}"):
-            ledger, was_there = cache.Ledger(repo), remote.link.exists()
-            ledger.add_partial(remote.file, remote.partial)
-            _fetch_blob(remote)
-            path = Path(hub.hf_hub_download(repo, remote.file, etag_timeout=PATIENCE))
-            if not was_there:
-                ledger.add_link(path)
+            path = _fetch_file(remote)
+    return path
+
+
+def _describe(repo: str, file: str) -> Remote:
+    with explained(f"{repo}/{file}"):
+        found = hub.get_hf_file_metadata(hub.hf_hub_url(repo, file))
+        etag, commit = found.etag or "", found.commit_hash or ""
+        if not all(re.fullmatch(r"\w[\w.-]*", name) for name in (etag, commit)):  # They name files.
+            raise WrongAnswerError
+    return Remote(repo, file, found.size or 0, etag, commit)
+
+
+def _make_room(repo: str, needed: int) -> None:
+    (cache.folder(repo) / "blobs").mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(cache.folder(repo)).free):
+        raise ModelError(
+            f"{repo} needs {format_size(needed)}, but {constants.HF_HUB_CACHE} has "
+            f"{format_size(free)} free. Set HF_HOME to use another disk. {DEMO_HINT}"
+        )
+    if needed:
+        log.info("Downloading %s (%s) to %s", repo, format_size(needed), constants.HF_HUB_CACHE)
+
+
+def _fetch_file(remote: Remote) -> Path:
+    ledger, was_there = cache.Ledger(remote.repo), remote.link.exists()
+    ledger.add_partial(remote.file, remote.partial)
+    _fetch_blob(remote)
+    path = Path(hub.hf_hub_download(remote.repo, remote.file))
+    if not was_there:
+        ledger.add_link(path)
+        if not path.is_symlink():  # On a disk without links, such as exFAT, it made a copy.
+            remote.blob.unlink(missing_ok=True)
     return path
 
 
 def _fetch_blob(remote: Remote) -> None:
     with remote.partial.open("ab") as file:
         fcntl.flock(file, fcntl.LOCK_EX)  # Waits for another process that is fetching it.
-        if remote.blob.exists() and not cache.holds_a_page(remote.blob):
+        if remote.is_held:
             remote.partial.unlink(missing_ok=True)
             return
         # What an earlier try left may be the bad part, so a resumed file gets a second chance.
-        for _ in range(2 if file.seek(0, os.SEEK_END) else 1):
-            if _complete(remote, file):
+        for _ in range(2 if _length(file) else 1):
+            _complete(remote, file)
+            if not cache.holds_a_page(remote.partial) and _matches(remote.partial, remote.etag):
                 remote.partial.replace(remote.blob)
                 return
             file.truncate(0)
-    raise ModelError(
-        f"Cannot get {remote.repo}/{remote.file}: what arrived is a web page or is damaged, "
-        f"and was not kept. Check your proxy, and try again. {DEMO_HINT}"
-    )
+    raise WrongAnswerError
 
 
-def _complete(remote: Remote, file: BinaryIO) -> bool:
-    """Append the rest, and tell whether the whole is sound. Raise if it is only cut short."""
-    if not remote.size:
-        file.truncate(0)
-    try:
-        http_get(
-            hub.hf_hub_url(remote.repo, remote.file),
-            file,
-            resume_size=file.seek(0, os.SEEK_END),
-            headers=hub.utils.build_hf_headers(),  # type: ignore[attr-defined]
-            expected_size=remote.size or None,
-            displayed_filename=remote.file,
+def _complete(remote: Remote, file: BinaryIO) -> None:
+    """A connection that breaks is made again, as long as each one brings more of the file."""
+    if not remote.size:  # Then nothing tells where to go on from.
+        _append(remote, file, start=0)
+    while (start := _length(file)) < remote.size:
+        try:
+            _append(remote, file, start)
+            return
+        except httpx.TransportError:
+            if _length(file) <= start:
+                raise
+
+
+def _append(remote: Remote, file: BinaryIO, start: int) -> None:
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}
+    if start:
+        headers["Range"] = f"bytes={start}-"
+    url = hub.hf_hub_url(remote.repo, remote.file, revision=remote.commit)
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    with http_stream_backoff("GET", url, headers=headers, timeout=timeout) as response:
+        hub.hf_raise_for_status(response)
+        if response.status_code != 206:  # It is the whole file, or a proxy's page in its place.
+            length = response.headers.get("Content-Length")
+            if remote.size and length and int(length) != remote.size:
+                raise WrongAnswerError
+            start = file.truncate(0)
+        bar = tqdm(  # type: ignore[no-untyped-call]
+            desc=remote.file,
+            total=remote.size,
+            initial=start,
+            unit="B",
+            unit_scale=True,
+            disable=None,
         )
-    except Exception:
-        file.flush()
-        if cache.holds_a_page(remote.partial) or file.tell() > remote.size > 0:
-            return False
-        raise
+        with bar:
+            for chunk in response.iter_bytes():
+                bar.update(file.write(chunk))
     file.flush()
-    return not cache.holds_a_page(remote.partial) and _matches(remote.partial, remote.etag)
+
+
+def _length(file: BinaryIO) -> int:
+    return file.seek(0, os.SEEK_END)
 
 
 def _matches(path: Path, etag: str) -> bool:

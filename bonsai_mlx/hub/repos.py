@@ -9,6 +9,7 @@ from typing import NamedTuple
 from bonsai_mlx.base.errors import BonsaiError, ModelError
 from bonsai_mlx.hub import cache, contents, download
 from bonsai_mlx.hub.address import Address
+from bonsai_mlx.hub.failures import DEMO_HINT, NoSuchFileError
 
 log = logging.getLogger(__name__)
 
@@ -27,11 +28,6 @@ class Held(NamedTuple):
 def fetch_model(address: Address, vet: Callable[[Path], object]) -> Path:
     """Return the path of a model's file, or of its folder."""
     return found.path if (found := held(address)) else download_model(address, vet)
-
-
-def is_cached(repo: str, file: str) -> bool:
-    """Whether the cache has a short name's file, or what took its place."""
-    return held(Address(repo, file, or_other=True)) is not None
 
 
 def held(address: Address) -> Held | None:
@@ -66,7 +62,7 @@ def download_model(address: Address, vet: Callable[[Path], object]) -> Path:
     if main and main.endswith(".gguf"):
         try:
             return download.fetch(repo, main)
-        except download.NoSuchFileError:
+        except NoSuchFileError:
             if not address.or_other:
                 raise
         return _download_substitute(repo, main)
@@ -94,7 +90,7 @@ def _download_substitute(repo: str, gone: str) -> Path:
 
 
 def _cannot_pick(problem: str, repo: str) -> ModelError:
-    return ModelError(f"{problem}; name a file, as in {repo}/FILE.gguf. {download.DEMO_HINT}")
+    return ModelError(f"{problem}; name a file, as in {repo}/FILE.gguf. {DEMO_HINT}")
 
 
 def _opened_by(main: str, path: Path) -> Path:

@@ -2,7 +2,7 @@
 
 import difflib
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 
 from bonsai_mlx.base.errors import InputError, ModelError
@@ -26,8 +26,7 @@ def locate(model: Source, vet: Callable[[Path], object]) -> Path:
     if address := address_of(model):
         return _fetch(address, vet)
     raise ModelError(
-        f"There is no model at {model}.{hint(model, PUBLISHED)} "
-        "To try without one, use --model demo."
+        f"There is no model at {model}.{_hint(model)} To try without one, use --model demo."
     )
 
 
@@ -69,15 +68,15 @@ def with_draft_layer(model: Source) -> Source:
     return model
 
 
-def hint(model: Source, names: Collection[str]) -> str:
+def _hint(model: Source) -> str:
     if "://" in str(model):
         return " Name a model on the Hub as OWNER/REPO or OWNER/REPO/FILE.gguf."
-    if difflib.get_close_matches(str(model).lower(), names):
-        return f" The models that have short names are {', '.join(names)}."
+    if difflib.get_close_matches(str(model).lower(), PUBLISHED):
+        return f" The models that have short names are {', '.join(PUBLISHED)}."
     return ""
 
 
 def _fetch(address: Address, vet: Callable[[Path], object]) -> Path:
-    from bonsai_mlx.hub.repos import fetch_model  # Importing huggingface_hub takes 0.4 s.
+    from bonsai_mlx.hub.repos import fetch_model  # huggingface_hub is slow to import.
 
     return fetch_model(address, vet)

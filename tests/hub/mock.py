@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 from bonsai_mlx.hub.sources import DEMO
+from tests.cli.inline import call
 from tests.helpers import run
 
 REPO = "prism-ml/Ternary-Bonsai-1.7B-gguf"
@@ -78,11 +79,14 @@ class Handler(BaseHTTPRequestHandler):
         bodies = {"html": b"<!DOCTYPE html>Sign in", "text": b"Blocked", "wrong": data[::-1]}
         if fault in bodies:
             return self.reply(200, bodies[fault], headers)
-        if fault == "drop":  # The library tries again at once, and must not succeed.
+        if fault == "drop":  # The client tries again at once, and must not succeed.
             return self.reply(403) if start else self.reply(200, data, headers, len(data) // 2)
+        if fault == "no ranges":
+            start = 0
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        return self.reply(206 if start else 200, data[start:], headers)
+        most = len(data) // 8 if fault == "flaky" else None
+        return self.reply(206 if start else 200, data[start:], headers, most)
 
 
 class Hub(ThreadingHTTPServer):
@@ -111,7 +115,8 @@ class Hub(ThreadingHTTPServer):
         return run(*arguments, variables=self.variables | variables)
 
     def pulled(self, *arguments):
-        done = self.run("pull", *arguments)
+        """In this process, which the fixture `command` has pointed here."""
+        done = call("pull", *arguments)
         assert done.returncode == 0, done.stderr
         return Path(done.stdout.strip())
 

@@ -4,19 +4,23 @@ import json
 import shutil
 
 import pytest
+from huggingface_hub import constants
 
 from bonsai_mlx import ModelError
 from bonsai_mlx.hub import download
 from bonsai_mlx.hub.sources import DEMO
 from tests.checkpoints import TERNARY, write_folder
+from tests.cli.inline import call
 from tests.exports import write_onnx
 from tests.hub.mock import DEFAULT, REPO
+
+pytestmark = pytest.mark.usefixtures("command")
 
 QUESTION, ANSWER = "What is 2 + 2?", "2 + 2 = 4.\n"
 
 
 def test_the_default_model_is_fetched_once_and_then_needs_no_network(hub):
-    info = json.loads(hub.run("info", "--json").stdout)
+    info = json.loads(call("info", "--json").stdout)
     assert (info["path"], info["size"], info["config"]["layers"]) == (None, 463_290_464, 28)
     assert hub.requests == 0
 
@@ -41,22 +45,47 @@ def test_a_file_stays_cached_when_its_repo_gets_a_new_commit(hub):
     assert hub.pulled("ternary-1.7b") == first
 
 
-@pytest.mark.parametrize("faults", [["drop", "html"], ["html", "wrong", "drop"]], ids=" then ".join)
-def test_bad_downloads_are_not_kept_and_a_broken_one_resumes(hub, faults):
-    hub.files[DEFAULT] += bytes(22_000_000)  # The library writes what it gets in pieces of 10 MB.
-    for hub.fault in faults:
-        done = hub.run("pull", "ternary-1.7b")
-        assert done.returncode == 1
-        assert "drop" in (hub.fault, faults[0]) or "web page or is damaged" in done.stderr
+@pytest.mark.parametrize(
+    ("faults", "resumes"),
+    [
+        ("html", False),
+        ("wrong", False),
+        ("drop", True),
+        ("drop html", True),  # As a hotel's sign-in page would come, once the connection is back.
+        ("drop wrong", False),
+    ],
+)
+def test_bad_downloads_are_not_kept_and_a_broken_one_resumes(hub, faults, resumes):
+    for hub.fault in faults.split():
+        done = call("pull", "ternary-1.7b")
+        message = "status 403 (Forbidden)" if hub.fault == "drop" else "web page or is damaged"
+        assert done.returncode == 1 and message in done.stderr
     hub.fault, hub.sent = None, []
     assert hub.pulled("ternary-1.7b").read_bytes() == hub.files[DEFAULT]
-    assert faults[-1] != "drop" or [start > 0 for _, start in hub.sent] == [True]
+    assert hub.sent == [(DEFAULT, len(hub.files[DEFAULT]) // 2 if resumes else 0)]
+
+
+@pytest.mark.parametrize("fault", ["flaky", "no ranges"])
+def test_a_download_ends_whole_though_it_breaks_often_or_cannot_resume(hub, fault):
+    hub.fault = "drop"
+    assert call("pull", "ternary-1.7b").returncode == 1
+    hub.fault = fault
+    assert hub.pulled("ternary-1.7b").read_bytes() == hub.files[DEFAULT]
+
+
+@pytest.mark.filterwarnings("ignore:.*symlinks")
+def test_a_disk_without_links_holds_a_model_once_and_gives_it_all_back(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    path = hub.pulled("ternary-1.7b")
+    assert hub.pulled("ternary-1.7b", "--update") == path and len(hub.sent) == 1
+    assert hub.held() == {path: hub.files[DEFAULT]}
+    assert call("rm", "ternary-1.7b").returncode == 0 and not hub.held()
 
 
 def test_a_proxy_s_short_refusal_does_not_become_the_start_of_a_small_file(hub, folder):
     hub.publish("a/b", folder())
     hub.fault = "text"
-    assert hub.run("pull", "a/b").returncode == 1
+    assert call("pull", "a/b").returncode == 1
     hub.fault = None
     assert (hub.pulled("a/b") / "config.json").read_bytes() == hub.files["a/b/config.json"]
 
@@ -84,20 +113,24 @@ def test_only_the_files_that_are_needed_are_fetched(hub, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "variables", "message"),
+    ("name", "message"),
     [
-        ("a/gated", {}, "it is gated"),
-        ("my--org/model", {}, "no such public repo"),
-        ("a/missing", {}, "no such public repo"),
-        (f"{REPO}/other.gguf", {}, "no such file"),
-        ("ternary-1.7b", {"HF_TOKEN": "expired"}, "rejected your token"),
-        ("bonsai-8", {}, "short names are bonsai-1.7b, bonsai-4b, bonsai-8b"),
-        ("https://example.invalid/a/b", {}, "OWNER/REPO"),
+        ("a/gated", "it is gated"),
+        ("my--org/model", "no such public repo"),
+        ("a/missing", "no such public repo"),
+        (f"{REPO}/other.gguf", "no such file"),
+        ("bonsai-8", "short names are bonsai-1.7b, bonsai-4b, bonsai-8b"),
+        ("https://example.invalid/a/b", "OWNER/REPO"),
     ],
 )
-def test_each_failure_has_its_own_message(hub, name, variables, message):
-    done = hub.run("generate", "-m", name, "Hi", **variables)
+def test_each_failure_has_its_own_message(name, message):
+    done = call("generate", "-m", name, "Hi")
     assert done.returncode == 1 and message in done.stderr and "--model demo" in done.stderr
+
+
+def test_a_rejected_token_is_named(hub):
+    done = hub.run("generate", "Hi", HF_TOKEN="expired")
+    assert done.returncode == 1 and "rejected your token" in done.stderr
 
 
 def test_free_disk_is_checked_first(tmp_path, monkeypatch):
@@ -110,7 +143,7 @@ def test_free_disk_is_checked_first(tmp_path, monkeypatch):
 
 def test_a_fault_in_the_code_is_not_blamed_on_the_network(monkeypatch):
     monkeypatch.setattr(download.hub, "get_hf_file_metadata", lambda: None)
-    with pytest.raises(ModelError, match=r"TypeError.*unexpected keyword") as caught:
+    with pytest.raises(ModelError, match=r"TypeError.*argument") as caught:
         download.fetch(REPO, "config.json")
     assert "unreachable" not in str(caught.value)
     assert isinstance(caught.value.__cause__, TypeError)

@@ -10,6 +10,7 @@ from huggingface_hub import hf_hub_download, scan_cache_dir
 from bonsai_mlx import BonsaiError
 from bonsai_mlx.hub.sources import DEMO
 from tests.checkpoints import ROOT, TERNARY
+from tests.cli.inline import call
 from tests.exports import write_onnx
 from tests.hub.mock import DEFAULT, REPO
 
@@ -39,17 +40,18 @@ def test_a_model_is_listed_and_removed_and_another_program_s_files_stay(hub, com
     theirs = others_files(hub)
     path = hub.pulled("ternary-1.7b")
     hub.stop()
-    _, first, *rest = [line.split() for line in hub.run("ls").stdout.splitlines()]
+    _, first, *rest = [line.split() for line in call("ls").stdout.splitlines()]
     assert first == ["ternary-1.7b", f"{SIZE / 1000:.1f}", "kB", "yes", REPO]
     assert ["bonsai-8b", "1.2", "GB", "no", "prism-ml/Bonsai-8B-gguf"] in rest
     assert {name: model["path"] for name, model in downloaded(command).items()} == {
         "ternary-1.7b": str(path)
     }
 
-    done = hub.run("rm", "ternary-1.7b")
+    done = call("rm", "ternary-1.7b")
     assert (done.returncode, done.stderr) == (0, "") and f"{SIZE / 1000:.1f} kB" in done.stdout
-    assert hub.held() == theirs and not scan_cache_dir().warnings and not downloaded(command)
-    done = hub.run("rm", "ternary-1.7b")
+    assert hub.held() == theirs and not downloaded(command)
+    assert not scan_cache_dir(hub.cache).warnings
+    done = call("rm", "ternary-1.7b")
     assert done.returncode == 1 and "not downloaded" in done.stderr
 
 
@@ -68,7 +70,7 @@ def test_what_we_did_not_download_is_used_but_deleted_only_by_force(hub, command
     command("pull ternary-1.7b --update")
     assert not hub.sent and not downloaded(command)["ternary-1.7b"]["ours"]
 
-    done = hub.run("rm", "ternary-1.7b")
+    done = call("rm", "ternary-1.7b")
     assert done.returncode == 1 and "rm --force ternary-1.7b" in done.stderr
     assert hub.held() == before
     assert freed(command, f"{REPO} --force") == SIZE and hub.held() == theirs
@@ -104,9 +106,8 @@ def test_one_of_a_repo_s_models_goes_without_the_others_or_what_they_share(hub, 
 
 
 def test_an_unfinished_download_is_shown_and_removed_unless_it_is_under_way(hub, command):
-    hub.files[DEFAULT] += bytes(22_000_000)
     hub.fault = "drop"
-    assert hub.run("pull", "ternary-1.7b").returncode == 1
+    assert call("pull", "ternary-1.7b").returncode == 1
     ((partial, data),) = hub.held().items()
     assert json.loads(command("list --json").stdout)["interrupted"] == {REPO: len(data)}
     with partial.open("ab") as file, pytest.raises(BonsaiError, match="not downloaded"):
@@ -135,6 +136,13 @@ def test_rm_deletes_nothing_if_one_name_is_not_a_download_s(hub, command, monkey
     with pytest.raises(BonsaiError, match="only downloads"):
         command(f"rm --force ternary-1.7b {name}")
     assert downloaded(command) and Path("mine.gguf").exists() and Path("a/b").exists()
+
+
+def test_a_name_that_the_hub_forbids_upsets_neither_list_nor_rm(hub, command):
+    (hub.cache / "models--a--b--c").mkdir(parents=True)
+    assert not downloaded(command)
+    with pytest.raises(BonsaiError, match="not downloaded"):
+        command("rm my--org/model")
 
 
 def test_an_update_fetches_only_what_changed_and_deletes_what_it_replaces(hub, command):
@@ -178,7 +186,7 @@ def test_a_failed_update_leaves_the_model_as_it_was(hub, command, fault):
     assert Path(path.strip()).read_bytes() == DEMO.read_bytes()
 
 
-def test_a_shell_offers_rm_only_what_is_downloaded(hub):
+def test_a_shell_offers_rm_only_what_is_downloaded(hub, command):
     hub.pulled("ternary-1.7b")
     words = {"COMP_WORDS": "bonsai-mlx rm t", "COMP_CWORD": "2"}
     assert hub.run(_BONSAI_MLX_COMPLETE="bash_complete", **words).stdout == "plain,ternary-1.7b\n"
