@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import os
 import signal
 from functools import cache
@@ -44,6 +46,16 @@ def folder(tmp_path_factory):
         return checkpoints.write_folder(tmp_path_factory.mktemp(family), family, **changes)
 
     return make
+
+
+@pytest.fixture
+def no_locks(monkeypatch):
+    """As on some network disks."""
+
+    def unsupported(*_):
+        raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))
+
+    monkeypatch.setattr(fcntl, "flock", unsupported)
 
 
 @pytest.fixture

@@ -104,10 +104,10 @@ def _start_on(
         cache = min(
             budget.kv_size(context) + _SNAPSHOTS * state.slot_bytes, budget.kv_capacity // 2
         )
-    elastic = settings.cache_bytes is None and state.recurrence is not None  # Half is of no use.
-    keeper = Keeper(
-        PagePool(state, lambda: network.store, budget.kv_capacity, cache, elastic), disk
-    )
+    # Part of a recurrent model's conversation is of no use, so its default may stretch.
+    elastic = settings.cache_bytes is None and state.recurrence is not None
+    pool = PagePool(state, lambda: network.store, budget.kv_capacity, cache, elastic)
+    keeper = Keeper(pool, disk)
     return Engine(checkpoint, Scheduler(network, keeper, settings.precisions), context, draft)
 
 

@@ -1,7 +1,6 @@
 """The keywords of `load`, which are the commands' flags too, and what they are parsed into."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
@@ -16,6 +15,11 @@ from bonsai_mlx.hub.sources import Source, with_draft_layer
 QUANTS = {"q8_0": Kind.INT8, "q4_0": Kind.INT4}
 KV_SETTINGS = {**{each.label: (each,) for each in Precision}, "auto": tuple(Precision)}
 DRAFTS = ("lookup", "mtp", "off")
+_MEGABYTES = {
+    "kv_memory": "kv_bytes",
+    "cache_memory": "cache_bytes",
+    "prompt_cache_size": "prompt_cache_bytes",
+}
 
 
 class LoadOptions(TypedDict, total=False):
@@ -65,16 +69,9 @@ class LoadSettings:
             given["context"] = check_number("context", given["context"], int, 2, math.inf)
         if "prompt_cache" in given:
             given["prompt_cache"] = check_path("prompt_cache", given["prompt_cache"])
-        if "prompt_cache_size" in given:
-            given["prompt_cache_bytes"] = _bytes(given, "prompt_cache_size")
-            del given["prompt_cache_size"]
-        if given.get("draft") == "mtp":
-            model = with_draft_layer(model)
-        precisions = KV_SETTINGS[check_choice("kv", given.pop("kv", "f16"), KV_SETTINGS)]
-        kv_bytes, cache_bytes = _bytes(given, "kv_memory"), _bytes(given, "cache_memory")
-        rest = {name: value for name, value in given.items() if not name.endswith("_memory")}
-        return cls(model, precisions=precisions, kv_bytes=kv_bytes, cache_bytes=cache_bytes, **rest)
-
-
-def _bytes(given: Mapping[str, Any], name: str) -> int | None:
-    return round(1e6 * check_number(name, given[name], float, 0, 1e9)) if name in given else None
+        for option, field in _MEGABYTES.items():
+            if option in given:
+                given[field] = round(1e6 * check_number(option, given.pop(option), float, 0, 1e9))
+        if "kv" in given:
+            given["precisions"] = KV_SETTINGS[check_choice("kv", given.pop("kv"), KV_SETTINGS)]
+        return cls(with_draft_layer(model) if given.get("draft") == "mtp" else model, **given)

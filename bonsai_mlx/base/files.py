@@ -94,7 +94,7 @@ def _claim(partial: Path, mode: int, wait: bool) -> BinaryIO:
         flags = os.O_CREAT | (os.O_EXCL if fresh else os.O_NOFOLLOW)
         with suppress(FileExistsError), ExitStack() as opened:
             file = opened.enter_context(open(os.open(partial, os.O_RDWR | flags, mode), "wb"))
-            _lock(file, wait)
+            lock(file, wait=wait)
             if _is_at(file, partial):  # Whoever had the lock may have renamed or removed it.
                 if fresh:
                     opened.pop_all()
@@ -102,7 +102,8 @@ def _claim(partial: Path, mode: int, wait: bool) -> BinaryIO:
                 partial.unlink()
 
 
-def _lock(file: BinaryIO, wait: bool) -> None:
+def lock(file: BinaryIO, *, wait: bool) -> None:
+    """Hold it until it is closed. Without `wait`, raise BlockingIOError if another process does."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
     except OSError as cause:  # Some network disks have no locks.

@@ -1,6 +1,8 @@
 """The same job on Ray. A reply is the same anywhere, so a lost chunk is simply run again."""
 
+import itertools
 import logging
+import math
 import os
 from collections import deque
 from collections.abc import Iterator
@@ -72,11 +74,17 @@ def _with_absolute_paths(loading: LoadSettings) -> LoadSettings:
 
 
 def _start(ray: Any, node: str, loading: LoadSettings, defaults: Options) -> Any:
-    """Ray's own spreading puts workers that ask for no CPU on one node. A lost node's move on."""
+    """Left to Ray, workers that ask for no CPU share one node. If this one is lost, it picks."""
     place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
     lasting = {"max_restarts": -1, "max_task_retries": 5}
     actor = ray.remote(_Worker).options(num_cpus=0, scheduling_strategy=place, **lasting)
     return actor.remote(loading, defaults)
+
+
+def _records(result: list[str] | BonsaiError) -> list[str]:
+    if isinstance(result, BonsaiError):
+        raise result
+    return result
 
 
 def answer_on_ray(
@@ -96,14 +104,13 @@ def answer_on_ray(
             loading = replace(loading, threads=max(1, machine.performance_cores() // count))
         loading = _with_absolute_paths(loading)
         actors = [_start(ray, nodes[n % len(nodes)], loading, defaults) for n in range(count)]
-        size, pending = min(CHUNK, -(-len(lines) // count)), deque[Any]()
-        for n, start in enumerate(range(0, len(lines), size)):
-            pending.append(actors[n % count].answer.remote(lines[start : start + size]))
-            while len(pending) > (2 * count if start + size < len(lines) else 0):
-                result = ray.get(pending.popleft())
-                if isinstance(result, BonsaiError):
-                    raise result
-                yield from result
+        size, pending = min(CHUNK, math.ceil(len(lines) / count)), deque[Any]()
+        for actor, start in zip(itertools.cycle(actors), range(0, len(lines), size)):
+            pending.append(actor.answer.remote(lines[start : start + size]))
+            if len(pending) > 2 * count:  # Each worker has a chunk, and another that waits.
+                yield from _records(ray.get(pending.popleft()))
+        for chunk in pending:
+            yield from _records(ray.get(chunk))
     except ray.exceptions.RayError as error:
         raise BonsaiError(
             f"Ray gave up ({type(error).__name__}). Run the job again to resume."

@@ -1,7 +1,6 @@
 """A job's files. The output is its own journal: a whole line is a request that is done."""
 
 import codecs
-import fcntl
 import json
 import logging
 import os
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from bonsai_mlx.base.errors import BonsaiError, InputError
-from bonsai_mlx.base.files import decode_text
+from bonsai_mlx.base.files import decode_text, lock
 from bonsai_mlx.batch.provenance import differences
 from bonsai_mlx.batch.records import Line
 
@@ -67,13 +66,14 @@ def _read_lines(source: Path) -> list[Line]:
 def _resume(file: BinaryIO, out: Path, lines: list[Line], tally: Tally) -> list[dict[str, Any]]:
     """Return the records that are there already."""
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        lock(file, wait=False)
     except BlockingIOError:
         raise BonsaiError(f"Another job is writing {out}.") from None
     file.seek(0)
     *records, torn = file.read().split(b"\n")
     done = [_parsed(record) or {} for record in records]
     last = _parsed(torn)
+    # A kill leaves the start of a record. Any other ending is someone else's text.
     cut_short = b'{"id": '.startswith(torn[:7]) and (last is None or "input_hash" in last)
     answered = [record.get("input_hash") for record in done]
     if not cut_short or answered != [line.digest for line in lines[: len(done)]]:

@@ -19,6 +19,8 @@ from bonsai_mlx.server import calls
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import Json, new_id
 
+_Fields = Callable[[list[Reply]], Json]  # From a line's replies to the rest of its record.
+
 
 class Line(NamedTuple):
     number: int
@@ -60,8 +62,8 @@ def _is_openai(request: Json) -> bool:
 
 class _Job(NamedTuple):
     line: Line
-    parts: int
-    word: Callable[[list[Reply]], Json]
+    generations: int
+    fields: _Fields
 
 
 def answer(engine: Engine, lines: Iterable[Line], defaults: Options) -> Iterator[str]:
@@ -71,18 +73,18 @@ def answer(engine: Engine, lines: Iterable[Line], defaults: Options) -> Iterator
     def work() -> Iterator[Generation | Exception]:
         for line in lines:
             try:
-                made, word = _start(engine, line.request(), defaults)
+                made, fields = _start(engine, line.request(), defaults)
             except InputError as error:
                 jobs.append(_Job(line, 1, lambda _: {}))
                 yield error
             else:
-                jobs.append(_Job(line, len(made), word))
+                jobs.append(_Job(line, len(made), fields))
                 yield from made
 
     outcomes = engine.replies(work())
     for first in outcomes:
         job = jobs.popleft()
-        results = [first, *(next(outcomes) for _ in range(job.parts - 1))]
+        results = [first, *(next(outcomes) for _ in range(job.generations - 1))]
         errors = [result for result in results if isinstance(result, Exception)]
         if errors and not isinstance(errors[0], InputError):
             raise errors[0]  # The model's fault, or the machine's: a later run may do better.
@@ -96,13 +98,11 @@ def answer(engine: Engine, lines: Iterable[Line], defaults: Options) -> Iterator
                 "line": job.line.number,
             }
         else:
-            record |= job.word([result for result in results if isinstance(result, Reply)])
+            record |= job.fields([result for result in results if isinstance(result, Reply)])
         yield json.dumps(record)
 
 
-def _start(
-    engine: Engine, request: Json, defaults: Options
-) -> tuple[list[Generation], Callable[[list[Reply]], Json]]:
+def _start(engine: Engine, request: Json, defaults: Options) -> tuple[list[Generation], _Fields]:
     is_openai, request = _is_openai(request), _filled(request)
     if is_openai:
         url = check_choice("url", request.get("url", "/v1/chat/completions"), calls.DIALECTS)

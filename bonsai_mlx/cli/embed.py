@@ -1,5 +1,6 @@
 """bonsai-mlx embed"""
 
+import re
 from typing import Any
 
 import click
@@ -23,7 +24,7 @@ def embed(texts: tuple[str, ...], dimensions: int | None, **given: Any) -> None:
     """
     refuse_model_as_prompt(texts[0] if texts else None)
     if texts in ((), ("-",)):
-        texts = tuple(line for line in piped().split("\n") if line.strip())
+        texts = tuple(line for line in re.split("[\r\n]", piped()) if line.strip())
     if not texts:
         raise click.UsageError("There is no text. Try: bonsai-mlx embed -m demo oak elm")
     from bonsai_mlx.api.loading import load_engine

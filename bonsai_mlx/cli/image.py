@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from bonsai_mlx.cli import console, options, pictures
+from bonsai_mlx.cli.destination import Destination
 from bonsai_mlx.cli.positional import refuse_model_as_prompt
 from bonsai_mlx.cli.prompts import read_prompt
 
@@ -36,7 +37,7 @@ def image(
     request = Request.parse(read_prompt(text, prompt).strip(), **keywords)
     if out == "-" and (as_json or in_viewer or sys.stdout.isatty()):
         raise click.UsageError("--out - needs a pipe, and rules out --json and --open.")
-    destination = None if out == "-" else pictures.Destination(out, replace=True)
+    destination = None if out == "-" else Destination(out, replace=True)
     picture, seconds = pictures.paint(load(**pictures.loading.pick(given)), **asdict(request))
     if not destination:
         click.echo(picture.encoded(), nl=False)

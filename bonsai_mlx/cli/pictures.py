@@ -1,20 +1,16 @@
-"""What `image` and `repl` share: their flags, the progress, and where a picture goes."""
+"""What `image` and `repl` share: their flags, and how they show progress and a picture."""
 
 import base64
-import itertools
 import os
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from bonsai_mlx.base.checks import check_path
-from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.base.files import atomic_write
 from bonsai_mlx.cli import completion, console, options
 from bonsai_mlx.cli.settings import Group, setting
 from bonsai_mlx.hub import DEFAULT_IMAGE_MODEL
@@ -22,7 +18,6 @@ from bonsai_mlx.hub import DEFAULT_IMAGE_MODEL
 if TYPE_CHECKING:
     from bonsai_mlx.image import ImageModel, Picture
 
-_FORMATS = {"": "PNG", ".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _KITTY_CHUNK = 4096
 
 
@@ -92,21 +87,11 @@ def paint(model: "ImageModel", **request: Any) -> tuple["Picture", dict[str, flo
     seconds: dict[str, float] = {}
     current, bar = "", None
 
-    def begin(stage: str) -> Callable[[int, int], None] | None:
-        def finish(failure: object, *_: object) -> None:
-            seconds[stage] = round(time.perf_counter() - start, 3)
-            if not failure:
-                console.note(f"{stage}: {seconds[stage]:,.1f} s", dim=True)
-
-        shown.close()
-        start = time.perf_counter()
-        shown.push(finish)
-        return shown.enter_context(console.progress(stage)) if sys.stderr.isatty() else None
-
     def progress(stage: str, done: int, total: int) -> None:
         nonlocal current, bar
         if stage != current:
-            current, bar = stage, begin(stage)
+            shown.close()
+            current, bar = stage, shown.enter_context(_timed(stage, seconds))
         if bar:
             bar(done, total)
 
@@ -114,51 +99,14 @@ def paint(model: "ImageModel", **request: Any) -> tuple["Picture", dict[str, flo
         return model.generate(**request, progress=progress), seconds
 
 
-class Destination:
-    """Making one checks that a picture can be written there."""
-
-    def __init__(self, path: str | None, *, replace: bool) -> None:
-        """Only a file that is named, and only with `replace`, is ever written over."""
-        self.path = check_path("out", path or ".")
-        self._is_folder = os.path.isdir(self.path) or str(path).endswith("/")
-        self._replace = replace and not self._is_folder
-        trial = self._named(seed=0)
-        if trial.suffix.lower() not in _FORMATS:
-            raise InputError(f"Cannot write {trial}: its name must end in .png, .jpg or .webp.")
-        if not os.path.isdir(trial.parent):
-            raise InputError(f"Cannot write to {trial.parent}: there is no such folder.")
-        with suppress(_TrialOver), atomic_write(trial):
-            raise _TrialOver
-
-    def save(self, picture: "Picture") -> Path:
-        path = self._named(picture.settings["seed"])
-        data = picture.encoded(_FORMATS[path.suffix.lower()], quality=95)
-        with ExitStack() as undo:
-            if not self._replace:
-                path = _claim(path)
-                undo.callback(path.unlink, missing_ok=True)
-            with atomic_write(path) as file:
-                file.write(data)
-            undo.pop_all()
-        return path
-
-    def _named(self, seed: int) -> Path:
-        return self.path / f"bonsai-{seed}.png" if self._is_folder else self.path
-
-
-class _TrialOver(Exception):
-    pass
-
-
-def _claim(path: Path) -> Path:
-    """Create the first of NAME, NAME-2, NAME-3 and so on that is free."""
-    free = path
-    for number in itertools.count(2):
-        with suppress(FileExistsError):
-            free.touch(exist_ok=False)
-            break
-        free = path.with_stem(f"{path.stem}-{number}")
-    return free
+@contextmanager
+def _timed(stage: str, seconds: dict[str, float]) -> Iterator[Callable[[int, int], None] | None]:
+    """Yield the stage's bar, if there is a terminal, and at its end add its time to `seconds`."""
+    start = time.perf_counter()
+    with console.progress(stage) if sys.stderr.isatty() else nullcontext() as bar:
+        yield bar
+    seconds[stage] = round(time.perf_counter() - start, 3)
+    console.note(f"{stage}: {seconds[stage]:,.1f} s", dim=True)
 
 
 def present(picture: "Picture", path: Path) -> None:

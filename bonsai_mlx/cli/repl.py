@@ -9,6 +9,7 @@ import click
 from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.base.errors import BonsaiError, InputError
 from bonsai_mlx.cli import console, pictures
+from bonsai_mlx.cli.destination import Destination
 
 if TYPE_CHECKING:
     from bonsai_mlx.image import ImageModel
@@ -37,7 +38,7 @@ def repl(out: str | None, in_viewer: bool, **given: Any) -> None:
     from bonsai_mlx.cli.editor import line_reader
     from bonsai_mlx.image import load
 
-    studio = _Studio({}, pictures.Destination(out, replace=False), in_viewer)
+    studio = _Studio({}, Destination(out, replace=False), in_viewer)
     studio.change(**pictures.keywords(given))
     model = load(**pictures.loading.pick(given), keep=True)
     console.note(f"{model.name} on {model.backend}. Type a prompt, or :help.", dim=True)
@@ -63,7 +64,7 @@ def repl(out: str | None, in_viewer: bool, **given: Any) -> None:
 @dataclass
 class _Studio:
     settings: dict[str, Any]
-    destination: pictures.Destination
+    destination: Destination
     in_viewer: bool
 
     def change(self, **changes: int | None) -> None:
@@ -110,7 +111,7 @@ class _Studio:
             case [":hq"]:
                 self.change(steps=8, width=512, height=512)
             case [":out", *path]:
-                self.destination = pictures.Destination("".join(path), replace=False)
+                self.destination = Destination("".join(path), replace=False)
             case [":open", switch]:
                 self.in_viewer = check_choice(":open", switch, ["on", "off"]) == "on"
             case [command, *_]:

@@ -1,5 +1,6 @@
 """bonsai-mlx run"""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,8 @@ def run(
     """Answer a prompt, or with none start a chat. Piped text is added to the prompt."""
     if name is not None and on_command_line("model"):
         words = (name, *words)
+    elif name and " " in name and "/" not in name and not os.path.exists(name):
+        raise click.UsageError('The model comes first, as in: bonsai-mlx run demo "Hello"')
     else:
         given = with_model(name, given)
 

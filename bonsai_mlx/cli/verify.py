@@ -89,7 +89,7 @@ def verify(
         console.write_table((reply.backend, reply.logits_sha256) for reply in replies)
     if odd:
         pairs = enumerate(zip_longest(first.token_ids, odd.token_ids), 1)
-        split = next((f"the text parts at token {n}" for n, (a, b) in pairs if a != b), None)
+        split = next((f"the text differs from token {n}" for n, (a, b) in pairs if a != b), None)
         raise BonsaiError(
             f"The logits of {odd.backend} differ from those of {first.backend}; "
             f"{split or 'the text is the same'}."

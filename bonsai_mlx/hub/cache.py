@@ -3,7 +3,6 @@
 A repo's folder has `blobs`, and under `snapshots` a folder of links to them for each commit.
 """
 
-import fcntl
 import json
 import shutil
 from collections.abc import Collection, Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 from huggingface_hub import constants, scan_cache_dir
 
 from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.base.files import lock
 from bonsai_mlx.formats.mapping import is_web_page
 
 PARTIAL = ".bonsai.incomplete"
@@ -122,7 +122,7 @@ def delete_partials(repo: str, name: str | None) -> int:
     ledger, freed = Ledger(repo), 0
     for path in [path for path in partials(repo) if not name or ledger.has_partial(name, path)]:
         with suppress(BlockingIOError, FileNotFoundError), path.open("rb+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            lock(file, wait=False)
             freed += path.stat().st_size
             path.unlink()
     return freed

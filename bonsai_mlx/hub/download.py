@@ -4,7 +4,6 @@
 So a blob is fetched and checked here, and that function then only links it.
 """
 
-import fcntl
 import hashlib
 import logging
 import os
@@ -23,7 +22,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.base.files import format_size
+from bonsai_mlx.base.files import format_size, lock
 from bonsai_mlx.hub import cache
 from bonsai_mlx.hub.failures import DEMO_HINT, WrongAnswerError, explained
 
@@ -113,7 +112,7 @@ def _fetch_file(remote: Remote) -> Path:
 
 def _fetch_blob(remote: Remote) -> None:
     with remote.partial.open("ab") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)  # Waits for another process that is fetching it.
+        lock(file, wait=True)  # Another process may be fetching it.
         if remote.is_held:
             remote.partial.unlink(missing_ok=True)
             return

@@ -16,6 +16,7 @@ from bonsai_mlx.convert import convert
 from bonsai_mlx.engine.planner import MAX_RUNNING
 from bonsai_mlx.formats.matrix import Kind
 from tests.checkpoints import PROSE
+from tests.cli.inline import call
 from tests.embedders import END, MODULES, write_embedder, write_embedder_gguf
 from tests.helpers import assert_same_bits, run, token_ids
 from tests.models.test_qwen35 import twin
@@ -150,8 +151,8 @@ def test_what_cannot_be_embedded_is_explained(demo, texts, options, error, messa
 
 def test_the_command_takes_arguments_or_lines(demo):
     texts = ["oak", "盆栽 🌳"]
-    given = run("embed", "-m", "demo", "--dimensions", 8, *texts)
-    piped = run("embed", "-m", "demo", "--dimensions", 8, input="\ufeffoak\r\n\r\n盆栽 🌳")
+    given = call("embed", "-m", "demo", "--dimensions", 8, *texts)
+    piped = run("embed", "-m", "demo", "--dimensions", 8, input="\ufeffoak\r盆栽 🌳\r\n\r\n")
     vectors = demo.embed(texts, dimensions=8).tolist()
     expected = [{"text": t, "embedding": v} for t, v in zip(texts, vectors, strict=True)]
     assert list(map(json.loads, given.stdout.splitlines())) == expected

@@ -111,6 +111,12 @@ def test_a_file_that_is_not_this_job_s_output_is_left_alone(job, tmp_path, text)
     )
 
 
+def test_a_job_runs_on_a_disk_without_locks(tmp_path, no_locks):
+    (tmp_path / "in").write_text('{"prompt": "What is 2 + 2?", "temperature": 0}')
+    assert call("batch", "in", "out", "-m", "demo", cwd=tmp_path).returncode == 0
+    assert [record["text"] for record in records(tmp_path / "out")] == ["2 + 2 = 4."]
+
+
 def ray_workers(process):
     """Ray's dashboard must not be among them, since it queries cloud metadata addresses."""
     children = psutil.Process(process.pid).children(recursive=True)

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import shlex
 import subprocess
 
 import pytest
@@ -64,6 +65,8 @@ def test_an_argument_beats_the_variable_which_is_then_not_blamed():
     [
         ("chat demo -m demo", "one model"),
         ("run demo Hi -p Ho", "one prompt"),
+        ("run 'Why is the sky blue?'", "model comes first"),
+        ("run './my model.gguf' Hi", "no model at"),
         ("run demo --json", "need a prompt"),
         ("run image-1bit Hi", "bonsai-mlx image"),
         ("run bonsai-8 Hi", "short names"),
@@ -71,5 +74,5 @@ def test_an_argument_beats_the_variable_which_is_then_not_blamed():
     ],
 )
 def test_a_mistake_is_named(line, message):
-    done = call(*line.split())
+    done = call(*shlex.split(line))
     assert done.returncode in (1, 2) and message in done.stderr

@@ -1,7 +1,5 @@
 """Replacing a file: what stays of the old one, and what two writers do to each other."""
 
-import errno
-import fcntl
 import os
 import subprocess
 import sys
@@ -81,11 +79,7 @@ def test_other_writers_take_turns(tmp_path):
     assert os.listdir(tmp_path) == ["file"]
 
 
-def test_on_a_disk_without_locks_the_later_writer_wins_whole(tmp_path, monkeypatch):
-    def unsupported(*_):
-        raise OSError(errno.ENOLCK, "No locks available")
-
-    monkeypatch.setattr(fcntl, "flock", unsupported)
+def test_on_a_disk_without_locks_the_later_writer_wins_whole(tmp_path, no_locks):
     path = tmp_path / "file"
     with pytest.raises(BonsaiError, match="another process"), atomic_write(path) as first:
         first.write(b"first")

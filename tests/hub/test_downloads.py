@@ -82,6 +82,12 @@ def test_a_disk_without_links_holds_a_model_once_and_gives_it_all_back(hub, monk
     assert call("rm", "ternary-1.7b").returncode == 0 and not hub.held()
 
 
+def test_a_disk_without_locks_takes_a_download(hub, no_locks):
+    hub.fault = "drop"
+    assert "403" in call("pull", "ternary-1.7b").stderr
+    assert call("rm", "ternary-1.7b").returncode == 0 and not hub.held()
+
+
 def test_a_proxy_s_short_refusal_does_not_become_the_start_of_a_small_file(hub, folder):
     hub.publish("a/b", folder())
     hub.fault = "text"

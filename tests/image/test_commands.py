@@ -14,6 +14,7 @@ from PIL import Image
 from bonsai_mlx import BonsaiError, image
 from bonsai_mlx.cli import pictures
 from bonsai_mlx.cli.commands import cli
+from bonsai_mlx.cli.destination import Destination
 from tests.helpers import COMMAND, run
 
 SMALL = ["-m", "demo", "--size", "48x32", "--steps", "1", "--threads", "1"]
@@ -45,7 +46,7 @@ def test_a_dash_sends_the_png_to_stdout(picture):
 @pytest.mark.parametrize(("name", "kind"), [("a.PNG", "PNG"), ("a.jpg", "JPEG"), ("a", "PNG")])
 def test_a_named_file_is_replaced_in_its_own_format(picture, tmp_path, name, kind):
     (tmp_path / name).write_text("Old")
-    assert pictures.Destination(tmp_path / name, replace=True).save(picture) == tmp_path / name
+    assert Destination(tmp_path / name, replace=True).save(picture) == tmp_path / name
     with Image.open(tmp_path / name) as saved:
         assert (saved.format, saved.size) == (kind, (48, 32))
 
@@ -54,7 +55,7 @@ def test_an_interrupted_save_leaves_nothing(picture, tmp_path, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
-    destination = pictures.Destination(tmp_path, replace=True)
+    destination = Destination(tmp_path, replace=True)
     monkeypatch.setattr("os.fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
         destination.save(picture)

@@ -1,0 +1,63 @@
+"""Where a picture is saved."""
+
+import itertools
+import os
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from bonsai_mlx.base.checks import check_path
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.base.files import atomic_write
+
+if TYPE_CHECKING:
+    from bonsai_mlx.image import Picture
+
+_FORMATS = {"": "PNG", ".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+
+
+class Destination:
+    """Making one checks that a picture can be written there."""
+
+    def __init__(self, path: str | None, *, replace: bool) -> None:
+        """Only a file that is named, and only with `replace`, is ever written over."""
+        self.path = check_path("out", path or ".")
+        self._is_folder = os.path.isdir(self.path) or str(path).endswith("/")
+        self._replace = replace and not self._is_folder
+        trial = self._named(seed=0)
+        if trial.suffix.lower() not in _FORMATS:
+            raise InputError(f"Cannot write {trial}: its name must end in .png, .jpg or .webp.")
+        if not os.path.isdir(trial.parent):
+            raise InputError(f"Cannot write to {trial.parent}: there is no such folder.")
+        with suppress(_TrialOver), atomic_write(trial):
+            raise _TrialOver
+
+    def save(self, picture: "Picture") -> Path:
+        path = self._named(picture.settings["seed"])
+        data = picture.encoded(_FORMATS[path.suffix.lower()], quality=95)
+        with ExitStack() as undo:
+            if not self._replace:
+                path = _claim(path)
+                undo.callback(path.unlink, missing_ok=True)
+            with atomic_write(path) as file:
+                file.write(data)
+            undo.pop_all()
+        return path
+
+    def _named(self, seed: int) -> Path:
+        return self.path / f"bonsai-{seed}.png" if self._is_folder else self.path
+
+
+class _TrialOver(Exception):
+    """Abandons a trial write, which then leaves nothing behind."""
+
+
+def _claim(path: Path) -> Path:
+    """Create the first of NAME, NAME-2, NAME-3 and so on that is free."""
+    free = path
+    for number in itertools.count(2):
+        with suppress(FileExistsError):
+            free.touch(exist_ok=False)
+            break
+        free = path.with_stem(f"{path.stem}-{number}")
+    return free
