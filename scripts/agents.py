@@ -2,9 +2,10 @@
 
     python -m scripts.agents [--claude PATH] [--codex PATH] [--tokenizer FILE] [--template FILE]
 
-A tiny random model does the arithmetic, and its replies are scripted. A tool returns a picture, and
-every later turn must find the earlier prompt in the cache. The server and the agents run in a
-network namespace that has only loopback, with an empty home and none of the caller's variables.
+A tiny random model does the arithmetic, and its replies are scripted. It is a hybrid if the
+template has calls in XML. A tool returns a picture, and every later turn must find the earlier
+prompt in the cache. The server and the agents run in a network namespace that has only loopback,
+with an empty home and none of the caller's variables.
 """
 
 import argparse
@@ -18,16 +19,22 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tokenizers import Tokenizer
 
+from bonsai_mlx.convert.converter import write_gguf
 from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.formats import vocabulary
 from bonsai_mlx.server.body import Body
+from bonsai_mlx.text.syntax import XmlSyntax, syntax_of
 from tests.checkpoints import ROOT, write_folder
+from tests.random_hybrid import random_hybrid
 from tests.serving import Server, patched
+from tests.text.scripted import xml_call
 
 CONTEXT = 131072
 OPENING = 8  # The most tokens that open a reply. A template may leave them out of its history.
@@ -123,6 +130,12 @@ def play(folder: Path) -> None:
     Engine.generation, Body.parse = scripted, staticmethod(keep)
 
 
+def spelled(call: dict[str, Any], in_xml: bool) -> str:
+    if in_xml:
+        return xml_call(call["name"], **call["arguments"])
+    return f"<tool_call>\n{json.dumps(call)}\n</tool_call>"
+
+
 def converse(name: str, program: str, model: Path) -> Iterator[str]:
     """Print the turns' counts, and yield whatever went wrong."""
     home = model.parent / name
@@ -132,7 +145,7 @@ def converse(name: str, program: str, model: Path) -> Iterator[str]:
     flags = ["--backend", "cpu", "--context", CONTEXT, "--draft", "off"]
     with Server(*flags, model=model, command=player) as server:
         plan = AGENTS[name](program, server.url, home)
-        replies = [f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in plan.calls]
+        replies = [spelled(call, in_xml=model.suffix == ".gguf") for call in plan.calls]
         replies += ["I cannot see pictures.", LAST_WORDS]
         (home / "replies.json").write_text(json.dumps(replies))
         variables = {"PATH": os.environ["PATH"], "HOME": str(home), **plan.variables}
@@ -166,6 +179,7 @@ def converse(name: str, program: str, model: Path) -> Iterator[str]:
 
 
 def write_model(folder: Path, tokenizer: Path | None, template: Path | None) -> Path:
+    """A dense model is that folder, and a hybrid is a GGUF file beside it."""
     shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     if tokenizer:
         shape["vocab_size"] = Tokenizer.from_file(str(tokenizer)).get_vocab_size()
@@ -173,7 +187,13 @@ def write_model(folder: Path, tokenizer: Path | None, template: Path | None) -> 
     for source, name in (tokenizer, "tokenizer.json"), (template, "chat_template.jinja"):
         if source:
             shutil.copy(source, folder / name)
-    return folder
+    size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    tokens = vocabulary.from_json(folder / "tokenizer.json", size)
+    if not isinstance(syntax_of(tokens.chat_template), XmlSyntax):
+        return folder
+    hybrid = random_hybrid(vocabulary=size, context=CONTEXT, heads=1)
+    write_gguf(replace(hybrid, vocabulary=tokens), file := folder.with_suffix(".gguf"), "pq2_0")
+    return file
 
 
 def isolate(folder: str) -> int:
@@ -191,7 +211,7 @@ def main() -> int:
     parser.add_argument("--claude", default="claude", help="the installed program")
     parser.add_argument("--codex", default="codex", help="the installed program")
     parser.add_argument("--tokenizer", type=Path, help="a tokenizer.json, for realistic counts")
-    parser.add_argument("--template", type=Path, help="a chat template with <tool_call> JSON")
+    parser.add_argument("--template", type=Path, help="a chat template, with calls in JSON or XML")
     parser.add_argument("--keep", action="store_true", help="keep the requests, and say where")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     given = parser.parse_args()
