@@ -34,6 +34,7 @@ class Bpe:
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         tokenizer = self._tokenizer_for("".join(texts).encode())
+        # Not `encode_batch`: it starts a thread for each core, and those do not survive a fork.
         return [tokenizer.encode(text).ids for text in texts]
 
     def _tokenizer_for(self, data: bytes) -> Tokenizer:
