@@ -4,26 +4,45 @@ import dataclasses
 import hashlib
 import inspect
 import json
+import os
+import re
 import shutil
 
 import numpy as np
 import pytest
+from click.shell_completion import ShellComplete
+from huggingface_hub import constants
 
 import bonsai_mlx
 import bonsai_mlx.convert
 import bonsai_mlx.image
 from bonsai_mlx.api.settings import LoadOptions
-from bonsai_mlx.cli.main import cli
+from bonsai_mlx.cli.commands import ALIASES, cli
+from bonsai_mlx.diagnostics import doctor, known_answer
 from bonsai_mlx.engine.options import GenerateOptions, Options
 from bonsai_mlx.server.app import create_app
 from bonsai_mlx.server.worker import Worker
 from tests.checkpoints import ROOT, tokenizer
-from tests.helpers import run
+from tests.cli.inline import call
 
 STORED = ROOT / "tests/stored"
+JSON_KEYS = json.loads((STORED / "json-keys.json").read_text())
+TAKE_A_WORD = [
+    "pull",
+    "convert --quant",
+    "benchmark --shape",
+    *(f"run --{flag}" for flag in ("backend", "kv", "layout", "preset", "quant")),
+    "run --reasoning-effort",
+]
 
 
-def surface():
+@pytest.fixture
+def downloads(tmp_path, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    return tmp_path / "hub"
+
+
+def python_surface():
     lines = {f"load({name}=)" for name in LoadOptions.__annotations__}
     lines |= {f"generate({name}=)" for name in GenerateOptions.__annotations__}
     for module in (bonsai_mlx, bonsai_mlx.convert, bonsai_mlx.image):
@@ -32,6 +51,11 @@ def surface():
     model = bonsai_mlx.load("demo")
     for made in (model, model.chat(), model.weight("token_embd")):
         lines |= {f"bonsai_mlx.{type(made).__name__}.{key}" for key in vars(made) if key[0] != "_"}
+    return lines
+
+
+def command_surface():
+    lines = {f"bonsai-mlx {alias}" for alias in ALIASES}
     for name, command in cli.commands.items():
         for option in command.params:
             flags = [
@@ -39,8 +63,22 @@ def surface():
             ]
             lines |= {f"bonsai-mlx {name} {flag}" for flag in flags}
             lines |= {option.envvar} - {None}
+
+    shell = ShellComplete(cli, {}, "bonsai-mlx", "_BONSAI_MLX_COMPLETE")
+    for start in TAKE_A_WORD:
+        words = [item.value for item in shell.get_completions(start.split(), "")]
+        lines |= {f"bonsai-mlx {start} {word}" for word in words if not word.startswith("cpu:")}
+    for name, mark in (("chat", "/"), ("repl", ":")):
+        done = call(name, "-m", "demo", input=f"{mark}help\n")
+        listed = re.findall(rf"^{mark}\w+", done.stdout + done.stderr, re.M)
+        lines |= {f"in {name}: {word}" for word in listed}
+    outcome = dataclasses.fields(known_answer.Outcome)  # It takes a published model to print one.
+    return lines | {f"bonsai-mlx verify --known-answer: {field.name}" for field in outcome}
+
+
+def server_surface():
     routes = create_app(Worker(1), None).routes
-    return lines | {f"{method} {route.path}" for route in routes for method in route.methods}
+    return {f"{method} {route.path}" for route in routes for method in route.methods}
 
 
 def _described(name, value):
@@ -53,28 +91,30 @@ def _described(name, value):
 
 
 def test_the_public_names_flags_and_routes_are_the_pinned_ones():
-    assert surface() == set((STORED / "surface.txt").read_text().splitlines())
+    surface = python_surface() | command_surface() | server_surface()
+    assert surface == set((STORED / "surface.txt").read_text().splitlines())
 
 
-def json_keys(arguments, folder):
-    def keys(value, path):
-        if isinstance(value, list):
-            return {key for item in value for key in keys(item, path)}
-        if not isinstance(value, dict) or path in ("layouts.", "logits_sha256.", "rounded."):
-            return set()  # Those are keyed by data.
-        return {
-            k for key, item in value.items() for k in (path + key, *keys(item, f"{path}{key}."))
-        }
-
-    (folder / "text.txt").write_text("A bonsai is a small tree.")
-    return keys(json.loads(run(*arguments.split(), "--json", cwd=folder).stdout), "")
+def keys_of(value, path=""):
+    if isinstance(value, list):
+        return {key for item in value for key in keys_of(item, path)}
+    keyed_by_data = ("approximated.", "layouts.", "logits_sha256.", "rounded.", "seconds.")
+    if not isinstance(value, dict) or path in keyed_by_data:
+        return set()
+    return {k for key, item in value.items() for k in (path + key, *keys_of(item, f"{path}{key}."))}
 
 
-@pytest.mark.parametrize(
-    ("arguments", "pinned"), json.loads((STORED / "json-keys.json").read_text()).items()
-)
-def test_a_command_s_json_keeps_its_keys(arguments, pinned, tmp_path):
-    assert json_keys(arguments, tmp_path) >= set(pinned.split())
+@pytest.mark.parametrize("arguments", JSON_KEYS)
+def test_a_command_s_json_has_the_pinned_keys(arguments, tmp_path, downloads, monkeypatch):
+    """A later entry for a command lists only the keys that the earlier ones lack."""
+    command = arguments.split()[0]
+    (tmp_path / "text.txt").write_text("A bonsai is a small tree.")
+    (tmp_path / "hybrid.gguf").symlink_to(STORED / "ptq1_0.gguf")
+    monkeypatch.setattr(doctor, "checks", lambda: [doctor.Check("a quick one", True, "")])
+    as_json = [] if command == "embed" else ["--json"]
+    found = keys_of(json.loads(call(*arguments.split(), *as_json, cwd=tmp_path).stdout))
+    pinned = [keys for line, keys in JSON_KEYS.items() if line.split()[0] == command]
+    assert set(JSON_KEYS[arguments].split()) <= found <= set(" ".join(pinned).split())
 
 
 @pytest.mark.parametrize(
@@ -102,8 +142,31 @@ def test_a_saved_chat_opens_whole(demo):
 
 def test_a_batch_job_s_output_is_still_resumed(tmp_path):
     out = shutil.copy(STORED / "batch-out.jsonl", tmp_path)
-    tally = json.loads(run("batch", STORED / "batch-in.jsonl", out, "-m", "demo", "--json").stdout)
+    tally = json.loads(call("batch", STORED / "batch-in.jsonl", out, "-m", "demo", "--json").stdout)
     assert tally == {"requests": 4, "resumed": 3, "errors": 1}
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_batch_job_s_settings_are_still_compared(tmp_path, seed):
+    out = shutil.copy(STORED / "batch-settings.jsonl", tmp_path)
+    done = call("batch", STORED / "batch-in.jsonl", out, "-m", "demo", "--seed", seed, "--json")
+    assert json.loads(done.stdout)["resumed"] == 3
+    assert ("other settings" in done.stderr) == (seed == 2)
+
+
+def test_the_record_of_a_download_is_still_understood(downloads):
+    """It is of a file that took the place of a short name's."""
+    facts = map(json.loads, (STORED / "downloads.jsonl").read_text().splitlines())
+    ((_, name, written),) = (fact for fact in facts if fact[0] == "link")
+    repo = downloads / "models--prism-ml--Ternary-Bonsai-1.7B-gguf"
+    link = repo / name
+    for folder in (repo / "blobs", repo / "refs", link.parent):
+        folder.mkdir(parents=True)
+    (repo / "refs/main").write_text(link.parent.name)
+    link.symlink_to(shutil.copy(STORED / "pq2_0.gguf", repo / "blobs"))
+    os.utime(link, ns=(written, written), follow_symlinks=False)
+    shutil.copy(STORED / "downloads.jsonl", repo / "bonsai-mlx.jsonl")
+    assert json.loads(call("rm", "ternary-1.7b", "--json").stdout)["deleted"] == [str(link)]
 
 
 @pytest.mark.parametrize(
