@@ -74,10 +74,11 @@ def _with_absolute_paths(loading: LoadSettings) -> LoadSettings:
 
 
 def _start(ray: Any, node: str, loading: LoadSettings, defaults: Options) -> Any:
-    """Left to Ray, workers that ask for no CPU share one node. If this one is lost, it picks."""
+    """A worker on this node, or on another if this one is lost."""
     place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
     lasting = {"max_restarts": -1, "max_task_retries": 5}
-    actor = ray.remote(_Worker).options(num_cpus=0, scheduling_strategy=place, **lasting)
+    # It asks for a byte, since Ray puts an actor that asks for nothing on a random node.
+    actor = ray.remote(_Worker).options(num_cpus=0, memory=1, scheduling_strategy=place, **lasting)
     return actor.remote(loading, defaults)
 
 
