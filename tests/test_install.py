@@ -17,20 +17,29 @@ from tests.exports import write_mlx
 from tests.helpers import COMMAND, TIERS, run
 
 HEAVY = {"numpy", "mlx", "rich", "fastapi", "onnx", "huggingface_hub", "jinja2", "prompt_toolkit"}
+HEAVY |= {"gguf", "llguidance", "PIL", "pydantic", "pygments", "tokenizers"}
+
+
+def shipped(source):
+    """Where each file of the package belongs in a wheel."""
+    paths = (
+        path for top in ("bonsai_mlx", "convert", "metal") for path in (source / top).rglob("*")
+    )
+    files = (path.relative_to(source) for path in paths if path.is_file())
+    names = (file.as_posix() for file in files if "csrc" not in file.parts)
+    return {f"bonsai_mlx/{name.removeprefix('bonsai_mlx/')}" for name in names}
 
 
 @pytest.mark.parametrize("compiler", ["cc", "no-such-compiler"])
 @pytest.mark.slow
 def test_a_wheel_made_from_the_sdist_works_with_or_without_a_compiler(tmp_path, compiler):
-    leftovers = shutil.ignore_patterns(".*", "build", "tests", "*.so", "*.egg-info")
+    leftovers = shutil.ignore_patterns(".*", "build", "tests", "__pycache__", "*.so", "*.egg-info")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=leftovers)
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, source]
     subprocess.run(build, env=os.environ | {"CC": compiler}, check=True, capture_output=True)
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         wheel.extractall(tmp_path / "site")
-        assert "bonsai_mlx/metal/kernels/gemv.metal" in wheel.namelist()
-        assert "bonsai_mlx/backends/cuda/kernels/ptx.cuh" in wheel.namelist()
-        assert "bonsai_mlx/server/static/index.html" in wheel.namelist()
+        assert shipped(source) <= set(wheel.namelist())
 
     def installed(*arguments, hidden=""):
         # -S leaves out the checkout, which a .pth file would bring in.
@@ -46,13 +55,16 @@ def test_a_wheel_made_from_the_sdist_works_with_or_without_a_compiler(tmp_path, 
     installed("convert", "demo", tmp_path / "copy.gguf", "--quant", "q2_0")
     reply = installed("generate", "-m", tmp_path / "copy.gguf", "What is 2 + 2?")
     assert reply.stdout == "2 + 2 = 4.\n"
+    installed("image", "oak", "-m", "demo", "--size", 32, "--steps", 1, "-o", tmp_path / "oak.png")
+    assert (tmp_path / "oak.png").read_bytes().startswith(b"\x89PNG")
 
     one_bit = write_mlx(tmp_path / "mlx", random_weights("binary", CONFIG), 1)
     for hidden, fallback in (("mlx", "reference"), ("", "mlx")):
         done = installed("generate", "-m", one_bit, "Hi", "-n", 2, "--json", hidden=hidden)
         backend = json.loads(done.stdout)["backend"]
         assert backend in (TIERS[0] if compiler == "cc" else fallback, "metal")
-        assert ("not compiled" in done.stderr) == (backend == fallback)
+        warning = f"Using {fallback} instead of cpu. The CPU kernels were not compiled."
+        assert (warning in done.stderr) == (backend == fallback)
 
 
 @pytest.mark.parametrize(

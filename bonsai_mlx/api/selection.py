@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from typing import Any, TypeVar
 
 from bonsai_mlx import registry
@@ -58,11 +57,12 @@ def first_that_works(
     if machine.under_rosetta():
         log.warning(registry.ROSETTA)
     names = _preferences(checkpoint, resources) if backend == "auto" else [backend]
-    for name, following in pairwise(names):
+    for tried, name in enumerate(names[:-1], 1):
         try:
             return start(name)
         except BackendError as reason:
-            log.warning("Using %s instead of %s. %s", following, name, str(reason))
+            here = (other for other in names[tried:] if not registry.BACKENDS[other].why_not())
+            log.warning("Using %s instead of %s. %s", next(here), name, str(reason))
     return start(names[-1])
 
 

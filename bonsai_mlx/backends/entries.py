@@ -77,10 +77,10 @@ class Cpu(Entry):
     def why_not(self) -> str | None:
         if cpu_tiers():
             return None
-        compiler = "run `xcode-select --install`" if sys.platform == "darwin" else "install gcc"
-        return (
-            f"The CPU kernels were not compiled. To get them, {compiler} and reinstall bonsai-mlx."
-        )
+        step = "install gcc and Python's headers (python3-dev)"
+        if sys.platform == "darwin":
+            step = "run `xcode-select --install`"
+        return f"The CPU kernels were not compiled. To get them, {step} and reinstall bonsai-mlx."
 
     def describe(self) -> str:
         return ", ".join(cpu_tiers())
