@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from bonsai_mlx.text.parser import ToolCall
     from bonsai_mlx.text.tokenizer import Tokenizer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BackendError",
