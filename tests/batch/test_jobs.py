@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -117,19 +118,27 @@ def test_a_job_runs_on_a_disk_without_locks(tmp_path, no_locks):
     assert [record["text"] for record in records(tmp_path / "out")] == ["2 + 2 = 4."]
 
 
-def ray_workers(process):
-    """Ray's dashboard must not be among them, since it queries cloud metadata addresses."""
-    children = psutil.Process(process.pid).children(recursive=True)
-    titles = {child: " ".join(child.as_dict(["cmdline"])["cmdline"] or []) for child in children}
-    assert not any("dashboard.py" in title for title in titles.values())
-    return [child for child, title in titles.items() if title.startswith("ray::_Worker")]
+def two_workers(process):
+    """Wait for both: one may answer before the other has started."""
+
+    def both():
+        titles = {}
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                titles[child] = " ".join(child.cmdline())
+        # Ray's dashboard queries cloud metadata addresses.
+        assert not any("dashboard.py" in title for title in titles.values())
+        workers = [child for child, title in titles.items() if title.startswith("ray::_Worker")]
+        return len(workers) == 2 and workers
+
+    return eventually(both)
 
 
 @pytest.mark.slow
 def test_two_ray_workers_give_the_same_replies_though_one_is_killed(job, tmp_path):
     (source, expected), out = job, tmp_path / "out.jsonl"
     with started(source, out, *SLOW, "--ray") as process:
-        _, worker = ray_workers(process)
+        _, worker = two_workers(process)
         assert len(records(out)) < len(PROMPTS)
         worker.kill()
     assert process.returncode == 0 and hashes(out) == expected
@@ -147,7 +156,7 @@ def test_a_cluster_of_two_nodes_gives_the_same_replies_though_a_worker_is_killed
         with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as cluster:
             address = cluster.stdout.readline().strip()
             with started(source, out, *SLOW, "--threads", 1, "--ray", address, env=env) as process:
-                first, second = eventually(lambda: len(found := ray_workers(cluster)) > 1 and found)
+                first, second = two_workers(cluster)
                 assert first.ppid() != second.ppid() and len(records(out)) < len(PROMPTS)
                 second.kill()
     assert process.returncode == 0 and hashes(out) == expected

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.usefixtures("command")
 QUESTION, ANSWER = "What is 2 + 2?", "2 + 2 = 4.\n"
 
 
-def test_the_default_model_is_fetched_once_and_then_needs_no_network(hub):
+def test_the_default_model_is_fetched_once_and_then_needs_no_network(hub, monkeypatch):
     info = json.loads(call("info", "--json").stdout)
     assert (info["path"], info["size"], info["config"]["layers"]) == (None, 463_290_464, 28)
     assert hub.requests == 0
@@ -30,9 +30,10 @@ def test_the_default_model_is_fetched_once_and_then_needs_no_network(hub):
     assert hub.pulled("ternary-1.7b") and hub.requests == 0
 
     hub.stop()
-    for offline, cause in (("0", "unreachable"), ("1", "HF_HUB_OFFLINE")):
-        assert hub.run("generate", QUESTION, HF_HUB_OFFLINE=offline).stdout == ANSWER
-        done = hub.run("pull", "bonsai-8b", HF_HUB_OFFLINE=offline)
+    for offline, cause in ((False, "unreachable"), (True, "HF_HUB_OFFLINE")):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+        assert call("generate", QUESTION).stdout == ANSWER
+        done = call("pull", "bonsai-8b")
         (line,) = done.stderr.splitlines()
         assert done.returncode == 1 and cause in line and "--model demo" in line
 
