@@ -1,9 +1,11 @@
 """One small Qwen3.5 as a GGUF, an MLX pack and a Hugging Face folder, by none of our code."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 
 import gguf
+import mlx.core as mx
 import numpy as np
 from safetensors.numpy import save_file
 
@@ -184,7 +186,26 @@ class Hybrid:
         save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
         return folder
 
-    def write_pack(self, folder, *, draft_apart=False, edit=None):
+    def write_draft_folder(self, folder, bits=None):
+        """As in the 9B's pack: no prefix, and float16 or packed. Return what it stands for."""
+        tensors, meant = {}, {}
+        for name in (name for name in self.weights if name.startswith("mtp.")):
+            key, value = name.removeprefix("mtp."), mx.array(self.weights[name], mx.float16)
+            tensors[key] = value
+            if bits and value.ndim == 2:
+                words, *sides = mx.quantize(value, 64, bits)
+                names = (key.replace("weight", part) for part in ("weight", "scales", "biases"))
+                tensors |= zip(names, (words, *sides), strict=True)
+                value = mx.dequantize(words, *(x.astype(mx.float32) for x in sides), 64, bits)
+            meant[name] = np.array(value)
+        settings = {"model_type": "qwen3_5_mtp", "text_config": self.settings}
+        packing = {"quantization": {"bits": bits, "group_size": 64}} if bits else {}
+        folder.mkdir()
+        (folder / "config.json").write_text(json.dumps(settings | packing))
+        mx.save_safetensors(str(folder / "model.safetensors"), tensors)
+        return meant
+
+    def write_pack(self, folder, *, edit=None):
         """`edit` may change the settings and the tensors before they are written."""
         bits, tensors, modules = 2 - self.binary, {}, []
         for name, value in self.weights.items():
@@ -208,10 +229,6 @@ class Hybrid:
         if edit:
             edit(settings, tensors)
         checkpoints.write_side_files(folder, settings)
-        if draft_apart:
-            checkpoints.write_side_files(folder / "mtp", packing)
-            draft = {name[4:]: tensors.pop(name) for name in list(tensors) if name[:4] == "mtp."}
-            save_file(draft, folder / "mtp" / "model.safetensors")
         save_file(tensors, folder / "model.safetensors")
         return folder
 

@@ -1,7 +1,7 @@
 """What an architecture's module works with: its table of tensors, and its weights on a backend."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
@@ -42,6 +42,25 @@ class TensorSpec(NamedTuple):
         """Each axis that a GGUF reorders, with its order."""
         orders = self.gguf_rows, None if rotated else self.gguf_columns
         return [(axis, order) for axis, order in enumerate(orders) if order]
+
+
+def row(gguf: str, hugging_face: str, shape: tuple[int, ...], **more: Any) -> TensorSpec:
+    """A matrix or a vector, by its names within a layer."""
+    role = Role.MATRIX if len(shape) == 2 else Role.VECTOR
+    return TensorSpec(gguf, hugging_face, shape, role)._replace(**more)
+
+
+def in_layer(
+    layer: int, prefix: str, rows: Iterable[TensorSpec], matrices: Role = Role.MATRIX
+) -> Iterator[TensorSpec]:
+    """Give such rows their whole names. `prefix` is Hugging Face's for the layer."""
+    for spec in rows:
+        yield spec._replace(
+            gguf=f"blk.{layer}.{spec.gguf}",
+            hugging_face=f"{prefix}.{spec.hugging_face}",
+            role=matrices if spec.role is Role.MATRIX else spec.role,
+            layer=layer,
+        )
 
 
 class Loader(Protocol):

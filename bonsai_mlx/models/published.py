@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from bonsai_mlx.models.config import Config, Yarn
 from bonsai_mlx.models.qwen3 import Qwen3Config
-from bonsai_mlx.models.qwen35 import Qwen35Config, every
+from bonsai_mlx.models.qwen35 import Qwen35Config
+from bonsai_mlx.models.qwen35_config import every
 
 
 def _shape(layers: int, hidden: int, wide: int, heads: int, context: int, base: float) -> Config:

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from bonsai_mlx.backends.protocol import AttentionSpec
 from bonsai_mlx.backends.state import StateLayout
-from bonsai_mlx.models.architecture import Loader, Role, TensorSpec
+from bonsai_mlx.models.architecture import Loader, Role, TensorSpec, in_layer, row
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.decoder import Attention, Block, Decoder, FeedForward, load_ends
 
@@ -27,28 +27,25 @@ class Qwen3Config(Config):
     def tensors(self) -> Iterator[TensorSpec]:
         hidden, wide, table = self.hidden, self.feed_forward, (self.vocabulary, self.hidden)
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        q_order, k_order = self._gguf_rows(queries), self._gguf_rows(keys)
         layer = [
-            ("attn_norm", "input_layernorm", (hidden,)),
-            ("attn_q", "self_attn.q_proj", (queries, hidden)),
-            ("attn_k", "self_attn.k_proj", (keys, hidden)),
-            ("attn_v", "self_attn.v_proj", (keys, hidden)),
-            ("attn_output", "self_attn.o_proj", (hidden, queries)),
-            ("ffn_norm", "post_attention_layernorm", (hidden,)),
-            ("ffn_gate", "mlp.gate_proj", (wide, hidden)),
-            ("ffn_up", "mlp.up_proj", (wide, hidden)),
-            ("ffn_down", "mlp.down_proj", (hidden, wide)),
+            row("attn_norm.weight", "input_layernorm.weight", (hidden,)),
+            row("attn_q.weight", "self_attn.q_proj.weight", (queries, hidden), gguf_rows=q_order),
+            row("attn_k.weight", "self_attn.k_proj.weight", (keys, hidden), gguf_rows=k_order),
+            row("attn_v.weight", "self_attn.v_proj.weight", (keys, hidden)),
+            row("attn_output.weight", "self_attn.o_proj.weight", (hidden, queries)),
+            row("ffn_norm.weight", "post_attention_layernorm.weight", (hidden,)),
+            row("ffn_gate.weight", "mlp.gate_proj.weight", (wide, hidden)),
+            row("ffn_up.weight", "mlp.up_proj.weight", (wide, hidden)),
+            row("ffn_down.weight", "mlp.down_proj.weight", (hidden, wide)),
         ]
         if self.has_head_norms:
-            layer.append(("attn_q_norm", "self_attn.q_norm", (self.head_dim,)))
-            layer.append(("attn_k_norm", "self_attn.k_norm", (self.head_dim,)))
-        orders = {"attn_q": self._gguf_rows(queries), "attn_k": self._gguf_rows(keys)}
+            layer.append(row("attn_q_norm.weight", "self_attn.q_norm.weight", (self.head_dim,)))
+            layer.append(row("attn_k_norm.weight", "self_attn.k_norm.weight", (self.head_dim,)))
 
         yield TensorSpec("token_embd.weight", "model.embed_tokens.weight", table, Role.EMBEDDING)
         for n in range(self.layers):
-            for gguf, hugging_face, shape in layer:
-                names = f"blk.{n}.{gguf}.weight", f"model.layers.{n}.{hugging_face}.weight"
-                role = Role.MATRIX if len(shape) == 2 else Role.VECTOR
-                yield TensorSpec(*names, shape, role, n, orders.get(gguf))
+            yield from in_layer(n, f"model.layers.{n}", layer)
         yield TensorSpec("output_norm.weight", "model.norm.weight", (hidden,), Role.VECTOR)
         if not self.tied:
             yield TensorSpec("output.weight", "lm_head.weight", table, Role.HEAD)

@@ -1,12 +1,8 @@
 """Qwen3.5, the hybrid: most layers are Gated DeltaNets, and the rest have gated attention."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from decimal import Decimal
-from pathlib import Path
-from typing import Any, ClassVar, Generic, Self
-
-import numpy as np
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, Self
 
 from bonsai_mlx.backends.protocol import (
     Array,
@@ -18,289 +14,10 @@ from bonsai_mlx.backends.protocol import (
     Weight,
 )
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Recurrence, StateLayout
-from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import rotation
-from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
-from bonsai_mlx.formats.tensor import Tensor
-from bonsai_mlx.models.architecture import DraftPasses, Loader, Role, TensorSpec
-from bonsai_mlx.models.config import Config
-from bonsai_mlx.models.decoder import Attention, Block, Decoder, FeedForward, Head, load_ends
-from bonsai_mlx.models.frequencies import PRECISION
-
-_NAME = "qwen35"
-_USUAL_INTERVAL = 4  # Every fourth layer has attention.
-_PREFIXES = {"model.language_model.": "model.", "language_model.": ""}
-_VISION = ("model.visual.", "vision_tower.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Qwen35Config(Config):
-    recurrent: tuple[bool, ...] = ()  # For each layer, whether it is a DeltaNet.
-    key_heads: int = 1
-    value_heads: int = 1
-    unrotated: int = 0  # A head's last values, which RoPE leaves alone.
-    # Value heads are held in Hugging Face's order, unless a rotation has fixed them in GGUF's.
-    cyclic_heads: bool = False
-
-    usual_pre_tokenizer: ClassVar[str | None] = "qwen35"
-
-    @property
-    def rotary(self) -> int:
-        return self.head_dim - self.unrotated
-
-    @property
-    def state(self) -> StateLayout:
-        parts = sum(self.recurrent[: self.layers])
-        recurrence = Recurrence(parts, self.key_heads, self.value_heads) if parts else None
-        caches = self.layers - parts + self.draft_layer
-        return StateLayout(caches, self.kv_heads, self.head_dim, recurrence)
-
-    def tensors(self) -> Iterator[TensorSpec]:
-        hidden, table = self.hidden, (self.vocabulary, self.hidden)
-        yield TensorSpec("token_embd.weight", "model.embed_tokens.weight", table, Role.EMBEDDING)
-        for n in range(self.layers):
-            mixer = self._delta_net_rows(n) if self.recurrent[n] else self._attention_rows()
-            yield from _in_layer(n, f"model.layers.{n}", mixer + self._common_rows())
-        if self.draft_layer:
-            rows = self._attention_rows() + self._common_rows()
-            yield from _in_layer(self.layers, "mtp.layers.0", rows, Role.DRAFT)
-            yield from _in_layer(self.layers, "mtp", self._draft_rows(), Role.DRAFT)
-        yield TensorSpec("output_norm.weight", "model.norm.weight", (hidden,), Role.VECTOR)
-        if not self.tied:
-            yield TensorSpec("output.weight", "lm_head.weight", table, Role.HEAD)
-
-    def load(self, loader: Loader) -> "Qwen35[Any, Any]":
-        epsilon = self.norm_epsilon
-
-        def layer(n: int) -> tuple[Block, Block]:
-            mixer: Block
-            parts = sum(self.recurrent[:n])
-            if n < self.layers and self.recurrent[n]:
-                delta = DeltaSpec(
-                    self.key_heads, self.value_heads, parts, epsilon, self.cyclic_heads
-                )
-                mixer = DeltaNet.load(loader, n, delta)
-            else:
-                shape = self.heads, self.kv_heads, self.head_dim
-                spec = AttentionSpec(*shape, n - parts, epsilon, self.unrotated, gated=True)
-                mixer = Attention.load(loader, n, spec)
-            return mixer, FeedForward.load(loader, n, epsilon, "post_attention_norm")
-
-        embedding, head = load_ends(loader, self.tied, epsilon)
-        layers = [layer(n) for n in range(self.layers + self.draft_layer)]
-        draft: DraftLayer[Any, Any] | None
-        draft = DraftLayer.load(loader, self, layers.pop()) if self.draft_layer else None
-        return Qwen35(embedding, layers, head, draft)
-
-    @staticmethod
-    def usual_name(name: str) -> str | None:
-        for prefix, usual in _PREFIXES.items():
-            if name.startswith(prefix):
-                name = usual + name.removeprefix(prefix)
-        return None if name.startswith(_VISION) else name
-
-    def as_held(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Hugging Face stores most gains less one and MLX does not. Only the taps' axes differ."""
-        less_one = not any(t.shape[1:] == (TAPS, 1) for t in stored.values())
-        # An MLX pack's draft layer may be a copy of Hugging Face's. A wrong guess only slows it.
-        sample = stored.get("mtp.pre_fc_norm_embedding.weight")
-        draft_less_one = less_one or bool(sample and np.median(sample.read().floats()) < 0.1)
-        held = dict(stored)
-        for name, tensor in stored.items():
-            shifted = draft_less_one if name.startswith("mtp.") else less_one
-            if name.endswith("conv1d.weight") and tensor.shape[1:] in ((1, TAPS), (TAPS, 1)):
-                held[name] = _mapped(tensor, lambda x: x.reshape(-1, TAPS), (tensor.shape[0], TAPS))
-            elif name.endswith("A_log"):
-                held[name] = _mapped(tensor, _decay_rates, tensor.shape)
-            elif shifted and "norm" in name and "linear_attn" not in name:
-                held[name] = _mapped(tensor, lambda x: x + 1, tensor.shape)
-        return held
-
-    @classmethod
-    def from_json(cls, fields: Fields) -> Self:
-        text = fields.section("text_config") if "text_config" in fields.values else fields
-        text.require({"attn_output_gate": True, "linear_conv_kernel_dim": TAPS})
-        text.require({f"linear_{kind}_head_dim": DELTA_HEAD for kind in ("key", "value")})
-        key, rope = "partial_rotary_factor", text.section("rope_parameters")
-        share = rope.get(key, float, text.get(key, float, 0.25))
-        rest = {key: None, "rope_parameters": {**rope.values, key: None}, "model_type": _NAME}
-        config = super().from_json(Fields({**text.values, **rest}, fields.source))
-        types = text.items("layer_types", str, [])
-        if others := set(types) - {"full_attention", "linear_attention"}:
-            raise ModelError(f"{fields.source} has {min(others)!r:.40} layers: not supported.")
-        config = replace(
-            config,
-            tied=config.tied or fields.get("tie_word_embeddings", bool, False),
-            recurrent=tuple(name == "linear_attention" for name in types),
-            key_heads=text.get("linear_num_key_heads", int),
-            value_heads=text.get("linear_num_value_heads", int),
-            unrotated=config.head_dim - int(config.head_dim * share if 0 < share <= 1 else 0),
-        )
-        interval = text.get("full_attention_interval", int, _USUAL_INTERVAL)
-        return config._completed(interval, fields.source)
-
-    @classmethod
-    def from_gguf(cls, fields: Fields, shapes: Mapping[str, Sequence[int]]) -> Self:
-        ssm, rotary = f"{_NAME}.ssm", f"{_NAME}.rope.dimension_count"
-        keys, heads = (fields.get(f"{ssm}.{key}", int) for key in ("group_count", "time_step_rank"))
-        sizes = {"conv_kernel": TAPS, "state_size": DELTA_HEAD, "inner_size": heads * DELTA_HEAD}
-        fields.require({f"{ssm}.{key}": size for key, size in sizes.items()})
-        drafts = fields.get(f"{_NAME}.nextn_predict_layers", int, 0)
-        if drafts not in (0, 1):
-            raise ModelError(f"{fields.source} has {drafts} draft layers; only one is supported.")
-        config = super().from_gguf(Fields({**fields.values, rotary: None}, fields.source), shapes)
-        layers = config.layers - drafts
-        # Rotated, a matrix's columns keep their order, and the heads that feed them must follow.
-        rotated = fields.items(f"{rotation.PREFIX}weight_names", str, [])
-        fixed = any(name.endswith("ssm_out.weight") for name in rotated)
-        grouped = keys in (1, heads) or fields.get(rotation.GROUPED_HEADS, bool, False)
-        config = replace(
-            config,
-            layers=layers,
-            draft_layer=bool(drafts),
-            recurrent=tuple(fields.items(f"{_NAME}.attention.recurrent_layers", bool, [])[:layers]),
-            key_heads=keys,
-            value_heads=heads,
-            unrotated=config.head_dim - fields.get(rotary, int, config.head_dim),
-            cyclic_heads=fixed and not grouped,
-        )
-        interval = fields.get(f"{_NAME}.full_attention_interval", int, _USUAL_INTERVAL)
-        return config._completed(interval, fields.source)
-
-    def to_gguf(self) -> dict[str, object]:
-        pairs, recurrent = self.rotary // 2, self.recurrent[: self.layers]
-        keys: dict[str, object] = {
-            "block_count": self.layers + self.draft_layer,
-            "rope.dimension_sections": [*(len(range(axis, pairs, 3)) for axis in range(3)), 0],
-            "ssm.conv_kernel": TAPS,
-            "ssm.state_size": DELTA_HEAD,
-            "ssm.group_count": self.key_heads,
-            "ssm.time_step_rank": self.value_heads,
-            "ssm.inner_size": self.value_heads * DELTA_HEAD,
-        }
-        interval = (*recurrent, False).index(False) + 1
-        if recurrent == every(interval, self.layers):
-            keys["full_attention_interval"] = interval
-        else:
-            keys["attention.recurrent_layers"] = [*recurrent, *[False] * self.draft_layer]
-        if self.draft_layer:
-            keys["nextn_predict_layers"] = 1
-        return super().to_gguf() | {f"{_NAME}.{key}": value for key, value in keys.items()}
-
-    def _completed(self, interval: int, source: Path) -> Self:
-        """Check what a file said. Unless it listed its layers' types, `interval` gives them."""
-        self.check(source)
-        keys, heads, listed = self.key_heads, self.value_heads, len(self.recurrent)
-        shared = 0 < keys <= heads <= 4096 and heads % keys == 0
-        for supported, what in (
-            (interval > 0, f"attention every {interval} layers"),
-            (listed in (0, self.layers), f"{listed} layer types for {self.layers} layers"),
-            (shared, f"{heads} value heads for {keys} key heads"),
-            (self.rotary in range(2, self.head_dim + 1, 2), f"RoPE on {self.rotary} values a head"),
-            (not self.rope_divisors, "Llama 3's RoPE scaling"),
-        ):
-            if not supported:
-                raise ModelError(f"{source} has {what}, which is not supported.")
-        return replace(self, recurrent=self.recurrent or every(interval, self.layers))
-
-    def _common_rows(self) -> list[TensorSpec]:
-        hidden, wide = self.hidden, self.feed_forward
-        return [
-            _row("attn_norm.weight", "input_layernorm.weight", (hidden,)),
-            _row("post_attention_norm.weight", "post_attention_layernorm.weight", (hidden,)),
-            _row("ffn_gate.weight", "mlp.gate_proj.weight", (wide, hidden)),
-            _row("ffn_up.weight", "mlp.up_proj.weight", (wide, hidden)),
-            _row("ffn_down.weight", "mlp.down_proj.weight", (hidden, wide)),
-        ]
-
-    def _attention_rows(self) -> list[TensorSpec]:
-        hidden, size = self.hidden, self.head_dim
-        return [
-            _row("attn_q.weight", "self_attn.q_proj.weight", (2 * self.heads * size, hidden)),
-            _row("attn_k.weight", "self_attn.k_proj.weight", (self.kv_heads * size, hidden)),
-            _row("attn_v.weight", "self_attn.v_proj.weight", (self.kv_heads * size, hidden)),
-            _row("attn_output.weight", "self_attn.o_proj.weight", (hidden, self.heads * size)),
-            _row("attn_q_norm.weight", "self_attn.q_norm.weight", (size,)),
-            _row("attn_k_norm.weight", "self_attn.k_norm.weight", (size,)),
-        ]
-
-    def _delta_net_rows(self, layer: int) -> list[TensorSpec]:
-        hidden, keys, heads = self.hidden, 2 * self.key_heads, self.value_heads
-        channels, values = (keys + heads) * DELTA_HEAD, heads * DELTA_HEAD
-        order = self._gguf_heads()
-        after_keys = order and [*range(keys), *(keys + head for head in order)]
-        wide, gates = f"blk.{layer}.attn_qkv_gate.weight", f"blk.{layer}.ssm_beta_alpha.weight"
-        qkv = {"gguf_rows": after_keys, "gguf_stack": (wide, 0)}
-        z = {"gguf_rows": order, "gguf_stack": (wide, 1)}
-        beta = {"role": Role.GATE, "gguf_rows": order, "gguf_stack": (gates, 0)}
-        alpha = beta | {"gguf_stack": (gates, 1)}
-        taps = {"role": Role.VECTOR, "gguf_rows": after_keys}
-        rows = [
-            _row("attn_qkv.weight", "in_proj_qkv.weight", (channels, hidden), **qkv),
-            _row("attn_gate.weight", "in_proj_z.weight", (values, hidden), **z),
-            _row("ssm_alpha.weight", "in_proj_a.weight", (heads, hidden), **alpha),
-            _row("ssm_beta.weight", "in_proj_b.weight", (heads, hidden), **beta),
-            _row("ssm_conv1d.weight", "conv1d.weight", (channels, TAPS), **taps),
-            _row("ssm_a", "A_log", (heads,), gguf_columns=order, highest=0),
-            _row("ssm_dt.bias", "dt_bias", (heads,), gguf_columns=order),
-            _row("ssm_norm.weight", "norm.weight", (DELTA_HEAD,)),
-            _row("ssm_out.weight", "out_proj.weight", (hidden, values), gguf_columns=order),
-        ]
-        return [row._replace(hugging_face=f"linear_attn.{row.hugging_face}") for row in rows]
-
-    def _gguf_heads(self) -> list[int] | None:
-        """Hugging Face groups value heads by their key head, and a GGUF deals them out in turn."""
-        keys, each = self.key_heads, self.value_heads // self.key_heads
-        if self.cyclic_heads or 1 in (keys, each):
-            return None
-        return [head % keys * each + head // keys for head in range(self.value_heads)]
-
-    def _draft_rows(self) -> list[TensorSpec]:
-        hidden = self.hidden
-        return [
-            _row("nextn.eh_proj.weight", "fc.weight", (hidden, 2 * hidden)),
-            _row("nextn.enorm.weight", "pre_fc_norm_embedding.weight", (hidden,)),
-            _row("nextn.hnorm.weight", "pre_fc_norm_hidden.weight", (hidden,)),
-            _row("nextn.shared_head_norm.weight", "norm.weight", (hidden,)),
-        ]
-
-
-def every(interval: int, layers: int) -> tuple[bool, ...]:
-    """Which layers are DeltaNets, if each `interval`-th has attention."""
-    return tuple((n + 1) % interval != 0 for n in range(layers))
-
-
-def _row(gguf: str, hugging_face: str, shape: tuple[int, ...], **more: Any) -> TensorSpec:
-    """A row of the table, with its names within a layer."""
-    role = Role.MATRIX if len(shape) == 2 else Role.VECTOR
-    return TensorSpec(gguf, hugging_face, shape, role)._replace(**more)
-
-
-def _in_layer(
-    layer: int, prefix: str, rows: list[TensorSpec], matrices: Role = Role.MATRIX
-) -> Iterator[TensorSpec]:
-    for row in rows:
-        yield row._replace(
-            gguf=f"blk.{layer}.{row.gguf}",
-            hugging_face=f"{prefix}.{row.hugging_face}",
-            role=matrices if row.role is Role.MATRIX else row.role,
-            layer=layer,
-        )
-
-
-def _mapped(tensor: Tensor, change: Callable[[Floats], Floats], shape: tuple[int, ...]) -> Tensor:
-    def read() -> Matrix:
-        with np.errstate(all="ignore"):  # The Checkpoint refuses what is not finite.
-            return Matrix.dense(change(tensor.read().floats()))
-
-    return replace(tensor, shape=shape, kind=Kind.F32, read=read)
-
-
-def _decay_rates(logarithms: Floats) -> Floats:
-    """-exp, without libm, whose last bits differ by system."""
-    powers = np.clip(logarithms, -200, 200).ravel().tolist()
-    return np.array([[-float(Decimal(x).exp(PRECISION)) for x in powers]]).astype(np.float32)
+from bonsai_mlx.models.architecture import Loader, Role, TensorSpec, in_layer, row
+from bonsai_mlx.models.decoder import Attention, Block, Decoder, FeedForward, load_ends
+from bonsai_mlx.models.multi_token import DraftingDecoder, DraftLayer
+from bonsai_mlx.models.qwen35_config import HybridConfig
 
 
 @dataclass(frozen=True, eq=False)
@@ -331,46 +48,106 @@ class DeltaNet(Generic[Array, Weight]):
         return ops.linear(ops.delta_net(qkvz, gates, self.spec, self.weights), self.output, add=x)
 
 
-@dataclass(frozen=True, eq=False)
-class DraftLayer(Generic[Array, Weight]):
-    """Multi-token prediction: an attention layer over a state and the token that followed it."""
+class Qwen35Config(HybridConfig):
+    @property
+    def state(self) -> StateLayout:
+        parts = sum(self.recurrent[: self.layers])
+        recurrence = Recurrence(parts, self.key_heads, self.value_heads) if parts else None
+        caches = self.layers - parts + self.draft_layer
+        return StateLayout(caches, self.kv_heads, self.head_dim, recurrence)
 
-    config: Config
-    token_norm: Array
-    state_norm: Array
-    projections: tuple[Weight, Weight]
-    blocks: tuple[Block, Block]
-    head_norm: Array
+    def load(self, loader: Loader) -> Decoder[Any, Any]:
+        embedding, head = load_ends(loader, self.tied, self.norm_epsilon)
+        layers = [self._load_layer(loader, n) for n in range(self.layers)]
+        if not self.draft_layer:
+            return Decoder(embedding, layers, head)
+        blocks = self._load_layer(loader, self.layers)
+        return DraftingDecoder(embedding, layers, head, DraftLayer.load(loader, self, blocks))
 
-    @classmethod
-    def load(cls, loader: Loader, config: Config, blocks: tuple[Block, Block]) -> Self:
-        own = f"blk.{config.layers}.nextn"
-        token, state, head = (loader.vector(f"{own}.{x}norm") for x in ("e", "h", "shared_head_"))
-        return cls(config, token, state, loader.halves(f"{own}.eh_proj"), blocks, head)
+    def _load_layer(self, loader: Loader, n: int) -> tuple[Block, Block]:
+        epsilon, delta_nets = self.norm_epsilon, sum(self.recurrent[:n])
+        mixer: Block
+        if n < self.layers and self.recurrent[n]:
+            heads = self.key_heads, self.value_heads
+            delta = DeltaSpec(*heads, delta_nets, epsilon, self.cyclic_heads)
+            mixer = DeltaNet.load(loader, n, delta)
+        else:
+            shape = self.heads, self.kv_heads, self.head_dim
+            spec = AttentionSpec(*shape, n - delta_nets, epsilon, self.unrotated, gated=True)
+            mixer = Attention.load(loader, n, spec)
+        return mixer, FeedForward.load(loader, n, epsilon, "post_attention_norm")
 
-    def __call__(self, ops: Ops[Array, Input, Weight], tokens: Array, states: Array) -> Array:
-        epsilon, (left, right) = self.config.norm_epsilon, self.projections
-        x = ops.linear(ops.rms_norm(tokens, self.token_norm, epsilon), left)
-        x = ops.linear(ops.rms_norm(states, self.state_norm, epsilon), right, add=x)
-        attention, feed_forward = self.blocks
-        result: Array = feed_forward(ops, ops.select_outputs(attention(ops, x)))
-        return result
+    def tensors(self) -> Iterator[TensorSpec]:
+        hidden, table = self.hidden, (self.vocabulary, self.hidden)
+        yield TensorSpec("token_embd.weight", "model.embed_tokens.weight", table, Role.EMBEDDING)
+        for n in range(self.layers):
+            mixer = self._delta_net_rows(n) if self.recurrent[n] else self._attention_rows()
+            yield from in_layer(n, f"model.layers.{n}", mixer + self._common_rows())
+        if self.draft_layer:
+            rows = self._attention_rows() + self._common_rows()
+            yield from in_layer(self.layers, "mtp.layers.0", rows, Role.DRAFT)
+            yield from in_layer(self.layers, "mtp", self._draft_rows(), Role.DRAFT)
+        yield TensorSpec("output_norm.weight", "model.norm.weight", (hidden,), Role.VECTOR)
+        if not self.tied:
+            yield TensorSpec("output.weight", "lm_head.weight", table, Role.HEAD)
 
+    def _common_rows(self) -> list[TensorSpec]:
+        hidden, wide = self.hidden, self.feed_forward
+        return [
+            row("attn_norm.weight", "input_layernorm.weight", (hidden,)),
+            row("post_attention_norm.weight", "post_attention_layernorm.weight", (hidden,)),
+            row("ffn_gate.weight", "mlp.gate_proj.weight", (wide, hidden)),
+            row("ffn_up.weight", "mlp.up_proj.weight", (wide, hidden)),
+            row("ffn_down.weight", "mlp.down_proj.weight", (hidden, wide)),
+        ]
 
-@dataclass(frozen=True, eq=False)
-class Qwen35(Decoder[Array, Weight]):
-    draft: DraftLayer[Array, Weight] | None
+    def _attention_rows(self) -> list[TensorSpec]:
+        hidden, size = self.hidden, self.head_dim
+        return [
+            row("attn_q.weight", "self_attn.q_proj.weight", (2 * self.heads * size, hidden)),
+            row("attn_k.weight", "self_attn.k_proj.weight", (self.kv_heads * size, hidden)),
+            row("attn_v.weight", "self_attn.v_proj.weight", (self.kv_heads * size, hidden)),
+            row("attn_output.weight", "self_attn.o_proj.weight", (hidden, self.heads * size)),
+            row("attn_q_norm.weight", "self_attn.q_norm.weight", (size,)),
+            row("attn_k_norm.weight", "self_attn.k_norm.weight", (size,)),
+        ]
 
-    def draft_passes(self) -> DraftPasses:
-        draft = self.draft
-        assert draft
-        hidden, head = (
-            draft.config.hidden,
-            Head(self.head.epsilon, draft.head_norm, self.head.weight),
-        )
-        return DraftPasses(
-            head=lambda ops: self.head(ops, ops.given(hidden)),
-            layer=lambda ops: draft(ops, ops.embed(self.embedding), ops.given(hidden)),
-            draft_head=lambda ops: head(ops, ops.given(hidden)),
-            norm=f"blk.{draft.config.layers}.nextn.shared_head_norm",
-        )
+    def _delta_net_rows(self, layer: int) -> list[TensorSpec]:
+        hidden, keys, heads = self.hidden, 2 * self.key_heads, self.value_heads
+        channels, values = (keys + heads) * DELTA_HEAD, heads * DELTA_HEAD
+        order = self._gguf_heads()
+        after_keys = order and [*range(keys), *(keys + head for head in order)]
+        wide, gates = f"blk.{layer}.attn_qkv_gate.weight", f"blk.{layer}.ssm_beta_alpha.weight"
+        qkv = {"gguf_rows": after_keys, "gguf_stack": (wide, 0)}
+        z = {"gguf_rows": order, "gguf_stack": (wide, 1)}
+        beta = {"role": Role.GATE, "gguf_rows": order, "gguf_stack": (gates, 0)}
+        alpha = beta | {"gguf_stack": (gates, 1)}
+        taps = {"role": Role.VECTOR, "gguf_rows": after_keys}
+        rows = [
+            row("attn_qkv.weight", "in_proj_qkv.weight", (channels, hidden), **qkv),
+            row("attn_gate.weight", "in_proj_z.weight", (values, hidden), **z),
+            row("ssm_alpha.weight", "in_proj_a.weight", (heads, hidden), **alpha),
+            row("ssm_beta.weight", "in_proj_b.weight", (heads, hidden), **beta),
+            row("ssm_conv1d.weight", "conv1d.weight", (channels, TAPS), **taps),
+            row("ssm_a", "A_log", (heads,), gguf_columns=order, highest=0),
+            row("ssm_dt.bias", "dt_bias", (heads,), gguf_columns=order),
+            row("ssm_norm.weight", "norm.weight", (DELTA_HEAD,)),
+            row("ssm_out.weight", "out_proj.weight", (hidden, values), gguf_columns=order),
+        ]
+        return [one._replace(hugging_face=f"linear_attn.{one.hugging_face}") for one in rows]
+
+    def _gguf_heads(self) -> list[int] | None:
+        """Hugging Face groups value heads by their key head, and a GGUF deals them out in turn."""
+        keys, each = self.key_heads, self.value_heads // self.key_heads
+        if self.cyclic_heads or 1 in (keys, each):
+            return None
+        return [head % keys * each + head // keys for head in range(self.value_heads)]
+
+    def _draft_rows(self) -> list[TensorSpec]:
+        hidden = self.hidden
+        return [
+            row("nextn.eh_proj.weight", "fc.weight", (hidden, 2 * hidden)),
+            row("nextn.enorm.weight", "pre_fc_norm_embedding.weight", (hidden,)),
+            row("nextn.hnorm.weight", "pre_fc_norm_hidden.weight", (hidden,)),
+            row("nextn.shared_head_norm.weight", "norm.weight", (hidden,)),
+        ]

@@ -108,14 +108,13 @@ SOURCES = {
         d / "m.gguf", "q1_0" if m.binary else "q2_0", stacked=True
     ),
     "pack": lambda m, d: m.write_pack(d),
-    "pack with mtp/": lambda m, d: m.write_pack(d, draft_apart=True),
     "text only": lambda m, d: m.write_folder(d),
     "with vision": lambda m, d: m.write_folder(d, "model.language_model."),
     "MLX's prefix": lambda m, d: m.write_folder(d, "language_model.model."),
 }
 CASES = [
     *((PLAIN, source) for source in SOURCES),
-    *((ROTATED, source) for source in ("ptq1_0", "q2_0", "f32", "pack", "pack with mtp/")),
+    *((ROTATED, source) for source in ("ptq1_0", "q2_0", "f32", "pack")),
     *((BINARY, source) for source in ("stacked", "pack", "with vision")),
 ]
 
@@ -161,6 +160,26 @@ def test_rounding_leaves_the_gates_and_convert_leaves_the_draft_layer(tmp_path):
     assert_same_bits(logits(folder, quant="q4_0"), logits(report.path))
 
 
+@pytest.mark.parametrize(("bits", "error"), [(None, 0), (4, 0.01)])
+def test_a_pack_may_keep_its_draft_layer_in_a_folder(tmp_path, expected, bits, error):
+    pack = replace(ROTATED, draft=False).write_pack(tmp_path)
+    meant = ROTATED.write_draft_folder(pack / "mtp", bits)
+    model = bonsai_mlx.load(pack, draft="mtp")
+    for name, values in meant.items():
+        held = model.weight(gguf_name(name).removesuffix(".weight")).floats().squeeze()
+        assert np.abs(held - values).max() <= error * np.abs(values).max()
+    assert len(model.generate([1, 2], max_tokens=4, ignore_eos=True).token_ids) == 4
+    assert_same_bits(logits(pack), expected(ROTATED))
+
+
+def test_settings_may_leave_the_head_size_out_and_call_swish_silu(tmp_path):
+    def edit(settings, _):
+        settings["text_config"] |= {"head_dim": None, "output_gate_type": "silu"}
+
+    pack = Hybrid(head_dim=256).write_pack(tmp_path, edit=edit)
+    assert open_checkpoint(pack).config.head_dim == 256
+
+
 def test_a_pack_may_hold_hugging_face_s_own_draft_layer(tmp_path, expected):
     def edit(settings, tensors):
         tensors |= {n: t - 1 for n, t in tensors.items() if n.startswith("mtp.") and "norm" in n}
@@ -173,7 +192,8 @@ def test_a_pack_may_hold_hugging_face_s_own_draft_layer(tmp_path, expected):
 
 def test_a_draft_layer_that_is_not_whole_is_passed_over(tmp_path, expected):
     missing = {"blk.2.nextn.hnorm.weight": None}
-    broken = PLAIN.write_pack(tmp_path / "broken", draft_apart=True)
+    broken = replace(PLAIN, draft=False).write_pack(tmp_path / "broken")
+    PLAIN.write_draft_folder(broken / "mtp")
     (broken / "mtp" / "model.safetensors").write_bytes(b"")
     for source in (
         PLAIN.write_gguf(tmp_path / "m.gguf", "pq2_0", **missing),
@@ -260,6 +280,7 @@ def test_a_memory_that_would_grow_is_refused(tmp_path):
         (lambda s, t: t.pop(f"language_model.{EMBEDDING[:-6]}signs"), "signs are not there"),
         (lambda s, t: s["text_config"].update(linear_value_head_dim=64), "head_dim to 64"),
         (lambda s, t: s["text_config"].update(linear_conv_kernel_dim=2), "kernel_dim to 2"),
+        (lambda s, t: s["text_config"].update(output_gate_type="sigmoid"), "type to 'sigmoid'"),
         (lambda s, t: s["text_config"]["layer_types"].pop(), "1 layer types for 2"),
         (
             lambda s, t: t["language_model.model.layers.0.linear_attn.A_log"].__iadd__(99),

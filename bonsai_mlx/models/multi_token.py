@@ -1,0 +1,50 @@
+"""Multi-token prediction: one more layer, with which a model guesses the token after next."""
+
+from dataclasses import dataclass
+from typing import Generic, Self
+
+from bonsai_mlx.backends.protocol import Array, Input, Ops, Weight
+from bonsai_mlx.models.architecture import DraftPasses, Loader
+from bonsai_mlx.models.config import Config
+from bonsai_mlx.models.decoder import Block, Decoder, Head
+
+
+@dataclass(frozen=True, eq=False)
+class DraftLayer(Generic[Array, Weight]):
+    """An attention layer over a state and the token that followed it."""
+
+    config: Config
+    token_norm: Array
+    state_norm: Array
+    projections: tuple[Weight, Weight]
+    blocks: tuple[Block, Block]
+    head_norm: Array
+
+    @classmethod
+    def load(cls, loader: Loader, config: Config, blocks: tuple[Block, Block]) -> Self:
+        own = f"blk.{config.layers}.nextn"
+        token, state, head = (loader.vector(f"{own}.{x}norm") for x in ("e", "h", "shared_head_"))
+        return cls(config, token, state, loader.halves(f"{own}.eh_proj"), blocks, head)
+
+    def __call__(self, ops: Ops[Array, Input, Weight], tokens: Array, states: Array) -> Array:
+        epsilon, (left, right) = self.config.norm_epsilon, self.projections
+        x = ops.linear(ops.rms_norm(tokens, self.token_norm, epsilon), left)
+        x = ops.linear(ops.rms_norm(states, self.state_norm, epsilon), right, add=x)
+        attention, feed_forward = self.blocks
+        result: Array = feed_forward(ops, ops.select_outputs(attention(ops, x)))
+        return result
+
+
+@dataclass(frozen=True, eq=False)
+class DraftingDecoder(Decoder[Array, Weight]):
+    draft: DraftLayer[Array, Weight]
+
+    def draft_passes(self) -> DraftPasses:
+        draft, hidden = self.draft, self.draft.config.hidden
+        draft_head = Head(self.head.epsilon, draft.head_norm, self.head.weight)
+        return DraftPasses(
+            head=lambda ops: self.head(ops, ops.given(hidden)),
+            layer=lambda ops: draft(ops, ops.embed(self.embedding), ops.given(hidden)),
+            draft_head=lambda ops: draft_head(ops, ops.given(hidden)),
+            norm=f"blk.{draft.config.layers}.nextn.shared_head_norm",
+        )
