@@ -7,7 +7,7 @@ from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats import safetensors
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Kind, Matrix
-from bonsai_mlx.formats.mlx_folder import packed_tensor
+from bonsai_mlx.formats.mlx_folder import PackedEntry
 from bonsai_mlx.formats.tensor import Tensor
 
 
@@ -25,10 +25,23 @@ def read_tensors(
         if not (key := rename(name)):
             continue
         if module in packed and part == "weight":
-            stored[key] = packed_tensor(module, entries, settings)
+            stored[key] = PackedEntry.of(module, entries, packing(settings)).tensor()
         elif part != "inv_freq" and not (module in packed and part in ("scales", "biases")):
             stored[key] = _dense(name, entry)
     return stored
+
+
+def packing(settings: Fields) -> Fields:
+    """How config.json says that MLX packed the matrices."""
+    own = settings.section("quantization")
+    return own if own.values else settings.section("quantization_config")
+
+
+def model_name(path: Path) -> str:
+    path = path.absolute()
+    if path.parent.name == "snapshots":  # A folder in the Hub's cache is named for its commit.
+        return path.parents[1].name.rpartition("--")[2]
+    return path.name.removesuffix(".gguf")
 
 
 def _dense(name: str, entry: safetensors.Entry) -> Tensor:

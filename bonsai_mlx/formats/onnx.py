@@ -10,7 +10,7 @@ import onnx
 
 from bonsai_mlx.formats.matrix import Matrix
 from bonsai_mlx.formats.onnx_graph import Graph, inputs, integers
-from bonsai_mlx.formats.onnx_packed import Packed, codes_name
+from bonsai_mlx.formats.onnx_packed import PackedNode, codes_name
 from bonsai_mlx.formats.tensor import Tensor
 
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -86,7 +86,7 @@ class Export:
             parts = {name: slice(None)}
             if fused := _FUSED.search(name):
                 parts = {name.replace(fused[1], new): rows for new, rows in cuts[fused[1]].items()}
-            packed = Packed(self.graph, node, hidden) if node.op_type in _PACKED else None
+            packed = PackedNode(self.graph, node, hidden) if node.op_type in _PACKED else None
             for part, rows in parts.items():
                 if packed:
                     yield part, packed.tensor(rows, unrounded=unrounded)

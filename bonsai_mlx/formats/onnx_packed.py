@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import onnx
 
-from bonsai_mlx.formats.affine import from_affine, nearest_by_rows
 from bonsai_mlx.formats.matrix import (
     Bytes,
     Floats,
@@ -19,12 +18,14 @@ from bonsai_mlx.formats.matrix import (
     unpack_codes,
 )
 from bonsai_mlx.formats.onnx_graph import NIBBLES, Graph, inputs, integers
+from bonsai_mlx.formats.packed import Packed
+from bonsai_mlx.formats.quantize import nearest
 from bonsai_mlx.formats.tensor import Tensor
 
 _UNROUNDED_KINDS = {1: Kind.BINARY, 2: Kind.TERNARY, 4: Kind.F32}  # By stored bits.
 
 
-class Packed:
+class PackedNode:
     def __init__(self, graph: Graph, node: onnx.NodeProto, width: int) -> None:
         """A gather does not say where its rows' padding starts, so `width` does."""
         self._graph, names, attributes = graph, inputs(node), integers(node)
@@ -92,7 +93,7 @@ class Packed:
                 steps, offsets = 2 * scales, (2 ** (self._said_bits - 1) - 1 - zeros) * scales
             else:
                 steps, offsets = scales, -zeros * scales
-        return from_affine(self._code_bytes()[rows], self._bits, steps, offsets)
+        return Packed(self._bits, self._code_bytes()[rows], steps, offsets).unrounded()
 
     def _with_its_codes(self, rows: slice, kind: Kind) -> Matrix:
         """Only the scales change, to float16."""
@@ -117,7 +118,7 @@ class Packed:
         def values(run: slice) -> Floats:
             return self._centred(data[run], zeros[run]) * self._spread(scales[run], 1)
 
-        return nearest_by_rows(len(data), self._columns, values)
+        return nearest(len(data), self._columns, values)
 
     def _centred(self, data: Bytes, zeros: Floats) -> Floats:
         return self._unpack(data, self._bits)[:, : self._columns] - self._spread(zeros, 1)

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from bonsai_mlx.formats.affine import nearest_by_rows
 from bonsai_mlx.formats.matrix import Bytes, Kind, Matrix
+from bonsai_mlx.formats.quantize import nearest
 
 NAMES = {
     3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K",
@@ -36,4 +36,4 @@ class OtherLayout:
 
         blocks, known_as = raw.reshape(rows, -1), gguf.GGMLQuantizationType[self.name]
         columns = blocks.shape[1] // self.block_bytes * self.group
-        return nearest_by_rows(rows, columns, lambda some: gguf.dequantize(blocks[some], known_as))
+        return nearest(rows, columns, lambda some: gguf.dequantize(blocks[some], known_as))

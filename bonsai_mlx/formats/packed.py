@@ -1,4 +1,4 @@
-"""MLX's packed matrices just as they are stored, for whatever must run them with no rounding."""
+"""Weights stored as scale * code + bias, as MLX and ONNX pack them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_mlx.formats.affine import affine_values
-from bonsai_mlx.formats.matrix import Bytes, Floats, Kind, Matrix, stack
+from bonsai_mlx.formats.matrix import Bytes, Floats, Kind, Matrix, row_runs, stack, unpack_codes
+from bonsai_mlx.formats.quantize import recognize
 
 # For each width of code, the kind that has such bytes, and the code that it takes for zero.
 KINDS = {1: (Kind.BINARY, 0.5), 2: (Kind.TERNARY, 1), 4: (Kind.INT4, 8)}
@@ -16,9 +16,9 @@ KINDS = {1: (Kind.BINARY, 0.5), 2: (Kind.TERNARY, 1), 4: (Kind.INT4, 8)}
 
 @dataclass(frozen=True, eq=False)
 class Packed:
-    """weight = scale * code + bias, with a scale and a bias for each group of a row."""
+    """Each group of a row has a scale and a bias."""
 
-    bits: int
+    bits: int  # From 1 to 8.
     codes: Bytes  # [rows, bytes], lowest code first
     scales: Floats  # [rows, groups]
     biases: Floats
@@ -39,7 +39,21 @@ class Packed:
         return Packed(self.bits, self.codes[rows], self.scales[rows], self.biases[rows])
 
     def floats(self) -> Floats:
-        return affine_values(self.codes, self.bits, self.scales, self.biases)
+        groups = self._integers().reshape(*self.scales.shape, -1)
+        with np.errstate(all="ignore"):  # Whoever reads a model refuses what is not finite.
+            floats: Floats = groups * self.scales[..., None] + self.biases[..., None]
+        return floats.reshape(self.rows, -1)
+
+    def unrounded(self) -> Matrix:
+        """The same weights: packed if they are 1-bit or ternary, and dense if not.
+
+        Judging the values spares any assumption about the codes and biases that an exporter chose.
+        """
+        parts = []
+        for rows in row_runs(self.rows, self.columns):
+            dense = Matrix.dense(self[rows].floats())
+            parts.append(found.matrix if (found := recognize(dense)) else dense)
+        return stack(parts)
 
     def centered(self) -> tuple[Matrix, Floats | None]:
         """The same bytes as one of our kinds, and what each group's weights then lack, if anything.
@@ -52,6 +66,17 @@ class Packed:
         offsets = self.biases + np.float32(zero) * self.scales
         matrix = Matrix(kind, self.codes.reshape(*scales.shape, -1), scales)
         return matrix, offsets if offsets.any() else None
+
+    def _integers(self) -> Bytes:
+        bits = self.bits
+        if bits == 8:
+            return self.codes
+        if 8 % bits == 0:
+            return unpack_codes(self.codes, bits).view(np.uint8)
+        # Codes straddle bytes, but eight of them always fill `bits` whole ones.
+        words = np.pad(self.codes.reshape(-1, bits), ((0, 0), (0, 8 - bits))).view("<u8")
+        integers = (words >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8)
+        return integers & np.uint8((1 << bits) - 1)
 
 
 Stored = Matrix | Packed  # The columns of a dense one are its tensor's last axis.

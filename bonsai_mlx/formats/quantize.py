@@ -1,11 +1,15 @@
 """Floats to packed weights: without loss where they are 1-bit or ternary, or by rounding."""
 
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix, stack
+from bonsai_mlx.base import machine
+from bonsai_mlx.formats.matrix import Floats, Kind, Matrix, Rounding, row_runs, stack
 
 GROUP = Kind.TERNARY.group
 
@@ -61,6 +65,27 @@ def round_to(kind: Kind, matrix: Matrix) -> Matrix:
     return stack(
         [_pack(kind, *rounder(c.floats().reshape(-1, kind.group)), c.rows) for c in matrix.chunks()]
     )
+
+
+def nearest(rows: int, columns: int, values: Callable[[slice], Floats]) -> Matrix:
+    """Our nearest kind to weights that no kernel runs, which are decoded some rows at a time.
+
+    1-bit and ternary ones stay exact. Others become Q8_0, or F32 if its groups do not divide a row.
+    """
+
+    def part(some: slice) -> Matrix:
+        with np.errstate(all="ignore"):
+            dense = Matrix.dense(np.ascontiguousarray(values(some)))
+        if packed := recognize(dense[:1]) and recognize(dense):  # One row rules most matrices out.
+            return packed.matrix
+        # Rounding would hide infinity and NaN from the Checkpoint, which refuses them.
+        if columns % Kind.INT8.group or not np.isfinite(dense.data).all():
+            return dense
+        rounded = round_to(Kind.INT8, dense)
+        return replace(rounded, rounding=Rounding.between(dense, rounded))
+
+    with ThreadPoolExecutor(machine.performance_cores()) as pool:
+        return stack(list(pool.map(part, row_runs(rows, columns))))
 
 
 def _pack(

@@ -1,8 +1,7 @@
 """An image model's folder as its three parts. All is checked here, and no weight is read yet."""
 
-import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,8 +12,10 @@ import numpy as np
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats import safetensors, vocabulary
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Matrix, has_code_three, row_runs
-from bonsai_mlx.formats.packed import KINDS, Packed, Read, Shapes, Stored
+from bonsai_mlx.formats.folder import model_name, packing
+from bonsai_mlx.formats.matrix import Floats, Matrix, has_code_three, row_runs
+from bonsai_mlx.formats.mlx_folder import PackedEntry
+from bonsai_mlx.formats.packed import KINDS, Read, Shapes, Stored
 from bonsai_mlx.formats.safetensors import Entry
 from bonsai_mlx.hub.catalog import PACK_PARTS, PACKS
 from bonsai_mlx.image import encoder
@@ -62,12 +63,7 @@ def open_pack(folder: Path) -> Pack:
     codec = Codec(vocabulary.from_json(source, size), size)
     if encoder.PADDING not in codec.markers:
         raise ModelError(f"{source} lacks {encoder.PADDING}, so it is not Qwen3's.")
-    return Pack(_name(folder.absolute()), codec, text, transformer, _decoder(folder / "vae"))
-
-
-def _name(folder: Path) -> str:
-    in_cache = folder.parent.name == "snapshots"  # There a folder is named for its commit.
-    return folder.parents[1].name.rpartition("--")[2] if in_cache else folder.name
+    return Pack(model_name(folder), codec, text, transformer, _decoder(folder / "vae"))
 
 
 def _encoder(folder: Path) -> Part[Qwen3Config]:
@@ -76,70 +72,71 @@ def _encoder(folder: Path) -> Part[Qwen3Config]:
     config, size = Qwen3Config.from_json(settings), settings.get("vocab_size", int)
     config = encoder.shortened(config, size)
     entries = safetensors.read_entries(folder)
-    return _part(config, encoder.shapes(config), entries, folder, settings.section("quantization"))
+    return _part(config, encoder.shapes(config), entries, folder, packing(settings))
 
 
 def _transformer(folder: Path) -> Part[Flux2Config]:
     config = Flux2Config.from_json(Fields.read(folder / "config.json"))
-    packing = Fields.read(folder / "quantization_config.json")
-    packing.require({"format": "mlx-packed-affine"})
-    return _part(config, config.shapes(), safetensors.read_file(folder / _WEIGHTS), folder, packing)
+    how = Fields.read(folder / "quantization_config.json")
+    how.require({"format": "mlx-packed-affine"})
+    return _part(config, config.shapes(), safetensors.read_file(folder / _WEIGHTS), folder, how)
 
 
 def _decoder(folder: Path) -> Part[DecoderConfig]:
     settings = Fields.read(folder / "config.json")
     config = DecoderConfig.from_json(settings)
     entries = safetensors.read_file(folder / _WEIGHTS, ignored=[_BATCH_COUNT])
-    return _part(config, config.shapes(), entries, folder, settings)
+    return _part(config, config.shapes(), entries, folder, packing(settings))
 
 
 def _part(
-    config: Config, shapes: Shapes, entries: Mapping[str, Entry], folder: Path, packing: Fields
+    config: Config, shapes: Shapes, entries: Mapping[str, Entry], folder: Path, how: Fields
 ) -> Part[Config]:
-    def checked(name: str, shape: tuple[int, ...], packed: bool = False) -> Entry:
+    """`how` says how its matrices are packed."""
+
+    def checked(name: str, shape: tuple[int, ...]) -> Entry | PackedEntry:
         if name not in entries:
             raise ModelError(f"{folder} lacks the tensor {name}.")
-        entry = entries[name]
-        if entry.shape != shape or (entry.dtype == "U32") != packed:
+        entry = _packed(name, entries, how) if entries[name].dtype == "U32" else entries[name]
+        if entry.shape != shape:
             raise ModelError(
-                f"{entry.path}: {name} is {entry.dtype} {list(entry.shape)}, but the model's "
-                f"settings imply {'U32' if packed else 'floats'} {list(shape)}."
+                f"{entry.path}: {name} has shape {list(entry.shape)}, "
+                f"but the model's settings imply {list(shape)}."
             )
         return entry
 
-    def with_sides(name: str, shape: tuple[int, ...]) -> list[Entry]:
-        if len(shape) != 2 or name not in entries or entries[name].dtype != "U32":
-            return [checked(name, shape)]
-        (rows, columns), module = shape, name.removesuffix("weight")
-        bits, group = _packing(packing, columns)
-        sides = (checked(module + side, (rows, columns // group)) for side in ("scales", "biases"))
-        return [checked(name, (rows, columns * bits // 32), packed=True), *sides]
-
-    used = {name: with_sides(name, shape) for name, shape in shapes.items()}
-    size = sum(entry.size for each in used.values() for entry in each)
-    return Part(config, partial(_read, used, shapes), size)
+    used = {name: checked(name, shape) for name, shape in shapes.items()}
+    return Part(config, partial(_read, used), sum(entry.size for entry in used.values()))
 
 
-def _packing(settings: Fields, columns: int) -> tuple[int, int]:
-    bits, group = settings.get("bits", int), settings.get("group_size", int)
-    fits = bits in KINDS and group in (32, 64, 128) and group >= KINDS[bits][0].group
-    if not fits or columns % group:
+def _packed(name: str, entries: Mapping[str, Entry], how: Fields) -> PackedEntry:
+    if not name.endswith(".weight"):
+        raise ModelError(f"{entries[name].path}: {name} is packed, but is not a matrix.")
+    entry = PackedEntry.of(name.removesuffix(".weight"), entries, how)
+    bits, group = entry.bits, entry.group
+    if bits not in KINDS or group not in (32, 64, 128) or group < KINDS[bits][0].group:
         raise ModelError(
-            f"{settings.source}: {bits}-bit weights in groups of {group} are not supported."
+            f"{how.source}: {bits}-bit weights in groups of {group} are not supported."
         )
-    return bits, group
+    return entry
 
 
-def _read(used: Mapping[str, list[Entry]], shapes: Shapes, name: str) -> Stored:
-    weight, *sides = used[name]
-    floats = [Matrix.dense(entry.read()) for entry in sides or [weight]]
-    # Rounding to int8 would hide a NaN, and the kernels hold scales as float16.
-    if not all(np.abs(part.floats()).max() <= _HALF_MAX for f in floats for part in f.chunks()):
-        raise ModelError(f"{weight.path} is damaged: {name} holds infinity, NaN or a huge value.")
-    if not sides:
-        return floats[0]
-    codes = weight.read().view(np.uint8)
-    bits = 8 * codes.size // math.prod(shapes[name])
-    if bits == 2 and any(has_code_three(codes[rows]) for rows in row_runs(*codes.shape)):
-        raise ModelError(f"{weight.path}: {name} has four values, so it is not ternary.")
-    return Packed(bits, codes, *(side.floats() for side in floats))
+def _read(used: Mapping[str, Entry | PackedEntry], name: str) -> Stored:
+    def check(floats: Iterable[Floats]) -> None:
+        """Rounding to int8 would hide a NaN, and the kernels hold scales as float16."""
+        if not all(np.abs(some).max() <= _HALF_MAX for some in floats):
+            raise ModelError(
+                f"{entry.path} is damaged: {name} holds infinity, NaN or a huge value."
+            )
+
+    entry = used[name]
+    if isinstance(entry, Entry):
+        dense = Matrix.dense(entry.read())
+        check(chunk.floats() for chunk in dense.chunks())
+        return dense
+    packed = entry.read()
+    check([packed.scales, packed.biases])
+    runs = (packed.codes[rows] for rows in row_runs(*packed.codes.shape))
+    if packed.bits == 2 and any(map(has_code_three, runs)):
+        raise ModelError(f"{entry.path}: {name} has four values, so it is not ternary.")
+    return packed

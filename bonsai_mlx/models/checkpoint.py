@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bonsai_mlx.base.errors import InputError, ModelError
 from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.folder import model_name
 from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
 from bonsai_mlx.formats.quantize import recognize, round_to
 from bonsai_mlx.formats.rotation import Rotation
@@ -52,10 +53,7 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        path = self.path.absolute()
-        if path.parent.name == "snapshots":  # A folder in the Hub's cache is named for its commit.
-            return path.parents[1].name.rpartition("--")[2]
-        return path.name.removesuffix(".gguf")
+        return model_name(self.path)
 
     def named(self, role: Role, layer: int | None = None) -> list[str]:
         """The tensors that have a role, in one layer or in all."""

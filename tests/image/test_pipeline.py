@@ -274,12 +274,22 @@ def test_a_missing_part_is_named(copied, part):
     [
         (f"{BLOCKS}/config.json", {"num_layers": 3}, "lacks the tensor transformer_blocks.2"),
         (f"{BLOCKS}/config.json", {"num_layers": 10**9}, "num_layers must be from 1"),
-        (f"{BLOCKS}/config.json", {"num_attention_heads": 3}, "settings imply floats"),
+        (f"{BLOCKS}/config.json", {"num_attention_heads": 3}, r"\[256, 128\], but .* imply \[384"),
         (f"{BLOCKS}/config.json", {"guidance_embeds": True}, "sets guidance_embeds"),
-        (f"{BLOCKS}/quantization_config.json", {"bits": 1}, "settings imply U32"),
-        (f"{BLOCKS}/quantization_config.json", {"group_size": 0}, "groups of 0 are not"),
+        (f"{BLOCKS}/quantization_config.json", {"bits": 1}, "scales or biases of .* do not fit"),
+        (
+            f"{BLOCKS}/quantization_config.json",
+            {"group_size": 0},
+            "scales or biases of .* do not fit",
+        ),
+        (f"{BLOCKS}/quantization_config.json", {"bits": 4, "group_size": 64}, "has shape"),
+        (
+            f"{TEXT}/config.json",
+            {"quantization": {"bits": 8, "group_size": 32}},
+            "8-bit weights in groups of 32 are not",
+        ),
         (f"{TEXT}/config.json", {"model_type": "mistral3"}, "sets model_type"),
-        (f"{TEXT}/config.json", {"vocab_size": 5}, "embed_tokens.weight is U32"),
+        (f"{TEXT}/config.json", {"vocab_size": 5}, "embed_tokens.weight has shape"),
         ("vae/config.json", {"block_out_channels": [32, 64]}, "4 multiples of 32"),
     ],
 )
