@@ -55,6 +55,8 @@ def test_outliers_blur_int8_activations_and_exact_restores_them(
 def test_a_mac_s_backends_paint_the_same_picture(pack, expected, monkeypatch, backend, bits, least):
     device = Gpu("metal", lambda: gpus.make_device(thorough=False))
     monkeypatch.setitem(registry.BACKENDS, "metal", device)
-    made = image.load(pack(bits)[0], backend=backend).generate(**ONE_STEP)
+    # The two have one encoder, which is slow on MLX's CPU device.
+    model = image.load(pack(bits)[0], backend=backend, cpu_encoder=backend == "metal")
+    made = model.generate(**ONE_STEP)
     assert made.settings["backend"] == backend
     assert decibels(made, expected(bits, **ONE_STEP)[1]) > least

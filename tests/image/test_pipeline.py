@@ -96,8 +96,10 @@ def test_strips_equal_one_piece(opened):
     assert decode(1).tobytes() == decode(3).tobytes() == decode(10).tobytes()
 
 
-@pytest.mark.parametrize("side", [256, pytest.param(2048, marks=pytest.mark.slow)])
-def test_the_decoder_holds_little_more_than_its_largest_layer(opened, side):
+@pytest.mark.parametrize(("height", "width"), [(2048, 256), (64, 2048)])
+def test_the_decoder_holds_little_more_than_its_largest_layer(opened, height, width):
+    """The rest is a few strips, whose size depends on the width alone."""
+
     class Idle(PlainKit):
         """It takes the memory of the real products, and none of their time."""
 
@@ -112,11 +114,11 @@ def test_the_decoder_holds_little_more_than_its_largest_layer(opened, side):
 
     part = opened.decoder
     tracemalloc.start()
-    Decoder(part.config, part.read, Idle()).decode(normal(side // 16, side // 16, 128), quiet)
+    Decoder(part.config, part.read, Idle()).decode(normal(height // 16, width // 16, 128), quiet)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert part.config.working_bytes(side**2) == 256 * side**2
-    assert peak < 1.1 * 256 * side**2 + 25_000 * side
+    assert part.config.working_bytes(height * width) == 256 * height * width
+    assert peak < 1.1 * 256 * height * width + 25_000 * width
 
 
 def test_attention_s_memory_does_not_grow_as_the_square_of_the_picture():
@@ -161,7 +163,7 @@ def stages(monkeypatch):
 
     def noting(self, stored):
         weight = matrix(self, stored)
-        loaded.append(weakref.ref(weight.buffer))
+        loaded.append(weakref.ref(weight.panels.buffer))
         return weight
 
     monkeypatch.setattr(NativeKit, "matrix", noting)

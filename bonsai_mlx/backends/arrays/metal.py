@@ -55,18 +55,22 @@ class MetalKit(StockKit):
         return x if self._exact else _rounded(x)
 
     def _multiply(self, x: mx.array, matrix: weights.Weights) -> Array:
-        values, scales = _quantized(x)
-        sums = values.sum(axis=-1, keepdims=True).astype(mx.int32)
-        words = [part.view(mx.uint32) for part in (values.astype(mx.float16), scales, sums)]
-        groups = mx.concatenate(words, axis=-1).view(mx.float32)
         tiling = geometry.tiling(self._variant, matrix.kind, len(x))
-        return multiply(self._device, tiling, groups, matrix, geometry.Ending.PLAIN)
+        return multiply(self._device, tiling, _halves(x), matrix, geometry.Ending.PLAIN)
 
 
 def _quantized(x: mx.array) -> tuple[mx.array, mx.array]:
     groups = x.reshape(len(x), -1, GROUP)
     scales = mx.maximum(mx.abs(groups).max(axis=-1, keepdims=True), 2.0**-60) / 127
     return mx.round(groups / scales), scales
+
+
+def _halves(x: mx.array) -> mx.array:
+    """Form.HALVES, made on the device. The language models' kernels make it as they normalize."""
+    values, scales = _quantized(x)
+    sums = values.sum(axis=-1, keepdims=True).astype(mx.int32)
+    words = [part.view(mx.uint32) for part in (values.astype(mx.float16), scales, sums)]
+    return mx.concatenate(words, axis=-1).view(mx.float32)
 
 
 def _rounded(x: mx.array) -> mx.array:
