@@ -36,6 +36,7 @@ from tests.serving import Server
 
 MAX_SECONDS, MAX_MEMORY = 30, 4 << 30  # For one trial, and for the whole process.
 EDGES = [0, 1, 2, 3, 8, 9, 42, 127, 128, 255, 2**15, 2**31 - 1, 2**31, 2**32, 2**62, -1]
+_INT32 = [edge for edge in EDGES if edge < 2**31]
 FRAGMENTS = [
     *(f"<{end}{tag}>".encode() for tag in ("think", "tool_call") for end in ("", "/")),
     *(b"\n", b'"', b"\\", b"{", b"}", b"[" * 2000, b"\\ud800", b"NaN", b"1e999", b"9" * 5000),
@@ -110,9 +111,6 @@ def damaged_onnx(data: bytes, rng: random.Random) -> bytes:
     else:
         del value[rng.randrange(len(value))]
     return model.SerializeToString()
-
-
-_INT32 = [edge for edge in EDGES if edge < 2**31]
 
 
 def _fields(message: Message) -> Iterator[tuple[Any, str, Any]]:

@@ -102,7 +102,8 @@ class ImageModel:
         progress: Progress | None = None,
     ) -> Picture:
         """Return a Pillow image. `progress` is called often, and may raise to give up."""
-        return self._paint(Request.parse(prompt, seed, steps, width, height), progress, False)[0]
+        request = Request.parse(prompt, seed, steps, width, height)
+        return self._paint(request, progress, each_step=False)[0]
 
     def progression(
         self,
@@ -115,7 +116,8 @@ class ImageModel:
         progress: Progress | None = None,
     ) -> list[Picture]:
         """Return the picture that the model foresees at each step. The last is `generate`'s."""
-        return self._paint(Request.parse(prompt, seed, steps, width, height), progress, True)
+        request = Request.parse(prompt, seed, steps, width, height)
+        return self._paint(request, progress, each_step=True)
 
     def __repr__(self) -> str:
         return f"<ImageModel {self.name} on {self.backend}>"

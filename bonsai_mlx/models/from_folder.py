@@ -7,21 +7,20 @@ from operator import attrgetter
 from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import folder as container
 from bonsai_mlx.formats import pooling, rotation, vocabulary
 from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.folder import model_name, read_tensors
 from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.hub.catalog import PACK_INDEX
 from bonsai_mlx.models.architecture import Role
-from bonsai_mlx.models.checkpoint import (
-    SAMPLING_KEYS,
-    Checkpoint,
-    sampling_defaults,
+from bonsai_mlx.models.checkpoint import SAMPLING_KEYS, Checkpoint, sampling_defaults
+from bonsai_mlx.models.config import Config
+from bonsai_mlx.models.matching import (
     select_rotations,
     select_tensors,
     with_draft_layer,
     with_vocabulary,
 )
-from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.registry import find_architecture
 
 log = logging.getLogger(__name__)
@@ -32,7 +31,7 @@ _DRAFT = "mtp."  # What the names of a draft layer's tensors start with.
 def read(folder: Path, *, tokenizer: Path | None = None) -> Checkpoint:
     settings = read_settings(folder)
     config = read_config(settings)
-    stored = container.read_tensors(folder, settings, config.usual_name)
+    stored = read_tensors(folder, settings, config.usual_name)
     embedding = config.tensor(Role.EMBEDDING).hugging_face
     rotated = rotation.from_pack(settings, stored, config.usual_name, embedding)
     key, stored = attrgetter("hugging_face"), _draft_tensors(folder / "mtp") | stored
@@ -43,8 +42,8 @@ def read(folder: Path, *, tokenizer: Path | None = None) -> Checkpoint:
 
 def read_settings(folder: Path) -> Fields:
     """Read config.json, refusing a model that we do not run before its weights are looked at."""
-    if (folder / "model_index.json").exists():
-        find_architecture("bonsai-image", folder)
+    if (folder / PACK_INDEX).exists():
+        raise ModelError(f"{model_name(folder)} makes pictures, not text. Use `bonsai-mlx image`.")
     if not (folder / "config.json").exists():
         found = sorted(folder.glob("*.gguf"))
         hint = f" To run a GGUF, name the file: {found[0]}" if found else ""
@@ -70,7 +69,7 @@ def _draft_tensors(folder: Path) -> dict[str, Tensor]:
         return {}
     try:
         settings = Fields.read(folder / "config.json", optional=True)
-        return container.read_tensors(folder, settings, lambda n: _DRAFT + n.rpartition(_DRAFT)[2])
+        return read_tensors(folder, settings, lambda n: _DRAFT + n.rpartition(_DRAFT)[2])
     except ModelError as error:
         log.warning("%s The model will run without its draft layer.", error)
         return {}

@@ -18,16 +18,14 @@ from bonsai_mlx.formats.gguf_header import read_header
 from bonsai_mlx.formats.matrix import Matrix
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import Role, TensorSpec
-from bonsai_mlx.models.checkpoint import (
-    SAMPLING_KEYS,
-    Checkpoint,
-    sampling_defaults,
+from bonsai_mlx.models.checkpoint import SAMPLING_KEYS, Checkpoint, sampling_defaults
+from bonsai_mlx.models.config import ROPE_DIVISORS, Config
+from bonsai_mlx.models.matching import (
     select_rotations,
     select_tensors,
     with_draft_layer,
     with_vocabulary,
 )
-from bonsai_mlx.models.config import ROPE_DIVISORS, Config
 from bonsai_mlx.models.published import SHAPES
 from bonsai_mlx.models.registry import find_architecture
 

@@ -18,7 +18,7 @@ _MODEL_TYPES = dict.fromkeys(("qwen3_5", "qwen3_5_text", "prism_hadamard_qwen35"
 _OTHERS = {
     ("clip",): "an mmproj file: the vision tower that goes beside a language model",
     ("dflash", "dspark", "qwen3_5_mtp"): "a drafter for another model",
-    ("bonsai-image", "flux"): "an image model",
+    ("bonsai-image", "flux"): "an image model; `bonsai-mlx image` takes an MLX pack",
 }
 
 

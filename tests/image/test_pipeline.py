@@ -23,6 +23,7 @@ from bonsai_mlx.image.decoder import Decoder
 from bonsai_mlx.image.encoder import Encoder, prompt_ids
 from bonsai_mlx.image.pack import open_pack
 from bonsai_mlx.models.flux2 import Flux2
+from bonsai_mlx.models.opening import vet
 from tests.checkpoints import tokenizer
 from tests.image.packs import BLOCKS, TEXT, WEIGHTS, relative_error
 
@@ -299,6 +300,11 @@ def test_settings_that_do_not_fit_are_refused_on_loading(copied, file, change, m
     (copied / file).write_text(json.dumps(json.loads((copied / file).read_text()) | change))
     with pytest.raises(ModelError, match=message):
         image.load(copied)
+
+
+def test_an_image_model_on_the_hub_is_not_downloaded_for_text(pack):
+    with pytest.raises(ModelError, match="makes pictures, not text"):
+        vet(pack()[0])
 
 
 def test_a_cut_file_is_refused_on_loading(copied):
