@@ -75,8 +75,9 @@ class Packed:
             return unpack_codes(self.codes, bits).view(np.uint8)
         # Codes straddle bytes, but eight of them always fill `bits` whole ones.
         words = np.pad(self.codes.reshape(-1, bits), ((0, 0), (0, 8 - bits))).view("<u8")
-        integers = (words >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8)
-        return integers & np.uint8((1 << bits) - 1)
+        integers: Bytes = (words >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8)
+        integers &= (1 << bits) - 1
+        return integers
 
 
 Stored = Matrix | Packed  # The columns of a dense one are its tensor's last axis.
