@@ -12,7 +12,15 @@ from tests.isolation import only_loopback
 from tests.serving import Server, eventually, patched
 
 LAN_NAME = "bonsai.test"  # It leads to loopback, but the browser does not trust it as it does that.
+# The first two start a costly renderer for each new profile. The list replaces Playwright's own, so
+# the rest are those of its entries that matter here.
+UNWANTED = (
+    "WebUIOmniboxPopup", "WebUIOmniboxAimPopup", "AimEnabled", "MediaRouter", "OptimizationHints",
+    "NetworkTimeServiceQuerying", "PreconnectToSearch", "HttpsUpgrades",
+    "HttpsFirstBalancedModeAutoEnable", "PaintHolding",
+)  # fmt: skip
 FLAGS = [
+    f"--disable-features={','.join(UNWANTED)}",
     "--disable-gpu",
     "--disable-quic",
     "--disable-background-networking",

@@ -113,7 +113,8 @@ def new_tab(browser):
 
     def make(**device):
         if not contexts:
-            contexts.append(browser.new_context(**device))
+            # With no GPU, an animation would keep a core busy.
+            contexts.append(browser.new_context(reduced_motion="reduce", **device))
             contexts[0].set_default_timeout(PATIENCE)
         page = contexts[0].new_page()
         page.on("pageerror", lambda error: faults.append(error))
