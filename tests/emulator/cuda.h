@@ -7,46 +7,28 @@
 struct uint3 { unsigned x, y, z; };
 
 // From runtime.c.
-extern "C" const void *exchange(const void *mine, int line);
-extern "C" void barrier(int line);
 extern "C" struct Place { uint3 group, grid; unsigned threads, index; } here;
 
 #define threadIdx (uint3{here.index, 0, 0})
 #define blockDim (uint3{here.threads, 1, 1})
 #define blockIdx here.group
 
-template <typename T> struct alignas(32) Slot { T value; };
-template <typename T> const Slot<T> *share(unsigned mask, T x, int line = __builtin_LINE()) {
+// Every lane must take part.
+inline int line_for(unsigned mask, int line = __builtin_LINE()) {
     if (mask != ~0u) __builtin_trap();
-    Slot<T> mine = {x};
-    return (const Slot<T> *)exchange(&mine, line);
+    return line;
 }
 
 inline void __syncthreads() { barrier(1); }
-template <typename T> T __shfl_sync(unsigned mask, T x, int lane) { return share(mask, x)[lane % 32].value; }
-template <typename T> T __shfl_xor_sync(unsigned mask, T x, int bits) { return __shfl_sync(mask, x, here.index % 32 ^ bits); }
+template <typename T> T __shfl_sync(unsigned mask, T x, int lane) { return shuffled(x, lane % 32, line_for(mask)); }
+template <typename T> T __shfl_xor_sync(unsigned mask, T x, int bits) { return shuffled(x, running_lane ^ bits, line_for(mask)); }
 template <typename T> T __shfl_up_sync(unsigned mask, T x, unsigned delta) {
-    unsigned lane = here.index % 32;
-    return __shfl_sync(mask, x, lane < delta ? lane : lane - delta);
+    return shuffled(x, running_lane < delta ? running_lane : running_lane - delta, line_for(mask));
 }
-inline unsigned __ballot_sync(unsigned mask, int x) {
-    auto all = share(mask, x);
-    unsigned votes = 0;
-    for (int i = 0; i < 32; i++) votes |= unsigned(all[i].value != 0) << i;
-    return votes;
-}
+inline unsigned __ballot_sync(unsigned mask, int x) { return lanes_sum(unsigned(x != 0) << running_lane, line_for(mask)); }
 #if __CUDA_ARCH__ >= 800
-inline int __reduce_add_sync(unsigned mask, int x) {
-    auto all = share(mask, x);
-    int sum = 0;
-    for (int i = 0; i < 32; i++) sum += all[i].value;
-    return sum;
-}
-inline int __reduce_max_sync(unsigned mask, int x) {
-    auto all = share(mask, x);
-    for (int i = 0; i < 32; i++) x = all[i].value > x ? all[i].value : x;
-    return x;
-}
+inline int __reduce_add_sync(unsigned mask, int x) { return lanes_sum(x, line_for(mask)); }
+inline int __reduce_max_sync(unsigned mask, int x) { return lanes_max_integer(x, line_for(mask)); }
 #endif
 
 inline float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
@@ -71,20 +53,7 @@ namespace ptx {
 inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short float_to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 
-// The fragments of mma.m16n8k32 in the PTX manual: register r of A is row g + 8 * (r % 2) from column
-// 4t + 16 * (r / 2), register r of B is column g from row 4t + 16r, for lane 4g + t.
-inline void mma(int *c, const unsigned *a, const unsigned *b) {
-    struct Fragments { unsigned a[4], b[2]; };
-    auto all = share(~0u, Fragments{{a[0], a[1], a[2], a[3]}, {b[0], b[1]}});
-    unsigned lane = here.index % 32;
-    for (unsigned i = 0; i < 4; i++) {
-        unsigned row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
-        for (unsigned k = 0; k < 32; k += 4) {
-            unsigned left = all[row % 8 * 4 + k % 16 / 4].value.a[row / 8 + k / 16 * 2];
-            c[i] = __dp4a(left, all[column * 4 + k % 16 / 4].value.b[k / 16], c[i]);
-        }
-    }
-}
+inline void mma(int *c, const unsigned *a, const unsigned *b) { lanes_multiply_16x8(c, a, b, __LINE__); }
 
 // A copy spoils its target at once and lands only at the wait, so a missing wait or barrier shows.
 static struct { void *to; const void *from; unsigned size; } copies[256][64];

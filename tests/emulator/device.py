@@ -8,8 +8,8 @@ import numpy as np
 
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
-from tests.emulator.compiler import compile_kernel, run_grid, threadgroup_memory
 from tests.emulator.counters import counted
+from tests.emulator.entries import metal_kernel
 from tests.emulator.generated import KernelFault, export
 from tests.emulator.guards import guarded_bytes
 
@@ -22,9 +22,10 @@ class Emulator(MetalDevice):
 
     name, lazy, virtual = "Emulator", False, True
 
-    def __init__(self, *, thorough=True, flush_to_zero=True, flags=(), edit=None):
+    def __init__(self, *, thorough=True, flush_to_zero=True, matrix_bits=24, flags=(), edit=None):
         super().__init__(KERNELS)
         self.thorough, self.flush_to_zero, self.flags = thorough, flush_to_zero, flags
+        self.matrix_bits = matrix_bits  # That the matrix unit's sums keep.
         self.counts = deque(maxlen=1000)
         self.edit = edit or (lambda source: source)  # For planting faults.
 
@@ -72,20 +73,20 @@ class Emulator(MetalDevice):
             arrays[key] = np.full(
                 int(np.prod(shape)) * dtype.size, 0 if backwards else 255, np.uint8
             )
-        used = {key: arrays[key] for key in re.findall(r"(\w+) \[\[buffer", source)}
+        used = {key: arrays[key] for key in re.findall(r" (\w+) \[\[buffer", source)}
         if self.thorough:
             used = {key: _guarded(array, at_start=backwards) for key, array in used.items()}
         else:  # Metal aligns its buffers, and MLX's CPU back end does not.
             used = {key: a.copy() if a.ctypes.data % 16 else a for key, a in used.items()}
 
-        library = compile_kernel(source, self.flags)
-        start, stop = threadgroup_memory(library)
-        if stop - start > 32768:
-            raise KernelFault(f"{name} takes {stop - start} bytes of threadgroup memory")
+        kernel = metal_kernel(source, self.flags)
+        if (size := kernel.threadgroup_bytes) > 32768:
+            raise KernelFault(f"{name} takes {size} bytes of threadgroup memory")
         loaded = {key: used[key] for key in definition["input_names"] if used[key].ndim}
         with counted(name.removeprefix("bonsai_"), loaded, self.counts):
             addresses = [array.ctypes.data for array in used.values()]
-            fault = run_grid(library, addresses, grid, threads, backwards, self.flush_to_zero)
+            settings = backwards, self.flush_to_zero, self.matrix_bits
+            fault = kernel.run(addresses, grid, threads, *settings)
         if fault:
             raise KernelFault(f"{name} {fault}")
         return [used[key] for key in definition["output_names"]]

@@ -16,7 +16,8 @@ import numpy as np
 
 from bonsai_mlx.backends.cuda.device import CudaDevice
 from bonsai_mlx.metal import KERNELS
-from tests.emulator import compiler
+from tests.emulator.compiler import c_library
+from tests.emulator.entries import cuda_kernel, cuda_parameters
 from tests.emulator.guards import guarded_bytes
 
 INVALID_VALUE, OUT_OF_MEMORY = 1, 2
@@ -181,19 +182,18 @@ class Driver:
     def cuModuleGetFunction(self, out, module, name):
         source = self._get(module, "module")
         assert f" {ctypes.string_at(name).decode()}(" in source
-        self._new(out, "function", (source, compiler.compile_cuda(source, self.chip)))
+        self._new(out, "function", (source, cuda_kernel(source, self.chip)))
 
     def _launch(self, function, sizes, parameters, extra):
         """Copy the arguments, as the driver does, and return the work."""
-        source, library = self._get(function, "function")
+        source, kernel = self._get(function, "function")
         x, y, z, *block, dynamic = map(_int, sizes)
-        start, stop = compiler.threadgroup_memory(library)
         bound = int(re.search(r"__launch_bounds__\((\d+)", source)[1])
         assert 0 < x < 2**31 and 0 < y < 2**16 and 0 < z < 2**16, "an impossible grid"
         assert 0 < block[0] <= min(bound, 1024) and block[1:] == [1, 1], "an impossible block"
-        assert stop - start + dynamic <= 48 << 10, "too much shared memory"
+        assert kernel.threadgroup_bytes + dynamic <= 48 << 10, "too much shared memory"
         assert not extra, "both kernelParams and extra"
-        shapes = ["Shape" in declared for declared in compiler.cuda_parameters(source)]
+        shapes = ["Shape" in declared for declared in cuda_parameters(source)]
         values = np.zeros((len(shapes), 2), np.uint64)
         for row, shape, at in zip(values, shapes, _words(parameters, len(shapes)), strict=True):
             row[: 1 + shape] = _words(at, 1 + shape)
@@ -202,7 +202,7 @@ class Driver:
             for row, shape in zip(values, shapes, strict=True):
                 shape or self._check(int(row[0]))
             grid, arguments = (x * block[0], y, z), [row.ctypes.data for row in values]
-            fault = compiler.run_grid(library, arguments, grid, block[0], self.backwards, False)
+            fault = kernel.run(arguments, grid, block[0], self.backwards)
             assert not fault, fault
 
         return run
@@ -254,7 +254,7 @@ def install():
         return ctypes.cast(callbacks.setdefault(name, callback), ctypes.c_void_p).value
 
     driver.resolver = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)(resolve)
-    library = compiler.c_library("libcuda.c", "-Wl,-soname,libcuda.so.1")
+    library = c_library("libcuda.c", "-Wl,-soname,libcuda.so.1")
     pointer = ctypes.cast(driver.resolver, ctypes.c_void_p).value
     ctypes.c_void_p.in_dll(library, "resolve").value = pointer
     return driver
@@ -271,5 +271,5 @@ class EmulatedCard(CudaDevice):
 
     def cubin(self, text):
         source = self._edit(text)
-        compiler.compile_cuda(source, self.driver.chip)  # Here, so that several compile at once.
+        cuda_kernel(source, self.driver.chip)  # Here, so that several compile at once.
         return source.encode()

@@ -41,7 +41,7 @@ inline float4 make4(float2 a, float2 b) BODY(return float4{a[0], a[1], b[0], b[1
 #define float2(...) make2(__VA_ARGS__)
 #define float4(...) make4(__VA_ARGS__)
 
-// With COUNTING, runtime.c is told of each piece of arithmetic. Clang tells it of each load.
+// With COUNTING, counters.c is told of each piece of arithmetic. Clang tells it of each load.
 #ifdef COUNTING
 extern "C" void count_arithmetic(int matrix);
 #else
@@ -64,74 +64,28 @@ inline float divide(float a, float b) BODY(return a / b;)
 inline float sqrt(float x) BODY(return __builtin_sqrtf(x);)
 }
 
-#ifndef __OPENCL_CPP_VERSION__
-// From runtime.c. `exchange` returns the 32 bytes that each lane of the SIMD group gave.
-extern "C" const void *exchange(const void *mine, int line);
-extern "C" void barrier(int line);
-extern "C" uint running_lane;
-
-template <typename T> struct alignas(32) Slot { T value; };
-template <typename T> const Slot<T> *share(T x, int line) {
-    Slot<T> mine = {x};
-    return (const Slot<T> *)exchange(&mine, line);
-}
-#endif
-
 #define HERE int line = __builtin_LINE()
 enum class mem_flags { mem_threadgroup };
 struct simd_vote { typedef ulong vote_t; };
 
 inline void threadgroup_barrier(mem_flags, HERE) BODY(barrier(line);)
 template <typename T> T simd_broadcast(T x, ushort lane, HERE) BODY(
-    struct Given { T value; ushort lane; };
-    auto all = share(Given{x, lane}, line);
-    if (lane > 31 || lane != all[0].value.lane) __builtin_trap(); // It must be uniform.
-    return all[lane].value.value;)
+    return as_type<T>(lanes_broadcast(as_type<uint>(x), lane, line));)
 template <typename T> T simd_shuffle_xor(T x, ushort mask, HERE) BODY(
-    if (mask > 31) __builtin_trap();
-    auto all = share(x, line);
-    return all[running_lane ^ mask].value;)
+    return shuffled(x, running_lane ^ mask, line);)
 template <typename T> T simd_shuffle_up(T x, ushort delta, HERE) BODY(
-    auto all = share(x, line);
-    return running_lane < delta ? x : all[running_lane - delta].value;)
-inline float simd_max(float x, HERE) BODY(
-    auto all = share(x, line);
-    for (int i = 0; i < 32; i++) x = fmax(x, all[i].value);
-    return x;)
+    return shuffled(x, running_lane < delta ? running_lane : running_lane - delta, line);)
+inline float simd_max(float x, HERE) BODY(return lanes_max(x, line);)
 int simd_sum(float) = delete;
-inline int simd_sum(int x, HERE) BODY(
-    auto all = share(x, line);
-    int sum = 0;
-    for (int i = 0; i < 32; i++) sum += all[i].value;
-    return sum;)
-inline ulong simd_ballot(bool x, HERE) BODY(
-    auto all = share(x, line);
-    ulong votes = 0;
-    for (int i = 0; i < 32; i++) votes |= ulong(all[i].value) << i;
-    return votes;)
+inline int simd_sum(int x, HERE) BODY(return lanes_sum(x, line);)
+inline ulong simd_ballot(bool x, HERE) BODY(return lanes_sum(uint(x) << running_lane, line);)
 
 struct simdgroup_float8x8 {
     float elements[2];
     thread float *thread_elements() thread BODY(return elements;)
 };
 
-// A test may define this, to make the matrix unit less exact than it should be.
-#ifndef MATRIX_SUM
-#define MATRIX_SUM(x) (x)
-#endif
-
-// The inverse of the layout in MLX's steel/gemm/mma.h. The sum runs backwards, since no kernel may
-// count on its order.
-inline uint owner(uint row, uint column) BODY(
-    return (row & 4) * 4 + (row & 3) * 2 + (column & 4) * 2 + (column & 2) / 2;)
 typedef thread simdgroup_float8x8 &Operand;
 inline void simdgroup_multiply_accumulate(Operand d, Operand a, Operand b, Operand c, HERE) BODY(
     count_arithmetic(1);
-    auto all = share(float4{a.elements[0], a.elements[1], b.elements[0], b.elements[1]}, line);
-    uint lane = running_lane, row = lane / 16 * 4 + lane / 2 % 4, column = (lane & 8) / 2 + lane % 2 * 2;
-    for (uint e = 0; e < 2; e++) {
-        float sum = c.elements[e];
-        for (int k = 7; k >= 0; k--)
-            sum = MATRIX_SUM(sum + all[owner(row, k)].value[k % 2] * all[owner(k, column)].value[2 + e]);
-        d.elements[e] = sum;
-    })
+    lanes_multiply_8x8(d.elements, a.elements, b.elements, c.elements, line);)

@@ -19,9 +19,9 @@ typedef struct {
 typedef void kernel(void **buffers, const place *);
 
 static _Alignas(64) char stacks[MAX_THREADS][STACK + 64];
-static _Alignas(32) char slots[2][32][32];
 static void *fibers[MAX_THREADS], *scheduler, **buffers;
-static int waiting[MAX_THREADS], turn;
+static int waiting[MAX_THREADS], direction;
+static void (*awaited)(void);
 static kernel *entry;
 place here;
 static sigjmp_buf escape;
@@ -35,16 +35,22 @@ __attribute__((naked)) static void swap(void **save, void *resume) {
             "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 }
 
-static void wait_at(int line) {
-    waiting[here.index] = line;
-    swap(&fibers[here.index], scheduler);
+static void *fiber_of(uint32_t thread) {
+    here.index = running_thread = thread;
+    running_lane = thread % 32;
+    return fibers[thread];
 }
 
-const void *exchange(const void *mine, int line) {
-    void *all = slots[turn];
-    memcpy(slots[turn][running_lane], mine, 32);
+// A lane hands on straight to the next, which waits in the same calls, so that returns are predicted.
+static void wait_at(int line) {
+    uint32_t me = running_thread, next = me + direction;
+    waiting[me] = line;
+    swap(&fibers[me], next / 32 == me / 32 ? fiber_of(next) : scheduler);
+}
+
+void together(void operation(void), int line) {
+    awaited = operation;
     wait_at(line);
-    return all;
 }
 
 void barrier(int line) { wait_at(-line); }
@@ -57,18 +63,15 @@ static void start(void) {
 }
 
 static int run_simd_group(uint32_t first, int backwards) {
-    do {
-        turn ^= 1;
-        for (uint32_t i = 0; i < 32; i++) {
-            running_lane = backwards ? 31 - i : i;
-            here.index = running_thread = first + running_lane;
-            swap(&scheduler, fibers[here.index]);
-        }
+    direction = backwards ? -1 : 1;
+    for (;;) {
+        swap(&scheduler, fiber_of(backwards ? first + 31 : first));
         for (uint32_t i = 1; i < 32; i++)
             if (waiting[first + i] != waiting[first])
                 return waiting[first] > 0 || waiting[first + i] > 0 ? DIVERGENT_SIMD : DIVERGENT_BARRIER;
-    } while (waiting[first] > 0);
-    return OK;
+        if (waiting[first] <= 0) return OK;
+        awaited();
+    }
 }
 
 static int run_threadgroup(int backwards) {
@@ -90,8 +93,9 @@ static int run_threadgroup(int backwards) {
 
 static void on_fault(int number) { siglongjmp(escape, number == SIGSEGV ? OVERRUN : TRAP); }
 
-int launch(kernel *k, void **arguments, const uint32_t grid[3], uint32_t threads, char *shared,
-           size_t shared_bytes, int backwards, int flush) {
+// Runs threadgroups `first` up to `last`, which count from the grid's end if it runs backwards.
+int launch(kernel *k, void **arguments, const uint32_t grid[3], uint32_t threads, uint32_t first,
+           uint32_t last, char *shared, size_t shared_bytes, int backwards, int flush) {
     struct sigaction handler = {.sa_handler = on_fault}, on_segv, on_ill;
     sigaction(SIGSEGV, &handler, &on_segv);
     sigaction(SIGILL, &handler, &on_ill);
@@ -101,7 +105,7 @@ int launch(kernel *k, void **arguments, const uint32_t grid[3], uint32_t threads
     entry = k, buffers = arguments;
     uint32_t across = grid[0] / threads, count = across * grid[1] * grid[2];
     int status = sigsetjmp(escape, 1);
-    for (uint32_t i = 0; !status && i < count; i++) {
+    for (uint32_t i = first; !status && i < last; i++) {
         uint32_t n = backwards ? count - 1 - i : i;
         here = (place){{n % across, n / across % grid[1], n / across / grid[1]},
                        {grid[0], grid[1], grid[2]}, threads, 0};

@@ -135,22 +135,19 @@ def test_macos_13_uses_the_cpu(on_a_mac, monkeypatch, caplog):
     assert_falls_back(caplog, "need macOS 14")
 
 
-def sums_in(bits):
-    """A matrix unit whose sums keep only this many bits."""
-    rounded = f"as_type<float>(as_type<uint>(x) & ~0u << {24 - bits})"
-    return {"flags": (f"-DMATRIX_SUM(x)={rounded}",)}
-
-
 @pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY], ids=lambda kind: kind.label)
 def test_a_matrix_unit_that_is_only_a_little_inexact_loses_the_pairs(kind):
     bits = 23 if kind is Kind.BINARY else 22  # One fewer than the largest sums need.
-    check = small_check(make_device(thorough=False, **sums_in(bits)), kind)
+    check = small_check(make_device(thorough=False, matrix_bits=bits), kind)
     assert calibration.safe_variant(check, Variant()) == Variant(paired=False)
 
 
 @pytest.mark.parametrize(
     "settings",
-    [sums_in(11), {"edit": lambda text: text.replace("lane / 2 % 4,", "(lane / 2 + 1) % 4,")}],
+    [
+        {"matrix_bits": 11},
+        {"edit": lambda text: text.replace("lane / 2 % 4,", "(lane / 2 + 1) % 4,")},
+    ],
     ids=["sums in half", "another lane layout"],
 )
 def test_a_failed_matrix_unit_sends_prefill_through_gemv(install, caplog, demo, settings):
