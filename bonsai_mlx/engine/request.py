@@ -52,9 +52,7 @@ class Request(ABC):
         self.slot: Slot | None = None
         self.computed = 0  # Positions that `pages` and `slot` have taken in.
         self.snapshots_due: list[int] = []
-        self.anchors: list[
-            int
-        ] = []  # The places whose snapshots matter most, its prompt's end last.
+        self.anchors: list[int] = []  # Where snapshots matter most; its prompt's end is last.
 
     def fail(self, error: Exception) -> None:
         self.error, self.done = error, True

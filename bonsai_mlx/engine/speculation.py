@@ -13,9 +13,7 @@ LENGTHS = (1, 2, 3, 7)  # A slot can keep the longest pending.
 _MEMORY = 0.8  # The share of a running average that each new sample leaves standing.
 _MARGIN = 1.1  # A draft must promise this much more speed, since the promise is an estimate.
 _FORGIVENESS = 0.001  # For each plain step.
-_PROBE_SHARE = (
-    0.01  # Of the time, at most, for guesses that are made only to see if they come true.
-)
+_PROBE_SHARE = 0.01  # Of the time, at most, for guesses made only to see if they come true.
 
 
 class Load(NamedTuple):

@@ -240,11 +240,8 @@ def test_an_older_processor_gets_a_tier_that_it_can_run(processor, tier, demo):
 def test_a_quantized_cache_matches_the_reference(tier, name, precision, root):
     check(name, root, lambda model: create_backend(tier, model, 2), precision)
     exact, rounded = scenarios.expected(name, root), scenarios.expected(name, root, precision)
-    assert (
-        0
-        < np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
-        < {"q8": 0.03, "q4": 0.25}[precision.label]
-    )
+    error = np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
+    assert 0 < error < {"q8": 0.03, "q4": 0.25}[precision.label]
 
 
 @on_x86_linux
@@ -253,20 +250,9 @@ def test_a_quantized_cache_matches_the_reference(tier, name, precision, root):
 def test_an_avx512_tier_matches_the_reference_on_stand_in_instructions(
     tier, root, monkeypatch, ran
 ):
-    shim = [
-        "-include",
-        str(native.HERE / "avx512_as_avx2.h"),
-        "-mavx2",
-        "-mfma",
-        "-mf16c",
-        "-Wno-psabi",
-    ]
-    check_remote(
-        monkeypatch,
-        root,
-        native.Remote(native.build(["cc", "-Og", "-D_GNU_SOURCE", "-w", *shim])),
-        tier,
-    )
+    shim = ["-include", str(native.HERE / "avx512_as_avx2.h"), "-mavx2", "-mfma", "-mf16c"]
+    driver = native.build(["cc", "-Og", "-D_GNU_SOURCE", "-w", "-Wno-psabi", *shim])
+    check_remote(monkeypatch, root, native.Remote(driver), tier)
     ran(f"cpu:{tier} (stand-in instructions)")
 
 
@@ -277,7 +263,5 @@ def test_the_kernels_and_the_pool_are_clean_under_sanitizers(sanitizers, root, m
     plain = "-Dalways_inline=unused"  # Instrumenting every inlined copy takes minutes.
     flags = [f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", plain]
     driver = native.build(["cc", "-Og", "-w", *flags])
-    remote = native.Remote(
-        "setarch", "-R", driver
-    )  # The sanitizers dislike wide address randomization.
+    remote = native.Remote("setarch", "-R", driver)  # Sanitizers dislike wide randomization.
     check_remote(monkeypatch, root, remote, remote.tiers()[0])

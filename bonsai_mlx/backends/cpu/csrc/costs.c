@@ -23,13 +23,8 @@ static float seconds(const tier *t, kind k, trial *x, size_t tokens, plan p) {
     const step s = {.tokens = tokens, .threads = 1, .plan = p};
     const op quantize = {QUANTIZE, k, .columns = COLUMNS, .input = x->input,
                          .output = x->quantized};
-    const op product = {MATMUL,
-                        k,
-                        ROWS,
-                        COLUMNS,
-                        .input = x->quantized,
-                        .weights = x->weights,
-                        .output = x->output};
+    op product = {MATMUL, k, ROWS, COLUMNS, .input = x->quantized, .output = x->output};
+    product.weights = x->weights;
     double start = monotonic_seconds();
     t->kernels[QUANTIZE](&quantize, &s, 0, descriptors[QUANTIZE].items(&quantize, &s));
     double middle = monotonic_seconds();
@@ -86,10 +81,8 @@ static float loose_cost(const costs *c, method m, size_t tokens) {
 
 static float cost_of(const costs *c, plan p, size_t tokens) {
     size_t rest = p.in_strips % STRIP, loose = tokens - p.in_strips;
-    return (float)(p.in_strips / STRIP) * c->strip +
-           (rest > STRIP / 2 ? c->strip
-            : rest           ? c->half_strip
-                             : 0) +
+    float last_strip = rest > STRIP / 2 ? c->strip : c->half_strip;
+    return (float)(p.in_strips / STRIP) * c->strip + (rest ? last_strip : 0) +
            loose_cost(c, p.method, loose);
 }
 

@@ -93,8 +93,8 @@ typedef struct {
     op_type type;
     kind kind;
     size_t rows, columns;
-    size_t heads, kv_heads,
-        head_dim;      // A DeltaNet's value heads are `heads`, and its key heads next.
+    size_t heads, kv_heads; // In a DeltaNet, its value heads and its key heads.
+    size_t head_dim;
     size_t layer;      // Its part of a page or of a slot.
     size_t rotary;     // A head's first values, which RoPE turns.
     size_t block;      // Of a Hadamard rotation, or 0.

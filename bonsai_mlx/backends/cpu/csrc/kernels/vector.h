@@ -3,10 +3,8 @@
 
 // Adding this to a float of modest size rounds it to an integer, which lands in the low bits.
 #define ROUNDER 12582912.0f
-enum {
-    ROUNDER_HIGH = 0x4B40,
-    HALF_ROUNDER_HIGH = 0x4AC0
-}; // Its top 16 bits, and those of its half.
+// Its top 16 bits, and those of its half.
+enum { ROUNDER_HIGH = 0x4B40, HALF_ROUNDER_HIGH = 0x4AC0 };
 
 INLINE vfloat splat(float x) {
     return x - (vfloat){0};
