@@ -15,6 +15,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.client import HTTPException
+from itertools import count, islice
 from typing import Any
 
 from tests.serving import Server, eventually
@@ -62,15 +63,16 @@ def client(server: Server, solo: list[list[str]], seed: int) -> str:
 def load_with_kills(model: str, clients: int, rounds: int, kills: int) -> dict[str, Any]:
     with Server("--cache-memory", 0, model=model) as cold:
         solo = solo_replies(cold)
-    outcomes = []
+    outcomes, seeds = [], count()
     with tempfile.TemporaryDirectory() as folder:
         start = partial(Server, "--prompt-cache", folder, model=model)
         for n in range(kills):
             with start() as server, ThreadPoolExecutor(clients) as threads:
+                ask = partial(client, server, solo)
+                outcomes += threads.map(ask, islice(seeds, clients))  # The cache has work to lose.
                 threading.Timer(random.Random(n).random(), server.process.kill).start()
                 while server.process.poll() is None:
-                    seeds = range(len(outcomes), len(outcomes) + clients)
-                    outcomes += threads.map(partial(client, server, solo), seeds)
+                    outcomes += threads.map(ask, islice(seeds, clients))
         with start() as server:
             return load(server, solo, clients, rounds) | {"with_kills": dict(Counter(outcomes))}
 

@@ -232,7 +232,7 @@ def test_under_load_every_reply_equals_its_solo_run_and_all_is_freed():
 def test_a_hybrid_under_load_survives_kills_with_its_prompt_cache():
     result = load_with_kills(str(ROOT / "tests/toy_hybrid.gguf"), clients=32, rounds=3, kills=2)
     assert result["outcomes"] == {"hung up": 24, "same as solo": 72}
-    assert {"cut off"} <= set(result["with_kills"]) <= {"cut off", "hung up", "same as solo"}
+    assert set(result["with_kills"]) == {"cut off", "hung up", "same as solo"}
     assert result["resident_mb"][-1] - result["resident_mb"][0] < 30
 
 
