@@ -31,7 +31,8 @@ class MetalDevice(MlxMemory):
 
     @cached_property
     def software(self) -> str:
-        mlx, kernels = mx.__version__, source.version(*self._folders, Path(__file__).parent)  # type: ignore[attr-defined]
+        mlx = mx.__version__  # type: ignore[attr-defined]
+        kernels = source.version(*self._folders, Path(__file__).parent)
         return f"{platform.platform()}, MLX {mlx}, kernels {kernels}"
 
     @property
@@ -50,10 +51,10 @@ class MetalDevice(MlxMemory):
         """
         own = threading.local()
 
-        def replay(inputs: list[mx.array], pools: list[mx.array]) -> Any:
+        def replay(inputs: list[mx.array], state: list[mx.array]) -> Any:
             if not hasattr(own, "compiled"):
                 own.compiled = mx.compile(lambda *arguments: run(*arguments))
-            return own.compiled(inputs, pools)
+            return own.compiled(inputs, state)
 
         return replay
 

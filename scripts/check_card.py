@@ -43,27 +43,27 @@ def doctor(bench: str) -> None:
 def kernels(bench: str) -> None:
     """CUDA's own, and the Mac's in every variant."""
     from bonsai_mlx import registry
-    from bonsai_mlx.backends.gpu.report import hybrid_check, small_check
+    from bonsai_mlx.backends.gpu.report import subjects
     from bonsai_mlx.backends.gpu.tuner import choices
     from bonsai_mlx.backends.gpu.variant import Variant
-    from bonsai_mlx.formats.matrix import Kind
 
     entry = registry.usable("cuda")
     assert isinstance(entry, registry.Gpu)
     faults = []
-    subjects = [(kind, small_check(entry.device, kind)) for kind in Kind]
-    for kind, check in [*subjects, (Kind.TERNARY, hybrid_check(entry.device))]:
+    for label, check, varied in subjects(entry.device):
         for default in (entry.device.default, Variant()):
-            others = [choice.applied(default) for choice in choices(default) if kind.low_bit]
+            others = [choice.applied(default) for choice in choices(default) if varied]
             for variant in (default, *others):
                 if fault := check.first_fault(variant):
-                    faults.append(f"{kind.label}: {fault.reason} in {variant}")
+                    faults.append(f"{label}: {fault.reason} in {variant}")
     python("-m", "bonsai_mlx", "verify", "-m", "demo", "--backend", "cuda,cpu")  # Runs graphs.
     sys.exit("\n".join(faults[:12]) or 0)
 
 
 def sanitizer(bench: str) -> None:
     program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    if not os.path.exists(program):
+        sys.exit("This stage needs compute-sanitizer, from NVIDIA's CUDA Toolkit.")
     flags = ["--error-exitcode=1", "--print-limit=5", "--report-api-errors=no"]
     stage = [sys.executable, "-m", "scripts.check_card", "--within", "kernels", bench]
     tools = [subprocess.Popen([program, f"--tool={t}", *flags, *stage]) for t in _SANITIZERS]

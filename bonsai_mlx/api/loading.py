@@ -5,6 +5,7 @@ from functools import partial
 
 from bonsai_mlx.api.selection import first_that_works, load_network, thread_count
 from bonsai_mlx.api.settings import DRAFTS, LoadSettings
+from bonsai_mlx.backends.gpu.pools import largest_limit
 from bonsai_mlx.backends.state import PAGE, Precision
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
@@ -82,8 +83,11 @@ def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
 def _start_on(
     checkpoint: Checkpoint, settings: LoadSettings, resources: Resources, backend: str
 ) -> Engine:
-    memory = usable(backend).memory()
-    budget = replace(budget_for(checkpoint, settings), card=memory.own_memory() if memory else None)
+    budget = budget_for(checkpoint, settings)
+    if memory := usable(backend).memory():
+        largest = largest_limit(checkpoint.config.state)
+        limit = largest if budget.kv_limit is None else min(budget.kv_limit, largest)
+        budget = replace(budget, kv_limit=limit, card=memory.own_memory())
     context = budget.context(settings.context)
 
     draft: Engine | DraftNetwork | bool = settings.draft != "off"

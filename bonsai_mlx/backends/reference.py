@@ -131,10 +131,8 @@ class ReferenceOps:
         step = self.step
         q, _, k, v = split_heads(qkv, spec)
         if gains:
-            q, k = (
-                self.rms_norm(q, gains[0], spec.epsilon),
-                self.rms_norm(k, gains[1], spec.epsilon),
-            )
+            q = self.rms_norm(q, gains[0], spec.epsilon)
+            k = self.rms_norm(k, gains[1], spec.epsilon)
         q, k = arithmetic.rotate(q, step.rotations), arithmetic.rotate(k, step.rotations)
 
         pairs = np.stack([k, v], axis=1)
@@ -161,9 +159,8 @@ class ReferenceOps:
             results.append(result.reshape(own.shape).swapaxes(0, 1).reshape(count, -1))
         attended = np.concatenate(results)
         if spec.gated:
-            return arithmetic.times_sigmoid(
-                attended, split_heads(qkv, spec)[1].reshape(len(qkv), -1)
-            )
+            gates = split_heads(qkv, spec)[1].reshape(attended.shape)
+            return arithmetic.times_sigmoid(attended, gates)
         return attended
 
     def delta_net(

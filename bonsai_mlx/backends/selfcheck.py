@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -56,19 +57,19 @@ def _results(make: MakeBackend, kind: Kind) -> Iterator[tuple[str, Floats]]:
     )
     gain, head_gain = (backend.vector(rng.random(n, np.float32) * 2) for n in (WIDTH, 128))
 
-    def forward(stage: int, ops: Ops[Any, Any, Any]) -> Any:
-        def results() -> Iterator[Any]:
-            yield (x := ops.embed(table))
-            yield (joined := ops.linear(ops.rms_norm(x, gain, _EPSILON), qkv))
-            yield (
-                x := ops.linear(ops.attend(joined, ATTENTION, (head_gain, head_gain)), out, add=x)
-            )
-            yield (
-                x := ops.linear(ops.swiglu(ops.rms_norm(x, gain, _EPSILON), gate_up), down, add=x)
-            )
-            yield ops.linear(ops.rms_norm(ops.select_outputs(x), gain, _EPSILON), table)
+    def stages(ops: Ops[Any, Any, Any]) -> Iterator[Any]:
+        x = ops.embed(table)
+        yield x
+        joined = ops.linear(ops.rms_norm(x, gain, _EPSILON), qkv)
+        yield joined
+        x = ops.linear(ops.attend(joined, ATTENTION, (head_gain, head_gain)), out, add=x)
+        yield x
+        x = ops.linear(ops.swiglu(ops.rms_norm(x, gain, _EPSILON), gate_up), down, add=x)
+        yield x
+        yield ops.linear(ops.rms_norm(ops.select_outputs(x), gain, _EPSILON), table)
 
-        return next(result for n, result in enumerate(results()) if n == stage)
+    def forward(stage: int, ops: Ops[Any, Any, Any]) -> Any:
+        return next(islice(stages(ops), stage, None))
 
     for phase, span in _STEPS.items():
         step = Step.of([span], lambda positions: rng.random((len(positions), 128), np.float32))

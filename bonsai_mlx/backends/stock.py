@@ -10,6 +10,7 @@ import numpy as np
 from bonsai_mlx.backends.arithmetic import KEY_EPSILON
 from bonsai_mlx.backends.gpu.pooled import Bound, PooledBackend
 from bonsai_mlx.backends.gpu.pools import Words
+from bonsai_mlx.backends.gpu.weights import plain_words
 from bonsai_mlx.backends.lazy import STEP_TOKENS, MlxMemory
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights, Forward
 from bonsai_mlx.backends.state import DELTA_HEAD, PAGE, TAPS, WINDOW, Precision, StateLayout
@@ -50,16 +51,10 @@ def _one_bit_works() -> bool:
 
 
 def _affine(matrix: Matrix) -> Affine:
-    kind, data = matrix.kind, matrix.data
-    if kind is Kind.INT8:
-        data = data ^ 128
-    if kind is Kind.INT4:  # MLX keeps neighbours in one byte.
-        nibbles = np.concatenate([data & 15, data >> 4], axis=-1)
-        data = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+    kind, codes = matrix.kind, mx.array(plain_words(matrix))
     step, zero = {1: (2, 1), 2: (1, 1), 4: (1, 8), 8: (1, 128)}[kind.bits]
-    codes = np.ascontiguousarray(data).view(np.uint32).reshape(matrix.rows, -1)
     d = matrix.scales.astype(np.float32)
-    return Affine(mx.array(codes), mx.array(step * d), mx.array(-zero * d), kind.group, kind.bits)
+    return Affine(codes, mx.array(step * d), mx.array(-zero * d), kind.group, kind.bits)
 
 
 def _dense(matrix: Matrix) -> mx.array:
@@ -158,10 +153,8 @@ class StockOps:
         q, k, v = mx.split(heads, [-2 * spec.kv_heads, -spec.kv_heads], axis=1)
         q, gates = (q[:, 0::2], q[:, 1::2]) if spec.gated else (q, None)
         if gains:
-            q, k = (
-                self.rms_norm(q, gains[0], spec.epsilon),
-                self.rms_norm(k, gains[1], spec.epsilon),
-            )
+            q = self.rms_norm(q, gains[0], spec.epsilon)
+            k = self.rms_norm(k, gains[1], spec.epsilon)
         q, entries = self._rotated(q, spec), mx.stack([self._rotated(k, spec), v], axis=1)
         words = mx.clip(entries, -65504, 65504).astype(mx.float16).flatten().view(mx.uint16)
         self._state[spec.cache] = mx.put_along_axis(

@@ -143,26 +143,26 @@ class CudaDevice:
         """The graph has the addresses of the pools and slots, and does not keep them alive."""
         recorded: dict[tuple[int, ...], tuple[Recording, list[Array], Array]] = {}
 
-        def replay(inputs: list[Array], pools: list[Array]) -> tuple[Array, list[Array]]:
-            addresses = tuple(map(self.address, pools))
+        def replay(inputs: list[Array], state: list[Array]) -> tuple[Array, list[Array]]:
+            addresses = tuple(map(self.address, state))
             if addresses not in recorded:
                 recorded.clear()
-                recorded[addresses] = self._recorded(run, inputs, pools)
+                recorded[addresses] = self._recorded(run, inputs, state)
             recording, own_inputs, result = recorded[addresses]
             for own, given in zip(own_inputs, inputs, strict=True):
-                self._copy(own, given)
+                self._transfer(given, own)
             recording.replay()
-            return self._copy(self._empty(result.shape, result.dtype), result), pools
+            return self._transfer(result, self._empty(result.shape, result.dtype)), state
 
         return replay
 
     def _recorded(
-        self, run: Pass, inputs: list[Array], pools: list[Array]
+        self, run: Pass, inputs: list[Array], state: list[Array]
     ) -> tuple[Recording, list[Array], Array]:
         self._recording = recording = Recording(self._card, self._scratch)
         try:
             own_inputs = [self._empty(given.shape, given.dtype) for given in inputs]
-            result, _ = run(own_inputs, pools)
+            result, _ = run(own_inputs, state)
         finally:
             self._recording = None
         recording.finish()
@@ -172,7 +172,8 @@ class CudaDevice:
         size, recording = math.prod(shape) * dtype.itemsize, self._recording
         return Array(recording.lend(size) if recording else Block(self._card, size), shape, dtype)
 
-    def _copy(self, target: Array, origin: Array) -> Array:
+    def _transfer(self, origin: Array, target: Array) -> Array:
+        """Unlike `copy`, it takes any array, and is never recorded."""
         assert target.shape == origin.shape
         ends = target.block.address, origin.block.address
         checked(cu.cuMemcpyDtoDAsync(*ends, origin.size, self._card.stream))

@@ -55,9 +55,8 @@ class Card:
             which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
             return int(checked(cu.cuDeviceGetAttribute(which, device)))
 
-        self.chip = 10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute(
-            "COMPUTE_CAPABILITY_MINOR"
-        )
+        major, minor = (attribute(f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
+        self.chip = 10 * major + minor
         if self.chip < OLDEST_CHIP:
             raise BackendError(
                 f"The {self.name} is sm_{self.chip}, and we need sm_75 (RTX 20, T4) or later."

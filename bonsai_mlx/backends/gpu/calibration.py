@@ -70,8 +70,8 @@ def writes_in_place(backend: GpuBackend, forward: Forward[Any, Any, Any], bursts
 
 
 def _examine(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
-    failed = [name for name, ok in run_probes(backend.device).items() if not ok]
-    if failed := [name for name in failed if name not in ADVISORY]:
+    probes = run_probes(backend.device)
+    if failed := [name for name, ok in probes.items() if not ok and name not in ADVISORY]:
         raise _distrust(f"this GPU differs from the CPU in {failed[0]}")
     safe = safe_variant(check, backend.device.default)
     shallow = _fewest_layers(model, _attends) or 1  # A hybrid starts with DeltaNets.

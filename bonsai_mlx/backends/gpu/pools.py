@@ -14,6 +14,11 @@ from bonsai_mlx.backends.state import Precision, StateLayout
 Words = NDArray[np.uint16]
 
 
+def largest_limit(state: StateLayout) -> int:
+    """In bytes. MLX counts an array's elements, and a kernel a pool's words, in 32 bits."""
+    return max(state.caches, 1) * 2 * (2**31 - 1)
+
+
 @dataclass
 class _Pool:
     layers: list[Buffer] = field(default_factory=list)  # Of 16-bit words.
@@ -109,11 +114,8 @@ class Pools:
 
     def _resize(self, precision: Precision, count: int) -> None:
         """A layer is copied on the device while there is room for two of it."""
-        memory, pool, words = (
-            self._memory,
-            self._pools[precision],
-            self._state.cache_words(precision),
-        )
+        memory, pool = self._memory, self._pools[precision]
+        words = self._state.cache_words(precision)
         # A new slot only has to hold finite numbers, so it repeats the last old one.
         last = max(0, len(pool.slots) + len(pool.free) - 1)
         rows = memory.upload(np.minimum(np.arange(count, dtype=np.int32), last))

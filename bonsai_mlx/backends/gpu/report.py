@@ -41,18 +41,24 @@ def hybrid_check(device: Device, precisions: Iterable[Precision] = Precision) ->
     return SelfCheck(device, uses, precisions)
 
 
+def subjects(device: Device) -> Iterator[tuple[str, SelfCheck, bool]]:
+    """All that is checked: a label, the check, and whether to try every variant on it."""
+    for kind in Kind:
+        yield kind.label, small_check(device, kind), kind.low_bit
+    yield "hybrids", hybrid_check(device), True
+
+
 def checks(name: str, device: Device) -> Iterator[Check]:
     for probe, ok in run_probes(device).items():
         yield Check(probe, ok or (None if probe in ADVISORY else False), "" if ok else "differs")
-    subjects = [(kind.label, small_check(device, kind), kind.low_bit) for kind in Kind]
-    for label, check, varied in [*subjects, ("hybrids", hybrid_check(device), True)]:
+    for label, check, varied in subjects(device):
         title = f"{name}, {label}"
         try:
             safe = safe_variant(check, device.default)
         except BackendError as error:
             yield Check(title, False, str(error))
             continue
-        variants = {c.applied(safe) for c in choices(device.default)} | {safe} if varied else {safe}
+        variants = {safe, *(choice.applied(safe) for choice in choices(device.default) if varied)}
         yield Check(title, True, f"{len(variants)} variants" if varied else "")
         for variant in variants | {device.default}:  # The engine would do without these.
             if fault := check.first_fault(variant):

@@ -40,6 +40,7 @@ from bonsai_mlx.formats.rotation import Rotation
 from bonsai_mlx.formats.synthetic import random_matrix
 
 _COUNTS = range(1, 129)  # Larger steps repeat the tilings of these.
+_LONG = _COUNTS[SHORT_SPAN:]
 _ROWS = 77  # Past one threadgroup, and into the middle of a tile.
 # A page is filled, a tile crosses into the next, and a token merges more than 32 pages.
 _FILL, _PREFILL, _DECODE = (
@@ -97,60 +98,31 @@ class SelfCheck:
 
     def _cases(self, variant: Variant) -> Iterator[_Case]:
         """A case's calls stand for those of any size with the same constants."""
-
-        def forms(kind: Kind, counts: range = _COUNTS) -> list[Form]:
-            return sorted({geometry.tiling(variant, kind, n).form for n in counts})
-
         for use in self._uses:
             match use:
                 case Embedding():
                     yield _Case("embed", (geometry.embed(*use, 1),), partial(self._embed, use))
                 case Norm(columns, epsilon, feeds):
-                    for form in forms(feeds):
+                    for form in _forms(variant, feeds):
                         call = geometry.norm(columns, epsilon, 1, form)
                         yield _Case("norm", (call,), partial(self._norm, use, form))
                 case Rotating(columns, block, way, epsilon, feeds):
-                    for form in forms(feeds):
+                    for form in _forms(variant, feeds):
                         call = geometry.rotate(columns, block, way, epsilon, 1, form)
                         yield _Case("rotate", (call,), partial(self._rotate, use, form))
-                case DeltaNet(delta, feeds):
-                    groups = delta.value_heads * DELTA_HEAD // arithmetic.GROUP
-                    launches = tuple(
-                        call
-                        for form in forms(feeds)
-                        for call in (
-                            geometry.delta_net(delta, 1, form),
-                            geometry.join(1, groups, form.words),
-                        )
-                    )
-                    check = partial(self._delta_net, variant, use, forms(feeds))
-                    yield _Case("delta_net", launches, check)
-                case Attention(spec, norms, feeds):
-                    prefill, decode = forms(feeds, _COUNTS[SHORT_SPAN:]), forms(feeds)
+                case DeltaNet():
+                    calls = tuple(_delta_net_calls(variant, use))
+                    yield _Case("delta_net", calls, partial(self._delta_net, variant, use))
+                case Attention():
                     for precision in self._precisions:
-                        heads = Heads.of(spec, precision)
-                        calls = (
-                            geometry.rope(heads, 1, spec.epsilon if norms else None),
-                            geometry.attend_pages(variant, heads, 1, 1),
-                            *(geometry.attend_merge(heads, 1, form) for form in decode),
-                            *(geometry.attend_prefill(variant, heads, 1, 1, f) for f in prefill),
-                        )
-                        check = partial(self._attention, variant, use, precision, prefill, decode)
-                        yield _Case("attention", calls, check)
-                case Product(kind, columns, ending, feeds):
-                    tilings = (
-                        (
-                            geometry.tiling(variant, kind, n),
-                            geometry.tiling(variant, feeds or kind, n),
-                        )
-                        for n in _COUNTS
-                    )
-                    for tiling, following in dict.fromkeys(tilings):
-                        form = following.form if feeds else Form.FLOATS
+                        calls = tuple(_attention_calls(variant, use, precision))
+                        agrees = partial(self._attention, variant, use, precision)
+                        yield _Case("attention", calls, agrees)
+                case Product(kind, columns, ending, _):
+                    for tiling, form in _tilings(variant, use):
                         call = geometry.product(tiling, kind, 64, columns, 1, ending, form)
-                        yield _Case(
-                            tiling.kernel, (call,), partial(self._product, use, tiling, form)
-                        )
+                        agrees = partial(self._product, use, tiling, form)
+                        yield _Case(tiling.kernel, (call,), agrees)
 
     def _embed(self, use: Embedding) -> bool:
         matrix, ids = random_matrix(use.kind, _ROWS, use.columns, self._rng), np.arange(3, 77, 9)
@@ -178,14 +150,12 @@ class SelfCheck:
         turn = arithmetic.out_of_basis if use.way is Way.BACK else arithmetic.into_basis
         return self._same(found, form.encode(turn(x, rotation)))
 
-    def _delta_net(self, variant: Variant, use: DeltaNet, forms: list[Form]) -> bool:
+    def _delta_net(self, variant: Variant, use: DeltaNet) -> bool:
         device, spec, heads = self._device, use.spec, use.spec.value_heads
         layout = Recurrence(1, spec.key_heads, heads)
         state = StateLayout(0, 0, 0, layout)
-        reference, backends = (
-            ReferenceBackend(state),
-            [self._backend(state, variant) for _ in forms],
-        )
+        reference, forms = ReferenceBackend(state), _forms(variant, use.feeds)
+        backends = [self._backend(state, variant) for _ in forms]
         for slot in range(2):
             parts = self._normal(1, layout.part_floats)
             reference.write_slot(slot, parts)
@@ -205,9 +175,8 @@ class SelfCheck:
             ids = np.zeros_like(step.positions)
             qkvz = self._normal(len(ids), layout.channels + heads * DELTA_HEAD)
             gates = 3 * self._normal(len(ids), 2 * heads)
-            expected = ReferenceOps({}, step, ids, reference.slots).delta_net(
-                qkvz, gates, spec, weights
-            )
+            reference_ops = ReferenceOps({}, step, ids, reference.slots)
+            expected = reference_ops.delta_net(qkvz, gates, spec, weights)
             for backend, form in zip(backends, forms, strict=True):
                 found = backend.prepare(step, partial(recur, qkvz, gates, form))(ids)()
                 slots = ((backend.read_slot(n), reference.read_slot(n)) for n in range(2))
@@ -228,15 +197,9 @@ class SelfCheck:
         given, weights = device.upload(tiling.form.encode(x)), upload(device, matrix)
         return self._same(multiply(device, tiling, given, weights, use.ending, add, form), expected)
 
-    def _attention(
-        self,
-        variant: Variant,
-        use: Attention,
-        precision: Precision,
-        prefill: list[Form],
-        decode: list[Form],
-    ) -> bool:
+    def _attention(self, variant: Variant, use: Attention, precision: Precision) -> bool:
         device, spec = self._device, use.spec
+        prefill, decode = _forms(variant, use.feeds, _LONG), _forms(variant, use.feeds)
         state = StateLayout(1, spec.kv_heads, spec.size)
         backend, pages = self._backend(state, variant), ReferenceBackend(state).pages
         gains = (self._normal(spec.size), self._normal(spec.size)) if use.norms else None
@@ -288,6 +251,37 @@ class SelfCheck:
 
     def _same(self, found: Buffer, expected: Floats) -> bool:
         return _same_bits(self._device.read(found), expected)
+
+
+def _forms(variant: Variant, feeds: Kind, counts: range = _COUNTS) -> list[Form]:
+    """Those in which a product with such weights may want its input."""
+    return sorted({geometry.tiling(variant, feeds, n).form for n in counts})
+
+
+def _tilings(variant: Variant, use: Product) -> Iterable[tuple[Tiling, Form]]:
+    """Each with the form of its result."""
+
+    def form(tokens: int) -> Form:
+        return geometry.tiling(variant, use.feeds, tokens).form if use.feeds else Form.FLOATS
+
+    return dict.fromkeys((geometry.tiling(variant, use.kind, n), form(n)) for n in _COUNTS)
+
+
+def _delta_net_calls(variant: Variant, use: DeltaNet) -> Iterator[Call]:
+    groups = use.spec.value_heads * DELTA_HEAD // arithmetic.GROUP
+    for form in _forms(variant, use.feeds):
+        yield geometry.delta_net(use.spec, 1, form)
+        yield geometry.join(1, groups, form.words)
+
+
+def _attention_calls(variant: Variant, use: Attention, precision: Precision) -> Iterator[Call]:
+    heads = Heads.of(use.spec, precision)
+    yield geometry.rope(heads, 1, use.spec.epsilon if use.norms else None)
+    yield geometry.attend_pages(variant, heads, 1, 1)
+    for form in _forms(variant, use.feeds):
+        yield geometry.attend_merge(heads, 1, form)
+    for form in _forms(variant, use.feeds, _LONG):
+        yield geometry.attend_prefill(variant, heads, 1, 1, form)
 
 
 def _same_bits(found: Floats, expected: Floats) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.gpu.device import Buffer, Memory
+from bonsai_mlx.backends.gpu.geometry import round_up
 from bonsai_mlx.formats.matrix import Kind, Matrix
 
 _ROW_MULTIPLE, _TILE = 64, 16
@@ -32,7 +33,7 @@ class Weights:
 
 
 def upload(memory: Memory, matrix: Matrix, basis: Basis | None = None) -> Weights:
-    height = matrix.rows + -matrix.rows % _ROW_MULTIPLE
+    height = round_up(matrix.rows, _ROW_MULTIPLE)
     words = np.zeros((height // _TILE, matrix.columns * matrix.kind.bits // 32, _TILE), np.uint32)
     scales = np.zeros((height // _TILE, max(1, matrix.scales.shape[1]), _TILE), np.float16)
     step = _ROW_MULTIPLE * max(1, 2**14 // matrix.columns)  # So that temporaries stay in cache.
@@ -53,19 +54,24 @@ def _put(tiles: NDArray[Any], values: NDArray[Any]) -> None:
     by_row[whole : whole + 1, :rest] = values[whole * _TILE :]
 
 
+def plain_words(matrix: Matrix) -> NDArray[np.uint32]:
+    """Return [rows, words] of unsigned fields in the columns' order, lowest bits first."""
+    data = matrix.data
+    if matrix.kind is Kind.INT4:
+        nibbles = np.concatenate([data & 15, data >> 4], axis=-1)
+        data = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+    elif matrix.kind is Kind.INT8:
+        data = data ^ 128
+    return np.ascontiguousarray(data).reshape(matrix.rows, -1).view(np.uint32)
+
+
 def _words(matrix: Matrix) -> NDArray[np.uint32]:
-    data = np.ascontiguousarray(matrix.data)
-    match matrix.kind:
-        case Kind.TERNARY:
-            codes = data.view(np.uint64)
-            nonzero = _even_bits(~codes)  # Codes 0 and 2.
-            data = np.stack([nonzero, nonzero & _even_bits(~codes >> np.uint64(1))], axis=-1)
-        case Kind.INT4:
-            nibbles = np.concatenate([data & 15, data >> 4], axis=-1)
-            data = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-        case Kind.INT8:
-            data = data ^ 128
-    return data.reshape(matrix.rows, -1).view(np.uint32)
+    if matrix.kind is not Kind.TERNARY:
+        return plain_words(matrix)
+    codes = plain_words(matrix).view(np.uint64)
+    nonzero = _even_bits(~codes)  # Codes 0 and 2.
+    negative = nonzero & _even_bits(~codes >> np.uint64(1))
+    return np.stack([nonzero, negative], axis=-1).reshape(matrix.rows, -1)
 
 
 def _even_bits(words: NDArray[np.uint64]) -> NDArray[np.uint32]:

@@ -16,7 +16,7 @@ from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.diagnostics.benchmark import Benchmark
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.models.opening import open_checkpoint
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
 from bonsai_mlx.models.synthetic import random_checkpoint
 from scripts import check_card
 from tests import checkpoints, scenarios
@@ -135,11 +135,14 @@ def test_the_commands_run_on_it(demo):
 @pytest.mark.slow
 def test_the_script_for_a_card_compares_files_that_it_writes(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr(check_card, "FILES", tmp_path)
-    monkeypatch.setattr(check_card, "MODELS", check_card.MODELS[:2])
+    monkeypatch.setattr(check_card, "MODELS", check_card.MODELS[:2] + check_card.MODELS[-2:-1])
     tiny = replace(SMALL, layers=1, hidden=128, feed_forward=128, vocabulary=1000)
     monkeypatch.setitem(SHAPES, "1.7b", tiny)
+    narrow = {"hidden": 512, "feed_forward": 512, "heads": 2, "kv_heads": 1, "key_heads": 1}
+    layers = {"layers": 2, "recurrent": (True, False), "value_heads": 4, "vocabulary": 1000}
+    monkeypatch.setitem(HYBRID_SHAPES, "2-2b", replace(HYBRID_SHAPES["2-2b"], **narrow, **layers))
     check_card.main(["--within", "hashes", ""])
-    assert capsys.readouterr().out.count("the same logits") == 2
+    assert capsys.readouterr().out.count("the same logits") == 3
     assert sum(seconds for _, seconds in check_card.STAGES.values()) < 600
 
 

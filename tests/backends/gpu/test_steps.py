@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import count, pairwise
 
 import mlx.core as mx
@@ -21,6 +22,7 @@ from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.lazy import MlxMemory
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span, Step
+from bonsai_mlx.base import machine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.metal import KERNELS
@@ -134,35 +136,55 @@ def test_a_slot_takes_memory_only_once_it_differs_and_a_step_copies_no_other():
     assert slots_held() == 0
 
 
+def interrupts(work, stride=1):
+    """Run it over and over, with Ctrl-C at a later call each time, until it gets to its end."""
+
+    def hook(calls, frame, event, _):
+        if event == "call" and next(calls) == 0:
+            raise KeyboardInterrupt
+
+    for last in count(0, stride):
+        try:
+            sys.setprofile(partial(hook, count(-last)))
+            return work()
+        except KeyboardInterrupt as interrupt:
+            yield interrupt
+        finally:
+            sys.setprofile(None)
+
+
 def test_an_interrupt_at_any_call_leaves_the_device_to_other_threads():
-    def interrupt_at(last):
-        calls = count()
-
-        def hook(frame, event, _):
-            if event == "call" and next(calls) == last:
-                raise KeyboardInterrupt
-
-        return hook
-
     def is_free():
         return lock.acquire(blocking=False) and not lock.release()
 
     backend = network(StandIn()).backend
-    lock, interrupts = backend.device.lock, []  # As in a notebook, each traceback lives on.
+    lock, kept = backend.device.lock, []  # As in a notebook, each traceback lives on.
     with ThreadPoolExecutor(1) as other_thread, mx.stream(mx.default_device()):
-        for last in count():
-            try:
-                sys.setprofile(interrupt_at(last))
-                backend.vector(np.ones(8, np.float32))
-                break
-            except KeyboardInterrupt as interrupt:
-                interrupts.append(interrupt)
-            finally:
-                sys.setprofile(None)
+        for interrupt in interrupts(partial(backend.vector, np.ones(8, np.float32))):
+            kept.append(interrupt)
             assert other_thread.submit(is_free).result()
-        assert len(interrupts) > 5
-        interrupts.clear()
+        assert len(kept) > 5
+        kept.clear()
+        del interrupt
         gc.collect()
+
+
+def test_after_an_interrupt_in_a_recording_or_a_copy_freeing_the_pages_mends_all():
+    def work():
+        first = net.run(decode(0), [1], decode(1))
+        net.store.copy_page(Precision.F16, 0, 7)
+        net.store.copy_slot(0, 1)
+        return first.tobytes(), net.run([Span(1, 2, 1, (7,), slot=1)], [2]).tobytes()
+
+    net, tries = hybrid_network(), 0
+    expected = work()
+    net.store.free_pages()
+    for _ in interrupts(work, stride=17):
+        net.store.free_pages()
+        assert work() == expected
+        net.store.free_pages()
+        tries += 1
+    assert tries > 20
 
 
 def test_a_replayed_step_gives_what_a_built_one_does_and_launches_nothing_from_python():
@@ -280,10 +302,17 @@ def test_a_growing_pool_never_passes_kv_memory():
 
 
 def test_the_engine_gives_the_pools_its_limit():
-    assert (
-        bonsai_mlx.load("demo", backend="mlx", kv_memory=3)._engine.network.backend.pools.limit
-        == 3e6
-    )
+    model = bonsai_mlx.load("demo", backend="mlx", kv_memory=3)
+    assert model._engine.network.backend.pools.limit == 3e6
+
+
+@pytest.mark.parametrize("kv_memory", [None, 500_000])
+def test_however_large_the_machine_no_pool_outgrows_a_32_bit_index(monkeypatch, kv_memory):
+    monkeypatch.setattr(machine, "memory", lambda: 2**40)
+    engine = bonsai_mlx.load("demo", backend="mlx", kv_memory=kv_memory)._engine
+    pages = engine.scheduler.pool.capacity // engine.network.config.state.page_bytes()
+    words = engine.network.config.state.cache_words(Precision.F16)
+    assert pages * words < 2**31 <= (pages + 1) * words
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
