@@ -21,11 +21,11 @@ FLAGS = ["-std=c11", "-Wall", "-Werror", "-ffp-contract=off", "-fno-math-errno",
 
 # As in csrc/costs.h, and such that each method is chosen: alone, or for what strips leave over.
 COSTS = {
-    "lookups": np.float32([4, 40, 40, 16, 160, 160, 999, 999]),
-    "shared lookups": np.float32([40, 4, 20, 160, 16, 80, 999, 999]),
-    "dots": np.float32([40, 40, 4, 160, 160, 16, 999, 999]),
-    "strips and lookups": np.float32([4, 40, 40, 16, 160, 160, 1, 2]),
-    "strips and dots": np.float32([40, 40, 4, 160, 160, 16, 1, 20]),
+    "lookups": np.float32([4, 40, 40, 32, 320, 320, 999, 999]),
+    "shared lookups": np.float32([40, 4, 20, 320, 32, 160, 999, 999]),
+    "dots": np.float32([40, 40, 4, 320, 320, 32, 999, 999]),
+    "strips and lookups": np.float32([4, 40, 40, 32, 320, 320, 1, 2]),
+    "strips and dots": np.float32([40, 40, 4, 320, 320, 32, 1, 20]),
 }
 
 
@@ -93,7 +93,5 @@ class Remote:
         assert done.returncode == 0 and not done.stderr, done.stderr.decode()
         at = 0
         for array in arrays:
-            array[...] = np.frombuffer(done.stdout, array.dtype, array.size, at).reshape(
-                array.shape
-            )
+            array.flat = np.frombuffer(done.stdout, array.dtype, array.size, at)
             at += array.nbytes

@@ -77,7 +77,7 @@ def large_product(kind):
     rng = np.random.default_rng(0)
     matrix, x = random_matrix(kind, 700, 640, rng), rng.standard_normal((70, 640), np.float32)
     integers = matrix.integers()
-    integers[:2], x[1] = [[1], [-1]], 1
+    integers[:2], x[1] = [[integers.max()], [integers.min()]], 1
     matrix = Matrix.pack(kind, integers, matrix.scales)
     return matrix, x, product(x, matrix)
 
@@ -111,6 +111,16 @@ def test_every_kernel_that_costs_may_choose_gives_the_same_bits(monkeypatch, tie
         weight = backend.matrix([matrix])
         for count in (1, 2, 3, 4, 7, 8, 16, 19, 32, 33, 51, 70):
             assert_same_bits(multiply(backend, weight, x[:count]), expected[:count])
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("kind", [Kind.INT4, Kind.INT8])
+def test_wider_codes_give_the_same_bits_for_any_count_of_tokens(tier, kind):
+    matrix, x, expected = large_product(kind)
+    backend = create_backend(tier, random_hybrid(), 3)
+    weight = backend.matrix([matrix])
+    for count in (1, 2, 7, 9, 16, 17, 33, 70):
+        assert_same_bits(multiply(backend, weight, x[:count]), expected[:count])
 
 
 @pytest.mark.parametrize("tier", TIERS)
@@ -245,13 +255,14 @@ def test_a_quantized_cache_matches_the_reference(tier, name, precision, root):
 
 
 @on_x86_linux
-@pytest.mark.parametrize("tier", ["avx512", "vnni"])
+@pytest.mark.parametrize("tier", ["avx512", "vnni", "amx"])
 @pytest.mark.slow
 def test_an_avx512_tier_matches_the_reference_on_stand_in_instructions(
     tier, root, monkeypatch, ran
 ):
-    shim = ["-include", str(native.HERE / "avx512_as_avx2.h"), "-mavx2", "-mfma", "-mf16c"]
-    driver = native.build(["cc", "-Og", "-D_GNU_SOURCE", "-w", "-Wno-psabi", *shim])
+    shims = [f"-include{native.HERE / name}" for name in ("avx512_as_avx2.h", "tiles_in_c.h")]
+    flags = ["-Og", "-D_GNU_SOURCE", "-w", "-Wno-psabi", "-mavx2", "-mfma", "-mf16c"]
+    driver = native.build(["cc", *flags, *shims])
     check_remote(monkeypatch, root, native.Remote(driver), tier)
     ran(f"cpu:{tier} (stand-in instructions)")
 

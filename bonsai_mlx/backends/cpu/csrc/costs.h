@@ -4,7 +4,7 @@
 
 #include "ops.h"
 
-enum { FEW_TOKENS = 4, MORE_TOKENS = 16 };
+enum { FEW_TOKENS = 4, MORE_TOKENS = STRIP };
 
 // Times on a matrix of one size. Only their ratios matter.
 typedef struct {

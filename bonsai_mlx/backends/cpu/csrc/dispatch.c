@@ -1,4 +1,5 @@
 // Which tiers this processor can run.
+#define _DEFAULT_SOURCE
 #include "ops.h"
 
 #if defined(__x86_64__)
@@ -7,7 +8,18 @@
 #include <sys/auxv.h>
 #endif
 
-extern const tier scalar_tier, avx2_tier, avx512_tier, vnni_tier, neon_tier, dotprod_tier;
+extern const tier scalar_tier, avx2_tier, avx512_tier, vnni_tier, amx_tier, neon_tier, dotprod_tier;
+
+#ifdef CAN_BUILD_AMX
+#include <sys/syscall.h>
+#include <unistd.h>
+
+// Linux lends a process the tiles on request, and refuses if the processor has none.
+static bool tiles_granted(void) {
+    enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
+    return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
+}
+#endif
 
 void supported_tiers(const tier *tiers[MAX_TIERS]) {
 #if defined(__x86_64__)
@@ -15,7 +27,11 @@ void supported_tiers(const tier *tiers[MAX_TIERS]) {
     bool f16c = __get_cpuid(1, &a, &b, &c, &d) && c & bit_F16C;
     bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") &&
                   __builtin_cpu_supports("avx512dq");
-    if (avx512 && __builtin_cpu_supports("avx512vnni")) *tiers++ = &vnni_tier;
+    bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+#ifdef CAN_BUILD_AMX
+    if (vnni && tiles_granted()) *tiers++ = &amx_tier;
+#endif
+    if (vnni) *tiers++ = &vnni_tier;
     if (avx512) *tiers++ = &avx512_tier;
     if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         *tiers++ = &avx2_tier;

@@ -168,8 +168,12 @@ typedef struct {
     void (*kernels[OP_TYPES])(const op *, const step *, size_t begin, size_t end);
 } tier;
 
+#if defined(__x86_64__) && defined(__linux__) && (__GNUC__ >= 11 || __clang_major__ >= 12)
+#define CAN_BUILD_AMX
+#endif
+
 // Lists the tiers that this processor can run, fastest first, and ends the list with NULL.
-enum { MAX_TIERS = 5 };
+enum { MAX_TIERS = 6 };
 void supported_tiers(const tier *tiers[MAX_TIERS]);
 
 static inline size_t min_size(size_t a, size_t b) {

@@ -11,6 +11,9 @@
 #include "batch.h"
 #include "patterns.h"
 #include "strips.h"
+#ifdef HAS_TILES
+#include "tiles.h"
+#endif
 #include "matmul.h"
 #include "narrow.h"
 #include "cache.h"

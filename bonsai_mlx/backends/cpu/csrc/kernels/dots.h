@@ -13,6 +13,8 @@ INLINE size_t word_group_bytes(kind k) {
     return PANEL * (sizeof(half) + 4 * (size_t)weight_bits(k));
 }
 
+enum { GATHERED_BYTES = GROUPS * PANEL * (sizeof(half) + 8) }; // For a run.
+
 INLINE void gather_words(kind k, const uint8_t *block, size_t columns, uint8_t *to) {
     const int planes = weight_bits(k);
     for (size_t g = 0; g < columns / GROUP; g++, to += word_group_bytes(k)) {
@@ -45,6 +47,7 @@ INLINE void gather_words(kind k, const uint8_t *block, size_t columns, uint8_t *
 INLINE vbyte codes_of(kind k, const uint8_t *words, int word) {
     const int bits = weight_bits(k);
     vshort packed = (vshort)load_bytes(words + word % bits * 4 * PANEL);
+    if (k == INT8) return (vbyte)packed + INT8_ZERO;
     return (vbyte)(packed >> word / bits * bits & (uint16_t)(0x0101 * ((1 << bits) - 1)));
 }
 
@@ -71,7 +74,7 @@ INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, 
                     UNROLL
                     for (int t = 0; t < tokens; t++) {
                         const group *own = &x[t * GROUPS + g];
-                        dots[t][v] = k == INT8 ? dot_signed(dots[t][v], w, own, word)
+                        dots[t][v] = k == INT8 ? dot_bytes(dots[t][v], w, own, word)
                                                : dot_small(dots[t][v], w, own, word);
                         IN_REGISTER(dots[t][v]);
                         IN_REGISTER(w);
@@ -83,7 +86,7 @@ INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, 
                 int v = i / tokens, t = i % tokens;
                 const group *own = &x[t * GROUPS + g];
                 vint dot = k == INT8 ? dots[t][v] : dot_small_total(dots[t][v]);
-                if (k != INT8) dot = dot * (k == BINARY ? 2 : 1) - own->excess;
+                if (zero_code(k)) dot = dot * (k == BINARY ? 2 : 1) - own->excess;
                 vfloat scale = load_halves((const half *)block + row + v * LANES);
                 sums[t][v] = fused(scale * __builtin_convertvector(dot, vfloat), splat(own->scale),
                                    sums[t][v]);

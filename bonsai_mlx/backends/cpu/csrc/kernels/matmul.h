@@ -2,7 +2,7 @@
 //
 // A row's total is the sum of its runs, in order. For packed weights, a run is a chain over its
 // groups: sum = fma(weight scale * I, group scale, sum). The integer dot product I is exact, so
-// lookup.h, dots.h and strips.h may each find it in their own way.
+// lookup.h, dots.h, tiles.h and strips.h may each find it in their own way.
 //
 // Unless they go to strips.h, weights stream from memory once, in the order in which they lie.
 // Each run of them stays in L1 while the tokens pass.
@@ -54,7 +54,7 @@ INLINE void shared_signs_run(const batch *b, size_t column, size_t count, sweep_
 }
 
 INLINE void bytes_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
-    _Alignas(64) uint8_t gathered[GROUPS * PANEL * (sizeof(half) + 8)];
+    _Alignas(64) uint8_t gathered[GATHERED_BYTES];
     const uint8_t *weights = weights_of(b, 0, column);
     uintptr_t next = (uintptr_t)weights + lead(k, b, column);
     if (k <= TERNARY) gather_words(k, weights, count, gathered), weights = gathered;
@@ -146,6 +146,12 @@ KERNEL void ternary_token(const batch *b) {
 
 KERNEL void multiply(const batch *b, method m) {
     const op *o = b->op;
+#ifdef HAS_TILES
+    if (m == DOTS && suits_tiles(b)) {
+        tile_kernels[o->kind](b);
+        return;
+    }
+#endif
     _Alignas(64) sweep_totals totals[BATCH];
     for (size_t t = 0; t < b->tokens; t++)
         for (size_t row = 0; row < b->panels * PANEL; row += PANEL)

@@ -65,6 +65,11 @@ KERNEL void round_item(const op *o, size_t token, size_t first, size_t count, ro
                     to->scales + at / GROUP);
 }
 
+// A weight is its code less this. In 1-bit it is twice its code less this.
+INLINE uint8_t zero_code(kind k) {
+    return k <= TERNARY ? 1 : k == INT4 ? 8 : INT8_ZERO;
+}
+
 // With `strided`, values are stored in the order 0, 8, 16, 24, 1, 9, ..., as gather_words leaves
 // them.
 INLINE void fill_group(const int16_t *values, bool strided, int zero, group *g) {
@@ -123,9 +128,9 @@ INLINE void quantize_token(const op *o, const step *s, size_t index, size_t firs
         if (s->plan.method != DOTS)
             build_tables(x.values + at, to.tables + g);
         else if (o->kind <= TERNARY)
-            fill_group(x.values + at, true, 1, to.groups + g);
+            fill_group(x.values + at, true, zero_code(o->kind), to.groups + g);
         else
-            fill_group(x.values + at, false, 8, to.groups + g);
+            fill_group(x.values + at, false, zero_code(o->kind), to.groups + g);
     }
 }
 

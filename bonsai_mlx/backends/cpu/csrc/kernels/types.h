@@ -15,6 +15,10 @@
 #define UNROLL_BY_4 _Pragma("GCC unroll 4")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 
+#ifndef INT8_ZERO
+#define INT8_ZERO 0 // What dot_bytes gets for a weight of 0. Then the bytes are signed.
+#endif
+
 enum { LANES = WIDTH / 4 };
 
 typedef float vfloat __attribute__((vector_size(WIDTH)));
@@ -38,7 +42,7 @@ INLINE vshort join_digits(vbyte low, vbyte high, int upper); // low + 32 * high,
 
 // Each 32-bit lane adds the dot product of its four bytes with a word of x. For codes below 16, a
 // tier may keep up to eight such sums in a form of its own until dot_small_total.
-INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word);
+INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word);
 INLINE vint dot_small(vint sum, vbyte codes, const group *x, int word);
 INLINE vint dot_small_total(vint sum);
 

@@ -1,4 +1,4 @@
-// The primitives that both 64-bit Arm tiers share. Each adds its own dot_signed.
+// The primitives that both 64-bit Arm tiers share. Each adds its own dot_bytes.
 #pragma once
 
 #include <arm_neon.h>
@@ -52,7 +52,7 @@ INLINE vshort join_digits(vbyte low, vbyte high, int upper) {
 }
 
 INLINE vint dot_small(vint sum, vbyte codes, const group *x, int word) {
-    return dot_signed(sum, codes, x, word);
+    return dot_bytes(sum, codes, x, word);
 }
 INLINE vint dot_small_total(vint sum) {
     return sum;

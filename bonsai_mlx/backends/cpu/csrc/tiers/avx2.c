@@ -66,7 +66,7 @@ INLINE vint dot_small_total(vint sum) {
 }
 
 // The multiply wants one side unsigned, so each weight hands its sign to its activation.
-INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word) {
+INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     raw signed_x = _mm256_sign_epi8(_mm256_set1_epi32(word_of(x, word)), (raw)weights);
     return sum +
            dot_small_total((vint)_mm256_maddubs_epi16(_mm256_abs_epi8((raw)weights), signed_x));

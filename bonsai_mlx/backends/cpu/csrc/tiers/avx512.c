@@ -12,7 +12,12 @@ INLINE vint dot_small_total(vint sum) {
     return (vint)_mm512_madd_epi16((raw)sum, (raw)((vshort){0} + 1));
 }
 
-INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word) {
+// The multiplies want one side unsigned, so each weight hands its sign to its activation.
+INLINE raw signed_as(vbyte weights, raw x) {
+    return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask((raw)weights), (raw){0}, x);
+}
+
+INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     raw pairs =
         _mm512_maddubs_epi16(_mm512_abs_epi8((raw)weights), signed_as(weights, repeated(x, word)));
     return sum + dot_small_total((vint)pairs);

@@ -1,4 +1,4 @@
-// The primitives that both AVX-512 tiers share. Each adds its own dot products.
+// The primitives that the AVX-512 tiers share, which is all but the dot products.
 #pragma once
 
 #include <immintrin.h>
@@ -56,9 +56,4 @@ INLINE vshort join_digits(vbyte low, vbyte high, int upper) {
 
 INLINE raw repeated(const group *x, int word) {
     return (raw)((vint){0} + word_of(x, word));
-}
-
-// The multiplies want one side unsigned, so each weight hands its sign to its activation.
-INLINE raw signed_as(vbyte weights, raw x) {
-    return _mm512_mask_sub_epi8(x, _mm512_movepi8_mask((raw)weights), (raw){0}, x);
 }

@@ -9,7 +9,7 @@
 #endif
 #include "arm.h"
 
-INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word) {
+INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     int8x16_t w = (int8x16_t)weights, values = vld1q_s8(x->values + word / 4 * 16);
     switch (word % 4) { // The lane must be a literal.
     case 0: return vdotq_laneq_s32(sum, w, values, 0);

@@ -3,7 +3,7 @@
 #define TARGET
 #include "arm.h"
 
-INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word) {
+INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     int8x16_t w = (int8x16_t)weights, values = (int8x16_t)vdupq_n_s32(word_of(x, word));
     int16x8_t low = vmull_s8(vget_low_s8(w), vget_low_s8(values));
     return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(w, values)));

@@ -93,7 +93,7 @@ INLINE vint dot_small_total(vint sum) {
     return (sum >> 16) + (((sum & 0xFFFF) ^ 0x8000) - 0x8000);
 }
 
-INLINE vint dot_signed(vint sum, vbyte weights, const group *x, int word) {
+INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     return sum + dot_small_total((vint)pair_products(weights, x, word));
 }
 
