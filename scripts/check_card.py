@@ -71,9 +71,10 @@ def sanitizer(bench: str) -> None:
 
 
 def hashes(bench: str) -> None:
-    from bonsai_mlx.api.selection import load_network, thread_count
+    from bonsai_mlx.api.selection import load_network
     from bonsai_mlx.backends.state import pages_for
     from bonsai_mlx.backends.step import Span
+    from bonsai_mlx.base.machine import thread_count
     from bonsai_mlx.models.opening import open_checkpoint
     from bonsai_mlx.registry import Resources
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
-from bonsai_mlx.api.selection import first_that_works, load_network, thread_count
+from bonsai_mlx.api.selection import first_that_works, load_network
 from bonsai_mlx.api.settings import DRAFTS, LoadSettings
 from bonsai_mlx.backends.gpu.pools import largest_limit
 from bonsai_mlx.backends.state import PAGE, Precision
@@ -75,7 +75,7 @@ def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
     if settings.draft not in (None, "mtp") and checkpoint.config.draft_layer:
         checkpoint = checkpoint.without_draft_layer()
     room = budget_for(checkpoint, settings).kv_capacity
-    resources = Resources(thread_count(settings.threads), settings.precisions, room)
+    resources = Resources(machine.thread_count(settings.threads), settings.precisions, room)
     start = partial(_start_on, checkpoint, settings, resources)
     return first_that_works(checkpoint, settings.backend, resources, start)
 

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 from bonsai_mlx import registry
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.base import machine
-from bonsai_mlx.base.checks import check_number
 from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.checkpoint import Checkpoint
@@ -19,8 +18,6 @@ from bonsai_mlx.registry import Gpu, Resources
 
 log = logging.getLogger(__name__)
 
-MAX_THREADS = 1024
-
 Started = TypeVar("Started")
 
 
@@ -28,12 +25,6 @@ def same_bits_backends(checkpoint: Checkpoint) -> list[str]:
     """The fast backends here that promise the reference's logits for this model."""
     gpus = [gpu.name for gpu in registry.expected_gpus() if _takes(gpu, checkpoint)]
     return gpus + [f"cpu:{tier}" for tier in registry.cpu_tiers()]
-
-
-def thread_count(asked: int | None) -> int:
-    if asked is None:
-        return machine.performance_cores()
-    return check_number("threads", asked, int, 1, MAX_THREADS)
 
 
 def backend_names() -> list[str]:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
-from bonsai_mlx.api.selection import check_backend, thread_count
+from bonsai_mlx.api.selection import check_backend
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.base.checks import check_choice, check_names, check_number, check_path
+from bonsai_mlx.base.machine import thread_count
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.hub import DEFAULT_MODEL
 from bonsai_mlx.hub.sources import Source, with_draft_layer

@@ -8,6 +8,9 @@ import sys
 from functools import cache
 from pathlib import Path
 
+from bonsai_mlx.base.checks import check_number
+
+_MAX_THREADS = 1024
 _CPUS, _CGROUP = Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup")
 
 
@@ -25,6 +28,12 @@ def sysctl(name: str) -> str:
         return ""
     command = ["/usr/sbin/sysctl", "-n", name]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+
+
+def thread_count(asked: int | None) -> int:
+    if asked is None:
+        return performance_cores()
+    return check_number("threads", asked, int, 1, _MAX_THREADS)
 
 
 def performance_cores() -> int:

@@ -56,8 +56,8 @@ def benchmark(
     if on_command_line("model" if shape else "weights"):
         raise click.UsageError("Give either --model, or --shape with its --weights.")
     from bonsai_mlx.api.loading import open_model, start_engine
-    from bonsai_mlx.api.selection import thread_count
     from bonsai_mlx.base import machine
+    from bonsai_mlx.base.machine import thread_count
     from bonsai_mlx.diagnostics.benchmark import bandwidth
     from bonsai_mlx.formats.matrix import Kind
     from bonsai_mlx.models.synthetic import published_checkpoint

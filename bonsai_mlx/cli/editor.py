@@ -4,6 +4,7 @@ import codecs
 import io
 import os
 import sys
+from collections import deque
 from collections.abc import Callable
 from functools import cached_property
 from typing import cast
@@ -40,6 +41,9 @@ def line_reader(commands: list[str], status: Callable[[], str]) -> Callable[[], 
 class _Pipe:
     """Gives each line as soon as it is whole, since the writer may be waiting for the reply."""
 
+    def __init__(self) -> None:
+        self._waiting: deque[str] = deque()
+
     @cached_property
     def _mark(self) -> bytes:
         """UTF-16's byte order mark, which only the first line has, though each needs it."""
@@ -47,10 +51,12 @@ class _Pipe:
         return stream.read(2) if stream.peek(2)[:2] in _WIDE_NEWLINES else b""
 
     def read(self) -> str:
-        line = self._line() if sys.stdin else b""
-        if not line:
-            raise EOFError
-        return decode_text(self._mark + line, "Standard input").removesuffix("\n")
+        if not self._waiting:
+            if not (line := sys.stdin and self._line()):
+                raise EOFError
+            text = decode_text(self._mark + line, "Standard input")
+            self._waiting += text.removesuffix("\n").split("\r")
+        return self._waiting.popleft()
 
     def _line(self) -> bytes:
         if not self._mark:

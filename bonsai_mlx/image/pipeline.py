@@ -12,7 +12,7 @@ import numpy as np
 
 from bonsai_mlx.backends.arrays.protocol import Kit
 from bonsai_mlx.base import machine
-from bonsai_mlx.base.checks import check_number, check_switch
+from bonsai_mlx.base.checks import check_switch
 from bonsai_mlx.base.display import card
 from bonsai_mlx.base.errors import BackendError, ModelError
 from bonsai_mlx.base.files import format_size
@@ -33,7 +33,6 @@ Progress = Callable[[str, int, int], None]  # What it is doing, the parts done, 
 Stage = TypeVar("Stage")
 
 _ENCODINGS = 4  # The latest prompts' are kept, at 16 MB each.
-_MAX_THREADS = 1024
 
 
 def load(
@@ -51,13 +50,8 @@ def load(
     stages that fit in memory stay loaded between pictures. `cpu_encoder` encodes on the CPU.
     """
     backends = kits.candidates(backend)
-    if threads is None:
-        threads = machine.performance_cores()
-    make_kit = partial(
-        kits.make_kit,
-        threads=check_number("threads", threads, int, 1, _MAX_THREADS),
-        exact=check_switch("exact", exact),
-    )
+    threads, exact = machine.thread_count(threads), check_switch("exact", exact)
+    make_kit = partial(kits.make_kit, threads=threads, exact=exact)
     keep = check_switch("keep", keep)
     encoder_kit = make_kit("cpu") if check_switch("cpu_encoder", cpu_encoder) else None
     pack = demo_pack() if model == "demo" else open_pack(locate_pack(model))

@@ -179,7 +179,7 @@ def test_a_pipe_is_read_in_any_encoding_and_a_line_at_a_time(tmp_path, encoding)
         chat.stdin.write("\ufeffWhat is 1 + 1?\r\n".encode(encoding))
         assert select.select([chat.stdout], [], [], 60)[0]
         assert chat.stdout.readline() == b"1 + 1 = 2.\n"
-        chat.communicate(f"/system {system}\r\n/save c".encode(encoding))
+        chat.communicate(f"/system x\r\n/system {system}\r/save c".encode(encoding))
     assert json.loads((tmp_path / "c").read_text())[0]["content"] == system
 
 
