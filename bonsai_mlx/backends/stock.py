@@ -38,7 +38,7 @@ class Weights(NamedTuple):
 
 @cache
 def _one_bit_works() -> bool:
-    """Only recent releases of MLX take 1-bit weights, and perhaps not on every device."""
+    """MLX may not take 1-bit weights on every device."""
     signs = np.full((32, 1, 16), 255, np.uint8)
     try:
         with MlxMemory.lock, MlxMemory().session():
@@ -223,10 +223,11 @@ def _recur(
     mixed = _silu(mx.conv1d(channels, taps, groups=len(taps)))
     q, k, v = mx.split(mx.unflatten(mixed, 2, (-1, DELTA_HEAD)), [spec.key_heads, -heads], axis=2)
     q, k = (mx.fast.rms_norm(x, None, KEY_EPSILON / DELTA_HEAD) for x in (q, k))
-    if spec.cyclic:
-        q, k = (mx.tile(x, (heads // spec.key_heads, 1)) for x in (q, k))
     kept = mx.exp(weights.rates * mx.logaddexp(alpha[:, old:] + weights.biases, 0))
     q, k, written = q / DELTA_HEAD, k * DELTA_HEAD**-0.5, mx.sigmoid(beta[:, old:])
+    if spec.cyclic:  # MLX has no kernel for the 27B's heads with q and k repeated instead.
+        v, kept, written = (_regrouped(x, 2, spec.key_heads) for x in (v, kept, written))
+        memory = _regrouped(memory, 1, spec.key_heads)
 
     def advance(some: slice) -> list[mx.array]:
         gates = kept[:, some], written[:, some]
@@ -239,5 +240,12 @@ def _recur(
     if span.pending:
         reading, _ = advance(slice(settled, None))
         readings.append(reading[0])
-    successor = mx.concatenate([memory.swapaxes(2, 3).flatten(), window.flatten()])
-    return mx.concatenate(readings)[span.replayed :], successor
+    result = mx.concatenate(readings)[span.replayed :]
+    if spec.cyclic:
+        result, memory = (_regrouped(x, 1, heads // spec.key_heads) for x in (result, memory))
+    return result, mx.concatenate([memory.swapaxes(2, 3).flatten(), window.flatten()])
+
+
+def _regrouped(x: mx.array, axis: int, period: int) -> mx.array:
+    """Bring together the heads that lie `period` apart."""
+    return mx.unflatten(x, axis, (-1, period)).swapaxes(axis, axis + 1).reshape(x.shape)

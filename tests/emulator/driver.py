@@ -21,7 +21,7 @@ from tests.emulator.entries import cuda_kernel, cuda_parameters
 from tests.emulator.guards import guarded_bytes
 
 INVALID_VALUE, OUT_OF_MEMORY = 1, 2
-_MAJOR, _MINOR, _POOLS = 75, 76, 115  # CUdevice_attribute
+_INTEGRATED, _MAJOR, _MINOR, _HOST_TABLES, _POOLS = 18, 75, 76, 100, 115  # CUdevice_attribute
 _RELEASE_THRESHOLD, _USED_HIGH = 4, 8  # CUmemPool_attribute
 _NEED_NO_CONTEXT = ("cuDriverGetVersion", "cuInit", "cuDevice", "cuCtxPushCurrent")
 
@@ -52,7 +52,7 @@ class Driver:
     def reset(self):
         """Set what a test may change."""
         self.version, self.chip, self.capacity, self.failure = 13000, 90, 16 << 30, {}
-        self.backwards = False
+        self.backwards = self.integrated = False
         self.complaints, self.calls = [], Counter()
 
     @property
@@ -106,6 +106,7 @@ class Driver:
 
     def cuDeviceGetAttribute(self, out, which, device):
         values = {_MAJOR: self.chip // 10, _MINOR: self.chip % 10, _POOLS: 1}
+        values |= dict.fromkeys((_INTEGRATED, _HOST_TABLES), self.integrated)
         _put(out, values[_int(which)], ctypes.c_int)
 
     def cuDevicePrimaryCtxRetain(self, out, device):

@@ -31,7 +31,7 @@ class Weights(NamedTuple):
 
 
 class StockKit:
-    name, tokens, strip = "mlx", 1024, 8
+    name, tokens, strip = "mlx", 1024, 8  # Untuned.
 
     def __init__(self) -> None:
         self._checked: set[Hashable] = set()
@@ -72,7 +72,9 @@ class StockKit:
 
     def linear(self, x: mx.array, weight: Weights) -> Array:
         result = self._product(x, weight)
-        if self._is_new("linear", x.shape, weight.rows, isinstance(weight.sample, Packed)):
+        form = weight.sample
+        packing = (form.bits, form.group) if isinstance(form, Packed) else form.kind
+        if self._is_new("linear", x.shape, weight.rows, packing):
             tokens = self.array(_spread(len(x)))
             expected = _PLAIN.linear(self._as_multiplied(x[tokens], weight), weight.sample)
             found = self.floats(result[tokens])[:, _spread(weight.rows)]

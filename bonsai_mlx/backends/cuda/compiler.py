@@ -19,7 +19,8 @@ from bonsai_mlx.base.files import atomic_write
 FOLDER = Path(__file__).with_name("kernels")
 
 # Contraction would change the bits. Division, roots and subnormals are exact by default.
-_OPTIONS = ("--std=c++17", "-default-device", "--fmad=false", "-lineinfo", "--ptxas-options=-v")
+_OPTIONS = ("--std=c++17", "-default-device", "--fmad=false", "-lineinfo")
+_WITH_LOG = ("--ptxas-options=-v", "--no-cache")  # A hit in the driver's cache leaves no log.
 _HEADERS = ("metal.cuh", "ptx.cuh")
 _ATTRIBUTES = {
     "thread_position_in_grid": "{blockIdx.x * blockDim.x + threadIdx.x, blockIdx.y, blockIdx.z}",
@@ -65,11 +66,12 @@ class Nvrtc:
     """Any thread may compile, and several at once."""
 
     def __init__(self, chip: int) -> None:
-        self.version = "NVRTC {}.{}".format(*_checked(nvrtc.nvrtcVersion()))
+        major, minor = _checked(nvrtc.nvrtcVersion())
+        self.version = f"NVRTC {major}.{minor}"
         if chip not in _checked(nvrtc.nvrtcGetSupportedArchs())[0]:
-            hint = machine.install_hint("nvidia-cuda-nvrtc>13." + self.version.partition(".")[2])
+            hint = machine.install_hint(f"nvidia-cuda-nvrtc>={major}.{minor + 1}")
             raise BackendError(f"{self.version} does not know this card's sm_{chip}. {hint}")
-        self._options = (*_OPTIONS, f"--gpu-architecture=sm_{chip}")
+        self._options = (*_OPTIONS, *_WITH_LOG, f"--gpu-architecture=sm_{chip}")
 
     def cubin(self, text: str) -> bytes:
         """A file in the cache starts with the hash of its rest, which shows any damage."""

@@ -52,7 +52,9 @@ class CudaDevice:
     def session(self) -> AbstractContextManager[None]:
         return self._card.current()
 
-    def own_memory(self) -> int:
+    def own_memory(self) -> int | None:
+        if self._card.integrated:
+            return None
         with self.lock, self.session():
             self.settle([])
             free, _ = checked(cu.cuMemGetInfo())
@@ -71,16 +73,18 @@ class CudaDevice:
         return buffer
 
     def write(self, buffer: Array, values: NDArray[Any]) -> None:
-        """The driver has taken its copy of pageable memory by the time that it returns."""
+        """The driver stages its own copy before it returns, unless the card can read ours."""
         values = np.ascontiguousarray(values, buffer.dtype)
         assert values.nbytes == buffer.size
         target = buffer.block.address
         checked(cu.cuMemcpyHtoDAsync(target, values.ctypes.data, buffer.size, self._card.stream))
+        if self._card.reads_host_memory:
+            self._card.wait()
 
     def read(self, buffer: Array) -> NDArray[Any]:
         values, origin = np.empty(buffer.shape, buffer.dtype), buffer.block.address
         checked(cu.cuMemcpyDtoHAsync(values.ctypes.data, origin, buffer.size, self._card.stream))
-        checked(cu.cuStreamSynchronize(self._card.stream))
+        self._card.wait()
         return values
 
     def take(self, buffer: Array, rows: Array, width: int) -> Array:
@@ -107,7 +111,7 @@ class CudaDevice:
         threads = buffer.size // 16 // 64
         call = make_call("sweep", (threads,), _THREADS, [((threads,), "uint32")], EACH=64)
         self.launch(call, [buffer])
-        checked(cu.cuStreamSynchronize(self._card.stream))
+        self._card.wait()
 
     def start(self, *buffers: Array) -> None:
         """They have started already."""
@@ -116,7 +120,7 @@ class CudaDevice:
         """Work here holds on to nothing."""
 
     def settle(self, buffers: list[Array]) -> None:
-        checked(cu.cuStreamSynchronize(self._card.stream))
+        self._card.wait()
         checked(cu.cuMemPoolTrimTo(self._card.pool, 0))
 
     def address(self, buffer: Array) -> int:

@@ -65,10 +65,15 @@ class Card:
             raise BackendError(
                 f"The {self.name} has no memory pools. On a vGPU, turn on unified memory."
             )
+        self.integrated = bool(attribute("INTEGRATED"))
+        self.reads_host_memory = bool(attribute("PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES"))
         self._context = checked(cu.cuDevicePrimaryCtxRetain(device))
         with self.current():
             self.stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
             self.pool = checked(cu.cuDeviceGetDefaultMemPool(device))
+
+    def wait(self) -> None:
+        checked(cu.cuStreamSynchronize(self.stream))
 
     @contextmanager
     def current(self) -> Iterator[None]:

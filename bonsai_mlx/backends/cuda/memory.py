@@ -17,7 +17,6 @@ class Block:
     """Bytes on the card, which go back to the driver's pool with the last reference to them."""
 
     def __init__(self, card: Card, size: int) -> None:
-        self.size = size
         self.address = int(checked(cu.cuMemAllocAsync(max(size, 1), card.stream)))
         weakref.finalize(self, _free, card, self.address).atexit = False
 

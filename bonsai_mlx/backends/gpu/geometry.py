@@ -21,7 +21,7 @@ KINDS = {kind: number for number, kind in enumerate(Kind)}  # As in codes.metal.
 MATRIX_UNIT = ("gemm", "mma")  # The kernels that use it.
 
 _BYTES = {1: Form.BYTES_FOR_BITS, 2: Form.BYTES_FOR_BITS, 4: Form.BYTES_FOR_NIBBLES, 8: Form.BYTES}
-_TILE_COST = 8  # Decoding a gemm tile's weights takes about as long as multiplying 8 tokens.
+_TILE_COST = 8  # Tokens that take as long to multiply as a gemm tile does to decode. Untuned.
 _cached = lru_cache(maxsize=1024)
 
 

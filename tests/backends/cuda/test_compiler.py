@@ -3,8 +3,10 @@
 import re
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 
 import pytest
+from packaging.requirements import Requirement
 
 from bonsai_mlx import BackendError
 from bonsai_mlx.backends.gpu import source
@@ -128,5 +130,9 @@ def test_cubins_are_cached_by_source_and_chip_and_a_damaged_one_is_rebuilt(monke
 def test_a_failed_compile_and_an_unknown_chip_are_clear_errors():
     with pytest.raises(BackendError, match=r'NVRTC failed: .*"nonsense" is undefined'):
         compiler.Nvrtc(90).compile("void f() { nonsense(); }")
-    with pytest.raises(BackendError, match=r"does not know this card's sm_990.*pip install"):
+    with pytest.raises(
+        BackendError, match=r"does not know this card's sm_990.*pip install"
+    ) as error:
         compiler.Nvrtc(990)
+    wanted = Requirement(str(error.value).split("'")[-2])
+    assert version(wanted.name) not in wanted.specifier

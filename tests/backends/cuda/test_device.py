@@ -175,6 +175,14 @@ def test_a_model_s_memory_is_the_card_s_and_goes_back_to_it(driver):
     assert driver.used == before
 
 
+@needs_stand_in
+def test_a_gpu_that_shares_the_host_s_memory_has_its_budget_and_waits_for_each_upload(driver):
+    driver.integrated, driver.capacity = True, driver.used + 2**29  # The page cache has the rest.
+    model = bonsai_mlx.load("demo")
+    assert (model.backend, model.context) == ("cuda", open_checkpoint("demo").config.context)
+    assert driver.calls["cuStreamSynchronize"] >= driver.calls["cuMemcpyHtoDAsync"] > 0
+
+
 def fails_with(name, status):
     return lambda driver: driver.failure.update({name: status})
 

@@ -193,7 +193,8 @@ def errors(found, expected):
 
 @pytest.mark.parametrize("name", scenarios.HYBRIDS)
 def test_stock_mlx_is_near_the_cpu_where_no_activations_are_rounded(name):
-    model = random_hybrid(**scenarios.HYBRIDS[name] | {"kind": Kind.F32, "gates": None})
+    changes = {"kind": Kind.F32, "gates": None, "value_heads": 6}  # Not the key heads squared.
+    model = random_hybrid(**scenarios.HYBRIDS[name] | changes)
     pair = (scenarios.play(model, create_backend(each, model, 1)) for each in ("mlx", "cpu"))
     assert errors(*pair).max() < 0.003
 
