@@ -59,6 +59,8 @@ class Embeddings:
         return not self._unfinished or self.error is not None
 
     def start(self) -> None:
+        if self.done:
+            return
         first = [self._unstarted.popleft() for _ in range(min(len(self._unstarted), MAX_RUNNING))]
         for request in first:
             self._scheduler.add(request)

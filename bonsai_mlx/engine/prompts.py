@@ -53,6 +53,13 @@ class PromptBuilder:
             fingerprint=bool(options.fingerprint),
         )
 
+    def count(self, prompt: Prompt, options: Options) -> int:
+        """The prompt's tokens, whatever its length."""
+        text = self._text(prompt, options, _tools(options))
+        return len(
+            self._codec.with_bos(self._codec.encode(text)) if isinstance(text, str) else text
+        )
+
     def render(self, prompt: Prompt, options: Options) -> str:
         """The prompt as the model sees it, whatever its length."""
         text = self._text(prompt, options, _tools(options))

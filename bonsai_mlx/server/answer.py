@@ -86,15 +86,15 @@ class Replies(Answer):
         await self._write(send, [self._call.failure(*explain(scope, error))])
         return None
 
-    async def _run(self, scope: Scope, send: Send) -> Response | None:
+    async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            return await self._generate(scope, send)
+            await super()._respond(scope, receive, send)
         except BaseException:
             if self._streaming:
                 self._call.abandon()
             raise
 
-    async def _generate(self, scope: Scope, send: Send) -> Response | None:
+    async def _run(self, scope: Scope, send: Send) -> Response | None:
         call, worker, replies = self._call, self._worker, dict[int, Reply]()
         running = await run_in_threadpool(generations, call, worker.engine, self._defaults)
         if call.stream:

@@ -82,6 +82,8 @@ def _readable(block: Any, tools: _Tools) -> Any:
             text = tools.found(name)
         case {"type": "document", "source": {"type": "text", "data": text}}:
             pass
+        case {"type": "document", "source": {"type": "content", "content": parts}}:
+            text = flatten(parts, "A document", media=True)
         case {"type": "search_result", "title": str(title), "source": str(url), "content": parts}:
             text = f"{title} ({url})\n{flatten(parts, 'A search result')}"
         case _:

@@ -58,8 +58,7 @@ def _add_calls(routes: Routes, worker: Worker, settings: Settings, store: Store)
         return asked.prompts[0], options_for(asked, worker.engine, settings.defaults)
 
     def count_tokens(body: Body) -> Response:
-        ids, _ = worker.engine.prompts.build(*prompt(Messages, body))
-        return json_response({"input_tokens": len(ids)})
+        return json_response({"input_tokens": worker.engine.prompts.count(*prompt(Messages, body))})
 
     def apply_template(body: Body) -> Response:
         text = worker.engine.prompts.render(*prompt(ChatCompletion, body))

@@ -113,7 +113,7 @@ class ChatCompletion(_Completion):
 
     def _choice(self, index: int, reply: Reply) -> Json:
         message = assistant_message(reply.text, reply.reasoning, reply.tool_calls)
-        return {"message": message, "logprobs": self._logprobs(reply.logprobs)}
+        return {"message": message | {"refusal": None}, "logprobs": self._logprobs(reply.logprobs)}
 
     def opening(self, prompt_tokens: int) -> Iterator[str]:
         return (
@@ -141,9 +141,8 @@ class ChatCompletion(_Completion):
 
         if entries is None:
             return None
-        return {
-            "content": [worded(e) | {"top_logprobs": list(map(worded, e.top))} for e in entries]
-        }
+        content = [worded(e) | {"top_logprobs": list(map(worded, e.top))} for e in entries]
+        return {"content": content, "refusal": None}
 
 
 class TextCompletion(_Completion):

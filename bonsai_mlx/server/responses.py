@@ -31,7 +31,8 @@ _ITEMS = {
 # Hosted tools' work, from a conversation that began elsewhere. What they found is in the replies.
 _HOSTED = (
     "web_search_call", "file_search_call", "code_interpreter_call", "image_generation_call",
-    "mcp_call", "mcp_list_tools",
+    "mcp_call", "mcp_list_tools", "mcp_approval_request", "mcp_approval_response",
+    "tool_search_call", "tool_search_output",
 )  # fmt: skip
 _HARMLESS = (
     "client_metadata", "stream_options", "context_management", "access_programs", "storage_routing",
@@ -48,13 +49,17 @@ def _messages(items: Iterable[Any]) -> list[Message]:
             messages.append({"role": "assistant", "content": ""})
         return messages[-1]
 
+    def add(key: str, text: str) -> None:
+        turn = assistant()
+        turn[key] = "\n\n".join(filter(None, [turn.get(key), text]))
+
     for given in items:
         item = Body(given, "An input item")
         match item.take("type", str, "message"):
             case "message" if (role := item.take("role", str)) != "assistant":
                 messages.append({"role": role, "content": item.raw("content")})
             case "message":
-                assistant()["content"] += flatten(item.raw("content"), "A message", media=True)
+                add("content", flatten(item.raw("content"), "A message", media=True))
             case "function_call" | "custom_tool_call":
                 call = {"name": function_name(given), **item.options(call_id="id")}
                 call["arguments"] = item.raw("arguments", item.options("input"))
@@ -65,7 +70,7 @@ def _messages(items: Iterable[Any]) -> list[Message]:
                 )
             case "reasoning":
                 parts = (Body(part, "A reasoning part") for part in item.take("content", list, []))
-                assistant()["reasoning_content"] = "".join(part.take("text", str) for part in parts)
+                add("reasoning_content", "".join(part.take("text", str) for part in parts))
             case hosted if hosted in _HOSTED:
                 pass
             case other:
@@ -132,6 +137,10 @@ class Responses(Call):
             "tools": tools,
             "tool_choice": choice,
             "parallel_tool_calls": self.options.get("parallel_tool_calls", True),
+            "temperature": self.options.get("temperature"),
+            "top_p": self.options.get("top_p"),
+            "error": None,
+            "incomplete_details": None,
         }
         self._output: list[Json] = []
         self._open: str | None = None  # The kind of segment whose item is being written.
@@ -166,9 +175,11 @@ class Responses(Call):
     def failure(self, status: int, message: str) -> str:
         """Codex tries again after a server_error, and not after an invalid_prompt."""
         error = {"code": "server_error" if status >= 500 else "invalid_prompt", "message": message}
-        return self._event(
-            "failed", response=self._head | {"status": "failed", "output": [], "error": error}
-        )
+        closed = "".join(self._close("incomplete"))
+        response = self._head | {"status": "failed", "output": self._output, "error": error}
+        if self._output:
+            self._keep(response)
+        return closed + self._event("failed", response=response)
 
     def _write(self, part: Piece | Reply) -> Iterator[str]:
         for kind, value in segments(part):
@@ -196,9 +207,8 @@ class Responses(Call):
         self._output.append(item)
         yield self._event("output_item.added", output_index=len(self._output) - 1, item=item)
         if kind != "call":
-            item["content"].append(
-                {"type": name, "text": ""} | ({"annotations": []} if kind == "text" else {})
-            )
+            lists: Json = {"annotations": [], "logprobs": []} if kind == "text" else {}
+            item["content"].append({"type": name, "text": ""} | lists)
             yield self._item_event("content_part.added", part=item["content"][0])
 
     def _close(self, status: str = "completed") -> Iterator[str]:
@@ -220,7 +230,6 @@ class Responses(Call):
         response = self._head | {
             "status": _status(reply),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,
-            "error": None,
             "output": self._output,
             "usage": {
                 "input_tokens": reply.prompt_tokens,

@@ -33,9 +33,12 @@ class Bpe:
         self._excerpts_left = _EXCERPTS
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        tokenizer = self._tokenizer_for("".join(texts).encode())
-        # Not `encode_batch`: it starts a thread for each core, and those do not survive a fork.
-        return [tokenizer.encode(text).ids for text in texts]
+        data = "".join(texts).encode()
+        tokenizer = self._tokenizer_for(data)
+        if len(data) <= _SHORT_BYTES:
+            return [tokenizer.encode(text).ids for text in texts]
+        # This starts a thread for each core, but it lets go of the GIL.
+        return [encoding.ids for encoding in tokenizer.encode_batch_fast(list(texts))]
 
     def _tokenizer_for(self, data: bytes) -> Tokenizer:
         if self._excerpts_left and len(data) <= _SHORT_BYTES:

@@ -95,7 +95,7 @@ def _message(message: object, what: str, earlier: bool, *, media: bool) -> Messa
         content = "" if given is None and role == "tool" else flatten(given, what, media=media)
         return {"role": _ROLES[role], "content": content, **_id_field(message, "tool_call_id")}
 
-    content = flatten(message.get("content") or "", what, media=media)
+    content = flatten(message.get("content") or message.get("refusal") or "", what, media=media)
     result: Message = {"role": role, "content": content}
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     thought, closed, answer = content.partition(THINK_END)
@@ -142,10 +142,12 @@ def _id_field(item: Any, key: str) -> Message:
 
 
 def _tool_call(call: object, what: str) -> Message:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
+    function = call.get("function", call.get("custom", call)) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping):
         raise InputError(f"{what} has a tool call with no function.")
     arguments = function.get("arguments") or {}
+    if not arguments and "input" in function:  # A custom tool's free text.
+        arguments = {"input": function["input"]}
     if isinstance(arguments, str):  # Parsed, or some templates would quote it a second time.
         with suppress(InputError):  # A call that was cut off is shown as it was written.
             arguments = parse_json(arguments, f"{what}'s tool arguments")

@@ -229,10 +229,14 @@ def test_an_interrupt_leaves_the_model_usable(demo, monkeypatch):
 
 def test_a_model_works_in_a_forked_child():
     model = bonsai_mlx.load("demo", backend="cpu", threads=3)
-    expected = model.generate(STORY, **GREEDY).logits_sha256
+
+    def work():  # A long text starts the tokenizer's threads too.
+        return model.generate(STORY, **GREEDY).logits_sha256, model.tokenizer.encode(STORY * 999)
+
+    expected = work()
     if (child := os.fork()) == 0:
         try:
-            same = model.generate(STORY, **GREEDY).logits_sha256 == expected
+            same = work() == expected
             del model
             gc.collect()
             os._exit(0 if same else 1)

@@ -349,6 +349,8 @@ def test_stop_reasons_and_token_counts(claude, gpt, server):
     )
     counted = claude.messages.count_tokens(model="m", messages=SUM).input_tokens
     assert counted == stopped.usage.input_tokens + stopped.usage.cache_read_input_tokens
+    beyond = [{"role": "user", "content": "7" * 500_000}]  # Each digit is a token.
+    assert 0 < claude.messages.count_tokens(model="m", messages=beyond).input_tokens - 500_000 < 20
     cut = gpt.responses.create(model="m", input=SUM, max_output_tokens=2)
     assert cut.status == cut.output[0].status == "incomplete"
     assert claude.messages.create(model="m", messages=SUM, max_tokens=2).stop_reason == "max_tokens"

@@ -100,7 +100,20 @@ def test_blocks_that_hold_text_are_read(prompt):
     text = prompt(MESSAGES, user(document), *exchange(MESSAGES, [hit]))
     assert "user\nPrune in May.<" in text and "Care (a.txt)\nWater it." in text
     refusal = HELLO | {"content": [{"type": "refusal", "refusal": "Hello"}]}
-    assert prompt(CHAT, HI, refusal, HI) == prompt(CHAT, HI, HELLO, HI)
+    for refused in (refusal, HELLO | {"content": None, "refusal": "Hello"}):
+        assert prompt(CHAT, HI, refused, HI) == prompt(CHAT, HI, HELLO, HI)
+    blocks = {"type": "content", "content": [{"type": "text", "text": "Hi"}]}
+    assert prompt(MESSAGES, user({"type": "document", "source": blocks})) == prompt(MESSAGES, HI)
+
+
+def test_a_turn_in_several_items_keeps_all_its_text(demo):
+    def thought(*texts):
+        return {"type": "reasoning", "content": [{"text": text} for text in texts]}
+
+    items = [thought("A."), HELLO, thought("B."), thought(), HELLO]
+    call = DIALECTS[RESPONSES](Body({"input": [HI, *items, HI]}), "m", demo._engine.codec)
+    whole = HELLO | {"content": "Hello\n\nHello", "reasoning_content": "A.\n\nB."}
+    assert call.prompts == [[HI, whole, HI]]
 
 
 def test_a_conversation_that_began_on_a_hosted_model_goes_on(prompt):
@@ -108,11 +121,15 @@ def test_a_conversation_that_began_on_a_hosted_model_goes_on(prompt):
     blocks = [{"type": "server_tool_use"}, {"type": "web_search_tool_result"}]
     searched = HELLO | {"content": [*blocks, {"type": "text", "text": "Hello"}]}
     assert prompt(MESSAGES, HI, searched, HI) == plain
-    assert prompt(RESPONSES, HI, {"type": "web_search_call"}, HELLO, HI) == plain
+    for hosted in ("web_search_call", "tool_search_output", "mcp_approval_request"):
+        assert prompt(RESPONSES, HI, {"type": hosted}, HELLO, HI) == plain
     call = {"type": "custom_tool_call", "call_id": "1", "name": "look", "input": "up"}
     result = {"type": "custom_tool_call_output", "call_id": "1", "output": "x"}
     as_function = exchange(CHAT, "x", '{"input": "up"}')
     assert prompt(RESPONSES, HI, call, result) == prompt(CHAT, HI, *as_function)
+    custom = {"id": "1", "type": "custom", "custom": {"name": "look", "input": "up"}}
+    as_custom = [as_function[0] | {"tool_calls": [custom]}, as_function[1]]
+    assert prompt(CHAT, HI, *as_custom) == prompt(CHAT, HI, *as_function)
 
 
 @each_dialect

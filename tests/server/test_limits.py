@@ -262,13 +262,14 @@ def test_a_request_times_out_and_sigterm_drains():
     with Server(*SLOW, "--timeout", 2) as running:
         endless = {"messages": HI, "ignore_eos": True, "max_tokens": 4000}
         with closing(running.send("/v1/messages", endless)) as whole:
-            failed = running.events("/v1/responses", {"input": "Hi", "ignore_eos": True})[-1]
+            events = running.events("/v1/responses", {"input": "Hi", "ignore_eos": True})
             late = whole.getresponse()
             assert (late.status, json.load(late)["error"]["type"]) == (504, "timeout_error")
-        assert (failed["type"], failed["response"]["error"]["code"]) == (
-            "response.failed",
-            "server_error",
-        )
+        failed = events[-1]["response"]
+        assert (events[-1]["type"], failed["error"]["code"]) == ("response.failed", "server_error")
+        assert [each["sequence_number"] for each in events] == list(range(len(events)))
+        if failed["output"]:  # On a slow machine the time may be up before the first token.
+            assert running.ask(f"/v1/responses/{failed['id']}")[1] == failed
         response = running.send(TEXT, ENDLESS | {"stream": True}).getresponse()
         running.process.send_signal(signal.SIGTERM)
         assert "--timeout" in response.read().decode().splitlines()[-2]
