@@ -5,7 +5,6 @@ from functools import partial
 
 from bonsai_mlx.api.selection import first_that_works, load_network
 from bonsai_mlx.api.settings import DRAFTS, LoadSettings
-from bonsai_mlx.backends.gpu.pools import largest_limit
 from bonsai_mlx.backends.state import PAGE, Precision
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
@@ -85,9 +84,7 @@ def _start_on(
 ) -> Engine:
     budget = budget_for(checkpoint, settings)
     if memory := usable(backend).memory():
-        largest = largest_limit(checkpoint.config.state)
-        limit = largest if budget.kv_limit is None else min(budget.kv_limit, largest)
-        budget = replace(budget, kv_limit=limit, card=memory.own_memory())
+        budget = budget.on_device(memory.own_memory())
     context = budget.context(settings.context)
 
     draft: Engine | DraftNetwork | bool = settings.draft != "off"

@@ -1,7 +1,7 @@
 """How much context fits in memory beside a model's weights."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bonsai_mlx.backends.state import PAGE, Precision, pages_for
 from bonsai_mlx.base import machine
@@ -23,6 +23,12 @@ class Budget:
     precision: Precision = Precision.F16
     kv_limit: int | None = None
     card: int | None = None  # What a GPU with memory of its own can spare.
+
+    def on_device(self, card: int | None) -> "Budget":
+        """MLX counts an array's elements, and a kernel a pool's 16-bit words, in 32 bits."""
+        largest = max(self.config.state.caches, 1) * 2 * (2**31 - 1)
+        limit = largest if self.kv_limit is None else min(self.kv_limit, largest)
+        return replace(self, kv_limit=limit, card=card)
 
     @property
     def usable(self) -> int:

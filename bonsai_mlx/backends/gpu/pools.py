@@ -14,11 +14,6 @@ from bonsai_mlx.backends.state import Precision, StateLayout
 Words = NDArray[np.uint16]
 
 
-def largest_limit(state: StateLayout) -> int:
-    """In bytes. MLX counts an array's elements, and a kernel a pool's words, in 32 bits."""
-    return max(state.caches, 1) * 2 * (2**31 - 1)
-
-
 @dataclass
 class _Pool:
     layers: list[Buffer] = field(default_factory=list)  # Of 16-bit words.
