@@ -16,7 +16,7 @@ from bonsai_mlx.cli.console import write_table
 def output(*command: object) -> str:
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, check=False)
     if done.returncode:
-        sys.exit(f"{command[0]} failed:\n{done.stderr[-1000:]}")
+        sys.exit(f"{command[0]} failed with status {done.returncode}:\n{done.stderr[-1000:]}")
     return done.stdout
 
 

@@ -32,8 +32,9 @@ class PlainView:
 
 
 def statistics(reply: "Reply") -> str:
+    cached = f" ({reply.cached_tokens:,} cached)" if reply.cached_tokens else ""
     return (
-        f"{reply.prompt_tokens:,} prompt tokens at {reply.prompt_tps:,.1f}/s, "
+        f"{reply.prompt_tokens:,} prompt tokens{cached} at {reply.prompt_tps:,.1f}/s, "
         f"{reply.generated_tokens:,} generated at {reply.generation_tps:,.1f}/s, on {reply.backend}"
     )
 

@@ -52,6 +52,13 @@ def test_json_has_the_promised_fields(demo):
     assert reply["cached_tokens"] == 0 and reply["prompt_tps"] > 0 and reply["generation_tps"] > 0
 
 
+def test_the_statistics_say_how_much_of_the_prompt_was_cached(tmp_path):
+    arguments = ["generate", "-m", "demo", FRANCE * 9, "--prompt-cache", tmp_path]
+    cold, warm = call(*arguments), call(*arguments)
+    cached = json.loads(call(*arguments, "--json").stdout)["cached_tokens"]
+    assert "cached" not in cold.stderr and f"prompt tokens ({cached} cached) at" in warm.stderr
+
+
 @pytest.mark.parametrize("how", [["-p", FRANCE], ["-"], ["-p", "-"], []], ids=str)
 def test_the_prompt_can_come_by_flag_or_pipe(how):
     assert call("generate", "-m", "demo", *how, input=FRANCE).stdout == PARIS + "\n"
