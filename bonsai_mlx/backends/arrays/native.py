@@ -30,7 +30,7 @@ class Weights(NamedTuple):
 
 
 class NativeKit(PlainKit):
-    tokens = 32  # One strip of the kernels. On Zen 4, more is no faster and spreads less evenly.
+    tokens = 64  # On AMX, 32 is a tenth slower. 128 gains little, and spreads less evenly.
 
     def __init__(self, tier: str, threads: int, exact: bool = False) -> None:
         """If `exact`, a second product makes up for the rounding of activations to int8."""
