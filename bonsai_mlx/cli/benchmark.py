@@ -57,13 +57,12 @@ def benchmark(
         raise click.UsageError("Give either --model, or --shape with its --weights.")
     from bonsai_mlx.api.loading import open_model, start_engine
     from bonsai_mlx.base import machine
-    from bonsai_mlx.base.machine import thread_count
     from bonsai_mlx.diagnostics.benchmark import bandwidth
     from bonsai_mlx.formats.matrix import Kind
     from bonsai_mlx.models.synthetic import published_checkpoint
 
     loading = replace(options.load_settings(options.for_comparing.pick(given)), draft="off")
-    threads = thread_count(loading.threads)
+    threads = machine.thread_count(loading.threads)
     names = options.backend_list(backend) or ["auto"]
     if shape:
         kind = Kind.BINARY if weights == "1-bit" else Kind.TERNARY

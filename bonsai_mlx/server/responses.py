@@ -61,8 +61,8 @@ def _messages(items: Iterable[Any]) -> list[Message]:
             case "message":
                 add("content", flatten(item.raw("content"), "A message", media=True))
             case "function_call" | "custom_tool_call":
-                call = {"name": function_name(given), **item.options(call_id="id")}
-                call["arguments"] = item.raw("arguments", item.options("input"))
+                call = item.options("arguments", "input", call_id="id")
+                call["name"] = function_name(given)
                 assistant().setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
                 messages.append(

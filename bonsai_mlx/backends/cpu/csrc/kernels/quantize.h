@@ -70,15 +70,16 @@ INLINE uint8_t zero_code(kind k) {
     return k <= TERNARY ? 1 : k == INT4 ? 8 : INT8_ZERO;
 }
 
-// With `strided`, values are stored in the order 0, 8, 16, 24, 1, 9, ..., as gather_words leaves
-// them.
-INLINE void fill_group(const int16_t *values, bool strided, int zero, group *g) {
+// For 1-bit and ternary weights, values are stored in the order 0, 8, 16, 24, 1, 9, ..., as
+// gather_words leaves the codes.
+INLINE void fill_group(kind k, const int16_t *values, group *g) {
+    const bool strided = k <= TERNARY;
     int16_t sum = 0;
     for (int i = 0; i < GROUP; i++) sum += values[i];
     for (int i = 0; i < GROUP / 4; i++)
         for (int j = 0; j < 4; j++)
             g->values[4 * i + j] = (int8_t)values[strided ? 8 * j + i : 4 * i + j];
-    g->excess = zero * sum;
+    g->excess = zero_code(k) * sum;
 }
 
 INLINE void build_tables(const int16_t *values, tables *t) {
@@ -127,10 +128,8 @@ INLINE void quantize_token(const op *o, const step *s, size_t index, size_t firs
         to.groups[g].scale = x.scales[at / GROUP];
         if (s->plan.method != DOTS)
             build_tables(x.values + at, to.tables + g);
-        else if (o->kind <= TERNARY)
-            fill_group(x.values + at, true, zero_code(o->kind), to.groups + g);
         else
-            fill_group(x.values + at, false, zero_code(o->kind), to.groups + g);
+            fill_group(o->kind, x.values + at, to.groups + g);
     }
 }
 
