@@ -1,6 +1,7 @@
 """Metal as a Device: custom kernels in MLX's lazy graph."""
 
 import platform
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, lru_cache, partial
@@ -12,13 +13,26 @@ import mlx.core as mx
 from bonsai_mlx.backends.gpu import source
 from bonsai_mlx.backends.gpu.device import Call, Instance, Pass
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.lazy import STEP_TOKENS, MlxMemory
+from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 
 Kernel = Callable[..., list[mx.array]]
 
 
+def has_tensor_unit(architecture: str, darwin: str) -> bool:
+    """Whether a GPU, such as "applegpu_g17s", has a tensor unit that this system can program.
+
+    The rule is MLX's own: generation 17, which is the M5, or 18 for a phone's chip, and macOS 26.2.
+    That is Darwin 25.2, which we go by since some builds of Python are told that macOS 26 is 16.0.
+    """
+    chip = re.fullmatch(r"applegpu_g(\d+)([a-z])", architecture)
+    version = tuple(map(int, re.findall(r"\d+", darwin)))
+    return (
+        chip is not None and int(chip[1]) >= (18 if chip[2] == "p" else 17) and version >= (25, 2)
+    )
+
+
 class MetalDevice(MlxMemory):
-    default, step_tokens = Variant(), STEP_TOKENS
+    step_limits = STEP_LIMITS
 
     def __init__(self, kernels: Path) -> None:
         self._folders = (kernels,)
@@ -33,7 +47,12 @@ class MetalDevice(MlxMemory):
     def software(self) -> str:
         mlx = mx.__version__  # type: ignore[attr-defined]
         kernels = source.version(*self._folders, Path(__file__).parent)
-        return f"{platform.platform()}, MLX {mlx}, kernels {kernels}"
+        return f"{platform.platform()}, Darwin {platform.release()}, MLX {mlx}, kernels {kernels}"
+
+    @cached_property
+    def default(self) -> Variant:
+        architecture = str(mx.device_info().get("architecture", ""))
+        return Variant(tensor=has_tensor_unit(architecture, platform.release()))
 
     @property
     def virtual(self) -> bool:

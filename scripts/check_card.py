@@ -43,8 +43,8 @@ def doctor(bench: str) -> None:
 def kernels(bench: str) -> None:
     """CUDA's own, and the Mac's in every variant."""
     from bonsai_mlx import registry
+    from bonsai_mlx.backends.gpu.choices import each_choice
     from bonsai_mlx.backends.gpu.report import subjects
-    from bonsai_mlx.backends.gpu.tuner import choices
     from bonsai_mlx.backends.gpu.variant import Variant
 
     entry = registry.usable("cuda")
@@ -52,8 +52,7 @@ def kernels(bench: str) -> None:
     faults = []
     for label, check, varied in subjects(entry.device):
         for default in (entry.device.default, Variant()):
-            others = [choice.applied(default) for choice in choices(default) if varied]
-            for variant in (default, *others):
+            for variant in each_choice(default) if varied else [default]:
                 if fault := check.first_fault(variant):
                     faults.append(f"{label}: {fault.reason} in {variant}")
     python("-m", "bonsai_mlx", "verify", "-m", "demo", "--backend", "cuda,cpu")  # Runs graphs.

@@ -1,8 +1,11 @@
 """Compile every kernel with Apple's compiler, which needs Xcode but no GPU.
 
-python -m scripts.compile_metal
+python -m scripts.compile_metal [--tensor-unit]
+
+The flag adds the kernel for an M5's tensor unit, which needs the SDK of macOS 26.2 or later.
 """
 
+import argparse
 import subprocess
 import sys
 from dataclasses import replace
@@ -14,7 +17,7 @@ import mlx.core as mx
 
 from bonsai_mlx.backends.gpu import probes
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.tuner import choices
+from bonsai_mlx.backends.gpu.choices import each_choice
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
@@ -29,6 +32,8 @@ from tests.emulator.generated import export
 PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts this before each kernel.
 HEADERS = Path(mx.__file__).with_name("include")
 COMPILER = ["xcrun", "-sdk", "macosx", "metal", f"-I{HEADERS}", "-x", "metal", "-c", "-"]
+LANGUAGES: list[list[str]] = [["-std=metal3.1"], []]  # The oldest that MLX uses, and this Mac's.
+TENSOR_LANGUAGES = [["-std=metal4.0", "-mmacosx-version-min=26.2"]]
 
 
 class Collector(MetalDevice):
@@ -50,18 +55,20 @@ class Collector(MetalDevice):
         return call
 
 
-def generated_sources() -> dict[str, str]:
+def generated_sources(tensor: bool) -> dict[str, str]:
     device = Collector()
     probes.run_probes(device)
     for matrix in (False, True):
         probes.has_feature(device, matrix=matrix)
     config = replace(SHAPES["1.7b"], layers=1, hidden=512, feed_forward=512, vocabulary=333)
-    default = Variant(replay=False)
+    default = Variant(tensor=tensor, replay=False)
     for kind in Kind:
         backend = GpuBackend("metal", config.state, device, sys.maxsize)
         network = Network(random_checkpoint("model", config, kind), backend)
-        others = [choice.applied(default) for choice in choices(default)] if kind.low_bit else []
-        for variant, tokens, precision in product([default, *others], (1, 7, 64), Precision):
+        variants = (
+            each_choice(default) if kind.low_bit else [default, replace(default, tensor=False)]
+        )
+        for variant, tokens, precision in product(variants, (1, 7, 64), Precision):
             backend.variant = variant
             network.run([Span(0, tokens, tokens, (0,), precision)], [0] * tokens)
     hybrid = replace(HYBRID_SHAPES["2-2b"], layers=4, hidden=512, feed_forward=512, vocabulary=333)
@@ -76,8 +83,10 @@ def generated_sources() -> dict[str, str]:
 
 
 if __name__ == "__main__":
-    for text, name in generated_sources().items():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tensor-unit", action="store_true")
+    for text, name in generated_sources(parser.parse_args().tensor_unit).items():
         print(name, flush=True)
-        for language in (["-std=metal3.1"], []):  # The oldest that MLX uses, and this Mac's.
+        for language in TENSOR_LANGUAGES if name == "bonsai_tensor_gemm" else LANGUAGES:
             command = [*COMPILER, *language, "-o", "/dev/null"]
             subprocess.run(command, input=PRELUDE + text, text=True, check=True)

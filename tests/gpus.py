@@ -31,6 +31,9 @@ VARIANTS = {
     "plain": replace(DEFAULT, popcount=False, paired=False, heads_together=1, prefill_queries=4),
     "no gemm": replace(DEFAULT, gemm=False, gemv_rows=16, gemv_tokens=16),
 }
+needs_tensor_unit = pytest.mark.skipif(
+    not (_METAL.device.default.tensor if REAL else EMULATED), reason="needs an M5, or the emulator"
+)
 
 
 def make_device(**settings):

@@ -22,7 +22,10 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        runner: [macos-15, macos-26]
+        include:
+          - runner: macos-15
+          - runner: macos-26
+            kernels: --tensor-unit
     runs-on: ${{ matrix.runner }}
     timeout-minutes: 45
     steps:
@@ -35,7 +38,7 @@ jobs:
       - name: Compile every kernel with Apple's compiler
         run: |
           xcrun -sdk macosx metal --version || xcodebuild -downloadComponent MetalToolchain
-          .venv/bin/python -m scripts.compile_metal
+          .venv/bin/python -m scripts.compile_metal ${{ matrix.kernels }}
       - if: ${{ !cancelled() }}
         run: scripts/run doctor
       - if: ${{ !cancelled() }}

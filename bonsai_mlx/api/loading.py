@@ -21,7 +21,7 @@ from bonsai_mlx.models.draft_layer import DraftNetwork
 from bonsai_mlx.models.loader import Identity
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.opening import locate, open_checkpoint
-from bonsai_mlx.registry import Resources, usable
+from bonsai_mlx.registry import Resources, expected_gpus, usable
 from bonsai_mlx.text import sandbox
 
 _SNAPSHOTS = 15  # That a recurrent model's cache has room for by default, beside a conversation.
@@ -65,6 +65,17 @@ def budget_for(checkpoint: Checkpoint, settings: LoadSettings) -> Budget:
     return Budget(checkpoint.config, checkpoint.loaded_size(), finest, settings.kv_bytes)
 
 
+def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> Budget:
+    """The budget that `auto` will have: a GPU's if the model fits there, and else the host's."""
+    host = budget_for(checkpoint, settings)
+    for gpu in expected_gpus():
+        if not gpu.why_not():
+            budget = host.on_device(gpu.device.room())
+            if budget.longest_context >= (settings.context or PAGE):
+                return budget
+    return host
+
+
 def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
     if settings.draft == "mtp" and not checkpoint.config.draft_layer:
         raise ModelError(
@@ -84,7 +95,7 @@ def _start_on(
 ) -> Engine:
     budget = budget_for(checkpoint, settings)
     if memory := usable(backend).memory():
-        budget = budget.on_device(memory.own_memory())
+        budget = budget.on_device(memory.room())
     context = budget.context(settings.context)
 
     draft: Engine | DraftNetwork | bool = settings.draft != "off"

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from bonsai_mlx import registry
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.base import machine
-from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.base.errors import BackendError, DeviceMemoryError
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.loader import Identity
@@ -17,6 +17,8 @@ from bonsai_mlx.models.network import Network
 from bonsai_mlx.registry import Gpu, Resources
 
 log = logging.getLogger(__name__)
+
+_MLX_HINT = " To stay on the GPU, though not with the CPU's bits, use --backend mlx."
 
 Started = TypeVar("Started")
 
@@ -52,8 +54,9 @@ def first_that_works(
         try:
             return start(name)
         except BackendError as reason:
-            here = (other for other in names[tried:] if not registry.BACKENDS[other].why_not())
-            log.warning("Using %s instead of %s. %s", next(here), name, str(reason))
+            here = [other for other in names[tried:] if not registry.BACKENDS[other].why_not()]
+            hint = _MLX_HINT if "mlx" in here[1:] and _mlx_may_help(name, reason, resources) else ""
+            log.warning("Using %s instead of %s. %s%s", here[0], name, str(reason), hint)
     return start(names[-1])
 
 
@@ -66,6 +69,13 @@ def load_network(
     if isinstance(entry, Gpu) and not entry.device.virtual:
         network.warm_up(resources.precisions[0])
     return network
+
+
+def _mlx_may_help(failed: str, reason: BackendError, resources: Resources) -> bool:
+    """Whether the trouble lies in our kernels, on a Mac's GPU that MLX's own could use."""
+    has_gpu = failed == "metal" and not registry.BACKENDS[failed].why_not()
+    fits = not isinstance(reason, DeviceMemoryError)
+    return has_gpu and fits and set(resources.precisions) == {Precision.F16}
 
 
 def _takes(gpu: Gpu, checkpoint: Checkpoint) -> bool:
@@ -88,8 +98,9 @@ def _preferences(checkpoint: Checkpoint, resources: Resources) -> list[str]:
 
 
 def _beats_mlx(metal: Gpu, checkpoint: Checkpoint, resources: Resources) -> bool:
-    """Clearly in decode, and without losing in prefill. The race is on the first few layers."""
-    from bonsai_mlx.backends.gpu import tuner
+    """Clearly in decode, and without losing with a full pool or in prefill, on the first layers."""
+    from bonsai_mlx.backends.gpu import timing
+    from bonsai_mlx.backends.gpu.choices import MARGIN
     from bonsai_mlx.backends.gpu.remembered import Remembered
 
     if metal.device.virtual or not _takes(metal, checkpoint):
@@ -100,23 +111,23 @@ def _beats_mlx(metal: Gpu, checkpoint: Checkpoint, resources: Resources) -> bool
         return verdict
 
     log.info("Timing metal against mlx for this model, once.")
-    layers = min(config.layers, 1 + tuner.MIN_BYTES // checkpoint.layer_size())
+    layers = min(config.layers, 1 + timing.MIN_BYTES // checkpoint.layer_size())
     while not (shape := replace(config, layers=layers, draft_layer=False)).state.caches:
         layers += 1  # A hybrid's first layers have no attention.
     short = replace(checkpoint, config=shape)
-    timers, workloads = [], (tuner.DECODE, tuner.PREFILL)
+    timers, workloads = [], (timing.DECODE, timing.SERVING, timing.PREFILL)
     for name in ("metal", "mlx"):
         try:
             racer: Any = load_network(short, name, resources)
-            timers.append(partial(tuner.seconds, racer.backend, racer.model.first_layers(layers)))
+            timers.append(partial(timing.seconds, racer.backend, racer.model.first_layers(layers)))
             for workload in workloads:  # A trial, so that a failure is laid at the right door.
                 timers[-1](workload)
         except BackendError as reason:
             log.warning("Not using %s. %s", name, str(reason))
             return name == "mlx"
-    decode, prefill = (
-        tuner.speedup(*(partial(timer, workload) for timer in timers)) for workload in workloads
+    decode, serving, prefill = (
+        timing.speedup(*(partial(timer, workload) for timer in timers)) for workload in workloads
     )
-    verdict = decode >= tuner.MARGIN and prefill >= 1
+    verdict = decode >= MARGIN and min(serving, prefill) >= 1
     remembered.keep(verdict)
     return verdict

@@ -1,6 +1,7 @@
 """What the registry knows of each kind of backend: whether it runs here, and how to make it."""
 
 import importlib
+import os
 import platform
 import sys
 from abc import ABC, abstractmethod
@@ -98,12 +99,31 @@ class Cpu(Entry):
             yield Check(f"cpu:{tier}", not fault, fault or "every kind of weight")
 
 
+# Each is read once, when a process first opens a Mac's GPU.
+_MAC_VARIABLES = {
+    # MLX ends a command buffer once it has bound this many Mi elements, read or not. Attention
+    # binds a layer's whole KV pool, so the usual 40 would cost a server two command buffers a
+    # layer. This leaves only the limit on launches. `PooledBackend` keeps prefill's buffers short.
+    "MLX_MAX_MB_PER_BUFFER": str(2**20),
+    # Gives GPU work longer before macOS aborts it for the display's sake.
+    "AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1",
+}
+
+
+def _import_mlx() -> None:
+    """Every use of MLX comes after this. A value that the user has set stands."""
+    if sys.platform == "darwin":
+        for name, value in _MAC_VARIABLES.items():
+            os.environ.setdefault(name, value)
+    importlib.import_module("mlx.core")
+
+
 class Stock(Entry):
     same_bits = False
 
     def why_not(self) -> str | None:
         try:
-            importlib.import_module("mlx.core")
+            _import_mlx()
         except (ImportError, RuntimeError) as error:
             if 0 < int(platform.mac_ver()[0].partition(".")[0] or 0) < 14:
                 return "Metal and MLX need macOS 14 or later."

@@ -1,7 +1,7 @@
 """MLX's lazy arrays as a device's memory, for the `metal` and `mlx` backends."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -10,10 +10,31 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from bonsai_mlx.backends.protocol import Room, StepLimits
 from bonsai_mlx.base.errors import BackendError
 
-STEP_TOKENS = 256  # macOS aborts GPU work that runs for too long.
+# macOS aborts GPU work that runs for too long. The multiply-adds of one layer's attention should
+# take an M4 Pro about 70 ms, by an estimate.
+STEP_LIMITS = StepLimits(tokens=256, attention=2**36)
+
 _FREED_BYTES_KEPT = 1 << 29  # MLX would otherwise keep freed buffers up to most of memory.
+_WORKING_BYTES = 1 << 30  # Left out of budgets: those freed buffers, activations and logits.
+
+_WATCHDOG = (
+    "macOS stopped the GPU's work because it held up the display. Close other programs that use "
+    "the GPU and try again, or use --backend cpu."
+)
+_NO_MEMORY = (
+    "The GPU ran out of memory. Close other programs that use it, or lower --context or "
+    "--kv-memory."
+)
+# By the words with which Metal and MLX report each.
+_CAUSES = {
+    "Impacting Interactivity": _WATCHDOG,
+    "GPU Timeout Error": _WATCHDOG,
+    "Insufficient Memory": _NO_MEMORY,
+    "[malloc] Unable to allocate": _NO_MEMORY,
+}
 
 
 def has_metal() -> bool:
@@ -21,12 +42,23 @@ def has_metal() -> bool:
     return mx.metal.is_available() and mx.device_count(mx.gpu) > 0
 
 
+def _working_set() -> int:
+    """The bytes that Metal can keep in memory. MLX hands out more, which then swap or fail."""
+    return int(mx.device_info()["max_recommended_working_set_size"])
+
+
 @cache
 def _stream() -> mx.Stream:
-    """MLX's usual streams belong to one thread. This one serves any, as long as they take turns."""
+    """Our one stream. Unlike MLX's usual ones it serves any thread, as long as they take turns.
+
+    We wire no memory, because freeing wired buffers is a reported trigger of kernel panics. A limit
+    of just the weights' size would not do: MLX wires whichever buffers fit under the limit, so KV
+    pools would take the place of a model that was closed.
+    """
     if has_metal():
         mx.set_cache_limit(_FREED_BYTES_KEPT)
-        mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+        # Past this limit, MLX lets running work finish and free its buffers before it adds more.
+        mx.set_memory_limit(min(mx.get_memory_limit(), _working_set() - _FREED_BYTES_KEPT))
     return mx.new_thread_unsafe_stream(mx.default_device())
 
 
@@ -40,6 +72,13 @@ def _late_writes_work() -> bool:
     return bool(result[0].item() == 7)
 
 
+def _explained(error: Exception) -> str:
+    lines = str(error).splitlines()  # A compiler's warnings would crowd out its errors.
+    gist = " ".join([*lines[:1], *(line for line in lines[1:] if "error" in line)])
+    causes = [cause for words, cause in _CAUSES.items() if words in gist]
+    return " ".join([*causes[:1], f"MLX failed: {gist[:600]}"])
+
+
 class MlxMemory:
     lock = threading.RLock()  # One for all, since they share a stream.
 
@@ -49,9 +88,7 @@ class MlxMemory:
             with mx.stream(_stream()):
                 yield
         except (RuntimeError, ValueError) as error:  # A failed compile or launch, or no memory.
-            lines = str(error).splitlines()  # A compiler's warnings would crowd out its errors.
-            gist = " ".join([*lines[:1], *(line for line in lines[1:] if "error" in line)])
-            raise BackendError(f"MLX failed: {gist[:600]}") from error
+            raise BackendError(_explained(error)) from error
 
     @property
     def lazy(self) -> bool:
@@ -76,6 +113,13 @@ class MlxMemory:
     def start(self, *buffers: mx.array) -> None:
         mx.async_eval(*buffers)  # type: ignore[no-untyped-call]
 
+    def run_in_stages(self, stages: Iterable[list[mx.array]]) -> None:
+        running: list[mx.array] = []
+        for stage in stages:
+            self.start(*stage)
+            mx.eval(running)
+            running = stage
+
     def read(self, buffer: mx.array) -> NDArray[Any]:
         mx.eval(buffer)  # Or a failure would surface inside NumPy, where it aborts the process.
         return np.array(buffer)
@@ -93,8 +137,11 @@ class MlxMemory:
         mx.eval(buffer)
         return int(np.asarray(buffer).ctypes.data)
 
-    def own_memory(self) -> None:
-        return None
+    def room(self) -> Room | None:
+        if not has_metal():
+            return None
+        free = _working_set() - _WORKING_BYTES - mx.get_active_memory()
+        return Room(max(0, free), shared=True)
 
     def peak_bytes(self, *, reset: bool = False) -> int:
         if reset:

@@ -1,5 +1,6 @@
 """What a backend provides. The architecture is written once, over these few coarse operations."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -83,6 +84,20 @@ Forward = Callable[[Ops[Array, Input, Weight]], Array]
 Launch = Callable[[Indexes], Callable[[], Floats]]
 
 
+class StepLimits(NamedTuple):
+    """The most that one step may hold."""
+
+    tokens: int
+    attention: int = sys.maxsize  # Multiply-adds in one layer's, which grow with the context.
+
+
+class Room(NamedTuple):
+    """The memory that a device can spare for weights and sequences' state."""
+
+    size: int
+    shared: bool  # Whether it is part of the host's memory, and so is also held to that budget.
+
+
 class Store(Protocol):
     """Holds the bytes of KV pages and slots. Each is made when it is first named."""
 
@@ -112,7 +127,7 @@ class Backend(Store, Protocol[Array, Input, Weight]):
     """Holds one model's weights and its sequences' state, and runs its passes."""
 
     name: str
-    step_tokens: int  # The most that one step may hold.
+    step_limits: StepLimits
     asynchronous: bool  # Whether Python is free between a launch and its wait.
 
     def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weight:

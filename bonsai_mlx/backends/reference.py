@@ -8,7 +8,14 @@ from typing import NamedTuple
 import numpy as np
 
 from bonsai_mlx.backends import arithmetic
-from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights, Forward, Launch
+from bonsai_mlx.backends.protocol import (
+    AttentionSpec,
+    DeltaSpec,
+    DeltaWeights,
+    Forward,
+    Launch,
+    StepLimits,
+)
 from bonsai_mlx.backends.state import (
     DELTA_HEAD,
     PAGE,
@@ -47,7 +54,7 @@ def split_heads(qkv: Floats, spec: AttentionSpec) -> tuple[Floats, Floats, Float
 
 class ReferenceBackend:
     name = "reference"
-    step_tokens = 256
+    step_limits = StepLimits(256)
     asynchronous = False
 
     def __init__(self, state: StateLayout) -> None:

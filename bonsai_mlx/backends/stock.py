@@ -11,7 +11,7 @@ from bonsai_mlx.backends.arithmetic import KEY_EPSILON
 from bonsai_mlx.backends.gpu.pooled import Bound, PooledBackend
 from bonsai_mlx.backends.gpu.pools import Words
 from bonsai_mlx.backends.gpu.weights import plain_words
-from bonsai_mlx.backends.lazy import STEP_TOKENS, MlxMemory
+from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights, Forward
 from bonsai_mlx.backends.state import DELTA_HEAD, PAGE, TAPS, WINDOW, Precision, StateLayout
 from bonsai_mlx.backends.step import Span, Step
@@ -90,7 +90,7 @@ def _silu(x: mx.array) -> mx.array:
 
 
 class StockBackend(PooledBackend[mx.array, Weights]):
-    name, step_tokens = "mlx", STEP_TOKENS
+    name, step_limits = "mlx", STEP_LIMITS
 
     def __init__(self, state: StateLayout, kv_limit: int) -> None:
         super().__init__(state, MlxMemory(), kv_limit)

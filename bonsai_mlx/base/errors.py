@@ -13,6 +13,10 @@ class BackendError(BonsaiError):
     """A backend cannot run here, or cannot run this model."""
 
 
+class DeviceMemoryError(BackendError):
+    """A model and its context do not fit in what a GPU can spare."""
+
+
 class ClosedError(BonsaiError):
     def __init__(self, message: str = "The model is closed. Load it again to use it.") -> None:
         super().__init__(message)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_mlx.api.loading import budget_for, open_model
+from bonsai_mlx.api.loading import expected_budget, open_model
 from bonsai_mlx.api.settings import LoadSettings
 from bonsai_mlx.backends.state import PAGE
 from bonsai_mlx.convert.targets import engines
@@ -63,7 +63,7 @@ def describe(settings: LoadSettings) -> Description:
         layouts = Counter({published.layout.name: layouts[published.layout.kind.label]})
     layout, weights = layouts.most_common(1)[0][0], sum(tensor.weights for tensor in tensors)
     size = published.size if published else _stored_size(checkpoint)
-    budget = budget_for(checkpoint, settings)
+    budget = expected_budget(checkpoint, settings)
     context = settings.context or config.context
     usual = "chat, tools, thinking" if config.state.recurrence else "chat, tools"
     return Description(

@@ -6,14 +6,16 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from importlib import metadata
 
 from bonsai_mlx import registry
 from bonsai_mlx.api.loading import start_engine
 from bonsai_mlx.api.settings import LoadSettings
-from bonsai_mlx.backends.gpu import remembered
+from bonsai_mlx.backends.gpu import remembered, timing
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.calibration import writes_in_place
+from bonsai_mlx.backends.gpu.pooled import PooledBackend
 from bonsai_mlx.backends.selfcheck import Check
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
@@ -89,6 +91,7 @@ def _side_by_side(names: list[str], kind: Kind) -> Iterator[Check]:
         try:
             engine = start_engine(model, LoadSettings(backend=name, context=1024, draft="off"))
             yield from _gpu_state(engine, kind)
+            yield from _with_a_full_pool(engine, kind)
             benches[name] = Benchmark(engine, repeats=1)
         except BonsaiError as error:
             yield Check(f"{name}, {kind.label} {TIMED_SHAPE.upper()}", False, str(error))
@@ -108,6 +111,20 @@ def _side_by_side(names: list[str], kind: Kind) -> Iterator[Check]:
             f"{decode * bench.bytes_per_token() / limit:.0%} of {limit / 1e9:,.0f} GB/s"
         )
         yield Check(f"{name}, {kind.label} {TIMED_SHAPE.upper()}", None, detail)
+
+
+def _with_a_full_pool(engine: Engine, kind: Kind) -> Iterator[Check]:
+    """How a server's cache slows decode: by its size alone, and then by a long conversation."""
+    if isinstance(backend := engine.network.backend, PooledBackend):
+        workloads = timing.DECODE, timing.DECODE._replace(full_pool=True), timing.SERVING
+        timed = partial(timing.seconds, backend, engine.network.model.forward)
+        rounds = [list(map(timed, workloads)) for _ in range(_ROUNDS)]
+        empty, full, deep = (1e3 * statistics.median(each) for each in zip(*rounds, strict=True))
+        detail = (
+            f"a step takes {empty:.2f} ms; {full:.2f} with {timing.full_pool_tokens(backend):,} "
+            f"tokens in the pool; {deep:.2f} if {timing.SERVING.depth:,} of them are its own"
+        )
+        yield Check(f"{engine.network.backend.name} full pool, {kind.label}", None, detail)
 
 
 def _gpu_state(engine: Engine, kind: Kind) -> Iterator[Check]:

@@ -3,15 +3,20 @@
 import logging
 from dataclasses import dataclass, replace
 
+from bonsai_mlx.backends.protocol import Room
 from bonsai_mlx.backends.state import PAGE, Precision, pages_for
 from bonsai_mlx.base import machine
-from bonsai_mlx.base.errors import BackendError, BonsaiError, InputError, ModelError
+from bonsai_mlx.base.errors import BonsaiError, DeviceMemoryError, InputError, ModelError
 from bonsai_mlx.base.files import format_size
 from bonsai_mlx.models.config import Config
 
 log = logging.getLogger(__name__)
 
 SHARE = 0.75  # Of the machine's memory; the rest is left to the system and to Python.
+
+
+def _host_share() -> int:
+    return int(SHARE * machine.memory())
 
 
 @dataclass(frozen=True)
@@ -22,17 +27,20 @@ class Budget:
     weights: int
     precision: Precision = Precision.F16
     kv_limit: int | None = None
-    card: int | None = None  # What a GPU with memory of its own can spare.
+    device: int | None = None  # What a GPU can spare, where that is the limit and not the host.
 
-    def on_device(self, card: int | None) -> "Budget":
-        """MLX counts an array's elements, and a kernel a pool's 16-bit words, in 32 bits."""
+    def on_device(self, room: Room | None) -> "Budget":
+        """This budget, for weights and pages that a device holds."""
+        # MLX counts an array's elements, and a kernel a pool's 16-bit words, in 32 bits.
         largest = max(self.config.state.caches, 1) * 2 * (2**31 - 1)
         limit = largest if self.kv_limit is None else min(self.kv_limit, largest)
-        return replace(self, kv_limit=limit, card=card)
+        if not room or (room.shared and room.size >= _host_share()):
+            return replace(self, kv_limit=limit)
+        return replace(self, kv_limit=limit, device=room.size)
 
     @property
     def usable(self) -> int:
-        spare = int(SHARE * machine.memory()) if self.card is None else self.card
+        spare = _host_share() if self.device is None else self.device
         return spare if self.kv_limit is None else min(spare, self.weights + self.kv_limit)
 
     @property
@@ -76,6 +84,6 @@ class Budget:
         needs = f"The model with a context of {context:,} needs {format_size(self.weights + kv)}"
         spare = f"can spare {format_size(self.usable)}"
         remedy = shorter.capitalize() if longest else "Use a smaller model"
-        if self.card is None:
+        if self.device is None:
             return ModelError(f"{needs}, but this machine {spare}. {remedy}.")
-        return BackendError(f"{needs}, but the GPU {spare}. {remedy}, or --backend cpu.")
+        return DeviceMemoryError(f"{needs}, but the GPU {spare}. {remedy}, or --backend cpu.")

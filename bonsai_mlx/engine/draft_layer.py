@@ -53,7 +53,8 @@ class LayerDrafter(Drafter):
         """Take the oldest unread states into the layer's keys and values, a step at a time."""
         network = self._layer.network
         while True:
-            taken, start = min(count, network.backend.step_tokens), self._stop - len(self._unread)
+            taken = min(count, network.backend.step_limits.tokens)
+            start = self._stop - len(self._unread)
             states, self._unread = np.array(self._unread[:taken]), self._unread[taken:]
             count -= taken
             span = self._span(start, start + taken, 0 if count else outputs)

@@ -73,7 +73,7 @@ class Stepper:
         for work in plan:
             r = work.request
             if r.drafter and not r.snapshots_due:
-                spare = self._network.backend.step_tokens - len(plan) - load.drafted
+                spare = self._network.backend.step_limits.tokens - len(plan) - load.drafted
                 most = min(r.limit - len(r.tokens) - 1, spare, LENGTHS[-1])
                 most = self._planner.reserve(r, work.stop + most) - work.stop
                 work = work.with_draft(r.drafter.draft(r.tokens, costs, load, most))

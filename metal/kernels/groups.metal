@@ -32,10 +32,11 @@ template <> struct Group<PLANES> {
     int sum;
 };
 
-template <int FORM> inline float quantize(float x, uint lane, device Group<FORM> *group) {
+// The result is an integer, so that nothing depends on whether `rint` keeps the sign of a zero.
+template <int FORM> inline int quantize(float x, uint lane, device Group<FORM> *group) {
     float peak = simd_max(fabs(x));
-    float value = rint(x * (vanishes(peak) ? 0.0f : precise::divide(127.0f, peak)));
-    int sum = simd_sum(int(value));
+    int value = int(rint(x * (vanishes(peak) ? 0.0f : precise::divide(127.0f, peak))));
+    int sum = simd_sum(value);
     if (lane == 0) {
         group->scale = vanishes(peak) ? 0.0f : precise::divide(peak, 127.0f);
         group->sum = sum;
@@ -47,7 +48,7 @@ template <int FORM> inline float quantize(float x, uint lane, device Group<FORM>
 template <int FORM> inline void emit(float x, uint lane, device Group<FORM> *group) {
     constexpr uint EACH = FORM == BYTES_FOR_BITS ? 8 : FORM == BYTES_FOR_NIBBLES ? 2 : 1;
     uint four = lane / (4 * EACH) * EACH + lane % EACH;
-    group->values[4 * four + lane / EACH % 4] = uchar(int(quantize(x, lane, group)));
+    group->values[4 * four + lane / EACH % 4] = uchar(quantize(x, lane, group));
 }
 
 inline void emit(float x, uint lane, device Group<FLOATS> *group) {
@@ -55,11 +56,11 @@ inline void emit(float x, uint lane, device Group<FLOATS> *group) {
 }
 
 inline void emit(float x, uint lane, device Group<HALVES> *group) {
-    group->values[lane] = half(quantize(x, lane, group));
+    group->values[lane] = half(float(quantize(x, lane, group)));
 }
 
 inline void emit(float x, uint lane, device Group<PLANES> *group) {
-    uint whole = uint(int(quantize(x, lane, group))), mine = 0;
+    uint whole = uint(quantize(x, lane, group)), mine = 0;
     UNROLL
     for (uint p = 0; p < 8; p++) {
         uint plane = uint(simd_vote::vote_t(simd_ballot((whole & (1u << p)) != 0)));

@@ -22,7 +22,7 @@ OPTIMIZED = "-O1"
 FUSING = (OPTIMIZED, "-ffp-contract=fast")  # As a compiler would that ignores the pragmas.
 COUNTING = (OPTIMIZED, "-DCOUNTING", "-fno-sanitize=all", "-fsanitize-coverage=func,trace-loads")
 _TOOLS = "".join(
-    path.read_text() for path in sorted(HERE.glob("*.[hc]")) + sorted(HERE.glob("*.py"))
+    path.read_text() for path in sorted(HERE.rglob("*.[hc]")) + sorted(HERE.glob("*.py"))
 )
 
 

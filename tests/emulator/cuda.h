@@ -40,9 +40,6 @@ inline float __fdiv_rn(float a, float b) { return a / b; }
 inline float __fsqrt_rn(float x) { return __builtin_sqrtf(x); }
 inline unsigned min(unsigned a, unsigned b) { return a < b ? a : b; }
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
-    return ((unsigned long)high << 32 | low) << (shift & 31) >> 32;
-}
 inline int __dp4a(int a, int b, int c) {
     return c + (signed char)a * (signed char)b + (signed char)(a >> 8) * (signed char)(b >> 8) +
            (signed char)(a >> 16) * (signed char)(b >> 16) + (a >> 24) * (b >> 24);

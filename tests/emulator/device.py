@@ -6,26 +6,31 @@ from collections import deque
 import mlx.core as mx
 import numpy as np
 
+from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from tests.emulator.counters import counted
 from tests.emulator.entries import metal_kernel
 from tests.emulator.generated import KernelFault, export
 from tests.emulator.guards import guarded_bytes
+from tests.emulator.kernel import Units
 
 
 class Emulator(MetalDevice):
     """With `thorough`, each launch runs twice: in opposite orders, and on different garbage.
 
+    With `tensor` it has an M5's tensor unit. `faults` are the fields of Units.
     With COUNTING among the compiler's `flags`, `counts` says what each launch did.
     """
 
     name, lazy, virtual = "Emulator", False, True
 
-    def __init__(self, *, thorough=True, flush_to_zero=True, matrix_bits=24, flags=(), edit=None):
+    def __init__(
+        self, *, tensor=False, thorough=True, flush_to_zero=True, flags=(), edit=None, **faults
+    ):
         super().__init__(KERNELS)
         self.thorough, self.flush_to_zero, self.flags = thorough, flush_to_zero, flags
-        self.matrix_bits = matrix_bits  # That the matrix unit's sums keep.
+        self.default, self.units = Variant(tensor=tensor), Units(**faults)
         self.counts = deque(maxlen=1000)
         self.edit = edit or (lambda source: source)  # For planting faults.
 
@@ -85,7 +90,7 @@ class Emulator(MetalDevice):
         loaded = {key: used[key] for key in definition["input_names"] if used[key].ndim}
         with counted(name.removeprefix("bonsai_"), loaded, self.counts):
             addresses = [array.ctypes.data for array in used.values()]
-            settings = backwards, self.flush_to_zero, self.matrix_bits
+            settings = backwards, self.flush_to_zero, self.units
             fault = kernel.run(addresses, grid, threads, *settings)
         if fault:
             raise KernelFault(f"{name} {fault}")

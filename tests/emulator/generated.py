@@ -38,5 +38,6 @@ def export(kernel, inputs, launch):
 
 def clang(flags, source):
     """Return Clang's complaints, if it fails."""
-    done = subprocess.run([ZIG, "clang", *flags, "-"], input=source, capture_output=True, text=True)
+    command = [ZIG, "clang", *flags, "-I", Path(__file__).parent, "-"]
+    done = subprocess.run(command, input=source, capture_output=True, text=True)
     return done.stderr[:3000] if done.returncode else None

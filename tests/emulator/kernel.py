@@ -3,6 +3,7 @@
 import ctypes
 import math
 import time
+from typing import NamedTuple
 
 from tests.emulator.compiler import OPTIMIZED, compiled, runtime
 
@@ -15,6 +16,16 @@ _FAULTS = {
 }
 _BOUNDS = """extern "C" __attribute__((weak)) char __start_shared[], __stop_shared[];
     extern "C" { char *bounds[] = {__start_shared, __stop_shared}; }"""
+
+
+class Units(NamedTuple):
+    """How the matrix unit and the tensor unit behave. Tests plant faults here."""
+
+    matrix_bits: int = 24  # That the matrix unit's sums keep.
+    tensor_lane_swap: int = 0  # Flips these bits of each column in the tensor unit's result.
+
+
+SOUND_UNITS = Units()
 
 
 class Kernel:
@@ -30,7 +41,7 @@ class Kernel:
         start, stop = self._threadgroup_memory()
         return stop - start
 
-    def run(self, arguments, grid, threads, backwards, flush_to_zero=False, matrix_bits=24):
+    def run(self, arguments, grid, threads, backwards, flush_to_zero=False, units=SOUND_UNITS):
         """Return what went wrong, if anything did."""
 
         def launch(first, last):
@@ -48,7 +59,8 @@ class Kernel:
                 flush_to_zero,
             )
 
-        ctypes.c_int.in_dll(runtime(), "matrix_mask").value = -1 << 24 - matrix_bits
+        ctypes.c_int.in_dll(runtime(), "matrix_mask").value = -1 << 24 - units.matrix_bits
+        ctypes.c_int.in_dll(runtime(), "tensor_lane_swap").value = units.tensor_lane_swap
         threadgroups, began = math.prod(grid) // threads, time.thread_time()
         status = launch(0, 1)
         self._patience -= (time.thread_time() - began) * threadgroups

@@ -17,6 +17,7 @@ typedef _Float16 half;
 #define BODY(...) {__VA_ARGS__}
 #endif
 
+typedef signed char int8_t;
 typedef unsigned char uchar;
 typedef unsigned short ushort, uint16_t;
 typedef unsigned int uint, uint32_t;
@@ -25,6 +26,7 @@ typedef int int32_t;
 typedef half float16_t;
 
 template <typename T, int N> using vec = T __attribute__((ext_vector_type(N)));
+typedef vec<int8_t, 4> char4;
 typedef vec<float, 2> float2;
 typedef vec<float, 4> float4;
 typedef vec<half, 4> half4;

@@ -101,3 +101,31 @@ void lanes_multiply_16x8(int32_t *c, const uint32_t *a, const uint32_t *b, int l
     together(multiply_bytes, line);
     for (int i = 0; i < 4; i++) c[i] += dots[g + 8 * (i / 2)][2 * t + i % 2];
 }
+
+static int8_t tensor_left[16][16], tensor_right[32][16];
+static int32_t tensor_sums[16][32];
+
+static void multiply_tensors(void) {
+    for (int n = 0; n < 16 * 32; n++) {
+        int32_t dot = 0;
+        for (int k = 0; k < 16; k++) dot += tensor_left[n / 32][k] * tensor_right[n % 32][k];
+        tensor_sums[n / 32][n % 32] = dot;
+    }
+}
+
+// A test may set this, to give the tensor unit a lane layout that is not the documented one.
+uint32_t tensor_lane_swap = 0;
+
+// c = a @ b.T, plus c if it accumulates. As in MLX's steel/gemm/nax.h, a fragment is 16 x 16, and
+// element e of a lane's eight is at row + 8 * (e / 4) and column + e % 4. b and c have two fragments.
+void lanes_multiply_16x32(int32_t *c, const int8_t *a, const int8_t *b, int accumulate, int line) {
+    uint32_t lane = running_lane, quad = lane >> 2;
+    uint32_t row = (quad & 4) | (lane >> 1 & 3), column = ((quad & 2) | (lane & 1)) * 4;
+    for (int n = 0; n < 2; n++) memcpy(&tensor_left[row + 8 * n][column], a + 4 * n, 4);
+    for (int n = 0; n < 4; n++) memcpy(&tensor_right[row + 8 * n][column], b + 4 * n, 4);
+    together(multiply_tensors, line);
+    for (int e = 0; e < 16; e++) {
+        int32_t dot = tensor_sums[row + 8 * (e / 4 % 2)][(16 * (e / 8) + column + e % 4) ^ tensor_lane_swap];
+        c[e] = accumulate ? c[e] + dot : dot;
+    }
+}

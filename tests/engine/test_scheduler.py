@@ -12,6 +12,7 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.backends.cpu.backend import CpuBackend
+from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.engine import speculation
 from bonsai_mlx.engine.draft_model import ModelDrafter
@@ -48,7 +49,7 @@ def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(
     checkpoint = random_hybrid(block=128) if family == "hybrid" else open_checkpoint(folder())
     load = partial(in_memory, checkpoint, backend="cpu", threads=1)
     rng, kv = random.Random(seed), ["f16", "q8", "auto"][seed % 3]
-    monkeypatch.setattr(CpuBackend, "step_tokens", rng.choice([3, 17, 128]))
+    monkeypatch.setattr(CpuBackend, "step_limits", StepLimits(rng.choice([3, 17, 128])))
     solos = {k: load(kv=k, draft="off", cache_memory=0) for k in ("f16", "q8", "q4")}
     page, slot = (
         checkpoint.config.state.page_bytes() / 1e6,

@@ -8,6 +8,7 @@ import pytest
 
 from bonsai_mlx import ModelError
 from bonsai_mlx.backends.cpu.backend import CpuBackend
+from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.base import machine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.slots import snapshot_places
@@ -123,7 +124,7 @@ def test_snapshots_stay_within_the_budget_and_the_oldest_go_first():
 @pytest.mark.parametrize("step_tokens", [1, 2, 3, 5, 9])
 def test_every_split_gives_the_same_bits(monkeypatch, step_tokens):
     expected = cold(False).generate(token_ids(70), **OPTIONS).logits_sha256
-    monkeypatch.setattr(CpuBackend, "step_tokens", step_tokens)
+    monkeypatch.setattr(CpuBackend, "step_limits", StepLimits(step_tokens))
     model = load(backend="cpu")
     replies = [model.generate(token_ids(70), **OPTIONS) for _ in range(2)]
     assert [(r.logits_sha256, r.cached_tokens) for r in replies] == [(expected, 0), (expected, 69)]

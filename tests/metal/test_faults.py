@@ -1,7 +1,10 @@
 """Planted faults: the emulator must catch each, and a first run must end well whatever fails."""
 
 import json
+import re
 import sys
+from itertools import count
+from types import SimpleNamespace
 
 import mlx.core as mx
 import pytest
@@ -9,16 +12,19 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx import BackendError, registry
 from bonsai_mlx.api.settings import KV_SETTINGS
-from bonsai_mlx.backends.gpu import calibration
-from bonsai_mlx.backends.gpu.report import small_check
+from bonsai_mlx.backends.gpu import progress
+from bonsai_mlx.backends.gpu.fallback import safe_variant
+from bonsai_mlx.backends.gpu.forms import Form
+from bonsai_mlx.backends.gpu.report import hybrid_check, small_check
 from bonsai_mlx.backends.gpu.variant import Variant
+from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.metal import KERNELS
 from scripts.compile_metal import generated_sources
 from tests.gpus import make_device, needs_emulator
-from tests.helpers import token_ids
+from tests.helpers import assert_same_bits, token_ids
 
 pytestmark = needs_emulator
 
@@ -36,7 +42,7 @@ def planted(old, new, **settings):
         (f"{BARRIER}\nuint count", "uint count", "race"),
         (f"if (done > 0) {BARRIER}", "", "race"),
         (f"{BARRIER}\nuint count", f"if (me < 32) {BARRIER} uint count", "divergent barrier"),
-        ("= simd_sum(int(value));", "= lane < 31 ? simd_sum(int(value)) : 0;", "divergent SIMD"),
+        ("= simd_sum(value);", "= lane < 31 ? simd_sum(value) : 0;", "divergent SIMD"),
         ("gain[mine]", "gain[mine + 1]", "overran"),
         ("gain[mine]", "gain[int(mine) - 1]", "overran"),
         ("if (row < patch.rows) y[at]", "y[at]", "overran"),
@@ -76,22 +82,13 @@ def test_the_self_check_names_a_kernel_that_is_subtly_wrong(old, new, kernel):
     assert small_check(device, Kind.TERNARY).first_fault(Variant()).kernel == kernel
 
 
-@pytest.fixture
-def install(monkeypatch, tmp_path):
-    def put(device):
-        monkeypatch.setitem(registry.BACKENDS, "metal", registry.Gpu("metal", lambda: device))
-        return device
-
-    monkeypatch.setenv("BONSAI_CACHE", str(tmp_path))
-    return put
-
-
 def assert_falls_back(caplog, reason):
     assert bonsai_mlx.load("demo").backend.startswith("cpu")
     (line,) = (r.getMessage() for r in caplog.records if r.levelname == "WARNING")
     assert line.startswith("Using cpu instead of metal.") and reason in line and "\n" not in line
     with pytest.raises(BackendError, match=reason):
         bonsai_mlx.load("demo", backend="metal")
+    return line
 
 
 def refuse_to_compile(text):
@@ -113,7 +110,85 @@ def refuse_to_compile(text):
 )
 def test_a_wrong_kernel_makes_auto_fall_back_and_metal_an_error(install, caplog, edit, reason):
     install(make_device(edit=edit, thorough=False))
-    assert_falls_back(caplog, reason)
+    line = assert_falls_back(caplog, reason)
+    assert ("--backend mlx" in line) == ("lacks" not in reason)  # MLX's own kernels need them too.
+
+
+def test_a_rint_that_drops_the_sign_of_zero_costs_nothing():
+    device = planted("rint(", "0.0f + rint(", thorough=False)
+    assert small_check(device, Kind.TERNARY).first_fault(Variant()) is None
+
+
+def miscompiled(kernel, **constants):
+    """A device on which the instances of one kernel with these constants are wrong."""
+    device = make_device(thorough=False)
+    launch = device.launch
+
+    def spoiled(call, inputs):
+        wrong = (
+            call.instance.kernel == kernel
+            and constants.items() <= dict(call.instance.constants).items()
+        )
+        return [y + 1 if wrong else y for y in launch(call, inputs)]
+
+    device.launch = spoiled
+    return device
+
+
+@pytest.mark.parametrize(
+    ("kernel", "constants", "changes"),
+    [
+        ("gemv", {"FORM": Form.PLANES}, {"popcount": False}),
+        ("gemv", {"HEIGHT": 32, "TOKENS": 2}, {"gemv_rows": 16}),
+        ("gemv", {"HEIGHT": 64, "TOKENS": 1}, {"gemv_tokens": 0}),
+        ("gemm", {"PAIRED": 1}, {"paired": False}),
+        ("norm", {"FORM": Form.PLANES}, {"popcount": False}),
+        ("norm", {"FORM": Form.HALVES}, {"gemm": False}),
+        ("attend_pages", {"COUNT": 2}, {"heads_together": 1}),
+        ("attend_merge", {"FORM": Form.PLANES}, {"popcount": False}),
+        ("attend_prefill", {"COUNT": 8}, {"prefill_queries": 4}),
+    ],
+    ids=str,
+)
+def test_a_fault_in_one_variant_ends_on_another(install, demo, kernel, constants, changes):
+    install(miscompiled(kernel, **constants))
+    for _ in ("examined", "remembered"):
+        model = bonsai_mlx.load("demo")
+        assert model.backend == "metal"
+        assert model._engine.network.backend.variant == Variant(**changes)
+    for ids in map(token_ids, (1, 2, 20)):
+        assert_same_bits(model.logits(ids), demo.logits(ids))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "constants", "changes"),
+    [
+        ("attend_prefill", {"COUNT": 4}, {"prefill_queries": 2}),
+        ("delta_net", {"FORM": Form.PLANES}, {"popcount": False}),
+        ("rotate", {"FORM": Form.HALVES}, {"gemm": False}),
+    ],
+    ids=str,
+)
+def test_so_does_one_in_a_hybrid_s_kernels(kernel, constants, changes):
+    check = hybrid_check(miscompiled(kernel, **constants), [Precision.F16])
+    assert safe_variant(check, Variant()) == Variant(**changes)
+
+
+def test_two_faults_are_both_avoided():
+    device = miscompiled("attend_prefill", COUNT=8)
+    device.units = device.units._replace(matrix_bits=22)
+    found = safe_variant(small_check(device, Kind.TERNARY), Variant())
+    assert found == Variant(paired=False, prefill_queries=4)
+
+
+def test_a_slow_first_run_reports_its_progress(install, monkeypatch, caplog):
+    caplog.set_level("INFO")
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=count(step=0.5).__next__))
+    install(make_device(thorough=False))
+    bonsai_mlx.load("demo")
+    lines = re.findall(r"Checked (\d+) of (\d+) kernels", caplog.text)
+    done, (total,) = [int(line[0]) for line in lines], {int(line[1]) for line in lines}
+    assert done == list(range(4, total + 1, 4)) and total > 16
 
 
 @pytest.fixture
@@ -139,7 +214,7 @@ def test_macos_13_uses_the_cpu(on_a_mac, monkeypatch, caplog):
 def test_a_matrix_unit_that_is_only_a_little_inexact_loses_the_pairs(kind):
     bits = 23 if kind is Kind.BINARY else 22  # One fewer than the largest sums need.
     check = small_check(make_device(thorough=False, matrix_bits=bits), kind)
-    assert calibration.safe_variant(check, Variant()) == Variant(paired=False)
+    assert safe_variant(check, Variant()) == Variant(paired=False)
 
 
 @pytest.mark.parametrize(
@@ -187,15 +262,20 @@ def test_the_outcome_is_remembered_for_one_chip_and_one_model(install, caplog, f
     assert examined("demo")
 
 
-@pytest.mark.parametrize(("family", "kv"), [("ternary", "auto"), ("dense", "q4")])
-def test_no_step_uses_a_kernel_that_the_self_check_has_not_seen(install, folder, family, kv):
+@pytest.mark.parametrize(
+    ("family", "kv", "tensor"),
+    [("ternary", "auto", False), ("dense", "q4", False), ("ternary", "f16", True)],
+)
+def test_no_step_uses_a_kernel_that_the_self_check_has_not_seen(
+    install, folder, family, kv, tensor
+):
     seen = set()
-    install(make_device(edit=lambda text: seen.add(text) or text, thorough=False))
+    install(make_device(edit=lambda text: seen.add(text) or text, thorough=False, tensor=tensor))
     network = bonsai_mlx.load(folder(family), kv=kv)._engine.network
     checked = set(seen)
     for precision in KV_SETTINGS[kv]:
-        for count in (*range(1, 11), 16, 17, 33, 64):
-            network.run([Span(0, count, count % 3 and count, (0,), precision)], token_ids(count))
+        for size in (*range(1, 11), 16, 17, 33, 64):
+            network.run([Span(0, size, size % 3 and size, (0,), precision)], token_ids(size))
         network.run([Span(0, 1, 1, (n,), precision) for n in range(12)], token_ids(12))
     assert seen == checked
 
@@ -208,4 +288,4 @@ def test_rosetta_is_noticed(monkeypatch, caplog):
 
 def test_the_script_for_apple_s_compiler_reaches_every_kernel():
     kernels = {path.stem for path in KERNELS.iterdir() if "[[kernel]]" in path.read_text()}
-    assert set(generated_sources().values()) == {f"bonsai_{name}" for name in kernels}
+    assert set(generated_sources(tensor=True).values()) == {f"bonsai_{name}" for name in kernels}

@@ -8,8 +8,8 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx.backends.gpu import probes
+from bonsai_mlx.backends.gpu.choices import choices
 from bonsai_mlx.backends.gpu.report import small_check
-from bonsai_mlx.backends.gpu.tuner import choices
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span

@@ -27,7 +27,8 @@ class MetalKit(StockKit):
         """If `exact`, a second product makes up for the rounding of activations to int8."""
         super().__init__()
         self._device, self._exact = device, exact
-        self._variant = replace(device.default, popcount=False)  # So that all take Form.HALVES.
+        # So that every product takes Form.HALVES.
+        self._variant = replace(device.default, popcount=False, tensor=False)
 
     def _upload(self, stored: Stored) -> Any:
         if not isinstance(stored, Packed) or stored.bits != 1:

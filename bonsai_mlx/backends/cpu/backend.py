@@ -9,7 +9,7 @@ import numpy as np
 from bonsai_mlx.backends.cpu import _native, layouts
 from bonsai_mlx.backends.cpu.memory import Arena, Buffer, allocate
 from bonsai_mlx.backends.cpu.recorder import KINDS, PANEL, Panels, Recorder, Rows, Scratch, padded
-from bonsai_mlx.backends.protocol import Forward, Launch
+from bonsai_mlx.backends.protocol import Forward, Launch, StepLimits
 from bonsai_mlx.backends.state import Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import Indexes, Span, Step
 from bonsai_mlx.base.errors import BackendError
@@ -26,7 +26,7 @@ class _Recording(NamedTuple):
 
 
 class CpuBackend:
-    step_tokens = 128
+    step_limits = StepLimits(128)
     asynchronous = False
 
     def __init__(self, state: StateLayout, tier: str, threads: int) -> None:
@@ -115,10 +115,11 @@ class CpuBackend:
 
     def _recording(self, forward: Forward[Rows, Rows, Panels], precision: Precision) -> _Recording:
         if not (recording := self._recordings.pop((forward, precision), None)):
-            recorder = Recorder(self.step_tokens, precision, self._scratch)
+            tokens = self.step_limits.tokens
+            recorder = Recorder(tokens, precision, self._scratch)
             last = forward(recorder)
-            results = last.buffer.view(np.float32).reshape(self.step_tokens, -1)[:, : last.width]
-            program = _native.program(tuple(recorder.ops), self.step_tokens)
+            results = last.buffer.view(np.float32).reshape(tokens, -1)[:, : last.width]
+            program = _native.program(tuple(recorder.ops), tokens)
             recording = _Recording(program, results, recorder.selects)
         self._recordings[forward, precision] = recording
         if len(self._recordings) > _RECORDINGS:

@@ -22,6 +22,7 @@ from bonsai_mlx.backends.gpu import source
 from bonsai_mlx.backends.gpu.device import Call, Instance, Pass, Shape
 from bonsai_mlx.backends.gpu.geometry import make_call, round_up
 from bonsai_mlx.backends.gpu.variant import Variant
+from bonsai_mlx.backends.protocol import Room, StepLimits
 from bonsai_mlx.base.errors import BackendError
 
 _THREADS = 256  # For the kernels that only move data.
@@ -30,7 +31,7 @@ _POOL = cu.CUmemPool_attribute
 
 
 class CudaDevice:
-    lazy, virtual, step_tokens = False, False, 512
+    lazy, virtual, step_limits = False, False, StepLimits(512)
     # Untimed. A card has many more cores than a Mac, so the threadgroups are small.
     default = Variant(int8=True, gemv_rows=16, gemm_tokens=64, heads_together=1, early_start=False)
 
@@ -52,13 +53,13 @@ class CudaDevice:
     def session(self) -> AbstractContextManager[None]:
         return self._card.current()
 
-    def own_memory(self) -> int | None:
+    def room(self) -> Room | None:
         if self._card.integrated:
             return None
         with self.lock, self.session():
             self.settle([])
             free, _ = checked(cu.cuMemGetInfo())
-        return max(0, int(free) - _WORKING_BYTES)
+        return Room(max(0, int(free) - _WORKING_BYTES), shared=False)
 
     def peak_bytes(self, *, reset: bool = False) -> int:
         if reset:
@@ -115,6 +116,9 @@ class CudaDevice:
 
     def start(self, *buffers: Array) -> None:
         """They have started already."""
+
+    def run_in_stages(self, stages: Iterable[list[Array]]) -> None:
+        """They have started already, and each takes the memory that those before it free."""
 
     def drain(self) -> None:
         """Work here holds on to nothing."""

@@ -31,7 +31,7 @@ class GpuBackend(PooledBackend[Pending, Weights]):
     def __init__(self, name: str, state: StateLayout, device: Device, kv_limit: int) -> None:
         super().__init__(state, device, kv_limit)
         self.name, self.device, self.variant = name, device, device.default
-        self.step_tokens = device.step_tokens
+        self.step_limits = device.step_limits
         self._recordings: dict[Hashable, Pass] = {}
         self._moves_recorded = 0
         self._bases: dict[Rotation, Basis] = {}

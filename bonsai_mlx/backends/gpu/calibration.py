@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from bonsai_mlx.backends.gpu import tuner
+from bonsai_mlx.backends.gpu import timing, tuner
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.geometry import MATRIX_UNIT
+from bonsai_mlx.backends.gpu.choices import could_be_chosen
+from bonsai_mlx.backends.gpu.fallback import distrust, safe_variant
 from bonsai_mlx.backends.gpu.probes import ADVISORY, run_probes
 from bonsai_mlx.backends.gpu.remembered import Remembered
 from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
@@ -39,21 +40,8 @@ def calibrate(backend: GpuBackend, model: Passes, precisions: Sequence[Precision
         log.info("Checking and tuning the kernels for this model on %s, once.", device.name)
         _examine(backend, model, check)
         remembered.keep(asdict(backend.variant))
-    if not backend.variant.gemm:
+    if not (backend.variant.gemm or backend.variant.tensor):
         log.warning("This GPU's matrix unit failed its check, so long prompts will be slower.")
-
-
-def safe_variant(check: SelfCheck, default: Variant) -> Variant:
-    """If the matrix unit fails, first the pairs are given up, and then the unit."""
-    for variant in (default, replace(default, paired=False), replace(default, gemm=False)):
-        # A retreat is remembered, so a fault must show twice.
-        if not (fault := check.first_fault(variant) and check.first_fault(variant)):
-            return variant
-        if fault.kernel not in MATRIX_UNIT:
-            break
-        log.info("Trying a plainer matrix kernel: %s.", fault.reason.rstrip("."))
-    assert fault
-    raise _distrust(fault.reason)
 
 
 def writes_in_place(backend: GpuBackend, forward: Forward[Any, Any, Any], bursts: int = 1) -> bool:
@@ -63,7 +51,7 @@ def writes_in_place(backend: GpuBackend, forward: Forward[Any, Any, Any], bursts
         with backend.device.lock, backend.device.session():
             return list(map(backend.device.address, backend.pools.layers(Precision.F16)))
 
-    with tuner.stepping(backend, forward, tuner.Workload(1, 1, 0)) as steps:
+    with timing.stepping(backend, forward, timing.Workload(1, 1, 0)) as steps:
         next(steps)
         before = addresses()
         return all(list(islice(steps, 3)) and addresses() == before for _ in range(bursts))
@@ -72,7 +60,7 @@ def writes_in_place(backend: GpuBackend, forward: Forward[Any, Any, Any], bursts
 def _examine(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
     probes = run_probes(backend.device)
     if failed := [name for name, ok in probes.items() if not ok and name not in ADVISORY]:
-        raise _distrust(f"this GPU differs from the CPU in {failed[0]}")
+        raise distrust(f"this GPU differs from the CPU in {failed[0]}")
     safe = safe_variant(check, backend.device.default)
     shallow = _fewest_layers(model, _attends) or 1  # A hybrid starts with DeltaNets.
     replay = any(replay_works(backend, safe, model.first_layers(shallow + 1)) for _ in range(2))
@@ -82,7 +70,7 @@ def _examine(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
     if backend.device.virtual:
         return
 
-    if depth := _fewest_layers(model, lambda survey: survey.bytes_read >= tuner.MIN_BYTES):
+    if depth := _fewest_layers(model, lambda survey: survey.bytes_read >= timing.MIN_BYTES):
         backend.variant = tuner.tune(
             backend, model.first_layers(max(depth, shallow)), lambda v: not check.first_fault(v)
         )
@@ -109,7 +97,7 @@ def _fewest_layers(model: Passes, enough: Callable[[Survey], bool]) -> int | Non
 def replay_works(backend: GpuBackend, variant: Variant, forward: Forward[Any, Any, Any]) -> bool:
     def logits(replay: bool) -> bytes:
         backend.variant = replace(variant, replay=replay)
-        with tuner.stepping(backend, forward, tuner.Workload(1, 1, 0)) as steps:
+        with timing.stepping(backend, forward, timing.Workload(1, 1, 0)) as steps:
             return np.array(list(islice(steps, 3))).tobytes()
 
     expected = logits(replay=False)
@@ -121,19 +109,7 @@ def replay_works(backend: GpuBackend, variant: Variant, forward: Forward[Any, An
 
 def _as_variant(stored: Any, usual: Variant) -> Variant | None:
     """Only values that we could have written are believed."""
-    default = asdict(usual)
-    if not isinstance(stored, dict) or stored.keys() != default.keys():
+    if not isinstance(stored, dict) or stored.keys() != asdict(usual).keys():
         return None
-    for setting, value in stored.items():
-        others = [choice.value for choice in tuner.choices(usual) if choice.setting == setting]
-        allowed = [True, False] if isinstance(value, bool) else [default[setting], *others]
-        if type(value) is not type(default[setting]) or value not in allowed:
-            return None
-    return Variant(**stored)
-
-
-def _distrust(fault: str) -> BackendError:
-    return BackendError(
-        f"The GPU kernels failed their self-check: {fault.rstrip('.')}. "
-        "Use --backend cpu, and please report the output of `bonsai-mlx doctor`."
-    )
+    believable = all(could_be_chosen(setting, value, usual) for setting, value in stored.items())
+    return Variant(**stored) if believable else None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.gpu.variant import Variant
+from bonsai_mlx.backends.protocol import Room, StepLimits
 
 Buffer = Any  # A device's own array. All that others may know of it is its `shape`.
 Shape = tuple[int, ...]
@@ -65,6 +66,9 @@ class Memory(Protocol):
 
     def start(self, *buffers: Buffer) -> None: ...
 
+    def run_in_stages(self, stages: Iterable[list[Buffer]]) -> None:
+        """Start the work that leads to each stage's buffers, with two stages under way at most."""
+
     def read(self, buffer: Buffer) -> NDArray[Any]:
         """Wait for a buffer, and return a copy."""
 
@@ -76,8 +80,8 @@ class Memory(Protocol):
 
     def address(self, buffer: Buffer) -> int: ...
 
-    def own_memory(self) -> int | None:
-        """The bytes that it can spare for weights and pages; None if its memory is the host's."""
+    def room(self) -> Room | None:
+        """What it can spare now; None if it has no limit but the host's."""
 
     def peak_bytes(self, *, reset: bool = False) -> int:
         """The most that its buffers have taken at once."""
@@ -102,7 +106,7 @@ class Device(Memory, Protocol):
     def default(self) -> Variant: ...
 
     @property
-    def step_tokens(self) -> int: ...
+    def step_limits(self) -> StepLimits: ...
 
     def preload(self, instances: Iterable[Instance]) -> None:
         """A hint that these will be launched. A failure is left for the launch to raise."""

@@ -25,15 +25,16 @@ class Form(IntEnum):
         """Return [tokens, groups, words], as a kernel must write it."""
         if self is Form.FLOATS:
             return x.reshape(len(x), -1, arithmetic.GROUP)
-        values, scales = arithmetic.quantize(x)
+        rounded, scales = arithmetic.quantize(x)
+        values = rounded.astype(np.int8)  # Which has no -0.
         if self is Form.HALVES:
             codes = values.astype(np.float16).view(np.float32)
         elif self is Form.PLANES:
-            bits = values.astype(np.int8)[..., None, :] >> np.arange(8)[:, None] & 1
+            bits = values[..., None, :] >> np.arange(8)[:, None] & 1
             codes = np.packbits(bits, axis=-1, bitorder="little").view(np.float32)[..., 0]
         else:
             each = {Form.BYTES_FOR_BITS: 8, Form.BYTES_FOR_NIBBLES: 2, Form.BYTES: 1}[self]
-            fours = values.astype(np.int8).reshape(-1, 4, each).swapaxes(1, 2)
+            fours = values.reshape(-1, 4, each).swapaxes(1, 2)
             codes = np.ascontiguousarray(fours).view(np.float32).reshape(*scales.shape, 8)
         sums = values.sum(axis=-1).astype(np.int32).view(np.float32)
         return np.concatenate([codes, scales[..., None], sums[..., None]], axis=-1)

@@ -18,7 +18,6 @@ from bonsai_mlx.backends.state import DELTA_HEAD, Precision, Recurrence
 from bonsai_mlx.formats.matrix import Kind
 
 KINDS = {kind: number for number, kind in enumerate(Kind)}  # As in codes.metal.
-MATRIX_UNIT = ("gemm", "mma")  # The kernels that use it.
 
 _BYTES = {1: Form.BYTES_FOR_BITS, 2: Form.BYTES_FOR_BITS, 4: Form.BYTES_FOR_NIBBLES, 8: Form.BYTES}
 _TILE_COST = 8  # Tokens that take as long to multiply as a gemm tile does to decode. Untuned.
@@ -78,7 +77,9 @@ def make_call(
 
 @_cached
 def tiling(variant: Variant, kind: Kind, tokens: int) -> Tiling:
-    """No tiling computes more than twice the tokens that it is given."""
+    """No tiling computes more than twice its tokens, except in the tensor unit's smallest tile."""
+    if variant.tensor and not kind.dense and tokens >= variant.tensor_tokens:
+        return Tiling("tensor_gemm", _BYTES[kind.bits], _tile_width(variant, tokens, 16), 64)
     if kind.dense or not variant.gemm or tokens <= variant.gemv_tokens:
         together = min(1 << (tokens - 1).bit_length(), 8)
         if kind.dense:
@@ -87,11 +88,16 @@ def tiling(variant: Variant, kind: Kind, tokens: int) -> Tiling:
             return Tiling("dp4a", _BYTES[kind.bits], together, variant.gemv_rows)
         form = Form.PLANES if kind.low_bit and variant.popcount else Form.HALVES
         return Tiling("gemv", form, together, variant.gemv_rows)
-    widths = (width for width in (64, 32, 16, 8) if width <= variant.gemm_tokens)
-    width = min(widths, key=lambda width: -(-tokens // width) * (width + _TILE_COST))
+    width = _tile_width(variant, tokens, 8)
     if variant.int8:
         return Tiling("mma", _BYTES[kind.bits], width, 64)
     return Tiling("gemm", Form.HALVES, width, 64, variant.paired and kind.low_bit and width > 8)
+
+
+def _tile_width(variant: Variant, tokens: int, least: int) -> int:
+    """The tokens in a tile, such that all the tiles together cost the least."""
+    widths = (width for width in (64, 32, 16, 8) if least <= width <= variant.gemm_tokens)
+    return min(widths, key=lambda width: -(-tokens // width) * (width + _TILE_COST))
 
 
 @_cached
@@ -105,6 +111,9 @@ def product(
         threads, own = 128, {"PAIRED": int(tiling.paired)}
     elif tiling.kernel == "mma":
         threads, own = 128, {"FORM": int(tiling.form)}
+    elif tiling.kernel == "tensor_gemm":
+        threads = min(4 * tiling.tokens, 128)
+        own = {"FORM": int(tiling.form), "THREADS": threads}
     else:
         threads = _gemv_threads(columns, height, tiling.tokens)
         own = {"FORM": int(tiling.form), "HEIGHT": height, "THREADS": threads}

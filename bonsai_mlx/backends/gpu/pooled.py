@@ -1,7 +1,7 @@
 """A backend whose steps run on a device, over KV pools and slots that stay there."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Generic
@@ -11,7 +11,7 @@ import numpy as np
 from bonsai_mlx.backends.gpu.device import Buffer, Memory
 from bonsai_mlx.backends.gpu.pools import Pools, Words
 from bonsai_mlx.backends.gpu.slots import Slots
-from bonsai_mlx.backends.gpu.tables import at_least_eight
+from bonsai_mlx.backends.gpu.tables import SHORT_SPAN, at_least_eight
 from bonsai_mlx.backends.protocol import Forward, Input, Launch, Weight
 from bonsai_mlx.backends.state import Precision, StateLayout
 from bonsai_mlx.backends.step import Indexes, Step
@@ -57,7 +57,9 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         pools, and a pool that is held elsewhere is copied instead of written.
         """
         memory = self.memory
+        prefill = any(span.pages and span.stop - span.start > SHORT_SPAN for span in step.spans)
         with memory.lock, memory.session():
+            self._make_room_for(span.slot for span in step.spans if span.pages)
             bound = self._bind(self._in_pools(step), forward)
             ids = memory.upload(at_least_eight(np.zeros_like(step.positions)))
             holders = self._holders(step)
@@ -73,10 +75,13 @@ class PooledBackend(ABC, Generic[Input, Weight]):
                 successors = iter(state)
                 for holder in holders:
                     holder[:] = islice(successors, len(holder))
-                self._start(logits, state)
+                if not prefill:
+                    self._start(logits, state)
 
             def wait() -> Floats:
                 with memory.lock, memory.session():
+                    if prefill:
+                        self._run_by_layers(step, logits, holders)
                     result = memory.read(logits)[: len(step.outputs)]
                     self._finish()
                     return result
@@ -102,6 +107,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
 
     def copy_slot(self, source: int, target: int) -> None:
         with self.memory.lock, self.memory.session():
+            self._make_room_for([source, target])
             self.slots.copy(source, target)
 
     def free_slot(self, slot: int) -> None:
@@ -113,6 +119,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
 
     def write_slot(self, slot: int, parts: Floats) -> None:
         with self.memory.lock, self.memory.session():
+            self._make_room_for([slot])
             self.slots.write(slot, parts)
 
     def free_pages(self) -> None:
@@ -124,6 +131,19 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         if not len(step.pages):
             return []
         return [self.pools.layers(step.precision), *(self.slots.parts(s.slot) for s in step.spans)]
+
+    def _run_by_layers(self, step: Step, logits: Buffer, holders: list[list[Buffer]]) -> None:
+        """Run a prefill step in stages, each of which ends with one layer's new state.
+
+        Left to itself, MLX would put several layers into a command buffer, which macOS may abort
+        for its length, and would allocate the activations of ten such buffers ahead.
+        """
+        ends = self.slots.parts(step.spans[0].slot) or self.pools.layers(step.precision)
+        self.memory.run_in_stages([*([end] for end in ends), [logits, *chain(*holders)]])
+
+    def _make_room_for(self, slots: Iterable[int]) -> None:
+        """The engine makes room for a slot by freeing pages, which does not shrink a pool."""
+        self.pools.set_aside(self.slots.count_with(slots) * self.state.slot_bytes)
 
     def _in_pools(self, step: Step) -> Step:
         slots, spans = self.pools.slots(step.precision, step.pages.tolist()), []

@@ -22,12 +22,16 @@ class _Pool:
 
 
 class Pools:
-    """They stay within `limit` bytes at every moment, provided that the pages in use do."""
+    """The KV pools of every precision.
+
+    Together with the bytes set aside for recurrent state, they stay within `limit` bytes at every
+    moment, provided that the pages in use do.
+    """
 
     def __init__(self, state: StateLayout, memory: Memory, limit: int) -> None:
         self.limit = limit
         self.moves = 0  # Counts the times that buffers were replaced.
-        self._state, self._memory = state, memory
+        self._state, self._memory, self._set_aside = state, memory, 0
         self._pools: dict[Precision, _Pool] = defaultdict(_Pool)
 
     def layers(self, precision: Precision) -> list[Buffer]:
@@ -63,13 +67,20 @@ class Pools:
             del self._pools[precision]
             self.moves += 1
 
+    def set_aside(self, size: int) -> None:
+        """Leave this much of the limit unused, by giving up free slots if need be."""
+        self._set_aside = size
+        for precision in self._pools:
+            if self._spare() < 0:
+                self._compact(precision)
+
     def clear(self) -> None:
         self._pools.clear()
         self.moves += 1
 
     def _spare(self) -> int:
         held = sum(layer.shape[0] for pool in self._pools.values() for layer in pool.layers)
-        return self.limit - 2 * int(held)
+        return self.limit - self._set_aside - 2 * int(held)
 
     def _copy(self, precision: Precision, source: int, target: int) -> None:
         self._put(precision, target, self._take(precision, source))

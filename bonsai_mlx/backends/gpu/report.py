@@ -1,14 +1,15 @@
 """What `doctor` checks on a GPU: its rounding, then every variant and kind of weight."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
-from bonsai_mlx.backends.gpu.calibration import safe_variant
+from bonsai_mlx.backends.gpu.choices import each_choice
 from bonsai_mlx.backends.gpu.device import Device
+from bonsai_mlx.backends.gpu.fallback import safe_variant
 from bonsai_mlx.backends.gpu.geometry import Ending, Way
 from bonsai_mlx.backends.gpu.probes import ADVISORY, run_probes
 from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.survey import Attention, DeltaNet, Embedding, Norm, Product, Rotating
-from bonsai_mlx.backends.gpu.tuner import choices
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.selfcheck import ATTENTION, WIDTH, Check
 from bonsai_mlx.backends.state import Precision
@@ -58,8 +59,9 @@ def checks(name: str, device: Device) -> Iterator[Check]:
         except BackendError as error:
             yield Check(title, False, str(error))
             continue
-        variants = {safe, *(choice.applied(safe) for choice in choices(device.default) if varied)}
+        variants = each_choice(safe) if varied else [safe]
         yield Check(title, True, f"{len(variants)} variants" if varied else "")
-        for variant in variants | {device.default}:  # The engine would do without these.
+        # The engine would do without any of these that fail.
+        for variant in dict.fromkeys([device.default, *variants, replace(safe, tensor=False)]):
             if fault := check.first_fault(variant):
                 yield Check(title, None, f"{fault.reason} in {variant}")

@@ -18,6 +18,7 @@ from bonsai_mlx.backends.gpu.device import Buffer, Call, Device, Instance
 from bonsai_mlx.backends.gpu.forms import Form
 from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling, Way
 from bonsai_mlx.backends.gpu.ops import multiply, rotate
+from bonsai_mlx.backends.gpu.progress import reported
 from bonsai_mlx.backends.gpu.survey import (
     Attention,
     DeltaNet,
@@ -58,6 +59,7 @@ _RECURRING = (
 class Fault(NamedTuple):
     kernel: str
     reason: str
+    calls: tuple[Call, ...] = ()  # Those of the case that failed.
 
 
 class _Case(NamedTuple):
@@ -81,18 +83,21 @@ class SelfCheck:
         calls = (call for case in self._cases(variant) for call in case.calls)
         return list(dict.fromkeys(call.instance for call in calls))
 
+    def meets(self, fault: Fault, variant: Variant) -> bool:
+        """Whether a variant has the very case that failed. Nothing is run."""
+        return any(case.calls == fault.calls for case in self._cases(variant))
+
     def first_fault(self, variant: Variant) -> Fault | None:
         self._device.preload(self.instances(variant))
-        for kernel, calls, agrees in self._cases(variant):
-            if calls in self._passed:
-                continue
+        new = {case.calls: case for case in self._cases(variant) if case.calls not in self._passed}
+        for kernel, calls, agrees in reported("Checked %d of %d kernels.", list(new.values())):
             self._rng = np.random.default_rng(0)  # So that a second try meets the same numbers.
             try:
                 with self._device.lock, self._device.session():
                     if not agrees():
-                        return Fault(kernel, f"{kernel} differs from the reference")
+                        return Fault(kernel, f"{kernel} differs from the reference", calls)
             except BackendError as error:
-                return Fault(kernel, f"{kernel} cannot run. {error}")
+                return Fault(kernel, f"{kernel} cannot run. {error}", calls)
             self._passed.add(calls)
         return None
 

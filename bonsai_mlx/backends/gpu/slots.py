@@ -1,5 +1,7 @@
 """Recurrent state on a device: a buffer for each layer of each slot that is in use."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from bonsai_mlx.backends.gpu.device import Buffer, Memory
@@ -13,6 +15,10 @@ class Slots:
     def __init__(self, recurrence: Recurrence | None, memory: Memory) -> None:
         self._recurrence, self._memory = recurrence, memory
         self._parts: dict[int, list[Buffer]] = {}
+
+    def count_with(self, slots: Iterable[int]) -> int:
+        """How many will be in use, once these are."""
+        return len({*self._parts, *slots})
 
     def parts(self, slot: int) -> list[Buffer]:
         """A step replaces each of these with its successor."""

@@ -15,6 +15,7 @@ import bonsai_mlx
 from bonsai_mlx.backends.arithmetic import into_basis
 from bonsai_mlx.backends.cpu import backend as cpu
 from bonsai_mlx.backends.cpu import recorder
+from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.backends.reference import product
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step
@@ -177,7 +178,7 @@ def test_a_narrow_dense_matrix_is_shared_out_by_its_columns(tier):
 @pytest.mark.parametrize("chunk", [1, 5, 16, 47, 64, 100])
 def test_prefill_chunks_do_not_matter(folder, monkeypatch, chunk):
     expected = logits(folder(), 200, backend="reference")
-    monkeypatch.setattr(cpu.CpuBackend, "step_tokens", chunk)
+    monkeypatch.setattr(cpu.CpuBackend, "step_limits", StepLimits(chunk))
     assert_same_bits(logits(folder(), 200, backend="cpu"), expected)
 
 

@@ -10,10 +10,10 @@ from packaging.requirements import Requirement
 
 from bonsai_mlx import BackendError
 from bonsai_mlx.backends.gpu import source
+from bonsai_mlx.backends.gpu.choices import each_choice
 from bonsai_mlx.backends.gpu.geometry import Ending, Way, make_call
 from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.survey import Attention, DeltaNet, Embedding, Norm, Product, Rotating
-from bonsai_mlx.backends.gpu.tuner import choices
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.state import Precision
@@ -82,7 +82,7 @@ def spills(nvrtc, instance):
 def test_every_instance_compiles_without_spills(chip):
     """One chip gets every variant and kind, which takes minutes. The rest get the defaults."""
     default = CudaDevice.default
-    variants = [default, *(choice.applied(default) for choice in choices(default))]
+    variants = each_choice(default)
     wanted = list(OTHERS)
     for kind in Kind:
         if chip == 89:

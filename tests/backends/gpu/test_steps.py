@@ -120,6 +120,7 @@ def test_a_slot_takes_memory_only_once_it_differs_and_a_step_copies_no_other():
     net = hybrid_network()
     net.run(decode(0), [0])
     net.store.free_slot(0)
+    gc.collect()
     size, before = net.config.state.slot_bytes, mx.get_active_memory()
     net.run(decode(0), [0])
     for snapshot in range(1, 9):

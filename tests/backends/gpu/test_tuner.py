@@ -8,7 +8,7 @@ import pytest
 from bonsai_mlx import BackendError, registry
 from bonsai_mlx.api.loading import start_engine
 from bonsai_mlx.api.settings import LoadSettings
-from bonsai_mlx.backends.gpu import calibration, report, tuner
+from bonsai_mlx.backends.gpu import calibration, geometry, report, timing, tuner
 from bonsai_mlx.backends.gpu.selfcheck import Fault, SelfCheck
 from bonsai_mlx.backends.gpu.survey import Attention, DeltaNet, Survey
 from bonsai_mlx.backends.gpu.variant import Variant
@@ -31,7 +31,8 @@ def trusted_stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(SelfCheck, "first_fault", lambda *_: None)
     for module in (calibration, report):
         monkeypatch.setattr(module, "run_probes", lambda _: {})
-    monkeypatch.setattr(tuner, "MIN_BYTES", 100_000)
+    monkeypatch.setattr(timing, "MIN_BYTES", 100_000)
+    monkeypatch.setattr(timing, "FULL_POOL_TOKENS", 8192)
 
 
 def load(kind=Kind.TERNARY, config=SMALL, **options):
@@ -44,7 +45,7 @@ def test_the_default_is_left_only_for_a_choice_that_wins_clearly_and_is_right(mo
     factors |= {("gemv_rows", 16): 0.93, ("heads_together", 1): 0.9}
 
     def seconds(backend, forward, workload):
-        assert Survey(forward).bytes_read >= tuner.MIN_BYTES
+        assert Survey(forward).bytes_read >= timing.MIN_BYTES
         if backend.variant.prefill_queries == 4:
             raise BackendError("Too many threads for its registers.")
         time = 1.0
@@ -52,7 +53,7 @@ def test_the_default_is_left_only_for_a_choice_that_wins_clearly_and_is_right(mo
             time *= factors.get(pair, 1)
         return time
 
-    monkeypatch.setattr(tuner, "seconds", seconds)
+    monkeypatch.setattr(timing, "seconds", seconds)
     monkeypatch.setattr(SelfCheck, "first_fault", lambda _, v: Fault("", "") * (v.gemm_tokens > 32))
     expected = Variant(gemv_rows=16, heads_together=1)
     assert replace(load().variant, drain=True) == expected
@@ -63,30 +64,73 @@ def test_the_default_is_left_only_for_a_choice_that_wins_clearly_and_is_right(mo
 def test_a_hybrid_is_timed_through_both_kinds_of_layer_and_left_with_no_slot(monkeypatch):
     def seconds(backend, forward, workload):
         assert {Attention, DeltaNet} <= set(map(type, Survey(forward).uses))
-        if (workload, backend.variant.gemm_tokens) == (tuner.PREFILL, 64):
+        if (workload, backend.variant.gemm_tokens) == (timing.PREFILL, 64):
             assert really_timed(backend, forward, workload) > 0
             return 0.5
         return 1
 
-    really_timed, model = tuner.seconds, random_hybrid(block=256, gates=Kind.F32)
-    monkeypatch.setattr(tuner, "seconds", seconds)
+    really_timed, model = timing.seconds, random_hybrid(block=256, gates=Kind.F32)
+    monkeypatch.setattr(timing, "seconds", seconds)
     backend = gpu_backend(model.config, StandIn())
     calibration.calibrate(backend, Network(model, backend).model, [Precision.F16])
     assert replace(backend.variant, drain=True) == Variant(gemm_tokens=64)
     assert not backend.read_slot(0).any()
 
 
+class M5(StandIn):
+    default = Variant(tensor=True)
+
+
+@pytest.mark.parametrize(
+    ("tensor_seconds", "changes"),
+    [(0.99, {"tensor": True, "tensor_tokens": 9}), (1.01, {"paired": False})],
+)
+def test_the_tensor_unit_is_kept_only_for_the_steps_on_which_it_wins(
+    monkeypatch, tensor_seconds, changes
+):
+    def seconds(backend, forward, workload):
+        tiling = geometry.tiling(backend.variant, Kind.TERNARY, workload.tokens)
+        if tiling.kernel == "tensor_gemm":
+            return tensor_seconds if workload.tokens > 8 else 2
+        return 1 if tiling.paired or tiling.kernel == "gemv" else 0.9 if workload.tokens > 8 else 1
+
+    monkeypatch.setitem(registry.BACKENDS, "metal", registry.Gpu("metal", M5))
+    monkeypatch.setattr(timing, "seconds", seconds)
+    assert replace(load().variant, drain=True) == Variant(**changes)
+
+
+def test_a_choice_that_wins_only_with_an_empty_pool_is_left(monkeypatch):
+    def seconds(backend, forward, workload):
+        if backend.variant.heads_together == 1:
+            return 1.3 if workload.full_pool else 0.9
+        return 0.8 if workload.full_pool and not backend.variant.early_start else 1
+
+    monkeypatch.setattr(timing, "seconds", seconds)
+    assert replace(load().variant, drain=True) == Variant(early_start=False)
+
+
+@pytest.mark.parametrize(("room", "held"), [(1000, 128), (200, 100)])
+def test_a_full_pool_is_large_but_leaves_half_of_the_room_and_is_freed(room, held):
+    backend = gpu_backend(SMALL, StandIn(), kv_limit=room * SMALL.state.page_bytes())
+    net = Network(random_checkpoint("", SMALL, Kind.BINARY), backend)
+    with timing.stepping(backend, net.model.forward, timing.SERVING) as steps:
+        next(steps)
+        words = backend.pools.layers(Precision.F16)[0].size
+    assert held <= words / SMALL.state.cache_words(Precision.F16) <= held + 4
+    assert not backend.pools.layers(Precision.F16)
+
+
 def test_a_model_that_fits_in_cache_is_not_timed(monkeypatch):
-    monkeypatch.setattr(tuner, "MIN_BYTES", 10**8)
-    monkeypatch.setattr(tuner, "seconds", None)
+    monkeypatch.setattr(timing, "MIN_BYTES", 10**8)
+    monkeypatch.setattr(timing, "seconds", None)
     assert replace(load().variant, drain=True) == Variant()
 
 
 def test_a_sample_is_whole_steps_for_20_ms_or_more(monkeypatch):
     net = Network(random_checkpoint("", SMALL, Kind.BINARY), gpu_backend(SMALL, StandIn()))
     ticks = count()
-    monkeypatch.setattr(tuner.time, "perf_counter", lambda: 0.003 * next(ticks))
-    assert tuner.seconds(net.backend, net.model.forward, tuner.DECODE) == pytest.approx(0.003)
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: 0.003 * next(ticks))
+    assert timing.seconds(net.backend, net.model.forward, timing.DECODE) == pytest.approx(0.003)
     assert next(ticks) == 1 + 7 and not net.backend.pools.layers(Precision.F16)
 
 
@@ -95,9 +139,9 @@ class Slow(StandIn):
 
     held = ()
 
-    def start(self, buffer):
+    def start(self, buffer, *others):
         self.held = (*self.held[-1:], buffer) if buffer.dtype.size == 2 else self.held
-        super().start(buffer)
+        super().start(buffer, *others)
 
     def drain(self):
         self.held = ()
@@ -105,7 +149,7 @@ class Slow(StandIn):
 
 
 def test_the_wait_after_each_step_is_kept_where_dropping_it_copies_the_cache(monkeypatch):
-    monkeypatch.setattr(tuner, "MIN_BYTES", 10**8)
+    monkeypatch.setattr(timing, "MIN_BYTES", 10**8)
     monkeypatch.setitem(registry.BACKENDS, "metal", registry.Gpu("metal", Slow))
     assert load().variant == Variant(replay=True, drain=True)
 
@@ -120,16 +164,23 @@ def test_the_wait_after_each_step_is_kept_where_dropping_it_copies_the_cache(mon
 
 
 @pytest.mark.parametrize(
-    ("decode", "prefill", "chosen"), [(0.9, 1, "metal"), (0.97, 0.5, "mlx"), (0.5, 1.1, "mlx")]
+    ("times", "chosen"),
+    [
+        ((0.9, 1, 1), "metal"),
+        ((0.97, 0.5, 0.5), "mlx"),
+        ((0.5, 1.1, 1), "mlx"),
+        ((0.5, 1, 1.1), "mlx"),
+    ],
 )
 @pytest.mark.parametrize("kind", [Kind.INT4, Kind.BF16], ids=lambda kind: kind.label)
-def test_auto_leaves_mlx_only_where_our_kernels_win(monkeypatch, kind, decode, prefill, chosen):
+def test_auto_leaves_mlx_only_where_our_kernels_win(monkeypatch, kind, times, chosen):
     def seconds(backend, forward, workload):
-        return 1 if backend.name == "mlx" else decode if workload.tokens == 1 else prefill
+        ours = dict(zip((timing.DECODE, timing.SERVING, timing.PREFILL), times, strict=True))
+        return 1 if backend.name == "mlx" else ours.get(workload, 1)
 
-    monkeypatch.setattr(tuner, "seconds", seconds)
+    monkeypatch.setattr(timing, "seconds", seconds)
     assert load(kind).name == chosen
-    monkeypatch.setattr(tuner, "seconds", None)
+    monkeypatch.setattr(timing, "seconds", None)
     assert load(kind).name == chosen  # Remembered.
 
 
@@ -140,13 +191,13 @@ def test_a_racer_that_fails_is_named_and_loses(monkeypatch, caplog, broken, chos
             raise BackendError("It broke.")
         return 1
 
-    monkeypatch.setattr(tuner, "seconds", seconds)
+    monkeypatch.setattr(timing, "seconds", seconds)
     assert load(Kind.INT8).name == chosen and f"Not using {broken}. It broke." in caplog.text
 
 
 def test_auto_needs_no_race_where_only_one_can_run(monkeypatch, caplog):
-    monkeypatch.setattr(tuner, "MIN_BYTES", 10**8)
-    monkeypatch.setattr(tuner, "seconds", None)
+    monkeypatch.setattr(timing, "MIN_BYTES", 10**8)
+    monkeypatch.setattr(timing, "seconds", None)
     assert load(Kind.INT8, kv="q8").name == "metal"
     assert load(Kind.F16, replace(SMALL, head_dim=80)).name == "mlx"
     assert "instead" not in caplog.text
@@ -159,6 +210,8 @@ def test_doctor_times_the_backends_side_by_side(monkeypatch):
     assert all(check.ok is not False for check in lines.values())
     for kind in ("1-bit", "ternary"):
         assert "gemv_rows=32" in lines[f"metal chose, {kind}"].detail
+        for name in ("metal", "mlx"):
+            assert "with 8,192 tokens in the pool" in lines[f"{name} full pool, {kind}"].detail
         for name in ("metal", "mlx", "cpu"):
             assert "tokens/s" in (detail := lines[f"{name}, {kind} 1.7B"].detail)
             assert detail.endswith("% of 100 GB/s")

@@ -1,5 +1,5 @@
 // gemv.metal with one more method: int8 dot products, for any packed weights.
-#include "operands.cuh"
+#include "operands.metal"
 
 namespace bonsai {
 

@@ -6,7 +6,7 @@
 //         fmas then scale them, so the floats set the pace. Four groups are copied to shared memory
 //         while the four before them are multiplied.
 // Lanes   Lane 4g + t has rows 2g and 2g + 1 of a tile, and operands 2t and 2t + 1 of a group.
-#include "operands.cuh"
+#include "operands.metal"
 
 namespace bonsai {
 

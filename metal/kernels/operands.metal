@@ -1,4 +1,4 @@
-// Packed weights as operands of four signed bytes, for dp4a and the tensor cores.
+// Packed weights as operands of four signed bytes, for int8 dot products and matrix units.
 //
 // An operand takes the same field from each byte of a word, so it costs a shift and one logic
 // operation. The activations come in that order too: see groups.metal. The field is moved to the
@@ -11,12 +11,16 @@ constexpr uint operands_in_word(int kind) {
     return 8 / field_bits(kind);
 }
 
+// Compilers make one instruction of this.
+inline uint rolled_left(uint word, uint count) {
+    return (word << (count & 31)) | (word >> ((0u - count) & 31));
+}
+
 template <int KIND> inline uint operand(uint word, uint negative, uint n) {
-    if (KIND == BINARY) return (word << (7 - n) & 0x80808080u) ^ 0xC0C0C0C0u;
+    if (KIND == BINARY) return ((word << (7 - n)) & 0x80808080u) ^ 0xC0C0C0C0u;
     if (KIND == TERNARY)
-        return (negative << (7 - n) & 0x80808080u) |
-               (__funnelshift_l(word, word, 6 - n) & 0x40404040u);
-    return (KIND == INT4 ? word << (4 - 4 * n) & 0xF0F0F0F0u : word) ^ 0x80808080u;
+        return ((negative << (7 - n)) & 0x80808080u) | (rolled_left(word, 6 - n) & 0x40404040u);
+    return (KIND == INT4 ? (word << (4 - 4 * n)) & 0xF0F0F0F0u : word) ^ 0x80808080u;
 }
 
 // A sum that starts from these bits ends as the float 12582912 + sum, and needs no conversion.

@@ -1,0 +1,155 @@
+// y = x @ weights.T for many tokens and packed weights, on the tensor unit of an M5 or later.
+//
+// Grid    (THREADS for each TOKENS tokens, one for each 64 rows). A SIMD group takes 32 rows, and
+//         one tile of 16 tokens, or two where TOKENS is 64.
+// Method  The unit multiplies signed bytes into exact 32-bit sums. It gives one group's integer dot
+//         products for a tile, which the lanes then scale in the specification's order.
+// Lanes   In a 16 x 16 fragment, lane l has lines r and r + 8, and places 4p to 4p + 3 in each,
+//         where r = (l / 4 & 4) + l / 2 % 4 and p = (l / 4 & 2) + l % 2. The tokens are one
+//         fragment, the weights two, and the sums two. Apple does not promise this layout; MLX
+//         relies on it too, and the self-check confirms it.
+// Rows    Line r + 8i of the weights is row 4r + i, so that a lane loads four adjacent rows. Its
+//         sums then belong to rows 16 (p % 2) + p / 2 + 2n, for n from 0 to 7.
+// Limits  Only macOS 26.2 and later can compile this file.
+#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
+
+#include "operands.metal"
+
+namespace bonsai {
+
+// One group's dot products of 16 tokens with 32 rows. All 32 lanes call this together.
+//
+// A lane brings two operands for each of its two tokens and four rows, and gets 16 sums. The unit
+// takes 16 columns at a time, so it runs once on the first operands and once on the second.
+inline void dot_products(const thread uint2 *tokens, const thread uint2 *rows, thread int *dots) {
+    using mpp::tensor_ops::matmul2d;
+    using mpp::tensor_ops::matmul2d_descriptor;
+    // M, N and K; whether to transpose the left input and the right; whether to relax precision.
+    constexpr auto SET =
+        matmul2d_descriptor(16, 32, 16, false, true, false, matmul2d_descriptor::mode::multiply);
+    constexpr auto ADD = matmul2d_descriptor(16, 32, 16, false, true, false,
+                                             matmul2d_descriptor::mode::multiply_accumulate);
+    matmul2d<SET, metal::execution_simdgroup> set;
+    matmul2d<ADD, metal::execution_simdgroup> add;
+    auto left = add.get_left_input_cooperative_tensor<int8_t, int8_t, int32_t>();
+    auto right = add.get_right_input_cooperative_tensor<int8_t, int8_t, int32_t>();
+    auto sums = add.get_destination_cooperative_tensor<metal::remove_addrspace_t<decltype(left)>,
+                                                       metal::remove_addrspace_t<decltype(right)>,
+                                                       int32_t>();
+    UNROLL
+    for (uint k = 0; k < 2; k++) {
+        UNROLL
+        for (ushort i = 0; i < 8; i++) left[i] = as_type<char4>(uint(tokens[i / 4][k]))[i % 4];
+        UNROLL
+        for (ushort i = 0; i < 16; i++) right[i] = as_type<char4>(uint(rows[i / 4][k]))[i % 4];
+        if (k == 0)
+            set.run(left, right, sums);
+        else
+            add.run(left, right, sums);
+    }
+    UNROLL
+    for (ushort i = 0; i < 16; i++) dots[i] = sums[i];
+}
+
+// Which of a lane's two tokens its sum `i` belongs to, and which of its eight rows.
+constexpr uint token_of_sum(uint i) {
+    return i / 4 % 2;
+}
+
+constexpr uint row_of_sum(uint i) {
+    return 2 * (i % 4) + i / 8;
+}
+
+// How far the total of sum `i` lies from the lane's first. Sums from 16 on are of its second tile.
+constexpr uint total_of_sum(uint i) {
+    return 64 * (i / 16 * 16 + 8 * token_of_sum(i % 16)) + 2 * row_of_sum(i % 16);
+}
+
+} // namespace bonsai
+
+template <int KIND, int COLUMNS, int FORM, int TOKENS, int THREADS, int ENDING, int NEXT>
+[[kernel]] void tensor_gemm(const device float *x, const constant int *x_shape,
+                            const device uint32_t *words, const device float16_t *scales,
+                            const constant int32_t &rows, const device float *residual,
+                            device float *y,
+                            uint3 threadgroup_position_in_grid [[threadgroup_position_in_grid]],
+                            uint thread_index_in_threadgroup [[thread_index_in_threadgroup]]) {
+    using namespace bonsai;
+    constexpr uint GROUPS = COLUMNS / 32, BLOCK = block_groups(KIND), EACH = operands_in_word(KIND);
+    constexpr uint TILES = 4 * TOKENS / THREADS;
+    threadgroup float totals[TOKENS * 64];
+    uint me = thread_index_in_threadgroup, lane = me % 32;
+    uint line = ((lane / 4) & 4) + lane / 2 % 4, place = ((lane / 4) & 2) + lane % 2;
+    uint first_row = me / 32 % 2 * 32, first_token = me / 64 * TILES * 16 + line;
+    Patch<TOKENS, 64, ENDING> patch = {threadgroup_position_in_grid.x * TOKENS, uint(x_shape[0]),
+                                       threadgroup_position_in_grid.y, uint(rows)};
+
+    // The rows that this lane loads are not those that it scales, and whose totals it owns.
+    Quad<KIND, COLUMNS> quad =
+        quad_at<KIND, COLUMNS>(words, scales, row_of(patch, first_row + 4 * line));
+    uint own_tile = first_row + 16 * (place % 2);
+    const device half *own_scales =
+        (const device half *)quad_at<KIND, COLUMNS>(words, scales, row_of(patch, own_tile)).scales +
+        place / 2;
+    threadgroup float *own_totals = totals + 64 * first_token + own_tile + place / 2;
+
+    float sums[TILES * 16];
+    uint starts[TILES * 2];
+    UNROLL
+    for (uint t = 0; t < TILES * 2; t++) starts[t] = token_of(patch, first_token + 8 * t) * GROUPS;
+    UNROLL
+    for (uint i = 0; i < TILES * 16; i++) own_totals[total_of_sum(i)] = sums[i] = 0.0f;
+
+    NO_UNROLL
+    for (uint first = 0; first < GROUPS; first += BLOCK) {
+        // The lane has operands 2p and 2p + 1 of each group. In Q8_0 each is a word of its own, and
+        // ternary weights keep their signs in a second word.
+        uint4 low[BLOCK], high[BLOCK];
+        UNROLL
+        for (uint g = 0; g < BLOCK; g++) {
+            low[g] = word_of(quad, first + g, 2 * place / EACH);
+            high[g] = word_of(quad, first + g, KIND == TERNARY ? 1 : (2 * place + 1) / EACH);
+        }
+        float scale[8];
+        UNROLL
+        for (uint n = 0; n < 8; n++) scale[n] = float(own_scales[first / BLOCK * 16 + 2 * n]);
+
+        UNROLL
+        for (uint g = 0; g < BLOCK; g++) {
+            uint2 weights[4];
+            UNROLL
+            for (uint n = 0; n < 8; n++) {
+                uint r = n / 2, k = n % 2, word = KIND == INT8 && k == 1 ? high[g][r] : low[g][r];
+                weights[r][k] = operand<KIND>(word, high[g][r], (2 * place + k) % EACH);
+            }
+            UNROLL
+            for (uint tile = 0; tile < TILES; tile++) {
+                uint2 values[2];
+                float factors[2];
+                UNROLL
+                for (uint t = 0; t < 2; t++) {
+                    const device Group<FORM> *group =
+                        (const device Group<FORM> *)x + starts[2 * tile + t] + first + g;
+                    values[t] = ((const device uint2 *)group)[place];
+                    factors[t] = group->scale;
+                }
+                int dots[16];
+                dot_products(values, weights, dots);
+                UNROLL
+                for (uint i = 0; i < 16; i++)
+                    sums[16 * tile + i] =
+                        add_group<KIND>(sums[16 * tile + i], dots[i] + BIAS, scale[row_of_sum(i)],
+                                        factors[token_of_sum(i)]);
+            }
+        }
+
+        if ((first + BLOCK) % 8 == 0 || first + BLOCK == GROUPS) {
+            UNROLL
+            for (uint i = 0; i < TILES * 16; i++) {
+                own_totals[total_of_sum(i)] += sums[i];
+                sums[i] = 0.0f;
+            }
+        }
+    }
+    finish<THREADS, NEXT>(patch, totals, me, residual, y);
+}
