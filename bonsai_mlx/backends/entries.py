@@ -140,7 +140,7 @@ class Stock(Entry):
         return MlxMemory()
 
     def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
-        from bonsai_mlx.backends.stock import StockBackend
+        from bonsai_mlx.backends.mlx.backend import StockBackend
 
         if set(resources.precisions) != {Precision.F16}:
             raise BackendError("The mlx backend keeps only an f16 KV cache.")

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterable, Sequence
 from bonsai_mlx.backends.gpu import pages
 from bonsai_mlx.backends.gpu.device import Buffer, Device, Pass
 from bonsai_mlx.backends.gpu.ops import GpuOps, Pending
-from bonsai_mlx.backends.gpu.pooled import Bound, PooledBackend
-from bonsai_mlx.backends.gpu.pools import Words
+from bonsai_mlx.backends.gpu.pooled import Bound, Holders, PooledBackend
+from bonsai_mlx.backends.gpu.pools import Pools, Words
+from bonsai_mlx.backends.gpu.slots import Slots
 from bonsai_mlx.backends.gpu.tables import Layout, tabulate
 from bonsai_mlx.backends.gpu.weights import Basis, Weights, upload
 from bonsai_mlx.backends.protocol import Forward
@@ -29,7 +30,9 @@ def why_not_for(state: StateLayout, widths: Iterable[int] = ()) -> str | None:
 
 class GpuBackend(PooledBackend[Pending, Weights]):
     def __init__(self, name: str, state: StateLayout, device: Device, kv_limit: int) -> None:
-        super().__init__(state, device, kv_limit)
+        super().__init__(
+            state, device, Pools(state, device, kv_limit), Slots(state.recurrence, device)
+        )
         self.name, self.device, self.variant = name, device, device.default
         self.step_limits = device.step_limits
         self._recordings: dict[Hashable, Pass] = {}
@@ -53,10 +56,12 @@ class GpuBackend(PooledBackend[Pending, Weights]):
     def _to_rows(self, precision: Precision, words: Words) -> Matrix:
         return pages.to_rows(self.state, precision, words)
 
-    def _bind(self, step: Step, forward: Forward[Buffer, Pending, Weights]) -> Bound:
+    def _bind(
+        self, step: Step, forward: Forward[Buffer, Pending, Weights]
+    ) -> tuple[Bound, Holders]:
         layout, arrays = tabulate(step, self.state.recurrence is not None)
         inputs, run = list(map(self.device.upload, arrays)), self._pass(layout, forward)
-        return lambda ids, state: run([ids, *inputs], state)
+        return (lambda ids, state: run([ids, *inputs], state)), self._holders(step)
 
     def _pass(self, layout: Layout, forward: Forward[Buffer, Pending, Weights]) -> Pass:
         device, variant, caches = self.device, self.variant, self.state.caches

@@ -19,19 +19,19 @@ from bonsai_mlx.formats.matrix import Floats, Matrix
 
 # Token ids and the state, as a Pass takes it, give the logits and the state's successor.
 Bound = Callable[[Buffer, list[Buffer]], tuple[Buffer, list[Buffer]]]
+# The lists whose buffers, end to end, are a step's state. Its launch puts their successors there.
+Holders = list[list[Buffer]]
 
 
 class PooledBackend(ABC, Generic[Input, Weight]):
     asynchronous = True
 
-    def __init__(self, state: StateLayout, memory: Memory, kv_limit: int) -> None:
-        self.state, self.memory = state, memory
-        self.pools = Pools(state, memory, kv_limit)
-        self.slots = Slots(state.recurrence, memory)
+    def __init__(self, state: StateLayout, memory: Memory, pools: Pools, slots: Slots) -> None:
+        self.state, self.memory, self.pools, self.slots = state, memory, pools, slots
 
     @abstractmethod
-    def _bind(self, step: Step, forward: Forward[Buffer, Input, Weight]) -> Bound:
-        """The step's pages are places in the pools."""
+    def _bind(self, step: Step, forward: Forward[Buffer, Input, Weight]) -> tuple[Bound, Holders]:
+        """Return the pass for a step whose pages are places in the pools, and its state."""
 
     @abstractmethod
     def _to_words(self, rows: Matrix) -> Words:
@@ -60,9 +60,8 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         prefill = any(span.pages and span.stop - span.start > SHORT_SPAN for span in step.spans)
         with memory.lock, memory.session():
             self._make_room_for(span.slot for span in step.spans if span.pages)
-            bound = self._bind(self._in_pools(step), forward)
+            bound, holders = self._bind(self._in_pools(step), forward)
             ids = memory.upload(at_least_eight(np.zeros_like(step.positions)))
-            holders = self._holders(step)
             built = bound(ids, list(chain(*holders))) if memory.lazy else None
 
         def launch(tokens: Indexes) -> Callable[[], Floats]:
@@ -126,20 +125,24 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         self.pools.clear()
         self.slots.clear()
 
-    def _holders(self, step: Step) -> list[list[Buffer]]:
-        """The lists whose buffers are the step's state. A step of bare rows has none."""
+    def _holders(self, step: Step) -> Holders:
+        """The pools, and then each span's slot. A step of bare rows has no state."""
         if not len(step.pages):
             return []
-        return [self.pools.layers(step.precision), *(self.slots.parts(s.slot) for s in step.spans)]
+        return [
+            self.pools.layers(step.precision),
+            *(self.slots.buffers(s.slot) for s in step.spans),
+        ]
 
-    def _run_by_layers(self, step: Step, logits: Buffer, holders: list[list[Buffer]]) -> None:
+    def _run_by_layers(self, step: Step, logits: Buffer, holders: Holders) -> None:
         """Run a prefill step in stages, each of which ends with one layer's new state.
 
         Left to itself, MLX would put several layers into a command buffer, which macOS may abort
         for its length, and would allocate the activations of ten such buffers ahead.
         """
-        ends = self.slots.parts(step.spans[0].slot) or self.pools.layers(step.precision)
-        self.memory.run_in_stages([*([end] for end in ends), [logits, *chain(*holders)]])
+        pools = self.pools.layers(step.precision)
+        layers = self.slots.parts(step.spans[0].slot) or [[pool] for pool in pools]
+        self.memory.run_in_stages([*layers, [logits, *chain(*holders)]])
 
     def _make_room_for(self, slots: Iterable[int]) -> None:
         """The engine makes room for a slot by freeing pages, which does not shrink a pool."""

@@ -1,6 +1,6 @@
-"""Recurrent state on a device: a buffer for each layer of each slot that is in use."""
+"""Recurrent state on a device: buffers for each layer of each slot that is in use."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -12,41 +12,55 @@ from bonsai_mlx.formats.matrix import Floats
 class Slots:
     """There is no pool, since MLX would copy all of it to let a kernel write a part."""
 
-    def __init__(self, recurrence: Recurrence | None, memory: Memory) -> None:
-        self._recurrence, self._memory = recurrence, memory
-        self._parts: dict[int, list[Buffer]] = {}
+    def __init__(
+        self, recurrence: Recurrence | None, memory: Memory, cuts: Sequence[int] = ()
+    ) -> None:
+        """A layer's part is one buffer, or several if it is cut at some offsets."""
+        self._recurrence, self._memory, self._cuts = recurrence, memory, cuts
+        self._buffers: dict[int, list[Buffer]] = {}
 
     def count_with(self, slots: Iterable[int]) -> int:
         """How many will be in use, once these are."""
-        return len({*self._parts, *slots})
+        return len({*self._buffers, *slots})
 
-    def parts(self, slot: int) -> list[Buffer]:
-        """A step replaces each of these with its successor."""
+    def buffers(self, slot: int) -> list[Buffer]:
+        """Layer after layer. A step replaces each of these with its successor."""
         if not self._recurrence:
             return []
-        if slot not in self._parts:
-            zeros = self._memory.upload(np.zeros(self._recurrence.part_floats, np.float32))
-            self._parts[slot] = [self._memory.copy(zeros) for _ in range(self._recurrence.layers)]
-        return self._parts[slot]
+        if slot not in self._buffers:
+            zeros = self._upload(np.zeros(self._recurrence.part_floats, np.float32))
+            self._buffers[slot] = list(map(self._memory.copy, zeros * self._recurrence.layers))
+        return self._buffers[slot]
+
+    def parts(self, slot: int) -> list[list[Buffer]]:
+        """Each layer's buffers."""
+        buffers, each = self.buffers(slot), len(self._cuts) + 1
+        return [buffers[n : n + each] for n in range(0, len(buffers), each)]
 
     def copy(self, source: int, target: int) -> None:
-        parts = self.parts(source)
+        buffers = self.buffers(source)
         self.free(target)
-        self._parts[target] = list(map(self._memory.copy, parts))
+        self._buffers[target] = list(map(self._memory.copy, buffers))
 
     def read(self, slot: int) -> Floats:
-        parts = self.parts(slot)
-        values = np.empty((len(parts), parts[0].shape[0] if parts else 0), np.float32)
+        """Return [layers, floats]. Where a part's last buffer stops short, the rest is zeros."""
+        parts, floats = self.parts(slot), self._recurrence.part_floats if self._recurrence else 0
+        values = np.zeros((len(parts), floats), np.float32)
         for row, part in zip(values, parts, strict=True):
-            row[:] = self._memory.read(part)
+            for start, buffer in zip((0, *self._cuts), part, strict=True):
+                found = self._memory.read(buffer).ravel()
+                row[start : start + len(found)] = found
         return values
 
     def write(self, slot: int, values: Floats) -> None:
         self.free(slot)
-        self._parts[slot] = list(map(self._memory.upload, values))
+        self._buffers[slot] = [buffer for part in values for buffer in self._upload(part)]
 
     def free(self, slot: int) -> None:
-        self._parts.pop(slot, None)
+        self._buffers.pop(slot, None)
 
     def clear(self) -> None:
-        self._parts.clear()
+        self._buffers.clear()
+
+    def _upload(self, part: Floats) -> list[Buffer]:
+        return list(map(self._memory.upload, np.split(part, self._cuts)))

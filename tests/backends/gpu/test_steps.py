@@ -51,9 +51,9 @@ def graph(model, spans, replay=False):
     """Export a whole step. Exporting raises if anything waits for a value on the host."""
     net = Network(model, gpu_backend(model.config, MetalDevice(KERNELS), Variant(replay=replay)))
     step, events, layout = Step.of(spans, net.rope), [], model.config.state
-    bound = net.backend._bind(step, net.model.forward)
+    bound, _ = net.backend._bind(step, net.model.forward)
     state = [mx.zeros(layout.page_bytes(), mx.uint16) for _ in range(layout.caches)]
-    state += [part for span in spans for part in net.backend.slots.parts(span.slot)]
+    state += [part for span in spans for part in net.backend.slots.buffers(span.slot)]
     ids = mx.zeros(64, mx.int32)
     mx.export_function(events.append, lambda ids, *state: bound(ids, list(state))[0], ids, *state)
     return Counter(event["name"] for event in events if event["type"] == "primitive")

@@ -1,0 +1,80 @@
+"""The backend itself: its weights, its state, and the type in which it computes."""
+
+from collections.abc import Sequence
+from itertools import chain, islice
+
+import mlx.core as mx
+import numpy as np
+
+from bonsai_mlx.backends.gpu.pooled import Bound, Holders, PooledBackend
+from bonsai_mlx.backends.gpu.pools import Words
+from bonsai_mlx.backends.gpu.slots import Slots
+from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
+from bonsai_mlx.backends.mlx.mirrors import MirroredPools
+from bonsai_mlx.backends.mlx.ops import State, StockOps
+from bonsai_mlx.backends.mlx.weights import Weights, upload
+from bonsai_mlx.backends.protocol import Forward
+from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
+from bonsai_mlx.backends.step import Step
+from bonsai_mlx.formats.matrix import Matrix, stack
+from bonsai_mlx.formats.rotation import Rotation
+
+
+def on_gpu() -> bool:
+    return mx.default_device().type == mx.gpu
+
+
+class StockBackend(PooledBackend[mx.array, Weights]):
+    """On a GPU its scales and activations are 16 bits wide, as mlx-lm's are.
+
+    On a CPU they are float32, which is no slower there, and makes it a check on our own kernels.
+    """
+
+    name, step_limits = "mlx", STEP_LIMITS
+    pools: MirroredPools
+
+    def __init__(self, state: StateLayout, kv_limit: int) -> None:
+        memory = MlxMemory()
+        # The memories are a buffer of their own, so that they stay as MLX's kernel left them.
+        cuts = [state.recurrence.memory_floats] if state.recurrence else []
+        pools, slots = MirroredPools(state, memory, kv_limit), Slots(state.recurrence, memory, cuts)
+        super().__init__(state, memory, pools, slots)
+        self._half = on_gpu()
+        # By a vector's id and a type. Each holds its original, so that the id stays its own.
+        self._conversions: dict[tuple[int, mx.Dtype], tuple[mx.array, mx.array]] = {}
+
+    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weights:
+        with self.memory.lock, self.memory.session():
+            return upload(stack(parts), rotation, self._half)
+
+    def _converted(self, vector: mx.array, dtype: mx.Dtype) -> mx.array:
+        if (key := (id(vector), dtype)) not in self._conversions:
+            self._conversions[key] = vector, vector.astype(dtype)
+        return self._conversions[key][1]
+
+    def _bind(
+        self, step: Step, forward: Forward[mx.array, mx.array, Weights]
+    ) -> tuple[Bound, Holders]:
+        holders, count = self._holders(step), len(step.spans)
+        if holders:
+            holders += [m.layers if m else [] for m in self.pools.mirrors_for(step.spans)]
+        sizes = list(map(len, holders))
+
+        def run(ids: mx.array, buffers: list[mx.array]) -> tuple[mx.array, list[mx.array]]:
+            rest = iter(buffers)
+            pools, *others = [list(islice(rest, size)) for size in sizes] or [[]]
+            state = State(pools, slots=others[:count], mirrors=others[count:])
+            result = forward(StockOps(self.state, step, ids, state, self._half, self._converted))
+            return result.astype(mx.float32), list(chain(pools, *others))
+
+        return run, holders
+
+    def _to_words(self, rows: Matrix) -> Words:
+        caches, size = self.state.caches, self.state.head_size
+        by_position = rows.data.reshape(caches, -1, PAGE, size).swapaxes(1, 2)
+        return np.ascontiguousarray(by_position).view(np.uint16).reshape(caches, -1)
+
+    def _to_rows(self, precision: Precision, words: Words) -> Matrix:
+        caches, size = self.state.caches, self.state.head_size
+        by_head = words.view(np.float16).reshape(caches, PAGE, -1, size).swapaxes(1, 2)
+        return Matrix.dense(by_head.reshape(-1, size))

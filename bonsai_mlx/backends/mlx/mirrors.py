@@ -1,0 +1,124 @@
+"""KV pools from which MLX's attention can read, though it knows nothing of pages.
+
+It takes a sequence's keys as one array. Where the sequence's slots are consecutive, that is a view
+of the pool. Otherwise the sequence gets a mirror: a copy of its pages in order, which is made once
+and from then on written along with the pool. Only if there is no room for one does each layer of
+each step gather the pages anew.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+
+from bonsai_mlx.backends.gpu.device import Memory
+from bonsai_mlx.backends.gpu.pools import Pools
+from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
+from bonsai_mlx.backends.step import Span
+
+_IDLE_STEPS = 16  # A mirror that no step has used for this long is dropped.
+
+
+@dataclass(eq=False)
+class Mirror:
+    """Wherever one of its slots has been written in the pool, it holds the same words."""
+
+    slots: tuple[int, ...]
+    capacity: int  # In pages.
+    layers: list[mx.array]  # A step replaces each of these with its successor.
+    last_step: int = 0
+
+    def follows(self, slots: tuple[int, ...]) -> bool:
+        """Whether these slots and its own are the same, as far as both go."""
+        count = min(len(slots), len(self.slots))
+        return slots[count - 1] == self.slots[count - 1] and slots[:count] == self.slots[:count]
+
+
+def consecutive(slots: tuple[int, ...]) -> bool:
+    return slots == tuple(range(slots[0], slots[0] + len(slots)))
+
+
+class MirroredPools(Pools):
+    """Mirrors live in the room that the pools leave, and give it back whenever that is needed."""
+
+    def __init__(self, state: StateLayout, memory: Memory, limit: int) -> None:
+        super().__init__(state, memory, limit)
+        self._mirrors: list[Mirror] = []
+        self._written: set[int] = set()  # The slots that hold anything.
+        self._steps = 0
+
+    def mirrors_for(self, spans: Sequence[Span]) -> list[Mirror | None]:
+        """Return each span's mirror, for a step that is about to write their pages."""
+        self._steps += 1
+        found = [None if consecutive(span.pages) else self._mirror(span.pages) for span in spans]
+        writers: dict[int, list[Mirror | None]] = {}
+        for span, mirror in zip(spans, found, strict=True):
+            for slot in span.pages[span.start // PAGE :]:
+                writers.setdefault(slot, []).append(mirror)
+        self._written.update(writers)
+
+        def misses_a_write(mirror: Mirror) -> bool:
+            return any(writers[slot] != [mirror] for slot in writers.keys() & mirror.slots)
+
+        self._drop(lambda m: misses_a_write(m) or m.last_step < self._steps - _IDLE_STEPS)
+        return [mirror if mirror in self._mirrors else None for mirror in found]
+
+    def free(self, precision: Precision, page: int) -> None:
+        if (slot := self._pools[precision].slots.get(page)) is not None:
+            self._written.discard(slot)
+            self._drop(lambda mirror: slot in mirror.slots)
+        super().free(precision, page)
+
+    def set_aside(self, size: int) -> None:
+        super().set_aside(size)
+        self._drop(lambda _: self._room() < 0)
+
+    def clear(self) -> None:
+        self._mirrors, self._written = [], set()
+        super().clear()
+
+    def _put(self, precision: Precision, slot: int, parts: list[mx.array]) -> None:
+        self._written.add(slot)
+        self._drop(lambda mirror: slot in mirror.slots)
+        super()._put(precision, slot, parts)
+
+    def _resize(self, precision: Precision, count: int) -> None:
+        self._mirrors = []
+        super()._resize(precision, count)
+
+    def _mirror(self, slots: tuple[int, ...]) -> Mirror | None:
+        untaken = (mirror for mirror in self._mirrors if mirror.last_step < self._steps)
+        mirror = next((mirror for mirror in untaken if mirror.follows(slots)), None)
+        if mirror and not self._extend(mirror, slots):
+            self._mirrors.remove(mirror)
+            mirror = None
+        if mirror := mirror or self._build(slots):
+            mirror.last_step = self._steps
+        return mirror
+
+    def _extend(self, mirror: Mirror, slots: tuple[int, ...]) -> bool:
+        """Add the slots that it lacks, if they are empty and it has the capacity."""
+        more = slots[len(mirror.slots) :]
+        if len(slots) > mirror.capacity or not self._written.isdisjoint(more):
+            return False
+        mirror.slots += more
+        return True
+
+    def _build(self, slots: tuple[int, ...]) -> Mirror | None:
+        memory, words = self._memory, self._state.cache_words(Precision.F16)
+        spare = max(4, len(slots) // 4)
+        if (len(slots) + spare) * self._state.page_bytes() > self._room():
+            return None
+        rows = memory.upload(np.array(slots + slots[-1:] * spare, np.int32))
+        layers = [memory.take(layer, rows, words) for layer in self.layers(Precision.F16)]
+        memory.settle(layers)  # Or they would hold the pools during the next write.
+        self._mirrors.append(Mirror(slots, len(slots) + spare, layers))
+        return self._mirrors[-1]
+
+    def _room(self) -> int:
+        pages = sum(mirror.capacity for mirror in self._mirrors)
+        return self._spare() - pages * self._state.page_bytes()
+
+    def _drop(self, unwanted: Callable[[Mirror], bool]) -> None:
+        self._mirrors = [mirror for mirror in self._mirrors if not unwanted(mirror)]

@@ -1,0 +1,97 @@
+"""Matrices in the forms that MLX multiplies, and their products."""
+
+from functools import cache
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from bonsai_mlx.backends.gpu.weights import plain_words
+from bonsai_mlx.backends.lazy import MlxMemory
+from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.rotation import Rotation
+
+
+class Affine(NamedTuple):
+    """A packed matrix, in which weight = scale * code + bias."""
+
+    codes: mx.array
+    scales: mx.array
+    biases: mx.array
+    group_size: int
+    bits: int
+
+    @property
+    def dtype(self) -> mx.Dtype:
+        return self.scales.dtype
+
+
+class Weights(NamedTuple):
+    matrix: Affine | mx.array
+    signs: mx.array | None = None  # If it is rotated.
+    block: int = 0
+
+
+def upload(matrix: Matrix, rotation: Rotation | None, half: bool) -> Weights:
+    """With `half`, a packed matrix has float16 scales, and so is multiplied in float16."""
+    if matrix.kind is Kind.BINARY and not _one_bit_works(half):
+        matrix = matrix.widened(Kind.TERNARY)
+    w = _dense(matrix) if matrix.kind.dense else _affine(matrix, half)
+    return Weights(w, mx.array(rotation.signs), rotation.block) if rotation else Weights(w)
+
+
+def product(x: mx.array, weights: Weights) -> mx.array:
+    """Return x @ weights.T, multiplied in the weights' type and given back in that of x."""
+    w, signs, block = weights
+    given = (x if signs is None else _hadamard(x * signs, block)).astype(w.dtype)
+    if not isinstance(w, Affine):
+        return (given @ w.T).astype(x.dtype)
+    result = mx.quantized_matmul(given, w.codes, w.scales, w.biases, True, w.group_size, w.bits)
+    return result.astype(x.dtype)
+
+
+def rows(table: Weights, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+    w, signs, block = table
+    if isinstance(w, Affine):
+        found = mx.dequantize(w.codes[ids], w.scales[ids], w.biases[ids], w.group_size, w.bits)
+    else:
+        found = w[ids]
+    if signs is not None:
+        found = _hadamard(found.astype(mx.float32), block) * signs
+    return found.astype(dtype)
+
+
+@cache
+def _one_bit_works(half: bool) -> bool:
+    """Whether MLX takes 1-bit weights on this device."""
+    ones = Matrix(Kind.BINARY, np.full((32, 1, 16), 255, np.uint8), np.ones((32, 1), np.float16))
+    try:
+        with MlxMemory.lock, MlxMemory().session():
+            weights = Weights(_affine(ones, half))
+            results = [product(mx.ones((tokens, 128)), weights) for tokens in (1, 64)]
+            results.append(rows(weights, mx.array([0]), mx.float32) * 128)
+            return all(mx.all(result == 128).item() for result in results)
+    except BackendError:
+        return False
+
+
+def _affine(matrix: Matrix, half: bool) -> Affine:
+    kind, codes = matrix.kind, mx.array(plain_words(matrix))
+    step, zero = {1: (2, 1), 2: (1, 1), 4: (1, 8), 8: (1, 128)}[kind.bits]
+    # Powers of two, so float16 holds the products exactly, unless a weight itself overflows it.
+    fits = half and float(np.abs(matrix.scales).max()) * max(step, zero) <= 65504
+    d, dtype = matrix.scales.astype(np.float32), mx.float16 if fits else mx.float32
+    scales, biases = mx.array(step * d, dtype), mx.array(-zero * d, dtype)
+    return Affine(codes, scales, biases, kind.group, kind.bits)
+
+
+def _dense(matrix: Matrix) -> mx.array:
+    weights = mx.array(np.ascontiguousarray(matrix.data))
+    weights = weights.view(mx.bfloat16) if matrix.kind is Kind.BF16 else weights
+    mx.eval(weights)
+    return weights
+
+
+def _hadamard(x: mx.array, block: int) -> mx.array:
+    return mx.hadamard_transform(x.reshape(-1, block)).reshape(x.shape)
