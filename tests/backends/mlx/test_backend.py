@@ -42,12 +42,18 @@ def active_bytes():
     return mx.get_active_memory()
 
 
-@pytest.mark.parametrize("name", [*scenarios.MODELS, *scenarios.HYBRIDS])
-def test_in_16_bits_it_stays_near_the_reference(as_on_a_gpu, name, root):
-    model, expected = scenarios.checkpoint(name, root), scenarios.expected(name, root)
-    found = scenarios.play(model, stock.StockBackend(model.config.state, sys.maxsize))
+@pytest.mark.parametrize("name", ["1-bit", "llama", "q8_0", "f16", "bf16", "cyclic hybrid"])
+def test_16_bits_cost_only_their_rounding(monkeypatch, name, root):
+    """Other tests hold float32 to the reference, whose int8 activations round far more."""
+
+    def logits(gpu):
+        monkeypatch.setattr(stock, "on_gpu", lambda: gpu)
+        return scenarios.play(model, stock.StockBackend(model.config.state, sys.maxsize))
+
+    model = scenarios.checkpoint(name, root)
+    found, expected = logits(gpu=True), logits(gpu=False)
     errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-    assert found.dtype == np.float32 and errors.max() < 0.05
+    assert found.dtype == np.float32 and 0 < errors.max() < (0.04 if name == "bf16" else 0.015)
 
 
 @pytest.mark.parametrize("gpu", [True, False], ids=["GPU", "CPU"])
