@@ -93,15 +93,18 @@ def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
 def _start_on(
     checkpoint: Checkpoint, settings: LoadSettings, resources: Resources, backend: str
 ) -> Engine:
-    budget = budget_for(checkpoint, settings)
-    if memory := usable(backend).memory():
+    entry = usable(backend)
+    budget = replace(
+        budget_for(checkpoint, settings), weights=checkpoint.loaded_size(entry.size_of)
+    )
+    if memory := entry.memory():
         budget = budget.on_device(memory.room())
     context = budget.context(settings.context)
 
     draft: Engine | DraftNetwork | bool = settings.draft != "off"
     if small := _draft_model(settings):
         draft = _draft_engine(checkpoint, open_checkpoint(small), settings, context, budget)
-        taken = draft.checkpoint.loaded_size() + draft.scheduler.pool.capacity
+        taken = draft.checkpoint.loaded_size(entry.size_of) + draft.scheduler.pool.capacity
         budget = replace(budget, weights=budget.weights + taken)
         context = budget.context(settings.context)
 

@@ -44,6 +44,10 @@ class Entry(ABC):
         """Where it keeps its arrays, unless that is the process's ordinary memory."""
         return None
 
+    def size_of(self, kind: Kind, weights: int) -> int:
+        """The bytes in which it holds this many weights."""
+        return kind.size(weights)
+
     @abstractmethod
     def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
         """Raises BackendError if it cannot take this model."""
@@ -103,7 +107,7 @@ class Cpu(Entry):
 _MAC_VARIABLES = {
     # MLX ends a command buffer once it has bound this many Mi elements, read or not. Attention
     # binds a layer's whole KV pool, so the usual 40 would cost a server two command buffers a
-    # layer. This leaves only the limit on launches. `PooledBackend` keeps prefill's buffers short.
+    # layer. This leaves only the limit on launches. `PooledBackend` keeps heavy steps' ones short.
     "MLX_MAX_MB_PER_BUFFER": str(2**20),
     # Gives GPU work longer before macOS aborts it for the display's sake.
     "AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1",
@@ -138,6 +142,11 @@ class Stock(Entry):
         from bonsai_mlx.backends.lazy import MlxMemory
 
         return MlxMemory()
+
+    def size_of(self, kind: Kind, weights: int) -> int:
+        from bonsai_mlx.backends.mlx.backend import size_of
+
+        return size_of(kind, weights)
 
     def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
         from bonsai_mlx.backends.mlx.backend import StockBackend

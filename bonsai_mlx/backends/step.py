@@ -13,6 +13,9 @@ from bonsai_mlx.formats.matrix import Floats
 
 Indexes = NDArray[np.int32]
 
+SHORT_SPAN = 8  # The most tokens in a span of decode or of a draft. A longer one is prefill.
+_LIGHT_PAGES = 2048  # Attention's partial results for this many take 34 MB in a layer of the 8B.
+
 
 class Span(NamedTuple):
     """Positions start to stop of one sequence, with logits wanted for the last `outputs`.
@@ -34,6 +37,17 @@ class Span(NamedTuple):
     @property
     def fresh(self) -> bool:
         return self.start == self.replayed
+
+
+def is_heavy(spans: Sequence[Span]) -> bool:
+    """Whether a step runs so long, or has such large temporaries, that a GPU takes it in stages.
+
+    That is prefill, or a step whose tokens attend to very many pages. Each token has room for as
+    many as the longest sequence.
+    """
+    lengths = [span.stop - span.start for span in spans if span.pages]
+    pages = sum(lengths) * max(len(span.pages) for span in spans)
+    return max(lengths, default=0) > SHORT_SPAN or pages > _LIGHT_PAGES
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -127,10 +127,10 @@ class Checkpoint:
         tensors = {spec.name: self.tensors[spec.name] for spec in config.tensors()}
         return replace(self, config=config, tensors=tensors)
 
-    def loaded_size(self) -> int:
-        """About how many bytes the weights will take."""
+    def loaded_size(self, size_of: Callable[[Kind, int], int] = Kind.size) -> int:
+        """About how many bytes the weights will take, given what a count of one kind takes."""
         return sum(
-            (self.kind if name in self._usual else t.kind).size(t.weights)
+            size_of(self.kind if name in self._usual else t.kind, t.weights)
             for name, t in self.tensors.items()
         )
 

@@ -104,13 +104,13 @@ class ShapeLoader:
         return Weights(kind, rows, columns, words, scales, Array(()), None)
 
 
-def command_buffers(config, kind, span, pool_tokens, most_mi):
+def command_buffers(config, kind, spans, pool_tokens, most_mi):
     """The kernels in each command buffer of one step, with a pool of this size."""
     device = Counter(most_mi)
     backend = GpuBackend("metal", config.state, device, 2**40)
     model = config.load(ShapeLoader(config, kind))
     backend.pools.slots(Precision.F16, range(pages_for(pool_tokens)))
     device.buffers.clear()
-    step = Step.of([span], lambda at: np.zeros((len(at), config.rotary), np.float32))
+    step = Step.of(spans, lambda at: np.zeros((len(at), config.rotary), np.float32))
     backend.prepare(step, model.forward)(np.zeros(len(step.positions), np.int32))()
     return device.buffers

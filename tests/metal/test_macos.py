@@ -69,9 +69,10 @@ def test_the_27b_s_default_context_fits_the_working_set(
     model = published_checkpoint("27b", "2-27b", kind)
     engine = loading.start_engine(model, LoadSettings(backend=backend))
     state = model.config.state
-    needed = model.loaded_size() + state.slot_bytes + pages_for(engine.context) * state.page_bytes()
+    weights = model.loaded_size(registry.usable(backend).size_of)
+    needed = weights + state.slot_bytes + pages_for(engine.context) * state.page_bytes()
     assert WORKING_SET - 1.1 * GIB < needed <= WORKING_SET - GIB
-    assert model.loaded_size() + engine.scheduler.pool.capacity <= WORKING_SET - GIB
+    assert weights + engine.scheduler.pool.capacity <= WORKING_SET - GIB
 
 
 def test_info_promises_no_more_than_the_gpu_has(small_mac, install, monkeypatch, tmp_path):
@@ -149,7 +150,7 @@ def test_the_user_s_own_variables_stand(start_mlx, monkeypatch):
 def test_a_full_pool_costs_decode_no_more_command_buffers(start_mlx, size, kind):
     def count(pool_tokens, depth, most_mi):
         span = Span(depth - 1, depth, 1, tuple(range(pages_for(depth))))
-        return len(command_buffers(SHAPES[size], kind, span, pool_tokens, most_mi))
+        return len(command_buffers(SHAPES[size], kind, [span], pool_tokens, most_mi))
 
     start_mlx()
     ours, usual = mx.config.get(VARIABLES[0], 40), 40
@@ -160,10 +161,20 @@ def test_a_full_pool_costs_decode_no_more_command_buffers(start_mlx, size, kind)
 
 
 @pytest.mark.parametrize("config", [SHAPES["8b"], HYBRID_SHAPES["27b"]], ids=["8b", "27b"])
-def test_a_command_buffer_of_prefill_holds_two_layers_at_most(config):
-    span = Span(0, 256, 1, (0, 1, 2, 3))
-    for kernels in command_buffers(config, Kind.TERNARY, span, 512, most_mi=2**20):
-        assert kernels.count("attend_prefill") <= 1 and kernels.count("norm") <= 4
+@pytest.mark.parametrize(
+    "spans",
+    [
+        [Span(0, 256, 1, (0, 1, 2, 3))],
+        [
+            Span(32767, 32768, 1, tuple(range(512))),
+            *(Span(0, 1, 1, (n,), slot=n) for n in range(1, 16)),
+        ],
+    ],
+    ids=["prefill", "a batch with one long sequence"],
+)
+def test_a_heavy_step_s_command_buffers_hold_two_layers_at_most(config, spans):
+    for kernels in command_buffers(config, Kind.TERNARY, spans, 32768, most_mi=2**20):
+        assert kernels.count("scatter") <= 1 and kernels.count("norm") <= 4
 
 
 def test_mlx_has_two_stages_under_way_at_most(monkeypatch):

@@ -27,7 +27,7 @@ from tests.gpus import gpu_backend, make_device, needs_emulator, needs_tensor_un
 from tests.helpers import assert_same_bits, create_backend, token_ids
 
 TENSOR = Variant(tensor=True)
-WIDE = replace(TENSOR, gemm_tokens=64)
+WIDE = replace(TENSOR, tensor_width=64)
 PACKED = pytest.mark.parametrize(
     "kind", [kind for kind in Kind if not kind.dense], ids=lambda kind: kind.label
 )

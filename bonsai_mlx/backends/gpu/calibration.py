@@ -42,6 +42,8 @@ def calibrate(backend: GpuBackend, model: Passes, precisions: Sequence[Precision
         remembered.keep(asdict(backend.variant))
     if not (backend.variant.gemm or backend.variant.tensor):
         log.warning("This GPU's matrix unit failed its check, so long prompts will be slower.")
+    if not backend.variant.gemv_tokens:
+        log.warning("This GPU's kernel for few tokens failed its check, so replies will be slower.")
 
 
 def writes_in_place(backend: GpuBackend, forward: Forward[Any, Any, Any], bursts: int = 1) -> bool:

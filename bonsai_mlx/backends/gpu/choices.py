@@ -35,6 +35,8 @@ _SETTINGS = {
     "popcount": _Setting((True, False), (DECODE,), lambda v: not v.int8),
     # More threadgroups, or fewer barriers.
     "gemv_rows": _Setting((16, 32, 64), (DECODE,)),
+    # More SIMD groups, or less decoding.
+    "tensor_width": _Setting((32, 64), (PREFILL,), lambda v: v.tensor),
     # Scaling every group's sums may cost what the tensor unit saves. It stays only if it wins.
     "tensor": _Setting((False,), (PREFILL,), lambda v: v.tensor, margin=1),
     # Where the tensor unit starts to pay, and where the matrix unit does.
@@ -43,7 +45,7 @@ _SETTINGS = {
     # Splitting the pairs may cost what it saves.
     "paired": _Setting((True, False), (PREFILL,), lambda v: not (v.int8 or v.tensor)),
     # Fewer registers, or less decoding.
-    "gemm_tokens": _Setting((32, 64), (PREFILL,)),
+    "gemm_tokens": _Setting((32, 64), (PREFILL,), lambda v: not v.tensor),
     # More threads, or fewer loads.
     "heads_together": _Setting((1, 4), (DECODE, SERVING)),
     # Fewer registers, or fewer loads.
@@ -53,6 +55,11 @@ _SETTINGS = {
 }
 TUNED = tuple(_SETTINGS)
 
+# The settings that may avoid a fault, from the one that should cost the least speed.
+_RETREATS = (
+    "gemv_rows", "heads_together", "prefill_queries", "paired", "gemm_tokens", "tensor", "popcount",
+    "gemv_tokens",
+)  # fmt: skip
 # Never faster, but each does without some kernels that no setting above can avoid.
 _LAST_RESORTS = (
     Choice("prefill_queries", 2),  # With heads of over 128, 8 and 4 mean the same kernel.
@@ -80,9 +87,7 @@ def choices(variant: Variant) -> Iterator[Choice]:
 
 def retreats(variant: Variant) -> Iterator[Choice]:
     """Each change of one setting that may avoid a faulty kernel, the least costly first."""
-    # With the pairs given up, the other tiles keep their speed; gemv's thresholds cost the most.
-    order = ("tensor", "paired", "gemv_rows", "gemm_tokens", "heads_together", "prefill_queries")
-    for setting in (*order, "popcount", "gemv_tokens"):
+    for setting in _RETREATS:
         yield from choices_for(setting, variant)
     yield from (choice for choice in _LAST_RESORTS if choice.applied(variant) != variant)
 

@@ -79,7 +79,8 @@ def make_call(
 def tiling(variant: Variant, kind: Kind, tokens: int) -> Tiling:
     """No tiling computes more than twice its tokens, except in the tensor unit's smallest tile."""
     if variant.tensor and not kind.dense and tokens >= variant.tensor_tokens:
-        return Tiling("tensor_gemm", _BYTES[kind.bits], _tile_width(variant, tokens, 16), 64)
+        width = _tile_width(tokens, 16, variant.tensor_width)
+        return Tiling("tensor_gemm", _BYTES[kind.bits], width, 64)
     if kind.dense or not variant.gemm or tokens <= variant.gemv_tokens:
         together = min(1 << (tokens - 1).bit_length(), 8)
         if kind.dense:
@@ -88,15 +89,15 @@ def tiling(variant: Variant, kind: Kind, tokens: int) -> Tiling:
             return Tiling("dp4a", _BYTES[kind.bits], together, variant.gemv_rows)
         form = Form.PLANES if kind.low_bit and variant.popcount else Form.HALVES
         return Tiling("gemv", form, together, variant.gemv_rows)
-    width = _tile_width(variant, tokens, 8)
+    width = _tile_width(tokens, 8, variant.gemm_tokens)
     if variant.int8:
         return Tiling("mma", _BYTES[kind.bits], width, 64)
     return Tiling("gemm", Form.HALVES, width, 64, variant.paired and kind.low_bit and width > 8)
 
 
-def _tile_width(variant: Variant, tokens: int, least: int) -> int:
+def _tile_width(tokens: int, least: int, most: int) -> int:
     """The tokens in a tile, such that all the tiles together cost the least."""
-    widths = (width for width in (64, 32, 16, 8) if least <= width <= variant.gemm_tokens)
+    widths = (width for width in (64, 32, 16, 8) if least <= width <= most)
     return min(widths, key=lambda width: -(-tokens // width) * (width + _TILE_COST))
 
 

@@ -11,10 +11,10 @@ import numpy as np
 from bonsai_mlx.backends.gpu.device import Buffer, Memory
 from bonsai_mlx.backends.gpu.pools import Pools, Words
 from bonsai_mlx.backends.gpu.slots import Slots
-from bonsai_mlx.backends.gpu.tables import SHORT_SPAN, at_least_eight
+from bonsai_mlx.backends.gpu.tables import at_least_eight
 from bonsai_mlx.backends.protocol import Forward, Input, Launch, Weight
 from bonsai_mlx.backends.state import Precision, StateLayout
-from bonsai_mlx.backends.step import Indexes, Step
+from bonsai_mlx.backends.step import Indexes, Step, is_heavy
 from bonsai_mlx.formats.matrix import Floats, Matrix
 
 # Token ids and the state, as a Pass takes it, give the logits and the state's successor.
@@ -56,8 +56,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         The launch itself must wait for the previous step's logits: running work holds on to its
         pools, and a pool that is held elsewhere is copied instead of written.
         """
-        memory = self.memory
-        prefill = any(span.pages and span.stop - span.start > SHORT_SPAN for span in step.spans)
+        memory, heavy = self.memory, is_heavy(step.spans)
         with memory.lock, memory.session():
             self._make_room_for(span.slot for span in step.spans if span.pages)
             bound, holders = self._bind(self._in_pools(step), forward)
@@ -74,14 +73,15 @@ class PooledBackend(ABC, Generic[Input, Weight]):
                 successors = iter(state)
                 for holder in holders:
                     holder[:] = islice(successors, len(holder))
-                if not prefill:
+                if not heavy:
                     self._start(logits, state)
+            awaited = [logits]
 
             def wait() -> Floats:
                 with memory.lock, memory.session():
-                    if prefill:
-                        self._run_by_layers(step, logits, holders)
-                    result = memory.read(logits)[: len(step.outputs)]
+                    if heavy:
+                        self._run_by_layers(step, awaited, holders)
+                    result = memory.read(awaited[0])[: len(step.outputs)]
                     self._finish()
                     return result
 
@@ -134,15 +134,23 @@ class PooledBackend(ABC, Generic[Input, Weight]):
             *(self.slots.buffers(s.slot) for s in step.spans),
         ]
 
-    def _run_by_layers(self, step: Step, logits: Buffer, holders: Holders) -> None:
-        """Run a prefill step in stages, each of which ends with one layer's new state.
+    def _run_by_layers(self, step: Step, awaited: list[Buffer], holders: Holders) -> None:
+        """Run a heavy step in stages, each of which ends with one layer's new state.
 
         Left to itself, MLX would put several layers into a command buffer, which macOS may abort
         for its length, and would allocate the activations of ten such buffers ahead.
         """
         pools = self.pools.layers(step.precision)
-        layers = self.slots.parts(step.spans[0].slot) or [[pool] for pool in pools]
-        self.memory.run_in_stages([*layers, [logits, *chain(*holders)]])
+        stages = self.slots.parts(step.spans[0].slot) or [[pool] for pool in pools]
+        stages.append([*awaited, *chain(*holders)])
+        try:
+            self.memory.run_in_stages(stages)
+        except BaseException:
+            # A notebook keeps the traceback. Were the pools held by its frames, or by logits that
+            # are never computed, the next step would copy them.
+            for buffers in (*stages, awaited):
+                buffers.clear()
+            raise
 
     def _make_room_for(self, slots: Iterable[int]) -> None:
         """The engine makes room for a slot by freeing pages, which does not shrink a pool."""

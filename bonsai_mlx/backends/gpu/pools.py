@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.backends.gpu.device import Buffer, Memory
 from bonsai_mlx.backends.state import Precision, StateLayout
+from bonsai_mlx.backends.step import Indexes
 
 Words = NDArray[np.uint16]
 
@@ -119,12 +120,18 @@ class Pools:
         self._resize(precision, len(pool.slots))
 
     def _resize(self, precision: Precision, count: int) -> None:
-        """A layer is copied on the device while there is room for two of it."""
-        memory, pool = self._memory, self._pools[precision]
-        words = self._state.cache_words(precision)
+        pool = self._pools[precision]
         # A new slot only has to hold finite numbers, so it repeats the last old one.
         last = max(0, len(pool.slots) + len(pool.free) - 1)
-        rows = memory.upload(np.minimum(np.arange(count, dtype=np.int32), last))
+        self._rebuild(precision, np.minimum(np.arange(count, dtype=np.int32), last))
+
+    def _rebuild(self, precision: Precision, sources: Indexes) -> None:
+        """Replace the buffers with ones whose slot n is the old slot `sources[n]`.
+
+        A layer is copied on the device while there is room for two of it.
+        """
+        memory, pool, count = self._memory, self._pools[precision], len(sources)
+        words, rows = self._state.cache_words(precision), memory.upload(sources)
         self.moves += 1
         if not pool.layers:
             zeros = memory.upload(np.zeros(words, np.uint16))
@@ -136,16 +143,17 @@ class Pools:
                     memory.settle(pool.layers)
                     spare = self._spare()
                 if spare < size:
-                    self._resize_through_host(pool.layers, n, count * words)
+                    self._rebuild_through_host(pool.layers, n, sources, words)
                 else:
                     pool.layers[n] = memory.take(pool.layers[n], rows, words)
                 spare -= size
         memory.settle(pool.layers)
         pool.free = sorted(set(range(count)) - set(pool.slots.values()))
 
-    def _resize_through_host(self, layers: list[Buffer], n: int, words: int) -> None:
-        resized = np.zeros(words, np.uint16)
-        resized[: layers[n].shape[0]] = self._memory.read(layers[n])[:words]
-        layers[n] = self._memory.upload(resized[:0])
+    def _rebuild_through_host(
+        self, layers: list[Buffer], n: int, sources: Indexes, words: int
+    ) -> None:
+        rebuilt = self._memory.read(layers[n]).reshape(-1, words)[sources].ravel()
+        layers[n] = self._memory.upload(rebuilt[:0])
         self._memory.settle(layers)
-        layers[n] = self._memory.upload(resized)
+        layers[n] = self._memory.upload(rebuilt)

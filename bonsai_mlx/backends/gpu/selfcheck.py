@@ -28,13 +28,12 @@ from bonsai_mlx.backends.gpu.survey import (
     Rotating,
     Use,
 )
-from bonsai_mlx.backends.gpu.tables import SHORT_SPAN
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.gpu.weights import Basis, upload
 from bonsai_mlx.backends.protocol import DeltaWeights, Ops
 from bonsai_mlx.backends.reference import ReferenceBackend, ReferenceOps, product
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Precision, Recurrence, StateLayout
-from bonsai_mlx.backends.step import Span, Step
+from bonsai_mlx.backends.step import SHORT_SPAN, Span, Step
 from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.formats.matrix import Floats, Kind, Matrix, stack
 from bonsai_mlx.formats.rotation import Rotation

@@ -56,6 +56,7 @@ class Survey:
     def __init__(self, forward: Forward[Any, Any, Weights]) -> None:
         self.uses: dict[Use, None] = {}  # In the order of their first appearance.
         self.bytes_read = 0
+        self.caches = 0  # How many of the KV pools it uses.
         forward(self)
 
     def embed(self, table: Weights) -> int:
@@ -77,6 +78,7 @@ class Survey:
         return weight.rows
 
     def attend(self, qkv: int, spec: AttentionSpec, gains: tuple[Any, Any] | None) -> _Input:
+        self.caches = max(self.caches, spec.cache + 1)
         return lambda kind: Attention(spec._replace(cache=0), gains is not None, kind)
 
     def delta_net(

@@ -7,9 +7,8 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.backends.gpu.geometry import round_up
 from bonsai_mlx.backends.state import Precision
-from bonsai_mlx.backends.step import Indexes, Step
+from bonsai_mlx.backends.step import SHORT_SPAN, Indexes, Step
 
-SHORT_SPAN = 8  # Spans of up to this many tokens attend to all of their pages at once.
 _PAGE_BUCKET = 8  # Page counts are rounded up to this, so that a recording lasts 512 tokens.
 
 

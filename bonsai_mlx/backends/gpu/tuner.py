@@ -1,6 +1,7 @@
 """Chooses among variants by timing real steps of the user's model, on the user's GPU."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from statistics import geometric_mean
 from typing import Any
@@ -9,6 +10,7 @@ from bonsai_mlx.backends.gpu import timing
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.choices import TUNED, choices_for
 from bonsai_mlx.backends.gpu.progress import reported
+from bonsai_mlx.backends.gpu.survey import Survey
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.base.errors import BackendError
@@ -18,16 +20,21 @@ def tune(
     backend: GpuBackend, forward: Forward[Any, Any, Any], is_right: Callable[[Variant], bool]
 ) -> Variant:
     """Start from the backend's own variant, and take each choice that wins and is right."""
+    # A full pool is large, so this has one only for the layers that are timed.
+    state = replace(backend.state, caches=Survey(forward).caches)
+    trial = GpuBackend(backend.name, state, backend.device, backend.pools.limit)
 
     def timed(variant: Variant, workload: timing.Workload) -> float:
-        backend.variant = variant
-        return timing.seconds(backend, forward, workload)
+        trial.variant = variant
+        return timing.seconds(trial, forward, workload)
 
     def speedup(challenger: Variant, holder: Variant, workload: timing.Workload) -> float:
         return timing.speedup(*(partial(timed, v, workload) for v in (challenger, holder)))
 
-    best = backend.variant
-    for setting in reported("Tuned %d of %d settings.", TUNED):
+    best, default = backend.variant, backend.device.default
+    # A setting that has left its default did so to avoid a faulty kernel, which must not run again.
+    settings = [name for name in TUNED if getattr(best, name) == getattr(default, name)]
+    for setting in reported("Tuned %d of %d settings.", settings):
         for choice in list(choices_for(setting, best)):
             challenger = choice.applied(best)
             try:

@@ -10,11 +10,12 @@ class Variant:
     int8: bool = False  # Whether to use NVIDIA's dot products and tensor cores, as dp4a and mma.
     tensor: bool = False  # Whether to use an M5's tensor unit, as tensor_gemm.
     tensor_tokens: int = 6  # The fewest that go to it.
+    tensor_width: int = 32  # The tokens in its widest tile.
     popcount: bool = True  # How gemv treats 1-bit and ternary weights; the other way multiplies.
     gemv_rows: int = 32  # In a threadgroup.
     gemv_tokens: int = 8  # Up to this many go to gemv, and more to gemm.
     gemm: bool = True  # Whether to use the matrix unit at all.
-    gemm_tokens: int = 32  # In the widest tile of either unit.
+    gemm_tokens: int = 32  # In its widest tile.
     paired: bool = True  # Two tokens in each of the matrix unit's elements.
     heads_together: int = 4  # The most that share a page's loads in decode attention.
     prefill_queries: int = 8  # For each SIMD group of prefill attention.

@@ -12,16 +12,24 @@ from bonsai_mlx.backends.gpu.slots import Slots
 from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
 from bonsai_mlx.backends.mlx.ops import State, StockOps
-from bonsai_mlx.backends.mlx.weights import Weights, upload
+from bonsai_mlx.backends.mlx.weights import Weights, held_as, upload
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
 from bonsai_mlx.backends.step import Step
-from bonsai_mlx.formats.matrix import Matrix, stack
+from bonsai_mlx.formats.matrix import Kind, Matrix, stack
 from bonsai_mlx.formats.rotation import Rotation
 
 
 def on_gpu() -> bool:
     return mx.default_device().type == mx.gpu
+
+
+def size_of(kind: Kind, weights: int) -> int:
+    """The bytes that this many weights take here. Each group has a bias as well as a scale."""
+    if kind.dense:
+        return kind.size(weights)
+    half = on_gpu()
+    return weights * held_as(kind, half).bits // 8 + weights // kind.group * 2 * (2 if half else 4)
 
 
 class StockBackend(PooledBackend[mx.array, Weights]):
@@ -51,6 +59,11 @@ class StockBackend(PooledBackend[mx.array, Weights]):
         if (key := (id(vector), dtype)) not in self._conversions:
             self._conversions[key] = vector, vector.astype(dtype)
         return self._conversions[key][1]
+
+    def _in_pools(self, step: Step) -> Step:
+        if len(step.spans) == 1 and len(step.pages):
+            self.pools.line_up(step.spans[0].pages)
+        return super()._in_pools(step)
 
     def _bind(
         self, step: Step, forward: Forward[mx.array, mx.array, Weights]

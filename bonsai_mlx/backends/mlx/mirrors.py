@@ -2,8 +2,8 @@
 
 It takes a sequence's keys as one array. Where the sequence's slots are consecutive, that is a view
 of the pool. Otherwise the sequence gets a mirror: a copy of its pages in order, which is made once
-and from then on written along with the pool. Only if there is no room for one does each layer of
-each step gather the pages anew.
+and from then on written along with the pool. If there is no room for one, a long sequence that runs
+alone has its pages moved into order. Only the rest are gathered anew, in each layer of each step.
 """
 
 from collections.abc import Callable, Sequence
@@ -15,9 +15,10 @@ import numpy as np
 from bonsai_mlx.backends.gpu.device import Memory
 from bonsai_mlx.backends.gpu.pools import Pools
 from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
-from bonsai_mlx.backends.step import Span
+from bonsai_mlx.backends.step import Indexes, Span
 
 _IDLE_STEPS = 16  # A mirror that no step has used for this long is dropped.
+_LINE_UP_STEPS = 64  # Lining up copies the whole pool, so this many steps must lie between two.
 
 
 @dataclass(eq=False)
@@ -39,6 +40,11 @@ def consecutive(slots: tuple[int, ...]) -> bool:
     return slots == tuple(range(slots[0], slots[0] + len(slots)))
 
 
+def _capacity_for(slots: tuple[int, ...]) -> int:
+    """A new mirror's pages, with some to grow into."""
+    return len(slots) + max(4, len(slots) // 4)
+
+
 class MirroredPools(Pools):
     """Mirrors live in the room that the pools leave, and give it back whenever that is needed."""
 
@@ -46,7 +52,7 @@ class MirroredPools(Pools):
         super().__init__(state, memory, limit)
         self._mirrors: list[Mirror] = []
         self._written: set[int] = set()  # The slots that hold anything.
-        self._steps = 0
+        self._steps = self._next_line_up = 0
 
     def mirrors_for(self, spans: Sequence[Span]) -> list[Mirror | None]:
         """Return each span's mirror, for a step that is about to write their pages."""
@@ -63,6 +69,21 @@ class MirroredPools(Pools):
 
         self._drop(lambda m: misses_a_write(m) or m.last_step < self._steps - _IDLE_STEPS)
         return [mirror if mirror in self._mirrors else None for mirror in found]
+
+    def line_up(self, pages: Sequence[int]) -> None:
+        """Make a sequence's slots consecutive, if it is much of the pool and can have no mirror."""
+        slots, pool = tuple(self.slots(Precision.F16, pages)), self._pools[Precision.F16]
+        if consecutive(slots) or self._fits(slots) or any(m.follows(slots) for m in self._mirrors):
+            return
+        if self._steps < self._next_line_up or 4 * len(slots) < len(pool.slots) + len(pool.free):
+            return
+        self._next_line_up = self._steps + _LINE_UP_STEPS
+        own = dict.fromkeys(pages)  # They go last, so that it can grow into the free slots.
+        order = [*(page for page in pool.slots if page not in own), *own]
+        sources = [*(pool.slots[page] for page in order), *pool.free]
+        pool.slots = {page: slot for slot, page in enumerate(order)}
+        self._written = {slot for slot, source in enumerate(sources) if source in self._written}
+        self._rebuild(Precision.F16, np.array(sources, np.int32))
 
     def free(self, precision: Precision, page: int) -> None:
         if (slot := self._pools[precision].slots.get(page)) is not None:
@@ -83,9 +104,9 @@ class MirroredPools(Pools):
         self._drop(lambda mirror: slot in mirror.slots)
         super()._put(precision, slot, parts)
 
-    def _resize(self, precision: Precision, count: int) -> None:
+    def _rebuild(self, precision: Precision, sources: Indexes) -> None:
         self._mirrors = []
-        super()._resize(precision, count)
+        super()._rebuild(precision, sources)
 
     def _mirror(self, slots: tuple[int, ...]) -> Mirror | None:
         untaken = (mirror for mirror in self._mirrors if mirror.last_step < self._steps)
@@ -107,14 +128,16 @@ class MirroredPools(Pools):
 
     def _build(self, slots: tuple[int, ...]) -> Mirror | None:
         memory, words = self._memory, self._state.cache_words(Precision.F16)
-        spare = max(4, len(slots) // 4)
-        if (len(slots) + spare) * self._state.page_bytes() > self._room():
+        if not self._fits(slots):
             return None
-        rows = memory.upload(np.array(slots + slots[-1:] * spare, np.int32))
+        rows = memory.upload(np.resize(np.array(slots, np.int32), _capacity_for(slots)))
         layers = [memory.take(layer, rows, words) for layer in self.layers(Precision.F16)]
         memory.settle(layers)  # Or they would hold the pools during the next write.
-        self._mirrors.append(Mirror(slots, len(slots) + spare, layers))
+        self._mirrors.append(Mirror(slots, _capacity_for(slots), layers))
         return self._mirrors[-1]
+
+    def _fits(self, slots: tuple[int, ...]) -> bool:
+        return _capacity_for(slots) * self._state.page_bytes() <= self._room()
 
     def _room(self) -> int:
         pages = sum(mirror.capacity for mirror in self._mirrors)

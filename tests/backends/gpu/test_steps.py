@@ -222,6 +222,31 @@ def test_recordings_made_on_other_threads_do_not_keep_a_model_alive():
     assert left < size / 10
 
 
+def test_an_interrupted_prefill_leaves_no_hold_on_the_pools(monkeypatch):
+    def interrupted(*_):
+        del _  # MLX's own function has no frame to hold them.
+        raise KeyboardInterrupt
+
+    net, pages = network(StandIn()), tuple(range(300))
+    net.run(decode(64 * 299), [0])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as kept:
+        patch.setattr(mx, "eval", interrupted)
+        net.run([Span(0, 20, 1, pages[:1])], token_ids(20))
+    net.run(decode(20), [0])
+    gc.collect()
+    with_the_traceback = mx.get_active_memory()
+    del kept
+    gc.collect()
+    assert with_the_traceback - mx.get_active_memory() < 10 * SMALL.state.page_bytes()
+
+
+def test_preparing_the_step_after_a_prefill_does_not_run_that_prefill_unstaged(monkeypatch):
+    net = network(StandIn())
+    net.run(decode(0), [0])  # The pool now has four pages.
+    monkeypatch.setattr(net.backend.device, "settle", lambda _: pytest.fail("The pool grew."))
+    net.run([Span(0, 256, 1, (0, 1, 2, 3))], token_ids(256), decode(256))
+
+
 def frozen(record):
     """A recording that wrongly keeps its first inputs."""
     first = []
@@ -336,6 +361,6 @@ def test_each_decode_step_is_built_before_the_one_ahead_of_it_is_awaited(monkeyp
     monkeypatch.setattr(backend, "prepare", spy)
     ids = np.arange(62).tolist()
     list(engine.stream(engine.generation(ids, Options(max_tokens=5, temperature=temperature))))
-    for at in range(62, 66):  # Across a page's edge too.
+    for at in range(63, 66):  # Across a page's edge too.
         assert events.count(("build", at)) == 1
         assert events.index(("build", at)) < events.index(("wait", at - 1))

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 
 import bonsai_mlx
+from bonsai_mlx import registry
 from bonsai_mlx.backends.mlx import backend as stock
+from bonsai_mlx.backends.mlx import mirrors
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
@@ -76,11 +78,13 @@ def test_scales_and_activations_are_float16_only_on_a_gpu(monkeypatch, gpu, mode
     assert types == {mx.float16 if gpu else mx.float32}
 
 
-def test_a_ternary_weight_takes_the_two_and_a_quarter_bits_of_an_mlx_pack(as_on_a_gpu):
-    matrix = random_checkpoint("", SHAPES["1.7b"], Kind.TERNARY).matrix("blk.0.attn_q")
+@pytest.mark.parametrize(("kind", "bits"), [(Kind.TERNARY, 2.25), (Kind.INT4, 5), (Kind.INT8, 9)])
+def test_a_weight_takes_what_it_does_in_an_mlx_pack_and_is_budgeted_so(as_on_a_gpu, kind, bits):
+    matrix = random_checkpoint("", SHAPES["1.7b"], kind).matrix("blk.0.attn_q")
     before = active_bytes()
     weights = stock.StockBackend(SMALL.state, 0).matrix([matrix])
-    assert weights and 8 * (active_bytes() - before) / 2048**2 == pytest.approx(2.25, abs=0.01)
+    assert weights and 8 * (active_bytes() - before) / 2048**2 == pytest.approx(bits, abs=0.01)
+    assert registry.usable("mlx").size_of(kind, 2048**2) == bits * 2048**2 / 8
 
 
 def decode(position, pages):
@@ -93,9 +97,10 @@ def decode(position, pages):
         ([range(60)], 1000, False),
         ([range(0, 120, 2), range(1, 120, 2)], 1000, False),
         ([[*range(50), *range(n, n + 10)] for n in (50, 60, 70)], 1000, False),
-        ([range(0, 120, 2)], 120, True),
+        ([[*range(0, 118, 2), 120]], 124, False),
+        ([range(0, 120, 2), range(1, 120, 2)], 124, True),
     ],
-    ids=["alone", "interleaved", "a shared prefix", "no room for a mirror"],
+    ids=["alone", "interleaved", "a shared prefix", "alone, with no room", "no room"],
 )
 def test_decode_copies_no_sequence_s_cache(monkeypatch, sequences, room, copies):
     def attention(q, k, v, **_):
@@ -180,11 +185,13 @@ def random_life(net, seed, room):
 def test_mirrors_change_no_bit_and_stay_within_the_limit(monkeypatch, seed):
     model, pages = random_checkpoint("", TINY, Kind.F32), 24
     limit = (pages + seed * 6) * TINY.state.page_bytes()
+    monkeypatch.setattr(mirrors, "_LINE_UP_STEPS", 3)
     net, found = network(model, limit), []
     before = active_bytes()
     for logits in random_life(net, seed, pages):
         found.append(logits)
         assert mx.get_active_memory() - before <= limit + TINY.state.page_bytes()
+    monkeypatch.setattr(MirroredPools, "line_up", lambda *_: None)
     monkeypatch.setattr(MirroredPools, "mirrors_for", lambda _, spans: [None] * len(spans))
     expected = list(random_life(network(model), seed, pages))
     assert_same_bits(np.concatenate(found), np.concatenate(expected))
