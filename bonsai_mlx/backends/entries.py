@@ -107,7 +107,7 @@ class Cpu(Entry):
 _MAC_VARIABLES = {
     # MLX ends a command buffer once it has bound this many Mi elements, read or not. Attention
     # binds a layer's whole KV pool, so the usual 40 would cost a server two command buffers a
-    # layer. This leaves only the limit on launches. `PooledBackend` keeps heavy steps' ones short.
+    # layer. This leaves only the limit on launches. `PooledBackend` cuts heavy steps up itself.
     "MLX_MAX_MB_PER_BUFFER": str(2**20),
     # Gives GPU work longer before macOS aborts it for the display's sake.
     "AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1",

@@ -104,7 +104,9 @@ def could_be_chosen(setting: str, value: Any, default: Variant) -> bool:
     usual = getattr(default, setting)
     if type(value) is not type(usual):
         return False
-    if isinstance(value, bool):  # Only a device that has a unit may use it.
-        return value <= usual if setting in ("tensor", "int8") else True
+    if setting in ("tensor", "int8"):  # Only a device that has the unit may use it.
+        return value in (False, usual)
+    if isinstance(value, bool):
+        return True
     resorts = [choice.value for choice in _LAST_RESORTS if choice.setting == setting]
     return value in (usual, *_SETTINGS[setting].values, *resorts)

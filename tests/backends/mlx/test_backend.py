@@ -219,6 +219,19 @@ def test_two_sequences_that_part_at_the_end_of_a_mirror_get_one_each():
     assert one is first and (one.slots, other.slots) == ((0, 2, 4), (0, 2, 5))
 
 
+def test_a_page_that_lining_up_has_moved_is_not_taken_for_an_empty_one():
+    pools = network(
+        random_checkpoint("", TINY, Kind.F32), 21 * TINY.state.page_bytes()
+    ).backend.pools
+    pools.slots(Precision.F16, range(12))
+    pools.mirrors_for([decode(0, [3])])  # Only this page is written.
+    pools.line_up([0, 2, 4, 6, 8, 10])
+    slots = pools.slots(Precision.F16, [1, 5, 3])
+    (before,) = pools.mirrors_for([decode(127, slots)])
+    (after,) = pools.mirrors_for([decode(128, slots)])
+    assert slots == [0, 2, 1] and after.slots == (0, 2, 1) and after is not before
+
+
 def test_a_mirror_goes_when_its_sequence_has_been_idle():
     net = network(random_checkpoint("", SMALL, Kind.TERNARY))
     net.run([decode(200, range(4))], [0])
