@@ -18,6 +18,7 @@ BLOCKS = {page: re.findall(r"```(sh|python)\n(.*?)```", page.read_text(), re.S) 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if BLOCKS[page]], ids=lambda page: page.name
 )
+@pytest.mark.slow
 def test_a_page_s_examples_run(page, tmp_path):
     write_folder(tmp_path / "unpacked")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

@@ -52,6 +52,7 @@ def alarm():
 
 
 @pytest.mark.parametrize(("backend", "count"), [("cpu", 1000), ("mlx", 60)])
+@pytest.mark.slow
 def test_after_interrupts_at_random_moments_the_bits_are_the_same_and_no_page_leaked(
     folder, alarm, backend, count
 ):

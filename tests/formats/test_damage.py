@@ -37,6 +37,7 @@ def refused(source):
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if not name.startswith("pack")])
+@pytest.mark.slow
 def test_truncation_and_corruption(tmp_path, name):
     source, path = FILES[name](tmp_path)
     good, rng, outcomes = path.read_bytes(), random.Random(name), []

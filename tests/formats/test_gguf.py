@@ -114,6 +114,7 @@ def test_a_truncated_file_is_refused_with_both_sizes(tmp_path, layout, cut):
     "command",
     ["info -m", "generate Hi -m", "serve --port 0 -m", "convert --quant q2_0 --to out.gguf --from"],
 )
+@pytest.mark.slow
 def test_every_command_refuses_a_truncated_file(tmp_path, command):
     path = write_gguf(tmp_path / "model.gguf", TERNARY, "pq2_0")
     data = path.read_bytes()

@@ -68,6 +68,7 @@ def test_pairs_halve_the_matrix_multiplies(kind):
 
 
 @pytest.mark.parametrize("kind", Kind, ids=lambda kind: kind.label)
+@pytest.mark.slow
 def test_seven_tokens_read_the_weights_once(kind):
     products = [launch for launch in launches(prompt(7), kind) if launch.kernel == "gemv"]
     assert sum(p.bytes_read["words"] for p in products) == PRODUCT_WEIGHTS * kind.bits // 8

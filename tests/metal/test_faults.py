@@ -150,6 +150,7 @@ def miscompiled(kernel, **constants):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_fault_in_one_variant_ends_on_another(install, demo, kernel, constants, changes):
     install(miscompiled(kernel, **constants))
     for _ in ("examined", "remembered"):
@@ -169,6 +170,7 @@ def test_a_fault_in_one_variant_ends_on_another(install, demo, kernel, constants
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_so_does_one_in_a_hybrid_s_kernels(kernel, constants, changes):
     check = hybrid_check(miscompiled(kernel, **constants), [Precision.F16])
     assert safe_variant(check, Variant()) == Variant(**changes)
@@ -266,6 +268,7 @@ def test_the_outcome_is_remembered_for_one_chip_and_one_model(install, caplog, f
     ("family", "kv", "tensor"),
     [("ternary", "auto", False), ("dense", "q4", False), ("ternary", "f16", True)],
 )
+@pytest.mark.slow
 def test_no_step_uses_a_kernel_that_the_self_check_has_not_seen(
     install, folder, family, kv, tensor
 ):

@@ -60,6 +60,7 @@ def test_metal_matches_the_reference(name, root, ran):
 
 
 @pytest.mark.parametrize("kind", [k for k in Kind if not k.low_bit], ids=lambda kind: kind.label)
+@pytest.mark.slow
 def test_other_weights_match_the_cpu_at_widths_that_only_32_divides(kind):
     config = replace(
         SMALL, layers=2, hidden=288, feed_forward=544, heads=3, kv_heads=1, head_dim=64
@@ -126,6 +127,7 @@ def test_the_odd_vocabulary_matches_the_cpu_to_its_last_row(kind):
 
 @pytest.mark.parametrize("precision", Precision)
 @pytest.mark.parametrize(("heads", "size"), [(1, 64), (5, 192), (2, 256)])
+@pytest.mark.slow
 def test_any_head_size_that_64_divides_matches_the_cpu(heads, size, precision):
     config = replace(SMALL, heads=2 * heads, kv_heads=2, head_dim=size)
     model = random_checkpoint("heads", config, Kind.TERNARY)
@@ -147,6 +149,7 @@ def test_decode_merges_any_number_of_pages():
 @EACH_VARIANT
 @pytest.mark.parametrize("flush_to_zero", [False, True])
 @pytest.mark.parametrize("gain", [1e-22, 1e-6, 1e6])
+@pytest.mark.slow
 def test_extreme_activations_do_not_depend_on_subnormals(tmp_path, gain, flush_to_zero, variant):
     model = open_checkpoint(checkpoints.write_extreme(tmp_path, gain))
     steps = [[(0, 66, 66), (1, 3, 3)], [(0, 1, 1), (1, 1, 1)]]
@@ -175,6 +178,7 @@ def test_auto_takes_metal_and_gives_the_cpu_s_hash(demo):
 
 
 @pytest.mark.parametrize(("family", "layout"), [("binary", "q1_0"), ("ternary", "pq2_0")])
+@pytest.mark.slow
 def test_verify_includes_metal_on_a_gguf(tmp_path, family, layout):
     weights = checkpoints.random_weights(family, checkpoints.CONFIG)
     path = checkpoints.write_gguf(tmp_path / "tiny.gguf", weights, layout)

@@ -53,6 +53,7 @@ def test_only_a_new_chip_on_a_new_system_has_it(monkeypatch, architecture, darwi
 
 @needs_tensor_unit
 @pytest.mark.parametrize("name", [*scenarios.LOW_BIT, "q8_0", "q4_0", "rotated hybrid"])
+@pytest.mark.slow
 def test_it_matches_the_reference(name, root, ran):
     model = scenarios.checkpoint(name, root)
     backend = gpu_backend(model.config, make_device(), TENSOR)

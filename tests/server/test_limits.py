@@ -221,6 +221,7 @@ def test_the_log_follows_a_long_prefill():
     assert computed == sorted(computed) and computed[0] < 4000
 
 
+@pytest.mark.slow
 def test_under_load_every_reply_equals_its_solo_run_and_all_is_freed():
     with Server("--backend", "cpu") as running:
         result = load(running, solo_replies(running), clients=64, rounds=3)

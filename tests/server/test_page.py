@@ -13,6 +13,8 @@ from tests.server.browser import LAN_NAME, Actor, chromium
 from tests.server.test_markdown import HOSTILE
 from tests.serving import Server, eventually
 
+pytestmark = pytest.mark.slow
+
 STORED = ROOT / "tests/stored"
 PATIENCE = 60_000
 # These stand in for another release of the page.

@@ -79,6 +79,7 @@ def test_cuda_matches_the_reference(name, precision, chip, driver, root, ran):
 
 
 @pytest.mark.parametrize("kind", [Kind.F16, Kind.BF16, Kind.F32], ids=lambda kind: kind.label)
+@pytest.mark.slow
 def test_dense_weights_match_the_cpu(kind):
     assert_like_cpu(random_checkpoint("", SMALL, kind), [[(0, 11, 11)], [(0, 1, 1), (1, 2, 1)]])
 

@@ -203,6 +203,7 @@ def test_auto_needs_no_race_where_only_one_can_run(monkeypatch, caplog):
     assert "instead" not in caplog.text
 
 
+@pytest.mark.slow
 def test_doctor_times_the_backends_side_by_side(monkeypatch):
     monkeypatch.setitem(SHAPES, "1.7b", replace(SMALL, layers=1, heads=2, kv_heads=1))
     monkeypatch.setattr(doctor, "bandwidth", lambda *_: 1e11)

@@ -45,6 +45,7 @@ def active_bytes():
 
 
 @pytest.mark.parametrize("name", ["1-bit", "llama", "q8_0", "f16", "bf16", "cyclic hybrid"])
+@pytest.mark.slow
 def test_16_bits_cost_only_their_rounding(monkeypatch, name, root):
     """Other tests hold float32 to the reference, whose int8 activations round far more."""
 
