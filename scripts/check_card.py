@@ -43,7 +43,7 @@ def doctor(bench: str) -> None:
 def kernels(bench: str) -> None:
     """CUDA's own, and the Mac's in every variant."""
     from bonsai_mlx import registry
-    from bonsai_mlx.backends.gpu.choices import each_choice
+    from bonsai_mlx.backends.gpu.choices import variants_to_check
     from bonsai_mlx.backends.gpu.report import subjects
     from bonsai_mlx.backends.gpu.variant import Variant
 
@@ -52,7 +52,7 @@ def kernels(bench: str) -> None:
     faults = []
     for label, check, varied in subjects(entry.device):
         for default in (entry.device.default, Variant()):
-            for variant in each_choice(default) if varied else [default]:
+            for variant in variants_to_check(default, varied):
                 if fault := check.first_fault(variant):
                     faults.append(f"{label}: {fault.reason} in {variant}")
     python("-m", "bonsai_mlx", "verify", "-m", "demo", "--backend", "cuda,cpu")  # Runs graphs.

@@ -17,7 +17,7 @@ import mlx.core as mx
 
 from bonsai_mlx.backends.gpu import probes
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.choices import each_choice
+from bonsai_mlx.backends.gpu.choices import variants_to_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
@@ -65,9 +65,7 @@ def generated_sources(tensor: bool) -> dict[str, str]:
     for kind in Kind:
         backend = GpuBackend("metal", config.state, device, sys.maxsize)
         network = Network(random_checkpoint("model", config, kind), backend)
-        variants = (
-            each_choice(default) if kind.low_bit else [default, replace(default, tensor=False)]
-        )
+        variants = variants_to_check(default, every_choice=kind.low_bit)
         for variant, tokens, precision in product(variants, (1, 7, 64), Precision):
             backend.variant = variant
             network.run([Span(0, tokens, tokens, (0,), precision)], [0] * tokens)

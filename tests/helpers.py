@@ -37,6 +37,11 @@ def assert_same_bits(actual, expected):
     np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))
 
 
+def relative_errors(found, expected):
+    """For each row."""
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+
+
 def mean_kl(expected, actual):
     def log_softmax(x):
         x = x.astype(np.float64) - x.max(axis=-1, keepdims=True)

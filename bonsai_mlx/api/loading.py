@@ -1,5 +1,6 @@
 """From settings to a running engine."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -15,6 +16,7 @@ from bonsai_mlx.engine.keeper import Keeper
 from bonsai_mlx.engine.pages import PagePool
 from bonsai_mlx.engine.prompt_cache import PromptCache
 from bonsai_mlx.engine.scheduler import Scheduler
+from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.hub.sources import Source, is_on_hub
 from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.draft_layer import DraftNetwork
@@ -58,11 +60,13 @@ def open_model(settings: LoadSettings) -> Checkpoint:
     return found.quantized(settings.quant) if settings.quant else found
 
 
-def budget_for(checkpoint: Checkpoint, settings: LoadSettings) -> Budget:
+def budget_for(
+    checkpoint: Checkpoint, settings: LoadSettings, size_of: Callable[[Kind, int], int] = Kind.size
+) -> Budget:
     if settings.precisions != (Precision.F16,) and checkpoint.config.state.head_size % 32:
         raise InputError("A quantized KV cache needs a head size that 32 divides.")
     finest = settings.precisions[0]
-    return Budget(checkpoint.config, checkpoint.loaded_size(), finest, settings.kv_bytes)
+    return Budget(checkpoint.config, checkpoint.loaded_size(size_of), finest, settings.kv_bytes)
 
 
 def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> Budget:
@@ -94,9 +98,7 @@ def _start_on(
     checkpoint: Checkpoint, settings: LoadSettings, resources: Resources, backend: str
 ) -> Engine:
     entry = usable(backend)
-    budget = replace(
-        budget_for(checkpoint, settings), weights=checkpoint.loaded_size(entry.size_of)
-    )
+    budget = budget_for(checkpoint, settings, entry.size_of)
     if memory := entry.memory():
         budget = budget.on_device(memory.room())
     context = budget.context(settings.context)

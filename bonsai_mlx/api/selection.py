@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any, TypeVar
 
 from bonsai_mlx import registry
-from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BackendError, DeviceMemoryError
 from bonsai_mlx.models.architecture import Role
@@ -75,7 +74,7 @@ def _mlx_may_help(failed: str, reason: BackendError, resources: Resources) -> bo
     """Whether the trouble lies in our kernels, on a Mac's GPU that MLX's own could use."""
     has_gpu = failed == "metal" and not registry.BACKENDS[failed].why_not()
     fits = not isinstance(reason, DeviceMemoryError)
-    return has_gpu and fits and set(resources.precisions) == {Precision.F16}
+    return has_gpu and fits and resources.only_f16
 
 
 def _takes(gpu: Gpu, checkpoint: Checkpoint) -> bool:
@@ -90,7 +89,7 @@ def _preferences(checkpoint: Checkpoint, resources: Resources) -> list[str]:
     gpus = {gpu.name: gpu for gpu in registry.expected_gpus()}
     names = [*gpus, "cpu", "mlx", "reference"]
     metal = gpus.get("metal")
-    mlx_can = not checkpoint.kind.low_bit and set(resources.precisions) == {Precision.F16}
+    mlx_can = not checkpoint.kind.low_bit and resources.only_f16
     if not metal or not mlx_can or metal.why_not():
         return names
     rest = ["mlx", "cpu", "reference"]

@@ -29,6 +29,11 @@ class Resources:
     precisions: Sequence[Precision] = (Precision.F16,)  # Those that requests may be given.
     kv_limit: int = sys.maxsize  # Bytes.
 
+    @property
+    def only_f16(self) -> bool:
+        """Whether the KV cache is never quantized, as the `mlx` backend requires."""
+        return set(self.precisions) == {Precision.F16}
+
 
 class Entry(ABC):
     same_bits = True  # Whether it promises the reference's logits.
@@ -151,7 +156,7 @@ class Stock(Entry):
     def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
         from bonsai_mlx.backends.mlx.backend import StockBackend
 
-        if set(resources.precisions) != {Precision.F16}:
+        if not resources.only_f16:
             raise BackendError("The mlx backend keeps only an f16 KV cache.")
         return StockBackend(state, resources.kv_limit)
 

@@ -81,16 +81,19 @@ void lanes_multiply_8x8(float *d, const float *a, const float *b, const float *c
     for (int e = 0; e < 2; e++) d[e] = sums[row][column + e];
 }
 
+// c = a @ b.T, where a is M x K bytes and b is N x K.
+static inline void multiply_bytes(int m, int n, int k, int8_t a[m][k], int8_t b[n][k], int32_t c[m][n]) {
+    for (int at = 0; at < m * n; at++) {
+        int32_t dot = 0;
+        for (int i = 0; i < k; i++) dot += a[at / n][i] * b[at % n][i];
+        c[at / n][at % n] = dot;
+    }
+}
+
 static int8_t rows[16][32], columns[8][32];
 static int32_t dots[16][8];
 
-static void multiply_bytes(void) {
-    for (int n = 0; n < 16 * 8; n++) {
-        int32_t dot = 0;
-        for (int k = 0; k < 32; k++) dot += rows[n / 8][k] * columns[n % 8][k];
-        dots[n / 8][n % 8] = dot;
-    }
-}
+static void multiply_16x8(void) { multiply_bytes(16, 8, 32, rows, columns, dots); }
 
 // The fragments of mma.m16n8k32 in the PTX manual: register r of A is row g + 8 * (r % 2) from column
 // 4t + 16 * (r / 2), register r of B is column g from row 4t + 16r, for lane 4g + t.
@@ -98,20 +101,14 @@ void lanes_multiply_16x8(int32_t *c, const uint32_t *a, const uint32_t *b, int l
     uint32_t g = running_lane / 4, t = running_lane % 4;
     for (int r = 0; r < 4; r++) memcpy(&rows[g + 8 * (r % 2)][4 * t + 16 * (r / 2)], a + r, 4);
     for (int r = 0; r < 2; r++) memcpy(&columns[g][4 * t + 16 * r], b + r, 4);
-    together(multiply_bytes, line);
+    together(multiply_16x8, line);
     for (int i = 0; i < 4; i++) c[i] += dots[g + 8 * (i / 2)][2 * t + i % 2];
 }
 
 static int8_t tensor_left[16][16], tensor_right[32][16];
 static int32_t tensor_sums[16][32];
 
-static void multiply_tensors(void) {
-    for (int n = 0; n < 16 * 32; n++) {
-        int32_t dot = 0;
-        for (int k = 0; k < 16; k++) dot += tensor_left[n / 32][k] * tensor_right[n % 32][k];
-        tensor_sums[n / 32][n % 32] = dot;
-    }
-}
+static void multiply_16x32(void) { multiply_bytes(16, 32, 16, tensor_left, tensor_right, tensor_sums); }
 
 // A test may set this, to give the tensor unit a lane layout that is not the documented one.
 uint32_t tensor_lane_swap = 0;
@@ -123,7 +120,7 @@ void lanes_multiply_16x32(int32_t *c, const int8_t *a, const int8_t *b, int accu
     uint32_t row = (quad & 4) | (lane >> 1 & 3), column = ((quad & 2) | (lane & 1)) * 4;
     for (int n = 0; n < 2; n++) memcpy(&tensor_left[row + 8 * n][column], a + 4 * n, 4);
     for (int n = 0; n < 4; n++) memcpy(&tensor_right[row + 8 * n][column], b + 4 * n, 4);
-    together(multiply_tensors, line);
+    together(multiply_16x32, line);
     for (int e = 0; e < 16; e++) {
         int32_t dot = tensor_sums[row + 8 * (e / 4 % 2)][(16 * (e / 8) + column + e % 4) ^ tensor_lane_swap];
         c[e] = accumulate ? c[e] + dot : dot;

@@ -3,7 +3,6 @@
 import json
 from dataclasses import replace
 
-import numpy as np
 import pytest
 
 import bonsai_mlx
@@ -30,7 +29,7 @@ from tests.gpus import (
     needs_emulator,
     needs_gpu,
 )
-from tests.helpers import assert_same_bits, create_backend, run, token_ids
+from tests.helpers import assert_same_bits, create_backend, relative_errors, run, token_ids
 
 pytestmark = needs_gpu
 LOW_BIT = pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY], ids=lambda kind: kind.label)
@@ -208,7 +207,7 @@ def test_without_metal_the_flag_says_what_to_use():
 def test_stock_mlx_agrees_within_the_rounding_of_the_activations(name, root):
     model, expected = scenarios.checkpoint(name, root), scenarios.expected(name, root)
     found = scenarios.play(model, create_backend("mlx", model, 1))
-    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    errors = relative_errors(found, expected)
     assert errors.max() < 0.05
 
 

@@ -89,14 +89,14 @@ def retreats(variant: Variant) -> Iterator[Choice]:
     """Each change of one setting that may avoid a faulty kernel, the least costly first."""
     for setting in _RETREATS:
         yield from choices_for(setting, variant)
-    yield from (choice for choice in _LAST_RESORTS if choice.applied(variant) != variant)
+    yield from _LAST_RESORTS
 
 
-def each_choice(default: Variant) -> list[Variant]:
-    """Variants that between them take every choice: the default first, and then its neighbours."""
-    starts = dict.fromkeys([default, replace(default, tensor=False)])
-    found = (choice.applied(start) for start in starts for choice in choices(start))
-    return list(dict.fromkeys([default, *found]))
+def variants_to_check(default: Variant, every_choice: bool = True) -> list[Variant]:
+    """The default with and without the tensor unit, and with `every_choice` their neighbours."""
+    bases = [default, replace(default, tensor=False)]
+    neighbours = [choice.applied(base) for base in bases for choice in choices(base)]
+    return list(dict.fromkeys(bases + neighbours if every_choice else bases))
 
 
 def could_be_chosen(setting: str, value: Any, default: Variant) -> bool:

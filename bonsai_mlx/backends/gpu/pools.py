@@ -53,7 +53,7 @@ class Pools:
 
     def read(self, precision: Precision, page: int) -> Words:
         """Return [layers, words]."""
-        parts = self._take(precision, *self.slots(precision, [page]))
+        parts = self._take(precision, self.slots(precision, [page]))
         return np.array(list(map(self._memory.read, parts)))
 
     def write(self, precision: Precision, page: int, words: Words) -> None:
@@ -84,12 +84,13 @@ class Pools:
         return self.limit - self._set_aside - 2 * int(held)
 
     def _copy(self, precision: Precision, source: int, target: int) -> None:
-        self._put(precision, target, self._take(precision, source))
+        self._put(precision, target, self._take(precision, [source]))
 
-    def _take(self, precision: Precision, slot: int) -> list[Buffer]:
+    def _take(self, precision: Precision, slots: Sequence[int]) -> list[Buffer]:
+        """Return a copy of these slots, end to end, for each layer."""
         memory, words = self._memory, self._state.cache_words(precision)
-        row = memory.upload(np.array([slot], np.int32))
-        parts = [memory.take(layer, row, words) for layer in self.layers(precision)]
+        rows = memory.upload(np.array(slots, np.int32))
+        parts = [memory.take(layer, rows, words) for layer in self.layers(precision)]
         memory.settle(parts)  # Or they would hold the pools during the next write.
         return parts
 

@@ -1,9 +1,8 @@
 """What `doctor` checks on a GPU: its rounding, then every variant and kind of weight."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
-from bonsai_mlx.backends.gpu.choices import each_choice
+from bonsai_mlx.backends.gpu.choices import variants_to_check
 from bonsai_mlx.backends.gpu.device import Device
 from bonsai_mlx.backends.gpu.fallback import safe_variant
 from bonsai_mlx.backends.gpu.geometry import Ending, Way
@@ -59,9 +58,9 @@ def checks(name: str, device: Device) -> Iterator[Check]:
         except BackendError as error:
             yield Check(title, False, str(error))
             continue
-        variants = each_choice(safe) if varied else [safe]
+        variants = variants_to_check(safe, varied)
         yield Check(title, True, f"{len(variants)} variants" if varied else "")
         # The engine would do without any of these that fail.
-        for variant in dict.fromkeys([device.default, *variants, replace(safe, tensor=False)]):
+        for variant in dict.fromkeys([device.default, *variants]):
             if fault := check.first_fault(variant):
                 yield Check(title, None, f"{fault.reason} in {variant}")

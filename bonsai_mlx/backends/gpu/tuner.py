@@ -35,7 +35,7 @@ def tune(
     # A setting that has left its default did so to avoid a faulty kernel, which must not run again.
     settings = [name for name in TUNED if getattr(best, name) == getattr(default, name)]
     for setting in reported("Tuned %d of %d settings.", settings):
-        for choice in list(choices_for(setting, best)):
+        for choice in choices_for(setting, best):
             challenger = choice.applied(best)
             try:
                 gain = geometric_mean(speedup(challenger, best, w) for w in choice.workloads)

@@ -61,9 +61,10 @@ class StockBackend(PooledBackend[mx.array, Weights]):
         return self._conversions[key][1]
 
     def _in_pools(self, step: Step) -> Step:
-        if len(step.spans) == 1 and len(step.pages):
-            self.pools.line_up(step.spans[0].pages)
-        return super()._in_pools(step)
+        placed = super()._in_pools(step)
+        if len(step.spans) == 1 and len(step.pages) and self.pools.line_up(placed.spans[0].pages):
+            return super()._in_pools(step)
+        return placed
 
     def _bind(
         self, step: Step, forward: Forward[mx.array, mx.array, Weights]

@@ -70,20 +70,26 @@ class MirroredPools(Pools):
         self._drop(lambda m: misses_a_write(m) or m.last_step < self._steps - _IDLE_STEPS)
         return [mirror if mirror in self._mirrors else None for mirror in found]
 
-    def line_up(self, pages: Sequence[int]) -> None:
-        """Make a sequence's slots consecutive, if it is much of the pool and can have no mirror."""
-        slots, pool = tuple(self.slots(Precision.F16, pages)), self._pools[Precision.F16]
+    def line_up(self, slots: tuple[int, ...]) -> bool:
+        """Make a sequence's slots consecutive, if it is much of the pool and can have no mirror.
+
+        Return whether any page has moved.
+        """
+        pool = self._pools[Precision.F16]
         if consecutive(slots) or self._fits(slots) or any(m.follows(slots) for m in self._mirrors):
-            return
+            return False
         if self._steps < self._next_line_up or 4 * len(slots) < len(pool.slots) + len(pool.free):
-            return
+            return False
         self._next_line_up = self._steps + _LINE_UP_STEPS
-        own = dict.fromkeys(pages)  # They go last, so that it can grow into the free slots.
+        page_in = {slot: page for page, slot in pool.slots.items()}
+        own = dict.fromkeys(page_in[slot] for slot in slots)
+        # The sequence's pages go last, so that it can grow into the free slots.
         order = [*(page for page in pool.slots if page not in own), *own]
         sources = [*(pool.slots[page] for page in order), *pool.free]
         pool.slots = {page: slot for slot, page in enumerate(order)}
         self._written = {slot for slot, source in enumerate(sources) if source in self._written}
         self._rebuild(Precision.F16, np.array(sources, np.int32))
+        return True
 
     def free(self, precision: Precision, page: int) -> None:
         if (slot := self._pools[precision].slots.get(page)) is not None:
@@ -93,7 +99,8 @@ class MirroredPools(Pools):
 
     def set_aside(self, size: int) -> None:
         super().set_aside(size)
-        self._drop(lambda _: self._room() < 0)
+        if self._room() < 0:
+            self._mirrors = []
 
     def clear(self) -> None:
         self._mirrors, self._written = [], set()
@@ -127,13 +134,12 @@ class MirroredPools(Pools):
         return True
 
     def _build(self, slots: tuple[int, ...]) -> Mirror | None:
-        memory, words = self._memory, self._state.cache_words(Precision.F16)
         if not self._fits(slots):
             return None
-        rows = memory.upload(np.resize(np.array(slots, np.int32), _capacity_for(slots)))
-        layers = [memory.take(layer, rows, words) for layer in self.layers(Precision.F16)]
-        memory.settle(layers)  # Or they would hold the pools during the next write.
-        self._mirrors.append(Mirror(slots, _capacity_for(slots), layers))
+        capacity = _capacity_for(slots)
+        # The spare pages only have to hold finite numbers, so they repeat the last slot.
+        padded = slots + slots[-1:] * (capacity - len(slots))
+        self._mirrors.append(Mirror(slots, capacity, self._take(Precision.F16, padded)))
         return self._mirrors[-1]
 
     def _fits(self, slots: tuple[int, ...]) -> bool:

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from bonsai_mlx import BackendError
 from bonsai_mlx.backends.gpu import source
-from bonsai_mlx.backends.gpu.choices import each_choice
+from bonsai_mlx.backends.gpu.choices import variants_to_check
 from bonsai_mlx.backends.gpu.geometry import Ending, Way, make_call
 from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.survey import Attention, DeltaNet, Embedding, Norm, Product, Rotating
@@ -82,7 +82,7 @@ def spills(nvrtc, instance):
 def test_every_instance_compiles_without_spills(chip):
     """One chip gets every variant and kind, which takes minutes. The rest get the defaults."""
     default = CudaDevice.default
-    variants = each_choice(default)
+    variants = variants_to_check(default)
     wanted = list(OTHERS)
     for kind in Kind:
         if chip == 89:

@@ -9,7 +9,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, registry
-from bonsai_mlx.backends.gpu.choices import each_choice
+from bonsai_mlx.backends.gpu.choices import variants_to_check
 from bonsai_mlx.backends.gpu.report import small_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
@@ -103,7 +103,7 @@ def test_extreme_activations_match_the_cpu(tmp_path, gain):
 @pytest.mark.slow
 def test_each_choice_and_the_mac_s_own_matrix_kernels_pass_the_self_check(kind):
     check, default = small_check(card(), kind), card().default
-    variants = [Variant(), *each_choice(default)]
+    variants = [Variant(), *variants_to_check(default)]
     assert {check.first_fault(variant) for variant in variants} == {None}
 
 

@@ -25,7 +25,7 @@ from bonsai_mlx.models.synthetic import random_checkpoint
 from tests import scenarios
 from tests.emulator.compiler import FUSING
 from tests.gpus import DEFAULT, EMULATED, gpu_backend, make_device, needs_emulator, needs_gpu
-from tests.helpers import assert_same_bits, create_backend, in_memory, token_ids
+from tests.helpers import assert_same_bits, create_backend, in_memory, relative_errors, token_ids
 from tests.random_hybrid import random_hybrid
 
 pytestmark = needs_gpu
@@ -187,20 +187,16 @@ def test_the_self_check_names_a_kernel_that_is_subtly_wrong(old, new, kernel):
     assert hybrid_check(device).first_fault(DEFAULT).kernel == kernel
 
 
-def errors(found, expected):
-    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-
-
 @pytest.mark.parametrize("name", scenarios.HYBRIDS)
 def test_stock_mlx_is_near_the_cpu_where_no_activations_are_rounded(name):
     changes = {"kind": Kind.F32, "gates": None, "value_heads": 6}  # Not the key heads squared.
     model = random_hybrid(**scenarios.HYBRIDS[name] | changes)
     pair = (scenarios.play(model, create_backend(each, model, 1)) for each in ("mlx", "cpu"))
-    assert errors(*pair).max() < 0.003
+    assert relative_errors(*pair).max() < 0.003
 
 
 def test_stock_mlx_takes_and_gives_pages_and_slots():
     model = random_hybrid(kind=Kind.F32, block=256)
     routes = (["cpu", "mlx", "cpu"], ["cpu"] * 3)
     pair = (hand_over(model, [create_backend(n, model) for n in r], Precision.F16) for r in routes)
-    assert errors(*pair).max() < 0.003
+    assert relative_errors(*pair).max() < 0.003

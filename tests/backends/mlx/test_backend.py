@@ -22,7 +22,7 @@ from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
 from bonsai_mlx.models.synthetic import random_checkpoint
 from tests import scenarios
-from tests.helpers import assert_same_bits, in_memory, mean_kl, token_ids
+from tests.helpers import assert_same_bits, in_memory, mean_kl, relative_errors, token_ids
 from tests.random_hybrid import random_hybrid
 
 SMALL = replace(SHAPES["1.7b"], layers=2, hidden=128, feed_forward=128, vocabulary=333)
@@ -55,7 +55,7 @@ def test_16_bits_cost_only_their_rounding(monkeypatch, name, root):
 
     model = scenarios.checkpoint(name, root)
     found, expected = logits(gpu=True), logits(gpu=False)
-    errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    errors = relative_errors(found, expected)
     assert found.dtype == np.float32 and 0 < errors.max() < (0.04 if name == "bf16" else 0.015)
 
 
@@ -192,7 +192,7 @@ def test_mirrors_change_no_bit_and_stay_within_the_limit(monkeypatch, seed):
     for logits in random_life(net, seed, pages):
         found.append(logits)
         assert mx.get_active_memory() - before <= limit + TINY.state.page_bytes()
-    monkeypatch.setattr(MirroredPools, "line_up", lambda *_: None)
+    monkeypatch.setattr(MirroredPools, "line_up", lambda *_: False)
     monkeypatch.setattr(MirroredPools, "mirrors_for", lambda _, spans: [None] * len(spans))
     expected = list(random_life(network(model), seed, pages))
     assert_same_bits(np.concatenate(found), np.concatenate(expected))
@@ -226,7 +226,7 @@ def test_a_page_that_lining_up_has_moved_is_not_taken_for_an_empty_one():
     ).backend.pools
     pools.slots(Precision.F16, range(12))
     pools.mirrors_for([decode(0, [3])])  # Only this page is written.
-    pools.line_up([0, 2, 4, 6, 8, 10])
+    pools.line_up((0, 2, 4, 6, 8, 10))
     slots = pools.slots(Precision.F16, [1, 5, 3])
     (before,) = pools.mirrors_for([decode(127, slots)])
     (after,) = pools.mirrors_for([decode(128, slots)])
