@@ -74,7 +74,7 @@ def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> Budget:
     host = budget_for(checkpoint, settings)
     for gpu in expected_gpus():
         if not gpu.why_not():
-            budget = host.on_device(gpu.device.room())
+            budget = host.on_device(gpu.device.available_memory())
             if budget.longest_context >= (settings.context or PAGE):
                 return budget
     return host
@@ -100,7 +100,7 @@ def _start_on(
     entry = usable(backend)
     budget = budget_for(checkpoint, settings, entry.size_of)
     if memory := entry.memory():
-        budget = budget.on_device(memory.room())
+        budget = budget.on_device(memory.available_memory())
     context = budget.context(settings.context)
 
     draft: Engine | DraftNetwork | bool = settings.draft != "off"

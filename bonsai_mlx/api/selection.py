@@ -71,7 +71,7 @@ def load_network(
 
 
 def _mlx_may_help(failed: str, reason: BackendError, resources: Resources) -> bool:
-    """Whether the trouble lies in our kernels, on a Mac's GPU that MLX's own could use."""
+    """Whether the trouble lies in our kernels, on a Mac's GPU that `mlx` could use."""
     has_gpu = failed == "metal" and not registry.BACKENDS[failed].why_not()
     fits = not isinstance(reason, DeviceMemoryError)
     return has_gpu and fits and resources.only_f16
@@ -97,7 +97,9 @@ def _preferences(checkpoint: Checkpoint, resources: Resources) -> list[str]:
 
 
 def _beats_mlx(metal: Gpu, checkpoint: Checkpoint, resources: Resources) -> bool:
-    """Clearly in decode, and without losing with a full pool or in prefill, on the first layers."""
+    """Whether `metal` clearly beats `mlx` in decode, and loses neither with a full KV pool nor in
+    prefill. The race is on the first few layers.
+    """
     from bonsai_mlx.backends.gpu import timing
     from bonsai_mlx.backends.gpu.choices import MARGIN
     from bonsai_mlx.backends.gpu.remembered import Remembered

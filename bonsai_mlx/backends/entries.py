@@ -50,7 +50,7 @@ class Entry(ABC):
         return None
 
     def size_of(self, kind: Kind, weights: int) -> int:
-        """The bytes in which it holds this many weights."""
+        """The bytes that this many weights take on the backend."""
         return kind.size(weights)
 
     @abstractmethod
@@ -108,11 +108,11 @@ class Cpu(Entry):
             yield Check(f"cpu:{tier}", not fault, fault or "every kind of weight")
 
 
-# Each is read once, when a process first opens a Mac's GPU.
+# Environment variables that are read once, when a process first opens a Mac's GPU.
 _MAC_VARIABLES = {
     # MLX ends a command buffer once it has bound this many Mi elements, read or not. Attention
     # binds a layer's whole KV pool, so the usual 40 would cost a server two command buffers a
-    # layer. This leaves only the limit on launches. `PooledBackend` cuts heavy steps up itself.
+    # layer. This leaves only the limit on launches. `PooledBackend` runs long steps in stages.
     "MLX_MAX_MB_PER_BUFFER": str(2**20),
     # Gives GPU work longer before macOS aborts it for the display's sake.
     "AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1",
@@ -120,7 +120,7 @@ _MAC_VARIABLES = {
 
 
 def _import_mlx() -> None:
-    """Every use of MLX comes after this. A value that the user has set stands."""
+    """Import MLX, having set on a Mac whichever of these variables the user has not."""
     if sys.platform == "darwin":
         for name, value in _MAC_VARIABLES.items():
             os.environ.setdefault(name, value)

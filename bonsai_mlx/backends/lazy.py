@@ -10,7 +10,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_mlx.backends.protocol import Room, StepLimits
+from bonsai_mlx.backends.protocol import AvailableMemory, StepLimits
 from bonsai_mlx.base.errors import BackendError
 
 # macOS aborts GPU work that runs for too long. The multiply-adds of one layer's attention should
@@ -28,7 +28,7 @@ _NO_MEMORY = (
     "The GPU ran out of memory. Close other programs that use it, or lower --context or "
     "--kv-memory."
 )
-# By the words with which Metal and MLX report each.
+# Each cause, by the words in which Metal or MLX reports it.
 _CAUSES = {
     "Impacting Interactivity": _WATCHDOG,
     "GPU Timeout Error": _WATCHDOG,
@@ -49,7 +49,7 @@ def _working_set() -> int:
 
 @cache
 def _stream() -> mx.Stream:
-    """Our one stream. Unlike MLX's usual ones it serves any thread, as long as they take turns.
+    """Our only stream. Unlike MLX's default streams it serves any thread, one at a time.
 
     We wire no memory, because freeing wired buffers is a reported trigger of kernel panics. A limit
     of just the weights' size would not do: MLX wires whichever buffers fit under the limit, so KV
@@ -137,11 +137,11 @@ class MlxMemory:
         mx.eval(buffer)
         return int(np.asarray(buffer).ctypes.data)
 
-    def room(self) -> Room | None:
+    def available_memory(self) -> AvailableMemory | None:
         if not has_metal():
             return None
         free = _working_set() - _WORKING_BYTES - mx.get_active_memory()
-        return Room(max(0, free), shared=True)
+        return AvailableMemory(max(0, free), shared=True)
 
     def peak_bytes(self, *, reset: bool = False) -> int:
         if reset:

@@ -88,14 +88,14 @@ class StepLimits(NamedTuple):
     """The most that one step may hold."""
 
     tokens: int
-    attention: int = sys.maxsize  # Multiply-adds in one layer's, which grow with the context.
+    attention: int = sys.maxsize  # Multiply-adds in one layer's attention.
 
 
-class Room(NamedTuple):
+class AvailableMemory(NamedTuple):
     """The memory that a device can spare for weights and sequences' state."""
 
     size: int
-    shared: bool  # Whether it is part of the host's memory, and so is also held to that budget.
+    shared: bool  # Whether this is unified memory, to which the host's budget applies too.
 
 
 class Store(Protocol):

@@ -14,7 +14,7 @@ from bonsai_mlx.formats.matrix import Floats
 Indexes = NDArray[np.int32]
 
 SHORT_SPAN = 8  # The most tokens in a span of decode or of a draft. A longer one is prefill.
-_LIGHT_PAGES = 2048  # Attention's partial results for this many take 34 MB in a layer of the 8B.
+_MOST_UNSTAGED_PAGES = 2048  # Attention's partial results then take 34 MB a layer on the 8B.
 
 
 class Span(NamedTuple):
@@ -39,15 +39,15 @@ class Span(NamedTuple):
         return self.start == self.replayed
 
 
-def is_heavy(spans: Sequence[Span]) -> bool:
-    """Whether a step runs so long, or has such large temporaries, that a GPU takes it in stages.
+def needs_stages(spans: Sequence[Span]) -> bool:
+    """Whether a GPU runs a step in stages of a layer or two, to bound its time and temporaries.
 
-    That is prefill, or a step whose tokens attend to very many pages. Each token has room for as
-    many as the longest sequence.
+    Prefill needs stages, and so does a step with many pages to attend to. Attention gives every
+    token a partial result for each page of the step's longest sequence.
     """
     lengths = [span.stop - span.start for span in spans if span.pages]
     pages = sum(lengths) * max(len(span.pages) for span in spans)
-    return max(lengths, default=0) > SHORT_SPAN or pages > _LIGHT_PAGES
+    return max(lengths, default=0) > SHORT_SPAN or pages > _MOST_UNSTAGED_PAGES
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
-from bonsai_mlx.backends.protocol import Room
+from bonsai_mlx.backends.protocol import AvailableMemory
 from bonsai_mlx.backends.state import PAGE, Precision, pages_for
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError, DeviceMemoryError, InputError, ModelError
@@ -29,14 +29,14 @@ class Budget:
     kv_limit: int | None = None
     device: int | None = None  # What a GPU can spare, where that is the limit and not the host.
 
-    def on_device(self, room: Room | None) -> "Budget":
+    def on_device(self, available: AvailableMemory | None) -> "Budget":
         """This budget, for weights and pages that a device holds."""
         # MLX counts an array's elements, and a kernel a pool's 16-bit words, in 32 bits.
         largest = max(self.config.state.caches, 1) * 2 * (2**31 - 1)
         limit = largest if self.kv_limit is None else min(self.kv_limit, largest)
-        if not room or (room.shared and room.size >= _host_share()):
+        if not available or (available.shared and available.size >= _host_share()):
             return replace(self, kv_limit=limit)
-        return replace(self, kv_limit=limit, device=room.size)
+        return replace(self, kv_limit=limit, device=available.size)
 
     @property
     def usable(self) -> int:

@@ -10,7 +10,7 @@ from bonsai_mlx.backends.step import Span
 from bonsai_mlx.engine.keeper import Keeper
 from bonsai_mlx.engine.precision import PrecisionPolicy
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.step_size import StepSize
+from bonsai_mlx.engine.token_budget import TokenBudget
 
 MAX_RUNNING = 32
 
@@ -71,10 +71,10 @@ class Planner:
     are recomputed later. So the oldest always moves on, and none fails.
     """
 
-    def __init__(self, keeper: Keeper, policy: PrecisionPolicy, size: StepSize) -> None:
+    def __init__(self, keeper: Keeper, policy: PrecisionPolicy, budget: TokenBudget) -> None:
         self.requests: list[Request] = []  # Oldest first.
         self._keeper, self._pool = keeper, keeper.pool
-        self._policy, self._size = policy, size
+        self._policy, self._budget = policy, budget
         self._turns = deque(product(Precision, (False, True)))
         self._oldest_first = False
 
@@ -118,11 +118,16 @@ class Planner:
     def _plan(self, ready: list[Request]) -> list[Work]:
         plan: list[Work] = []
         for r in ready:
-            if r.pages and r.backlog == 1 and len(plan) < self._size.tokens and self._make_room(r):
+            if (
+                r.pages
+                and r.backlog == 1
+                and len(plan) < self._budget.tokens
+                and self._make_room(r)
+            ):
                 plan.append(Work.of(r, 1))
         # Beside requests that decode, a prompt goes in small chunks so as not to stall them.
-        left = self._size.tokens - len(plan)
-        left = min(left, max(1, self._size.tokens // 4)) if plan else left
+        left = self._budget.tokens - len(plan)
+        left = min(left, max(1, self._budget.tokens // 4)) if plan else left
         if prompts := [r for r in ready if not r.pages or r.backlog > 1]:
             plan += self._plan_prompts(prompts, left)
         return plan
@@ -135,7 +140,7 @@ class Planner:
         first = oldest if self._oldest_first else None
         for r in sorted(prompts, key=lambda r: (r is not first, r.backlog)):
             if left > 0 and (r.pages or (admitting and self._admit(r))):
-                cost = self._size.token_cost(r.computed)
+                cost = self._budget.token_cost(r.computed)
                 plan.append(Work.of(r, max(1, left // cost)))
                 left -= cost * len(plan[-1].ids)
         return plan

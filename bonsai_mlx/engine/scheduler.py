@@ -14,8 +14,8 @@ from bonsai_mlx.engine.keeper import Keeper
 from bonsai_mlx.engine.planner import Planner, Work
 from bonsai_mlx.engine.precision import PrecisionPolicy
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.step_size import StepSize
 from bonsai_mlx.engine.stepper import Outcome, Stepper
+from bonsai_mlx.engine.token_budget import TokenBudget
 from bonsai_mlx.models.network import Network
 
 _POLL = 0.005  # Seconds between a waiting thread's looks at what another thread's steps gave it.
@@ -33,8 +33,8 @@ class Scheduler:
 
     def __init__(self, network: Network, keeper: Keeper, precisions: Sequence[Precision]) -> None:
         self.network, self.pool, self._keeper = network, keeper.pool, keeper
-        size = StepSize(network.backend.step_limits, network.config)
-        self._planner = Planner(keeper, PrecisionPolicy(precisions), size)
+        budget = TokenBudget(network.backend.step_limits, network.config)
+        self._planner = Planner(keeper, PrecisionPolicy(precisions), budget)
         self._stepper = Stepper(network, self._planner)
         self._arrivals: deque[Request] = deque()
         self._lock = threading.Lock()  # Only `with` takes it, which no interrupt can split.

@@ -128,7 +128,7 @@ class Checkpoint:
         return replace(self, config=config, tensors=tensors)
 
     def loaded_size(self, size_of: Callable[[Kind, int], int] = Kind.size) -> int:
-        """About how many bytes the weights will take, given what a count of one kind takes."""
+        """About how many bytes the weights will take, given a backend's `size_of`."""
         return sum(
             size_of(self.kind if name in self._usual else t.kind, t.weights)
             for name, t in self.tensors.items()

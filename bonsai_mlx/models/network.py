@@ -8,7 +8,7 @@ import numpy as np
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.protocol import AnyBackend, Forward, Launch, Store
 from bonsai_mlx.backends.state import Precision
-from bonsai_mlx.backends.step import Span, Step, is_heavy
+from bonsai_mlx.backends.step import Span, Step, needs_stages
 from bonsai_mlx.base.errors import ClosedError
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.models.architecture import DraftPasses, Role
@@ -65,11 +65,11 @@ class Network:
         """Return a function that waits for the logits that the spans ask for.
 
         `then` is a guess at the next call's spans. It is prepared while a GPU is busy with this
-        step, and costs nothing if it is wrong. A heavy step runs only once it is waited for, so
-        nothing is prepared behind one.
+        step, and costs nothing if it is wrong. A step that needs stages runs only once it is waited
+        for, so no guess is prepared after such a step.
         """
         wait = self._prepared(spans)(np.array(ids, np.int32))
-        if then and self.backend.asynchronous and not is_heavy(spans):
+        if then and self.backend.asynchronous and not needs_stages(spans):
             self._ahead = tuple(then), self._prepared(then)
         return wait
 

@@ -11,15 +11,16 @@ constexpr uint operands_in_word(int kind) {
     return 8 / field_bits(kind);
 }
 
-// Compilers make one instruction of this.
-inline uint rolled_left(uint word, uint count) {
+// Written in the form that compilers recognize as a rotation.
+inline uint rotate_bits_left(uint word, uint count) {
     return (word << (count & 31)) | (word >> ((0u - count) & 31));
 }
 
 template <int KIND> inline uint operand(uint word, uint negative, uint n) {
     if (KIND == BINARY) return ((word << (7 - n)) & 0x80808080u) ^ 0xC0C0C0C0u;
     if (KIND == TERNARY)
-        return ((negative << (7 - n)) & 0x80808080u) | (rolled_left(word, 6 - n) & 0x40404040u);
+        return ((negative << (7 - n)) & 0x80808080u) |
+               (rotate_bits_left(word, 6 - n) & 0x40404040u);
     return (KIND == INT4 ? (word << (4 - 4 * n)) & 0xF0F0F0F0u : word) ^ 0x80808080u;
 }
 

@@ -21,7 +21,7 @@ namespace bonsai {
 //
 // A lane brings two operands for each of its two tokens and four rows, and gets 16 sums. The unit
 // takes 16 columns at a time, so it runs once on the first operands and once on the second.
-// A cooperative tensor has no fixed size, which stops a compiler from inlining this unless it must.
+// A cooperative tensor has no fixed size, so LLVM inlines this function only when forced to.
 __attribute__((always_inline)) inline void
 dot_products(const thread uint2 *tokens, const thread uint2 *rows, thread int *dots) {
     using mpp::tensor_ops::matmul2d;

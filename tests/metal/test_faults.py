@@ -171,7 +171,7 @@ def test_a_fault_in_one_variant_ends_on_another(install, demo, kernel, constants
     ids=str,
 )
 @pytest.mark.slow
-def test_so_does_one_in_a_hybrid_s_kernels(kernel, constants, changes):
+def test_a_fault_in_one_variant_of_a_hybrid_s_kernel_ends_on_another(kernel, constants, changes):
     check = hybrid_check(miscompiled(kernel, **constants), [Precision.F16])
     assert safe_variant(check, Variant()) == Variant(**changes)
 

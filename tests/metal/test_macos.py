@@ -19,7 +19,7 @@ from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
 from bonsai_mlx.diagnostics.description import describe
-from bonsai_mlx.engine.step_size import StepSize
+from bonsai_mlx.engine.token_budget import TokenBudget
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
@@ -86,7 +86,7 @@ def test_info_promises_no_more_than_the_gpu_has(small_mac, install, monkeypatch,
 def test_a_working_set_above_the_host_s_share_adds_nothing(small_mac, monkeypatch):
     monkeypatch.setattr(machine, "memory", lambda: 12 * GIB)
     budget = loading.budget_for(published_checkpoint("", "8b", Kind.TERNARY), LoadSettings())
-    assert budget.on_device(lazy.MlxMemory().room()).usable == 9 * GIB
+    assert budget.on_device(lazy.MlxMemory().available_memory()).usable == 9 * GIB
 
 
 def test_what_the_gpu_cannot_hold_runs_on_the_cpu(small_mac, install, monkeypatch, caplog):
@@ -172,7 +172,7 @@ def test_a_full_pool_costs_decode_no_more_command_buffers(start_mlx, size, kind)
     ],
     ids=["prefill", "a batch with one long sequence"],
 )
-def test_a_heavy_step_s_command_buffers_hold_two_layers_at_most(config, spans):
+def test_a_staged_step_s_command_buffers_hold_two_layers_at_most(config, spans):
     for kernels in command_buffers(config, Kind.TERNARY, spans, 32768, most_mi=2**20):
         assert kernels.count("scatter") <= 1 and kernels.count("norm") <= 4
 
@@ -187,7 +187,7 @@ def test_mlx_has_two_stages_under_way_at_most(monkeypatch):
 
 def test_the_27b_s_steps_shrink_so_that_attention_never_takes_much_longer():
     config = HYBRID_SHAPES["2-27b"]
-    size = StepSize(lazy.STEP_LIMITS, config)
+    size = TokenBudget(lazy.STEP_LIMITS, config)
     chunks = {depth: size.tokens // size.token_cost(depth) for depth in range(0, 262_145, 1024)}
     assert (chunks[16384], chunks[262_144]) == (256, 32)
     work = [tokens * depth * 2 * config.heads * config.head_dim for depth, tokens in chunks.items()]

@@ -27,7 +27,7 @@ from tests.gpus import gpu_backend, make_device, needs_emulator, needs_tensor_un
 from tests.helpers import assert_same_bits, create_backend, token_ids
 
 TENSOR = Variant(tensor=True)
-WIDE = replace(TENSOR, tensor_width=64)
+WIDE = replace(TENSOR, tensor_tile_tokens=64)
 PACKED = pytest.mark.parametrize(
     "kind", [kind for kind in Kind if not kind.dense], ids=lambda kind: kind.label
 )
@@ -45,7 +45,7 @@ PACKED = pytest.mark.parametrize(
         ("air64_v27", "25.4.0", False),  # A virtual GPU.
     ],
 )
-def test_only_a_new_chip_on_a_new_system_has_it(monkeypatch, architecture, darwin, has_it):
+def test_only_a_new_chip_on_a_new_system_has_the_unit(monkeypatch, architecture, darwin, has_it):
     monkeypatch.setattr(mx, "device_info", lambda: {"architecture": architecture})
     monkeypatch.setattr(platform, "release", lambda: darwin)
     assert MetalDevice(KERNELS).default == Variant(tensor=has_it)
@@ -54,7 +54,7 @@ def test_only_a_new_chip_on_a_new_system_has_it(monkeypatch, architecture, darwi
 @needs_tensor_unit
 @pytest.mark.parametrize("name", [*scenarios.LOW_BIT, "q8_0", "q4_0", "rotated hybrid"])
 @pytest.mark.slow
-def test_it_matches_the_reference(name, root, ran):
+def test_the_tensor_kernel_matches_the_reference(name, root, ran):
     model = scenarios.checkpoint(name, root)
     backend = gpu_backend(model.config, make_device(), TENSOR)
     assert_same_bits(scenarios.play(model, backend), scenarios.expected(name, root))
@@ -132,7 +132,7 @@ def products(model, spans):
 
 
 @needs_emulator
-def test_it_serves_prefill_batches_and_drafts_but_not_a_single_token(install):
+def test_the_tensor_kernel_serves_prefill_batches_and_drafts_but_not_a_single_token(install):
     install(make_device(tensor=True, thorough=False))
     model = bonsai_mlx.load("demo")
     prefill, draft = [Span(0, 40, 40, (0,))], [Span(40, 47, 7, (0,))]
@@ -158,7 +158,7 @@ def does_not_compile(text):
     ],
     ids=["swapped columns", "swapped fragments", "our lanes are wrong", "a compile error"],
 )
-def test_gemm_takes_over_in_silence_if_it_fails(install, caplog, demo, fault):
+def test_gemm_takes_over_in_silence_if_the_tensor_kernel_fails(install, caplog, demo, fault):
     install(make_device(tensor=True, thorough=False, **fault))
     model = bonsai_mlx.load("demo", backend="metal")
     assert model._engine.network.backend.variant == Variant() and not caplog.records
@@ -167,7 +167,9 @@ def test_gemm_takes_over_in_silence_if_it_fails(install, caplog, demo, fault):
 
 
 @needs_emulator
-def test_it_is_never_built_without_the_unit_whatever_was_remembered(install, tmp_path):
+def test_the_tensor_kernel_is_never_built_without_the_unit_whatever_was_remembered(
+    install, tmp_path
+):
     built = []
     install(make_device(edit=lambda text: built.append(text) or text, thorough=False))
     bonsai_mlx.load("demo")

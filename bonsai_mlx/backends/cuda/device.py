@@ -22,7 +22,7 @@ from bonsai_mlx.backends.gpu import source
 from bonsai_mlx.backends.gpu.device import Call, Instance, Pass, Shape
 from bonsai_mlx.backends.gpu.geometry import make_call, round_up
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.protocol import Room, StepLimits
+from bonsai_mlx.backends.protocol import AvailableMemory, StepLimits
 from bonsai_mlx.base.errors import BackendError
 
 _THREADS = 256  # For the kernels that only move data.
@@ -53,13 +53,13 @@ class CudaDevice:
     def session(self) -> AbstractContextManager[None]:
         return self._card.current()
 
-    def room(self) -> Room | None:
+    def available_memory(self) -> AvailableMemory | None:
         if self._card.integrated:
             return None
         with self.lock, self.session():
             self.settle([])
             free, _ = checked(cu.cuMemGetInfo())
-        return Room(max(0, int(free) - _WORKING_BYTES), shared=False)
+        return AvailableMemory(max(0, int(free) - _WORKING_BYTES), shared=False)
 
     def peak_bytes(self, *, reset: bool = False) -> int:
         if reset:
@@ -118,7 +118,7 @@ class CudaDevice:
         """They have started already."""
 
     def run_in_stages(self, stages: Iterable[list[Array]]) -> None:
-        """They have started already, and each takes the memory that those before it free."""
+        """Launches have started already, and each reuses the memory that earlier launches free."""
 
     def drain(self) -> None:
         """Work here holds on to nothing."""

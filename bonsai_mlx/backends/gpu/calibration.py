@@ -11,7 +11,7 @@ import numpy as np
 from bonsai_mlx.backends.gpu import timing, tuner
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.choices import could_be_chosen
-from bonsai_mlx.backends.gpu.fallback import distrust, safe_variant
+from bonsai_mlx.backends.gpu.fallback import safe_variant, self_check_error
 from bonsai_mlx.backends.gpu.probes import ADVISORY, run_probes
 from bonsai_mlx.backends.gpu.remembered import Remembered
 from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
@@ -62,7 +62,7 @@ def writes_in_place(backend: GpuBackend, forward: Forward[Any, Any, Any], bursts
 def _examine(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
     probes = run_probes(backend.device)
     if failed := [name for name, ok in probes.items() if not ok and name not in ADVISORY]:
-        raise distrust(f"this GPU differs from the CPU in {failed[0]}")
+        raise self_check_error(f"this GPU differs from the CPU in {failed[0]}")
     safe = safe_variant(check, backend.device.default)
     shallow = _fewest_layers(model, _attends) or 1  # A hybrid starts with DeltaNets.
     replay = any(replay_works(backend, safe, model.first_layers(shallow + 1)) for _ in range(2))

@@ -24,7 +24,7 @@ class Choice(NamedTuple):
 
 class _Setting(NamedTuple):
     values: tuple[Any, ...]
-    workloads: tuple[Workload, ...]  # With none, it is a threshold on the count of tokens.
+    workloads: tuple[Workload, ...]  # Empty if the setting is a threshold on the token count.
     matters: Callable[[Variant], bool] = lambda _: True
     margin: float = MARGIN
 
@@ -36,11 +36,11 @@ _SETTINGS = {
     # More threadgroups, or fewer barriers.
     "gemv_rows": _Setting((16, 32, 64), (DECODE,)),
     # More SIMD groups, or less decoding.
-    "tensor_width": _Setting((32, 64), (PREFILL,), lambda v: v.tensor),
-    # Scaling every group's sums may cost what the tensor unit saves. It stays only if it wins.
+    "tensor_tile_tokens": _Setting((32, 64), (PREFILL,), lambda v: v.tensor),
+    # Scaling every group's sums may cost what the tensor unit saves, so the unit has to win.
     "tensor": _Setting((False,), (PREFILL,), lambda v: v.tensor, margin=1),
     # Where the tensor unit starts to pay, and where the matrix unit does.
-    "tensor_tokens": _Setting((6, 9, 17), (), lambda v: v.tensor),
+    "tensor_min_tokens": _Setting((6, 9, 17), (), lambda v: v.tensor),
     "gemv_tokens": _Setting((4, 8, 16), (), lambda v: not v.tensor),
     # Splitting the pairs may cost what it saves.
     "paired": _Setting((True, False), (PREFILL,), lambda v: not (v.int8 or v.tensor)),
@@ -55,8 +55,8 @@ _SETTINGS = {
 }
 TUNED = tuple(_SETTINGS)
 
-# The settings that may avoid a fault, from the one that should cost the least speed.
-_RETREATS = (
+# The settings that may avoid a fault, with the least expected loss of speed first.
+_FALLBACK_ORDER = (
     "gemv_rows", "heads_together", "prefill_queries", "paired", "gemm_tokens", "tensor", "popcount",
     "gemv_tokens",
 )  # fmt: skip
@@ -85,9 +85,9 @@ def choices(variant: Variant) -> Iterator[Choice]:
         yield from choices_for(setting, variant)
 
 
-def retreats(variant: Variant) -> Iterator[Choice]:
+def fallbacks(variant: Variant) -> Iterator[Choice]:
     """Each change of one setting that may avoid a faulty kernel, the least costly first."""
-    for setting in _RETREATS:
+    for setting in _FALLBACK_ORDER:
         yield from choices_for(setting, variant)
     yield from _LAST_RESORTS
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.protocol import Room, StepLimits
+from bonsai_mlx.backends.protocol import AvailableMemory, StepLimits
 
 Buffer = Any  # A device's own array. All that others may know of it is its `shape`.
 Shape = tuple[int, ...]
@@ -80,8 +80,8 @@ class Memory(Protocol):
 
     def address(self, buffer: Buffer) -> int: ...
 
-    def room(self) -> Room | None:
-        """What it can spare now; None if it has no limit but the host's."""
+    def available_memory(self) -> AvailableMemory | None:
+        """The memory that the device can spare now, or None if only the host limits it."""
 
     def peak_bytes(self, *, reset: bool = False) -> int:
         """The most that its buffers have taken at once."""

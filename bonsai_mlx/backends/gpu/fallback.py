@@ -3,7 +3,7 @@
 import logging
 from collections import deque
 
-from bonsai_mlx.backends.gpu.choices import retreats
+from bonsai_mlx.backends.gpu.choices import fallbacks
 from bonsai_mlx.backends.gpu.selfcheck import Fault, SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.base.errors import BackendError
@@ -23,23 +23,23 @@ def safe_variant(check: SelfCheck, default: Variant) -> Variant:
     queue, seen, faults = deque([default]), {default}, list[Fault]()
     while queue and len(faults) < _MOST_FAULTS:
         variant = queue.popleft()
-        fault = next((known for known in faults if check.meets(known, variant)), None)
+        fault = next((known for known in faults if check.repeats(known, variant)), None)
         if not fault:
             # The outcome is remembered, so a fault must show twice.
             if not (fault := check.first_fault(variant) and check.first_fault(variant)):
                 return variant
             log.info("Looking for another variant: %s.", fault.reason.rstrip("."))
             faults.append(fault)
-        for choice in retreats(variant):
+        for choice in fallbacks(variant):
             other = choice.applied(variant)
             changed_already = getattr(variant, choice.setting) != getattr(default, choice.setting)
-            if not (changed_already or other in seen or check.meets(fault, other)):
+            if not (changed_already or other in seen or check.repeats(fault, other)):
                 seen.add(other)
                 queue.append(other)
-    raise distrust(faults[0].reason)
+    raise self_check_error(faults[0].reason)
 
 
-def distrust(fault: str) -> BackendError:
+def self_check_error(fault: str) -> BackendError:
     return BackendError(
         f"The GPU kernels failed their self-check: {fault.rstrip('.')}. "
         "Use --backend cpu, and please report the output of `bonsai-mlx doctor`."

@@ -78,8 +78,8 @@ def make_call(
 @_cached
 def tiling(variant: Variant, kind: Kind, tokens: int) -> Tiling:
     """No tiling computes more than twice its tokens, except in the tensor unit's smallest tile."""
-    if variant.tensor and not kind.dense and tokens >= variant.tensor_tokens:
-        width = _tile_width(tokens, 16, variant.tensor_width)
+    if variant.tensor and not kind.dense and tokens >= variant.tensor_min_tokens:
+        width = _tile_width(tokens, 16, variant.tensor_tile_tokens)
         return Tiling("tensor_gemm", _BYTES[kind.bits], width, 64)
     if kind.dense or not variant.gemm or tokens <= variant.gemv_tokens:
         together = min(1 << (tokens - 1).bit_length(), 8)

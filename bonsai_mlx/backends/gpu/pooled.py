@@ -14,12 +14,12 @@ from bonsai_mlx.backends.gpu.slots import Slots
 from bonsai_mlx.backends.gpu.tables import at_least_eight
 from bonsai_mlx.backends.protocol import Forward, Input, Launch, Weight
 from bonsai_mlx.backends.state import Precision, StateLayout
-from bonsai_mlx.backends.step import Indexes, Step, is_heavy
+from bonsai_mlx.backends.step import Indexes, Step, needs_stages
 from bonsai_mlx.formats.matrix import Floats, Matrix
 
 # Token ids and the state, as a Pass takes it, give the logits and the state's successor.
 Bound = Callable[[Buffer, list[Buffer]], tuple[Buffer, list[Buffer]]]
-# The lists whose buffers, end to end, are a step's state. Its launch puts their successors there.
+# The lists whose buffers, end to end, are a step's state. The launch puts their successors there.
 Holders = list[list[Buffer]]
 
 
@@ -56,7 +56,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         The launch itself must wait for the previous step's logits: running work holds on to its
         pools, and a pool that is held elsewhere is copied instead of written.
         """
-        memory, heavy = self.memory, is_heavy(step.spans)
+        memory, staged = self.memory, needs_stages(step.spans)
         with memory.lock, memory.session():
             self._make_room_for(span.slot for span in step.spans if span.pages)
             bound, holders = self._bind(self._in_pools(step), forward)
@@ -73,13 +73,13 @@ class PooledBackend(ABC, Generic[Input, Weight]):
                 successors = iter(state)
                 for holder in holders:
                     holder[:] = islice(successors, len(holder))
-                if not heavy:
+                if not staged:
                     self._start(logits, state)
             awaited = [logits]
 
             def wait() -> Floats:
                 with memory.lock, memory.session():
-                    if heavy:
+                    if staged:
                         self._run_by_layers(step, awaited, holders)
                     result = memory.read(awaited[0])[: len(step.outputs)]
                     self._finish()
@@ -135,7 +135,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         ]
 
     def _run_by_layers(self, step: Step, awaited: list[Buffer], holders: Holders) -> None:
-        """Run a heavy step in stages, each of which ends with one layer's new state.
+        """Run a step in stages, each of which ends with one layer's new state.
 
         Left to itself, MLX would put several layers into a command buffer, which macOS may abort
         for its length, and would allocate the activations of ten such buffers ahead.
@@ -153,8 +153,8 @@ class PooledBackend(ABC, Generic[Input, Weight]):
             raise
 
     def _make_room_for(self, slots: Iterable[int]) -> None:
-        """The engine makes room for a slot by freeing pages, which does not shrink a pool."""
-        self.pools.set_aside(self.slots.count_with(slots) * self.state.slot_bytes)
+        """Shrink the KV pools if these slots need the memory. Freeing pages alone does not."""
+        self.pools.reserve(self.slots.count_with(slots) * self.state.slot_bytes)
 
     def _in_pools(self, step: Step) -> Step:
         slots, spans = self.pools.slots(step.precision, step.pages.tolist()), []

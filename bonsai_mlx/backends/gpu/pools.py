@@ -25,14 +25,14 @@ class _Pool:
 class Pools:
     """The KV pools of every precision.
 
-    Together with the bytes set aside for recurrent state, they stay within `limit` bytes at every
+    Together with the bytes reserved for recurrent state, they stay within `limit` bytes at every
     moment, provided that the pages in use do.
     """
 
     def __init__(self, state: StateLayout, memory: Memory, limit: int) -> None:
         self.limit = limit
         self.moves = 0  # Counts the times that buffers were replaced.
-        self._state, self._memory, self._set_aside = state, memory, 0
+        self._state, self._memory, self._reserved = state, memory, 0
         self._pools: dict[Precision, _Pool] = defaultdict(_Pool)
 
     def layers(self, precision: Precision) -> list[Buffer]:
@@ -68,9 +68,9 @@ class Pools:
             del self._pools[precision]
             self.moves += 1
 
-    def set_aside(self, size: int) -> None:
+    def reserve(self, size: int) -> None:
         """Leave this much of the limit unused, by giving up free slots if need be."""
-        self._set_aside = size
+        self._reserved = size
         for precision in self._pools:
             if self._spare() < 0:
                 self._compact(precision)
@@ -81,7 +81,7 @@ class Pools:
 
     def _spare(self) -> int:
         held = sum(layer.shape[0] for pool in self._pools.values() for layer in pool.layers)
-        return self.limit - self._set_aside - 2 * int(held)
+        return self.limit - self._reserved - 2 * int(held)
 
     def _copy(self, precision: Precision, source: int, target: int) -> None:
         self._put(precision, target, self._take(precision, [source]))
@@ -127,7 +127,7 @@ class Pools:
         self._rebuild(precision, np.minimum(np.arange(count, dtype=np.int32), last))
 
     def _rebuild(self, precision: Precision, sources: Indexes) -> None:
-        """Replace the buffers with ones whose slot n is the old slot `sources[n]`.
+        """Replace the pool's buffers, so that slot n holds what slot `sources[n]` did.
 
         A layer is copied on the device while there is room for two of it.
         """

@@ -12,7 +12,7 @@ INTERVAL = 2.0  # Seconds between lines, so that quick work says nothing.
 Item = TypeVar("Item")
 
 
-def reported(message: str, items: Sequence[Item]) -> Iterator[Item]:
+def with_progress(message: str, items: Sequence[Item]) -> Iterator[Item]:
     """Yield the items, and now and then log `message` with how many are done, of how many."""
     last = time.monotonic()
     for done, item in enumerate(items, 1):

@@ -18,7 +18,7 @@ from bonsai_mlx.backends.gpu.device import Buffer, Call, Device, Instance
 from bonsai_mlx.backends.gpu.forms import Form
 from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling, Way
 from bonsai_mlx.backends.gpu.ops import multiply, rotate
-from bonsai_mlx.backends.gpu.progress import reported
+from bonsai_mlx.backends.gpu.progress import with_progress
 from bonsai_mlx.backends.gpu.survey import (
     Attention,
     DeltaNet,
@@ -58,7 +58,7 @@ _RECURRING = (
 class Fault(NamedTuple):
     kernel: str
     reason: str
-    calls: tuple[Call, ...] = ()  # Those of the case that failed.
+    calls: tuple[Call, ...] = ()  # The launches that failed.
 
 
 class _Case(NamedTuple):
@@ -82,14 +82,14 @@ class SelfCheck:
         calls = (call for case in self._cases(variant) for call in case.calls)
         return list(dict.fromkeys(call.instance for call in calls))
 
-    def meets(self, fault: Fault, variant: Variant) -> bool:
-        """Whether a variant has the very case that failed. Nothing is run."""
+    def repeats(self, fault: Fault, variant: Variant) -> bool:
+        """Whether a variant would repeat the launches that failed. Nothing is run."""
         return any(case.calls == fault.calls for case in self._cases(variant))
 
     def first_fault(self, variant: Variant) -> Fault | None:
         self._device.preload(self.instances(variant))
         new = {case.calls: case for case in self._cases(variant) if case.calls not in self._passed}
-        for kernel, calls, agrees in reported("Checked %d of %d kernels.", list(new.values())):
+        for kernel, calls, agrees in with_progress("Checked %d of %d kernels.", list(new.values())):
             self._rng = np.random.default_rng(0)  # So that a second try meets the same numbers.
             try:
                 with self._device.lock, self._device.session():

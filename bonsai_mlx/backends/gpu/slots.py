@@ -20,11 +20,11 @@ class Slots:
         self._buffers: dict[int, list[Buffer]] = {}
 
     def count_with(self, slots: Iterable[int]) -> int:
-        """How many will be in use, once these are."""
+        """The number of slots in use, counting these too."""
         return len({*self._buffers, *slots})
 
     def buffers(self, slot: int) -> list[Buffer]:
-        """Layer after layer. A step replaces each of these with its successor."""
+        """A slot's buffers, layer after layer. A step replaces each with its successor."""
         if not self._recurrence:
             return []
         if slot not in self._buffers:
@@ -33,7 +33,7 @@ class Slots:
         return self._buffers[slot]
 
     def parts(self, slot: int) -> list[list[Buffer]]:
-        """Each layer's buffers."""
+        """A slot's buffers, in a list for each layer."""
         buffers, each = self.buffers(slot), len(self._cuts) + 1
         return [buffers[n : n + each] for n in range(0, len(buffers), each)]
 

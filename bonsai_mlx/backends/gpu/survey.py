@@ -56,7 +56,7 @@ class Survey:
     def __init__(self, forward: Forward[Any, Any, Weights]) -> None:
         self.uses: dict[Use, None] = {}  # In the order of their first appearance.
         self.bytes_read = 0
-        self.caches = 0  # How many of the KV pools it uses.
+        self.caches = 0  # The KV pools that the pass uses.
         forward(self)
 
     def embed(self, table: Weights) -> int:

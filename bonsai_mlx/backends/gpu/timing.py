@@ -34,7 +34,7 @@ SERVING = Workload(1, 1, 4096, full_pool=True)
 
 
 def full_pool_tokens(backend: PooledBackend[Any, Any]) -> int:
-    """The size of a full pool here. Like the engine's cache, it takes half of the room at most."""
+    """The tokens in a full KV pool. As for the prefix cache, the cap is half of KV memory."""
     fitting = backend.pools.limit // 2 // max(backend.state.page_bytes(), 1)
     return min(FULL_POOL_TOKENS, fitting * PAGE)
 

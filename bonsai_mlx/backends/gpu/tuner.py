@@ -9,7 +9,7 @@ from typing import Any
 from bonsai_mlx.backends.gpu import timing
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.choices import TUNED, choices_for
-from bonsai_mlx.backends.gpu.progress import reported
+from bonsai_mlx.backends.gpu.progress import with_progress
 from bonsai_mlx.backends.gpu.survey import Survey
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import Forward
@@ -20,7 +20,7 @@ def tune(
     backend: GpuBackend, forward: Forward[Any, Any, Any], is_right: Callable[[Variant], bool]
 ) -> Variant:
     """Start from the backend's own variant, and take each choice that wins and is right."""
-    # A full pool is large, so this has one only for the layers that are timed.
+    # A full KV pool is large, so the trial backend has pools only for the layers that are timed.
     state = replace(backend.state, caches=Survey(forward).caches)
     trial = GpuBackend(backend.name, state, backend.device, backend.pools.limit)
 
@@ -34,7 +34,7 @@ def tune(
     best, default = backend.variant, backend.device.default
     # A setting that has left its default did so to avoid a faulty kernel, which must not run again.
     settings = [name for name in TUNED if getattr(best, name) == getattr(default, name)]
-    for setting in reported("Tuned %d of %d settings.", settings):
+    for setting in with_progress("Tuned %d of %d settings.", settings):
         for choice in choices_for(setting, best):
             challenger = choice.applied(best)
             try:

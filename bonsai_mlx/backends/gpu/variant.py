@@ -9,8 +9,8 @@ class Variant:
 
     int8: bool = False  # Whether to use NVIDIA's dot products and tensor cores, as dp4a and mma.
     tensor: bool = False  # Whether to use an M5's tensor unit, as tensor_gemm.
-    tensor_tokens: int = 6  # The fewest that go to it.
-    tensor_width: int = 32  # The tokens in its widest tile.
+    tensor_min_tokens: int = 6  # The fewest tokens that go to the tensor unit.
+    tensor_tile_tokens: int = 32  # In the tensor unit's widest tile.
     popcount: bool = True  # How gemv treats 1-bit and ternary weights; the other way multiplies.
     gemv_rows: int = 32  # In a threadgroup.
     gemv_tokens: int = 8  # Up to this many go to gemv, and more to gemm.

@@ -12,7 +12,7 @@ from bonsai_mlx.backends.gpu.slots import Slots
 from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
 from bonsai_mlx.backends.mlx.ops import State, StockOps
-from bonsai_mlx.backends.mlx.weights import Weights, held_as, upload
+from bonsai_mlx.backends.mlx.weights import Weights, stored_kind, upload
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
 from bonsai_mlx.backends.step import Step
@@ -29,13 +29,16 @@ def size_of(kind: Kind, weights: int) -> int:
     if kind.dense:
         return kind.size(weights)
     half = on_gpu()
-    return weights * held_as(kind, half).bits // 8 + weights // kind.group * 2 * (2 if half else 4)
+    return weights * stored_kind(kind, half).bits // 8 + weights // kind.group * 2 * (
+        2 if half else 4
+    )
 
 
 class StockBackend(PooledBackend[mx.array, Weights]):
-    """On a GPU its scales and activations are 16 bits wide, as mlx-lm's are.
+    """The backend that runs MLX's stock operations.
 
-    On a CPU they are float32, which is no slower there, and makes it a check on our own kernels.
+    On a GPU, scales and activations are 16 bits wide, as mlx-lm's are. On a CPU they are float32,
+    so that the tests can hold our own kernels to this backend.
     """
 
     name, step_limits = "mlx", STEP_LIMITS
@@ -43,12 +46,12 @@ class StockBackend(PooledBackend[mx.array, Weights]):
 
     def __init__(self, state: StateLayout, kv_limit: int) -> None:
         memory = MlxMemory()
-        # The memories are a buffer of their own, so that they stay as MLX's kernel left them.
+        # The recurrent state is a buffer of its own, so that it stays as MLX's kernel left it.
         cuts = [state.recurrence.memory_floats] if state.recurrence else []
         pools, slots = MirroredPools(state, memory, kv_limit), Slots(state.recurrence, memory, cuts)
         super().__init__(state, memory, pools, slots)
         self._half = on_gpu()
-        # By a vector's id and a type. Each holds its original, so that the id stays its own.
+        # Norm gains in other types, by id. An entry keeps its original, so the id is not reused.
         self._conversions: dict[tuple[int, mx.Dtype], tuple[mx.array, mx.array]] = {}
 
     def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weights:
@@ -62,7 +65,11 @@ class StockBackend(PooledBackend[mx.array, Weights]):
 
     def _in_pools(self, step: Step) -> Step:
         placed = super()._in_pools(step)
-        if len(step.spans) == 1 and len(step.pages) and self.pools.line_up(placed.spans[0].pages):
+        if (
+            len(step.spans) == 1
+            and len(step.pages)
+            and self.pools.defragment(placed.spans[0].pages)
+        ):
             return super()._in_pools(step)
         return placed
 

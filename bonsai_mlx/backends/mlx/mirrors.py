@@ -1,9 +1,9 @@
-"""KV pools from which MLX's attention can read, though it knows nothing of pages.
+"""KV pools that give MLX's attention, which is not paged, each sequence's cache as one array.
 
-It takes a sequence's keys as one array. Where the sequence's slots are consecutive, that is a view
-of the pool. Otherwise the sequence gets a mirror: a copy of its pages in order, which is made once
-and from then on written along with the pool. If there is no room for one, a long sequence that runs
-alone has its pages moved into order. Only the rest are gathered anew, in each layer of each step.
+Here a slot is a page's position in the pool. Where a sequence's slots are consecutive, its cache is
+a view of the pool. Otherwise the sequence gets a mirror: a contiguous copy of its pages, made once
+and from then on written along with the pool. If no mirror fits, the pool is defragmented for a long
+sequence that runs alone. Any other sequence's pages are gathered in each layer of each step.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,12 +18,12 @@ from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
 from bonsai_mlx.backends.step import Indexes, Span
 
 _IDLE_STEPS = 16  # A mirror that no step has used for this long is dropped.
-_LINE_UP_STEPS = 64  # Lining up copies the whole pool, so this many steps must lie between two.
+_DEFRAGMENT_STEPS = 64  # The fewest steps between two defragmentations, which copy the pool.
 
 
 @dataclass(eq=False)
 class Mirror:
-    """Wherever one of its slots has been written in the pool, it holds the same words."""
+    """A contiguous copy of one sequence's pages, equal to the pool wherever that was written."""
 
     slots: tuple[int, ...]
     capacity: int  # In pages.
@@ -31,7 +31,7 @@ class Mirror:
     last_step: int = 0
 
     def follows(self, slots: tuple[int, ...]) -> bool:
-        """Whether these slots and its own are the same, as far as both go."""
+        """Whether these slots and the mirror's are the same, as far as both go."""
         count = min(len(slots), len(self.slots))
         return slots[count - 1] == self.slots[count - 1] and slots[:count] == self.slots[:count]
 
@@ -46,13 +46,13 @@ def _capacity_for(slots: tuple[int, ...]) -> int:
 
 
 class MirroredPools(Pools):
-    """Mirrors live in the room that the pools leave, and give it back whenever that is needed."""
+    """KV pools with mirrors, which use only spare memory and are dropped when that is needed."""
 
     def __init__(self, state: StateLayout, memory: Memory, limit: int) -> None:
         super().__init__(state, memory, limit)
         self._mirrors: list[Mirror] = []
         self._written: set[int] = set()  # The slots that hold anything.
-        self._steps = self._next_line_up = 0
+        self._steps = self._next_defragment = 0
 
     def mirrors_for(self, spans: Sequence[Span]) -> list[Mirror | None]:
         """Return each span's mirror, for a step that is about to write their pages."""
@@ -70,17 +70,17 @@ class MirroredPools(Pools):
         self._drop(lambda m: misses_a_write(m) or m.last_step < self._steps - _IDLE_STEPS)
         return [mirror if mirror in self._mirrors else None for mirror in found]
 
-    def line_up(self, slots: tuple[int, ...]) -> bool:
-        """Make a sequence's slots consecutive, if it is much of the pool and can have no mirror.
+    def defragment(self, slots: tuple[int, ...]) -> bool:
+        """Make a sequence's slots consecutive, if they fill much of the pool and no mirror fits.
 
         Return whether any page has moved.
         """
         pool = self._pools[Precision.F16]
         if consecutive(slots) or self._fits(slots) or any(m.follows(slots) for m in self._mirrors):
             return False
-        if self._steps < self._next_line_up or 4 * len(slots) < len(pool.slots) + len(pool.free):
+        if self._steps < self._next_defragment or 4 * len(slots) < len(pool.slots) + len(pool.free):
             return False
-        self._next_line_up = self._steps + _LINE_UP_STEPS
+        self._next_defragment = self._steps + _DEFRAGMENT_STEPS
         page_in = {slot: page for page, slot in pool.slots.items()}
         own = dict.fromkeys(page_in[slot] for slot in slots)
         # The sequence's pages go last, so that it can grow into the free slots.
@@ -97,8 +97,8 @@ class MirroredPools(Pools):
             self._drop(lambda mirror: slot in mirror.slots)
         super().free(precision, page)
 
-    def set_aside(self, size: int) -> None:
-        super().set_aside(size)
+    def reserve(self, size: int) -> None:
+        super().reserve(size)
         if self._room() < 0:
             self._mirrors = []
 
@@ -126,7 +126,7 @@ class MirroredPools(Pools):
         return mirror
 
     def _extend(self, mirror: Mirror, slots: tuple[int, ...]) -> bool:
-        """Add the slots that it lacks, if they are empty and it has the capacity."""
+        """Add the slots that a mirror lacks, if they are empty and within its capacity."""
         more = slots[len(mirror.slots) :]
         if len(slots) > mirror.capacity or not self._written.isdisjoint(more):
             return False

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from bonsai_mlx.backends.mlx.delta_net import recur, silu
+from bonsai_mlx.backends.mlx.delta_net import gated_delta_rule, silu
 from bonsai_mlx.backends.mlx.mirrors import consecutive
 from bonsai_mlx.backends.mlx.weights import Weights, product, rows
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
@@ -28,7 +28,7 @@ class State(NamedTuple):
 
 
 class StockOps:
-    """With `half`, activations have the type of the embedding. Otherwise they are float32."""
+    """The operations of one step. Activations are float32, or with `half` the embedding's type."""
 
     def __init__(
         self,
@@ -43,7 +43,7 @@ class StockOps:
         self._layout, self._step, self._ids, self._state = layout, step, ids, state
         self._half, self._converted = half, converted
         stops = list(accumulate(span.stop - span.start for span in step.spans))
-        self._tokens = list(map(slice, [0, *stops], stops))  # Each span's.
+        self._tokens = list(map(slice, [0, *stops], stops))  # Each span's rows of the step.
         self._rope_tables: dict[tuple[int, mx.Dtype], tuple[mx.array, mx.array]] = {}
 
     def embed(self, table: Weights) -> mx.array:
@@ -94,8 +94,8 @@ class StockOps:
         for span, tokens, slot in zip(
             self._step.spans, self._tokens, self._state.slots, strict=True
         ):
-            readings, slot[part] = recur(slot[part], span, inputs[tokens], spec, weights)
-            results.append(readings)
+            readouts, slot[part] = gated_delta_rule(slot[part], span, inputs[tokens], spec, weights)
+            results.append(readouts)
         normalized = self.rms_norm(mx.concatenate(results), weights.gain, spec.epsilon)
         return silu(z) * normalized.flatten(1).astype(z.dtype)
 

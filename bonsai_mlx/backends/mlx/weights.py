@@ -33,14 +33,14 @@ class Weights(NamedTuple):
     block: int = 0
 
 
-def held_as(kind: Kind, half: bool) -> Kind:
-    """Weights keep their kind, but 1-bit ones become ternary where MLX does not take them."""
+def stored_kind(kind: Kind, half: bool) -> Kind:
+    """The kind in which MLX holds these weights: 1-bit becomes ternary where MLX lacks it."""
     return Kind.TERNARY if kind is Kind.BINARY and not _one_bit_works(half) else kind
 
 
 def upload(matrix: Matrix, rotation: Rotation | None, half: bool) -> Weights:
     """With `half`, a packed matrix has float16 scales, and so is multiplied in float16."""
-    matrix = matrix.widened(held_as(matrix.kind, half))
+    matrix = matrix.widened(stored_kind(matrix.kind, half))
     w = _dense(matrix) if matrix.kind.dense else _affine(matrix, half)
     return Weights(w, mx.array(rotation.signs), rotation.block) if rotation else Weights(w)
 

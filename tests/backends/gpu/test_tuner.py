@@ -83,7 +83,7 @@ class M5(StandIn):
 
 @pytest.mark.parametrize(
     ("tensor_seconds", "changes"),
-    [(0.99, {"tensor": True, "tensor_tokens": 9}), (1.01, {"paired": False})],
+    [(0.99, {"tensor": True, "tensor_min_tokens": 9}), (1.01, {"paired": False})],
 )
 def test_the_tensor_unit_is_kept_only_for_the_steps_on_which_it_wins(
     monkeypatch, tensor_seconds, changes

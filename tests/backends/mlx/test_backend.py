@@ -123,7 +123,7 @@ def test_decode_copies_no_sequence_s_cache(monkeypatch, sequences, room, copies)
 
 
 @pytest.mark.parametrize("cyclic", [False, True])
-def test_decode_hands_a_delta_net_its_memories_where_they_lie(monkeypatch, cyclic):
+def test_decode_hands_a_delta_net_its_recurrent_state_with_no_copy(monkeypatch, cyclic):
     def spy(*arguments):
         reading, memory = update(*arguments)
         memories.append((arguments[-1], memory))
@@ -186,13 +186,13 @@ def random_life(net, seed, room):
 def test_mirrors_change_no_bit_and_stay_within_the_limit(monkeypatch, seed):
     model, pages = random_checkpoint("", TINY, Kind.F32), 24
     limit = (pages + seed * 6) * TINY.state.page_bytes()
-    monkeypatch.setattr(mirrors, "_LINE_UP_STEPS", 3)
+    monkeypatch.setattr(mirrors, "_DEFRAGMENT_STEPS", 3)
     net, found = network(model, limit), []
     before = active_bytes()
     for logits in random_life(net, seed, pages):
         found.append(logits)
         assert mx.get_active_memory() - before <= limit + TINY.state.page_bytes()
-    monkeypatch.setattr(MirroredPools, "line_up", lambda *_: False)
+    monkeypatch.setattr(MirroredPools, "defragment", lambda *_: False)
     monkeypatch.setattr(MirroredPools, "mirrors_for", lambda _, spans: [None] * len(spans))
     expected = list(random_life(network(model), seed, pages))
     assert_same_bits(np.concatenate(found), np.concatenate(expected))
@@ -220,13 +220,13 @@ def test_two_sequences_that_part_at_the_end_of_a_mirror_get_one_each():
     assert one is first and (one.slots, other.slots) == ((0, 2, 4), (0, 2, 5))
 
 
-def test_a_page_that_lining_up_has_moved_is_not_taken_for_an_empty_one():
+def test_a_page_that_defragmenting_has_moved_is_not_taken_for_an_empty_one():
     pools = network(
         random_checkpoint("", TINY, Kind.F32), 21 * TINY.state.page_bytes()
     ).backend.pools
     pools.slots(Precision.F16, range(12))
     pools.mirrors_for([decode(0, [3])])  # Only this page is written.
-    pools.line_up((0, 2, 4, 6, 8, 10))
+    pools.defragment((0, 2, 4, 6, 8, 10))
     slots = pools.slots(Precision.F16, [1, 5, 3])
     (before,) = pools.mirrors_for([decode(127, slots)])
     (after,) = pools.mirrors_for([decode(128, slots)])

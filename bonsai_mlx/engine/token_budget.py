@@ -6,8 +6,8 @@ from bonsai_mlx.models.config import Config
 _SHORTEST_CHUNK = 32  # Fewer tokens leave a GPU's cores idle, and so take about as long.
 
 
-class StepSize:
-    """A step has room for `tokens` tokens. One that is deep in its context counts as several."""
+class TokenBudget:
+    """The tokens that a step may hold. A token deep in its context counts as several."""
 
     def __init__(self, limits: StepLimits, config: Config) -> None:
         self.tokens = limits.tokens
