@@ -140,18 +140,31 @@ def test_a_saved_chat_opens_whole(demo):
     assert chat.send("What is 2 + 2?").text == "2 + 2 = 4."
 
 
-def test_a_batch_job_s_output_is_still_resumed(tmp_path):
-    out = shutil.copy(STORED / "batch-out.jsonl", tmp_path)
-    tally = json.loads(call("batch", STORED / "batch-in.jsonl", out, "-m", "demo", "--json").stdout)
-    assert tally == {"requests": 4, "resumed": 3, "errors": 1}
+@pytest.mark.parametrize(
+    ("name", "flags"), [("batch-out.jsonl", []), ("batch-settings.jsonl", ["--seed", 1])]
+)
+def test_a_batch_job_s_output_is_still_resumed_and_its_error_tried_again(tmp_path, name, flags):
+    source, out = tmp_path / "in.jsonl", tmp_path / name
+    rows = (STORED / "batch-in.jsonl").read_text()
+    source.write_text(rows.replace('{"id": "c"}', '{"id": "c", "prompt": "Hi"}'))
+    shutil.copy(STORED / name, out)
+    tally = json.loads(call("batch", source, out, "-m", "demo", *flags, "--json").stdout)
+    assert tally == {"requests": 4, "resumed": 2, "errors": 0, "truncated": 0}
+    assert out.read_text().splitlines()[:2] == (STORED / name).read_text().splitlines()[:2]
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_a_batch_job_s_settings_are_still_compared(tmp_path, seed):
+def test_a_batch_job_s_settings_are_still_compared(tmp_path):
     out = shutil.copy(STORED / "batch-settings.jsonl", tmp_path)
-    done = call("batch", STORED / "batch-in.jsonl", out, "-m", "demo", "--seed", seed, "--json")
-    assert json.loads(done.stdout)["resumed"] == 3
-    assert ("other settings" in done.stderr) == (seed == 2)
+    done = call("batch", STORED / "batch-in.jsonl", out, "-m", "demo", "--seed", 2)
+    assert done.returncode == 1 and "--seed was 1 and is now 2" in done.stderr
+
+
+def test_a_table_s_output_is_still_resumed_with_its_model(tmp_path):
+    out, model = tmp_path / "out.jsonl", shutil.copy(STORED / "q8_0.gguf", tmp_path / "m.gguf")
+    shutil.copy(STORED / "batch-table.jsonl", out)
+    done = call("batch", STORED / "batch-table.csv", out, "-m", model, "--json")
+    assert json.loads(done.stdout)["resumed"] == 2
+    assert out.read_text() == (STORED / "batch-table.jsonl").read_text()
 
 
 def test_the_record_of_a_download_is_still_understood(downloads):

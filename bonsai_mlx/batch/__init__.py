@@ -1,1 +1,1 @@
-"""Batch jobs: JSONL in, JSONL out."""
+"""Batch jobs: a table of requests in, JSON Lines out."""

@@ -4,6 +4,7 @@ import itertools
 import logging
 import math
 import os
+import secrets
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,11 +16,13 @@ from bonsai_mlx.api.loading import load_engine
 from bonsai_mlx.api.settings import DRAFTS, LoadSettings
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
-from bonsai_mlx.batch.records import Line, answer
+from bonsai_mlx.batch.answers import Outcome, answer
+from bonsai_mlx.batch.requests import BatchRequest
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options
 
 CHUNK = 16
+_FIRST_WITH_TOKENS = (2, 52)
 
 
 class _Worker:
@@ -30,21 +33,29 @@ class _Worker:
     def _engine(self) -> Engine:
         return load_engine(self._loading)
 
-    def answer(self, lines: list[Line]) -> list[str] | BonsaiError:
+    def answer(self, requests: list[BatchRequest]) -> list[Outcome] | BonsaiError:
         try:
-            return list(answer(self._engine, lines, self._defaults))
+            return list(answer(self._engine, requests, self._defaults))
         except BonsaiError as error:
             return error  # Raised, it would come back wrapped in a traceback.
 
 
 def _connect(address: str) -> Any:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    if address == "local":  # Keeps the cluster on the loopback interface.
-        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    os.environ.setdefault("RAY_AUTH_MODE", "token")
+    if address == "local":
+        # A cluster runs any code that it is sent, so it stays on loopback and has its own token.
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex())
     try:
         import ray
     except ImportError:
         raise BonsaiError(f"--ray needs Ray. {machine.install_hint('ray')}") from None
+    if tuple(map(int, ray.__version__.split(".")[:2])) < _FIRST_WITH_TOKENS:
+        raise BonsaiError(
+            f"--ray needs Ray 2.52 or later, since anyone on the machine could use a cluster of "
+            f"Ray {ray.__version__}. {machine.install_hint('ray')}"
+        )
     memory = 100_000_000 if address == "local" else None
     try:
         # Ray's dashboard process queries cloud metadata addresses, even with the dashboard and
@@ -56,6 +67,11 @@ def _connect(address: str) -> Any:
                 logging_level=logging.ERROR,
                 log_to_driver=False,
             )
+    except ray.exceptions.AuthenticationError:
+        raise BonsaiError(
+            f"Ray at {address} did not admit this job. Set RAY_AUTH_TOKEN to the cluster's token, "
+            "or RAY_AUTH_MODE=disabled if the cluster has none."
+        ) from None
     except (ConnectionError, ValueError, RuntimeError) as error:
         raise BonsaiError(f"Cannot reach Ray at {address}: {error}") from None
     return ray
@@ -82,19 +98,19 @@ def _start(ray: Any, node: str, loading: LoadSettings, defaults: Options) -> Any
     return actor.remote(loading, defaults)
 
 
-def _records(result: list[str] | BonsaiError) -> list[str]:
+def _outcomes(result: list[Outcome] | BonsaiError) -> list[Outcome]:
     if isinstance(result, BonsaiError):
         raise result
     return result
 
 
 def answer_on_ray(
-    lines: list[Line],
+    requests: list[BatchRequest],
     address: str,
     workers: int | None,
     loading: LoadSettings,
     defaults: Options,
-) -> Iterator[str]:
+) -> Iterator[Outcome]:
     """With the address "local", start a cluster here. Each node must be able to open the model."""
     local = address == "local"
     ray = _connect(address)
@@ -105,13 +121,13 @@ def answer_on_ray(
             loading = replace(loading, threads=max(1, machine.performance_cores() // count))
         loading = _with_absolute_paths(loading)
         actors = [_start(ray, nodes[n % len(nodes)], loading, defaults) for n in range(count)]
-        size, pending = min(CHUNK, math.ceil(len(lines) / count)), deque[Any]()
-        for actor, start in zip(itertools.cycle(actors), range(0, len(lines), size)):
-            pending.append(actor.answer.remote(lines[start : start + size]))
+        size, pending = min(CHUNK, math.ceil(len(requests) / count)), deque[Any]()
+        for actor, start in zip(itertools.cycle(actors), range(0, len(requests), size)):
+            pending.append(actor.answer.remote(requests[start : start + size]))
             if len(pending) > 2 * count:  # Each worker has a chunk, and another that waits.
-                yield from _records(ray.get(pending.popleft()))
+                yield from _outcomes(ray.get(pending.popleft()))
         for chunk in pending:
-            yield from _records(ray.get(chunk))
+            yield from _outcomes(ray.get(chunk))
     except ray.exceptions.RayError as error:
         raise BonsaiError(
             f"Ray gave up ({type(error).__name__}). Run the job again to resume."

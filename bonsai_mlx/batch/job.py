@@ -1,18 +1,20 @@
-"""A job's files. The output is its own journal: a whole line is a request that is done."""
+"""A job from start to end: resume its output, answer what is left, and count the results."""
 
-import codecs
-import json
+import itertools
 import logging
-import os
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import NamedTuple
 
-from bonsai_mlx.base.errors import BonsaiError, InputError
-from bonsai_mlx.base.files import decode_text, lock
-from bonsai_mlx.batch.provenance import differences
-from bonsai_mlx.batch.records import Line
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.batch.answers import Outcome
+from bonsai_mlx.batch.journal import Journal
+from bonsai_mlx.batch.records import new_record, usage_of
+from bonsai_mlx.batch.requests import BatchRequest
+from bonsai_mlx.batch.resume import plan_rerun
+from bonsai_mlx.engine.options import FORMS
+from bonsai_mlx.server.dialect import Json
 
 log = logging.getLogger(__name__)
 
@@ -20,102 +22,82 @@ log = logging.getLogger(__name__)
 @dataclass
 class Tally:
     requests: int
-    resumed: int = 0  # Those that an earlier run had done.
+    resumed: int  # Those that an earlier run had answered.
     errors: int = 0
+    truncated: int = 0  # Replies that a token limit cut.
+
+
+class Failure(NamedTuple):
+    line: int
+    reason: str
 
 
 def run_job(
-    source: Path,
-    out: Path,
-    settings: dict[str, Any],
-    answer: Callable[[list[Line]], Iterable[str]],
+    requests: list[BatchRequest],
+    output: Journal,
+    settings: Json,
+    answer: Callable[[list[BatchRequest]], Iterable[Outcome]],
     progress: Callable[[int, int], None],
-) -> Tally:
-    lines = _read_lines(source)
-    if str(out) == "-" or (out.exists() and (out.samefile(source) or not out.is_file())):
-        raise InputError(f"The output must be an ordinary file other than the input, not {out}.")
-    existed, tally = out.exists(), Tally(len(lines))
-    try:
-        with out.open("a+b", buffering=0) as file:
-            _compare(out, _resume(file, out, lines, tally), settings)
-            left = lines[tally.resumed :]
-            for done, text in enumerate(answer(left) if left else (), tally.resumed + 1):
-                record = json.loads(text) | {"settings": settings}
-                _append(file, f"{json.dumps(record)}\n".encode())
-                _count(record, tally)
-                progress(done, len(lines))
-            os.fsync(file.fileno())
-    except BaseException as error:
-        if not existed and out.exists() and not out.stat().st_size:
-            out.unlink()
-        if isinstance(error, OSError):
-            raise BonsaiError(f"Cannot write {out}: {error.strerror}.") from None
-        raise
-    return tally
+    *,
+    force: bool,
+) -> tuple[Tally, list[Failure]]:
+    """Leave one record for each request, in order. Return the counts, and the failures.
+
+    Answers are appended as they come, so the output is in order only once the job is done.
+    """
+    plan = plan_rerun(requests, output.read(), settings)
+    if plan.objections and not force:
+        remedy = "To answer every row anew, choose another output file."
+        raise InputError(" ".join([f"Cannot resume {output.path}.", *plan.objections, remedy]))
+    kept = sorted(plan.kept)
+    left = [index for index in range(len(requests)) if index not in plan.kept]
+    outcomes = iter(answer([requests[index] for index in left]) if left else ())
+    first = list(itertools.islice(outcomes, 1))  # A model that cannot load must change no file.
+    _set_aside(plan.set_aside, output.path)
+    output.rewrite(plan.kept[index] for index in kept)
+
+    tally, failures = Tally(len(requests), len(kept)), list[Failure]()
+    for index, record in plan.kept.items():
+        _count(requests[index], record, tally, failures)
+    for done, (index, outcome) in enumerate(
+        zip(left, itertools.chain(first, outcomes), strict=True), len(kept) + 1
+    ):
+        record = new_record(requests[index], outcome, settings)
+        output.append(record)
+        _count(requests[index], record, tally, failures)
+        progress(done, len(requests))
+    if kept and left and kept[-1] > left[0]:
+        records = dict(zip(kept + left, output.read(), strict=True))
+        output.rewrite(records[index] for index in range(len(requests)))
+    return tally, failures
 
 
-def _read_lines(source: Path) -> list[Line]:
-    """Lines stay bytes, so that one with a bad encoding spoils only itself."""
-    data = source.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        data = decode_text(data, source).encode()
-    lines = data.removeprefix(codecs.BOM_UTF8).splitlines()
-    return [Line(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+def _set_aside(answers: list[Json], out: Path) -> None:
+    if answers:
+        with Journal(out.with_name(f"{out.name}.old"), out.stat().st_mode & 0o777) as archive:
+            archive.rewrite([*archive.read(), *answers])
+        log.info("Moved %d earlier answer(s) to %s.", len(answers), archive.path)
 
 
-def _resume(file: BinaryIO, out: Path, lines: list[Line], tally: Tally) -> list[dict[str, Any]]:
-    """Return the records that are there already."""
-    try:
-        lock(file, wait=False)
-    except BlockingIOError:
-        raise BonsaiError(f"Another job is writing {out}.") from None
-    file.seek(0)
-    *records, torn = file.read().split(b"\n")
-    done = [_parsed(record) or {} for record in records]
-    last = _parsed(torn)
-    # A kill leaves the start of a record. Any other ending is someone else's text.
-    cut_short = b'{"id": '.startswith(torn[:7]) and (last is None or "input_hash" in last)
-    answered = [record.get("input_hash") for record in done]
-    if not cut_short or answered != [line.digest for line in lines[: len(done)]]:
-        raise InputError(f"{out} is not an earlier run of this input. Choose another output file.")
-    tally.resumed = len(done)
-    for record in done:
-        _count(record, tally)
-    file.truncate(file.tell() - len(torn))
-    return done
+def _count(request: BatchRequest, record: Json, tally: Tally, failures: list[Failure]) -> None:
+    if error := record.get("error"):
+        tally.errors += 1
+        failures.append(Failure(request.row.line, error["message"]))
+    elif usage_of(record).truncated:
+        tally.truncated += 1
+        if _has_form(record.get("settings", {}) | request.options):
+            reason = "The reply was cut before it fit its form. Raise --max-tokens or --context."
+            failures.append(Failure(request.row.line, reason))
 
 
-def _compare(out: Path, done: list[dict[str, Any]], settings: dict[str, Any]) -> None:
-    # Release 0.1.0 recorded none.
-    earlier = (then for record in done if isinstance(then := record.get("settings"), dict))
-    if changes := differences(earlier, settings):
-        log.warning(
-            "%s keeps answers from other settings: %s. Delete it to answer every line anew.",
-            out,
-            "; ".join(changes),
-        )
-
-
-def _count(record: dict[str, Any], tally: Tally) -> None:
-    match record:
-        case {"error": {"line": line, "message": message}}:
-            if not tally.errors:
-                log.warning("The first error is in line %s: %s", line, message)
-            tally.errors += 1
-
-
-def _parsed(record: bytes) -> dict[str, Any] | None:
-    try:
-        return Line(0, record).request()
-    except InputError:
-        return None
-
-
-def _append(file: BinaryIO, data: bytes) -> None:
-    end = file.seek(0, os.SEEK_END)
-    try:
-        while data:
-            data = data[file.write(data) :]
-    except BaseException:
-        file.truncate(end)
-        raise
+def _has_form(options: Json) -> bool:
+    """Whether a reply is held to a form, by our option or by any API's field."""
+    match options:
+        case (
+            {"response_format": {"type": kind}}
+            | {"output_format": {"type": kind}}
+            | {"text": {"format": {"type": kind}}}
+            | {"output_config": {"format": {"type": kind}}}
+        ) if kind != "text":
+            return True
+    return any(name in options for name in FORMS)

@@ -1,43 +1,97 @@
-"""The model and flags that made a record, so that a resumed job can tell that they changed."""
+"""The model and flags that made a record, and whether other ones would have made it too."""
 
+import glob
 import hashlib
 import json
+import math
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from bonsai_mlx.batch.columns import OPTIONS
+from bonsai_mlx.batch.records import Usage
+from bonsai_mlx.engine.sampling import Sampling
+from bonsai_mlx.server.dialect import Json
+
 _NO_EFFECT = ("threads", "kv_memory", "cache_memory", "draft", "prompt_cache", "prompt_cache_size")
+_SOURCES = ("model", "tokenizer")
+# Flags that a row's own option replaces. An API's system message may join that of --system.
+_OVERRIDABLE = OPTIONS.keys() - {"system"}
 _WEIGHTS = (".gguf", ".safetensors", ".onnx", ".onnx_data", ".data")
+_MODEL_SETTINGS = re.compile(r"(\w+_)?config\.json|(tokenizer|hadamard)\.json|chat_template\.jinja")
 _LONGEST = 60  # Characters of a value that every record may repeat.
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
+_UNSET_LIMITS = {"max_tokens": Sampling.max_tokens, "context": math.inf}
 
 
-def settings_of(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Keep the flags that can change a reply, in a form that is short and the same anywhere."""
+def settings_of(flags: Mapping[str, Any], model: Path | None) -> Json:
+    """Keep the flags that can change a reply, in a form that is short and the same anywhere.
+
+    `model` is the model's file or folder, if this machine has it.
+    """
     kept = {name: value for name, value in flags.items() if name not in _NO_EFFECT}
     if kept.get("backend") != "mlx":  # Every other backend gives the same bits.
         kept.pop("backend", None)
     if kept.get("kv") == "f16":
         del kept["kv"]
-    return {
-        name: _source(str(value)) if name in ("model", "tokenizer") else _short(value)
+    settings = {
+        name: _source(str(value)) if name in _SOURCES else _short(value)
         for name, value in sorted(kept.items())
     }
+    if model:
+        tokenizer = [Path(kept["tokenizer"]).expanduser()] if "tokenizer" in kept else []
+        settings["model_hash"] = _hash_of_files([model, *tokenizer])
+    return settings
 
 
-def differences(earlier: Iterable[Mapping[str, Any]], now: Mapping[str, Any]) -> list[str]:
-    def shown(settings: Mapping[str, Any], name: str) -> str:
-        return json.dumps(settings[name]) if name in settings else "not set"
+class Change:
+    """From the settings of an earlier answer to today's, as far as they bear on that answer."""
 
-    found = (
-        f"--{name.replace('schema', 'json-schema').replace('_', '-')} "
-        f"was {shown(then, name)} and is now {shown(now, name)}"
-        for then in earlier
-        for name in sorted({*then, *now})
-        if then.get(name) != now.get(name)
-    )
-    return list(dict.fromkeys(found))
+    def __init__(self, then: Json, now: Json, own_options: Json, usage: Usage) -> None:
+        own = {name: own_options[name] for name in _OVERRIDABLE & own_options.keys()}
+        self._then, self._now = then | own, now | own
+        self._truncated = usage.truncated
+        self._used = {"max_tokens": usage.generated_tokens}  # Of each limit, by the answer.
+        if own_options.get("truncation") != "auto":  # With it, the context also shapes the prompt.
+            self._used["context"] = usage.prompt_tokens + usage.generated_tokens
+
+    def conflicts(self) -> Iterator[str]:
+        """Describe each difference that could have altered the answer."""
+        then, now = self._then, self._now
+        changed = {name for name in then | now if then.get(name) != now.get(name)}
+        if "model_hash" in then and "model_hash" in now:
+            if "model_hash" not in changed:
+                changed -= set(_SOURCES)
+            elif changed.isdisjoint(_SOURCES):
+                yield "the files of --model have changed"
+        for name in sorted(changed - {"model_hash"}):
+            if name not in self._used or self._extra_room(name) < 0:
+                flag = {"schema": "json-schema"}.get(name, name.replace("_", "-"))
+                yield f"--{flag} was {_shown(then, name)} and is now {_shown(now, name)}"
+
+    def lifts_the_cut(self) -> bool:
+        """Whether the reply was cut at a limit that is higher now."""
+        if not self._truncated:
+            return False
+        limits = {name: self._then.get(name, 0) for name in self._used}
+        reached = [name for name, limit in limits.items() if 0 < limit <= self._used[name]]
+        unset = [name for name, limit in limits.items() if limit <= 0]
+        return any(
+            self._now.get(name, 0) != limits[name] and self._extra_room(name) > 0
+            for name in reached or unset
+        )
+
+    def _extra_room(self, limit: str) -> float:
+        """By how many tokens today's limit exceeds what the answer needed."""
+        # The usage of a request for several choices is their sum, which may exceed the limit.
+        needed = min(self._used[limit], self._then.get(limit, math.inf))
+        return float(self._now.get(limit, _UNSET_LIMITS[limit]) - needed)
+
+
+def _shown(settings: Json, name: str) -> str:
+    return json.dumps(settings[name]) if name in settings else "not set"
 
 
 def _short(value: object) -> object:
@@ -48,7 +102,7 @@ def _short(value: object) -> object:
 
 
 def _source(source: str) -> str:
-    """A file is known by its name and samples of its bytes: it may be moved, or written anew."""
+    """A file's name and a hash of samples of it, which is all that earlier releases recorded."""
     path = Path(os.path.abspath(os.path.expanduser(source)))
     if source == "demo" or not os.path.exists(path):
         return source
@@ -62,3 +116,31 @@ def _source(source: str) -> str:
                 stream.seek(size * n // _SAMPLES)
                 digest.update(stream.read(_SAMPLE_BYTES))
     return f"{path.name} #{digest.hexdigest()[:8]}"
+
+
+def _hash_of_files(sources: list[Path]) -> str:
+    """Of every byte, since a fine-tune or an update may differ from its original in only a few."""
+    digest = hashlib.sha256()
+    for path in (path for source in sources for path in _files_of(source) if path.is_file()):
+        with path.open("rb") as file:
+            digest.update(hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()[:16]
+
+
+def _files_of(source: Path) -> list[Path]:
+    """A model's weights, and the files beside them that hold its settings."""
+    if source.suffix in (".safetensors", ".onnx"):
+        folder = source.parent.parent if source.parent.name == "onnx" else source.parent
+    elif source.is_dir():
+        folder = source
+    elif part := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", source.name):
+        return sorted(source.parent.glob(f"{glob.escape(part[1])}-?????{part[2]}"))
+    else:
+        return [source]
+    graph = source.name if source.suffix == ".onnx" else ""  # A folder may hold several.
+    return sorted(
+        path
+        for path in (*folder.glob("*"), *folder.glob("onnx/*"))
+        if _MODEL_SETTINGS.fullmatch(path.name)
+        or (path.suffix in _WEIGHTS and path.name.startswith(graph))
+    )

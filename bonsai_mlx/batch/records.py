@@ -1,122 +1,58 @@
-"""From input lines to output records, one for one."""
+"""A record: one line of a job's output, with a request's answer or error."""
 
-import hashlib
-import json
-import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.base.files import parse_json
-from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.generation import Generation
-from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.reply import Reply
-from bonsai_mlx.server import calls
-from bonsai_mlx.server.body import Body
+from bonsai_mlx.batch.answers import Outcome
+from bonsai_mlx.batch.requests import BatchRequest
 from bonsai_mlx.server.dialect import Json, new_id
 
-_Fields = Callable[[list[Reply]], Json]  # From a line's replies to the rest of its record.
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    generated_tokens: int
+    truncated: bool  # Whether a token limit cut the reply.
 
 
-class Line(NamedTuple):
-    number: int
-    data: bytes
-
-    @property
-    def digest(self) -> str:
-        """Each record carries this, so that a resumed job knows which requests it has answered."""
-        return hashlib.sha256(self.data.strip()).hexdigest()[:16]
-
-    def identity(self) -> Json:
-        """The field that names this request in its record. Without one, its line number does."""
-        try:
-            request = self.request()
-        except InputError:
-            request = {}
-        key = "custom_id" if _is_openai(request) else "id"
-        return {key: request.get(key, self.number)}
-
-    def request(self) -> Json:
-        request = parse_json(self.data, f"Line {self.number}")
-        if not isinstance(request, dict):
-            raise InputError(f"Line {self.number} is not a JSON object.")
-        return request
+def new_record(request: BatchRequest, outcome: Outcome, settings: Json) -> Json:
+    record: Json = {"id": request.id, "input_hash": request.input_hash}
+    if request.is_openai:
+        ids = {"id": new_id("batch_req_"), "custom_id": request.id}
+        record |= ids | {"response": None, "error": None}
+    if isinstance(outcome, InputError):
+        error = {"code": "invalid_request", "message": str(outcome), "line": request.row.line}
+        outcome = {"error": error}
+    return labelled(record | outcome, request) | {"settings": settings}
 
 
-def _filled(request: Json) -> Json:
-    """A table gives each line every column, with null or NaN in the empty cells."""
-    return {
-        key: value
-        for key, value in request.items()
-        if value is not None and not (isinstance(value, float) and math.isnan(value))
-    }
+def labelled(record: Json, request: BatchRequest) -> Json:
+    """The record with this request's id and other columns, which may change without its answer."""
+    record = record | {_id_key(record): request.id, "input": request.carried}
+    if not request.carried:
+        del record["input"]
+    return record
 
 
-def _is_openai(request: Json) -> bool:
-    return "custom_id" in request and bool({"custom_id", "body"} & _filled(request).keys())
+def id_of(record: Json) -> Any:
+    return record.get(_id_key(record))
 
 
-class _Job(NamedTuple):
-    line: Line
-    generations: int
-    fields: _Fields
+def _id_key(record: Json) -> str:
+    return "custom_id" if "custom_id" in record else "id"
 
 
-def answer(engine: Engine, lines: Iterable[Line], defaults: Options) -> Iterator[str]:
-    """Yield each line's record as JSON, in order. A bad line gets an error, and the rest go on."""
-    jobs: deque[_Job] = deque()
-
-    def work() -> Iterator[Generation | Exception]:
-        for line in lines:
-            try:
-                made, fields = _start(engine, line.request(), defaults)
-            except InputError as error:
-                jobs.append(_Job(line, 1, lambda _: {}))
-                yield error
-            else:
-                jobs.append(_Job(line, len(made), fields))
-                yield from made
-
-    outcomes = engine.replies(work())
-    for first in outcomes:
-        job = jobs.popleft()
-        results = [first, *(next(outcomes) for _ in range(job.generations - 1))]
-        errors = [result for result in results if isinstance(result, Exception)]
-        if errors and not isinstance(errors[0], InputError):
-            raise errors[0]  # The model's fault, or the machine's: a later run may do better.
-        record = job.line.identity() | {"input_hash": job.line.digest}
-        if "custom_id" in record:
-            record = {"id": new_id("batch_req_"), **record, "response": None, "error": None}
-        if errors:
-            record["error"] = {
-                "code": "invalid_request",
-                "message": str(errors[0]),
-                "line": job.line.number,
-            }
-        else:
-            record |= job.fields([result for result in results if isinstance(result, Reply)])
-        yield json.dumps(record)
-
-
-def _start(engine: Engine, request: Json, defaults: Options) -> tuple[list[Generation], _Fields]:
-    is_openai, request = _is_openai(request), _filled(request)
-    if is_openai:
-        url = check_choice("url", request.get("url", "/v1/chat/completions"), calls.DIALECTS)
-        call = calls.DIALECTS[url](Body(request.get("body")), engine.checkpoint.name, engine.codec)
-        head = {"status_code": 200, "request_id": new_id("req_")}
-        made = calls.generations(call, engine, defaults)
-        return made, lambda replies: {"response": head | {"body": call.whole(replies)}}
-
-    prompts = [request[key] for key in ("prompt", "messages") if key in request]
-    if len(prompts) != 1:
-        raise InputError("A line needs either a prompt or messages.")
-    options = {
-        key: value for key, value in request.items() if key not in ("id", "prompt", "messages")
-    }
-    parsed = Options.parse(options | {"fingerprint": True}).over(defaults)
-    generation = engine.generation(prompts[0], parsed)
-    return [generation], lambda replies: asdict(replies[0])
+def usage_of(record: Json) -> Usage:
+    """What an answer took, in whichever API's shape the record has it."""
+    match record.get("response") or record:
+        case {"prompt_tokens": int(prompt), "generated_tokens": int(generated)}:
+            return Usage(prompt, generated, record.get("finish_reason") == "length")
+        case {"body": {"usage": dict(usage), "choices": list(choices)}}:
+            cut = any(choice["finish_reason"] == "length" for choice in choices)
+            return Usage(usage["prompt_tokens"], usage["completion_tokens"], cut)
+        case {"body": {"usage": dict(usage), "status": status}}:
+            return Usage(usage["input_tokens"], usage["output_tokens"], status == "incomplete")
+        case {"body": {"usage": dict(usage), "stop_reason": reason}}:
+            prompt = usage["input_tokens"] + usage["cache_read_input_tokens"]
+            cut = reason in ("max_tokens", "model_context_window_exceeded")
+            return Usage(prompt, usage["output_tokens"], cut)
+    return Usage(0, 0, truncated=False)

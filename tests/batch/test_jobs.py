@@ -1,15 +1,18 @@
 import json
 import os
 import re
-import shutil
+import secrets
+import signal
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
+from tests.batch.folders import records
 from tests.checkpoints import ROOT
 from tests.cli.inline import call
 from tests.helpers import COMMAND
@@ -20,16 +23,12 @@ PROMPTS = [f"What is {a} + {b}?" for a in range(1, 6) for b in range(1, 6)] * 4
 SLOW = ["-m", "demo", "--backend", "cpu", "--temp", 0, "--ignore-eos", "-n", 200]
 
 
-def records(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
 def hashes(path):
     return [(record["id"], record["logits_sha256"]) for record in records(path)]
 
 
 @pytest.fixture(scope="module")
-def job(tmp_path_factory, demo):
+def long_job(tmp_path_factory, demo):
     path = tmp_path_factory.mktemp("job") / "in.jsonl"
     path.write_text(
         "".join(json.dumps({"id": n, "prompt": p}) + "\n" for n, p in enumerate(PROMPTS))
@@ -67,9 +66,9 @@ def test_each_kind_of_line_gets_its_record_in_order(tmp_path, encoding):
     source.write_bytes(
         "\r\n\r\n".join(x if x == "not json" else json.dumps(x) for x in lines).encode(encoding)
     )
-    for resumed in (0, 6):
+    for resumed in (0, 3):
         tally = json.loads(call("batch", source, out, "-m", "demo", "--json").stdout)
-        assert tally == {"requests": 6, "resumed": resumed, "errors": 3}
+        assert tally == {"requests": 6, "resumed": resumed, "errors": 3, "truncated": 1}
     a, b, bad, c, d, e = records(out)
     assert (a["id"], a["text"], b["finish_reason"]) == ("a", "2 + 2 = 4.", "length")
     assert (
@@ -82,8 +81,9 @@ def test_each_kind_of_line_gets_its_record_in_order(tmp_path, encoding):
     ] * 2
 
 
-def test_a_killed_job_resumes_with_nothing_lost_or_repeated(job, tmp_path):
-    (source, expected), out = job, tmp_path / "out.jsonl"
+@pytest.mark.slow
+def test_a_killed_job_resumes_with_nothing_lost_or_repeated(long_job, tmp_path):
+    (source, expected), out = long_job, tmp_path / "out.jsonl"
     with started(source, out, *SLOW) as process:
         process.kill()
     kept = out.read_bytes()
@@ -105,10 +105,11 @@ def test_a_killed_job_resumes_with_nothing_lost_or_repeated(job, tmp_path):
         '{"id": 0, "prompt": "x"}\n',
     ],
 )
-def test_a_file_that_is_not_this_job_s_output_is_left_alone(job, tmp_path, text):
+def test_a_file_that_is_not_this_job_s_output_is_left_alone(long_job, tmp_path, text):
     (out := tmp_path / "out.jsonl").write_text(text)
     assert (
-        "not an earlier run" in call("batch", job[0], out, *SLOW).stderr and out.read_text() == text
+        "not an earlier run" in call("batch", long_job[0], out, *SLOW).stderr
+        and out.read_text() == text
     )
 
 
@@ -134,10 +135,24 @@ def two_workers(process):
     return eventually(both)
 
 
+@pytest.fixture
+def env(tmp_path):
+    """Cut the test off the network, and give it a clean environment for Ray."""
+    with only_loopback() as isolated:
+        if not isolated:
+            pytest.skip("needs a network namespace")
+        yield {
+            "PATH": os.environ["PATH"],
+            "HOME": str(tmp_path),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Or Ray looks for an outward address.
+        }
+
+
 @pytest.mark.slow
-def test_two_ray_workers_give_the_same_replies_though_one_is_killed(job, tmp_path):
-    (source, expected), out = job, tmp_path / "out.jsonl"
-    with started(source, out, *SLOW, "--ray") as process:
+def test_two_ray_workers_give_the_same_replies_though_one_is_killed(long_job, tmp_path, env):
+    (source, expected), out = long_job, tmp_path / "out.jsonl"
+    with started(source, out, *SLOW, "--ray", env=env) as process:
         _, worker = two_workers(process)
         assert len(records(out)) < len(PROMPTS)
         worker.kill()
@@ -145,29 +160,47 @@ def test_two_ray_workers_give_the_same_replies_though_one_is_killed(job, tmp_pat
 
 
 @pytest.mark.slow
-def test_a_cluster_of_two_nodes_gives_the_same_replies_though_a_worker_is_killed(job, tmp_path):
-    (source, expected), out = job, tmp_path / "out.jsonl"
-    env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "RAY_USAGE_STATS_ENABLED": "0"}
-    env["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Or it looks for an outward address.
+def test_a_local_cluster_admits_only_those_who_have_its_token(long_job, tmp_path, env):
+    env["RAY_AUTH_MODE"] = "disabled"  # The default before Ray 2.59.
+    with started(long_job[0], tmp_path / "out", *SLOW, "--ray", env=env) as process:
+        raylet = two_workers(process)[0].parent()
+        process.send_signal(signal.SIGSTOP)  # Keeps the cluster up for the two visits.
+        try:
+            token = raylet.environ()["RAY_AUTH_TOKEN"]
+            commands = [child.cmdline() for child in psutil.Process(process.pid).children()]
+            words = " ".join(word for command in commands for word in command)
+            address = re.search(r"--gcs-address=(127\.0\.0\.1:\d+)", words)[1]
+            visit = [sys.executable, "-c", f"import ray; ray.init({address!r})"]
+            stranger, owner = (
+                subprocess.run(visit, env=env | own, capture_output=True, text=True)
+                for own in ({}, {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token})
+            )
+        finally:
+            process.send_signal(signal.SIGCONT)
+    assert stranger.returncode and "token" in stranger.stderr and token not in words
+    assert owner.returncode == process.returncode == 0
+
+
+def test_a_ray_without_tokens_is_refused(job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.40.0"))
+    assert "Ray 2.52 or later" in job.write([{"prompt": "Hi"}]).refusal("--ray")
+
+
+@pytest.mark.slow
+def test_a_cluster_of_two_nodes_gives_the_same_replies_though_a_worker_is_killed(
+    long_job, tmp_path, env
+):
+    (source, expected), out = long_job, tmp_path / "out.jsonl"
     command, pipe = [sys.executable, ROOT / "tests/batch/two_nodes.py"], subprocess.PIPE
-    with only_loopback() as isolated:
-        if not isolated:
-            pytest.skip("needs a network namespace")
-        with subprocess.Popen(command, env=env, stdin=pipe, stdout=pipe, text=True) as cluster:
-            address = cluster.stdout.readline().strip()
-            with started(source, out, *SLOW, "--threads", 1, "--ray", address, env=env) as process:
-                first, second = two_workers(cluster)
-                assert first.ppid() != second.ppid() and len(records(out)) < len(PROMPTS)
-                second.kill()
+    env["RAY_AUTH_TOKEN"] = secrets.token_hex()
+    own = env | {"RAY_AUTH_MODE": "token"}
+    with subprocess.Popen(command, env=own, stdin=pipe, stdout=pipe, text=True) as cluster:
+        address = cluster.stdout.readline().strip()
+        with started(source, out, *SLOW, "--threads", 1, "--ray", address, env=env) as process:
+            first, second = two_workers(cluster)
+            assert first.ppid() != second.ppid() and len(records(out)) < len(PROMPTS)
+            second.kill()
     assert process.returncode == 0 and hashes(out) == expected
-
-
-def test_a_job_in_which_every_line_fails_says_why_and_exits_with_1(tmp_path):
-    (tmp_path / "in").write_text('[\n{"prompt": "Hi"},\n]\n')
-    for _ in ("first", "resumed"):
-        done = call("batch", "in", "out", "-m", "demo", cwd=tmp_path)
-        assert done.returncode == 1 and "Line 1 is not valid JSON" in done.stderr
-        assert "Delete out" in done.stderr
 
 
 @pytest.mark.parametrize("empty", ["null", "NaN"])
@@ -185,25 +218,6 @@ def test_the_empty_cells_of_a_table_count_as_left_out(tmp_path, empty):
     a, b, c = records(tmp_path / "out")
     assert (a["id"], len(a["token_ids"]), b["text"]) == (1, 2, "1 + 1 = 2.")
     assert c["response"]["body"]["choices"][0]["message"]["content"] == "1 + 1 = 2."
-
-
-def test_a_job_resumed_with_other_settings_names_each_difference(tmp_path):
-    def resumed(*flags):
-        with (tmp_path / "in").open("a") as file:
-            file.write('{"prompt": "Hi"}\n')
-        done = call("batch", "in", "out", "-n", 1, *flags, cwd=tmp_path)
-        assert done.returncode == 0
-        return "".join(line for line in done.stderr.splitlines() if "other settings" in line)
-
-    model, system = tmp_path / "m.gguf", ["--system", "Be brief. " * 9]
-    shutil.copy(ROOT / "tests/stored/q8_0.gguf", model)
-    assert not resumed("-m", "m.gguf", "--temp", 0, *system)
-    assert not resumed("-m", model, "--temp", 0, *system, "--threads", 1, "--backend", "cpu")
-    shutil.copy(ROOT / "tests/stored/q4_0.gguf", model)
-    warning = resumed("-m", "m.gguf", "--temp", 1, *system)
-    assert '--model was "m.gguf #' in warning and "--system" not in warning
-    assert "--temperature was 0.0 and is now 1.0" in warning
-    assert "and is now not set" in resumed("-m", "demo") and len(records(tmp_path / "out")) == 4
 
 
 def test_a_line_s_constraint_beats_the_flag_s_and_a_budget_ends_its_reasoning(tmp_path):

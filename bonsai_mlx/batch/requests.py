@@ -1,0 +1,155 @@
+"""From the rows of a job's input to what each asks of the model."""
+
+import hashlib
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from bonsai_mlx.base.checks import SURROGATE
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.batch.columns import NAMES, OPTIONS, PROMPTS, cell_value, header_name, near_miss
+from bonsai_mlx.batch.tables import Row, read_rows
+from bonsai_mlx.batch.template import Template
+from bonsai_mlx.server.dialect import Json
+
+_OPENAI_FIELDS = ("custom_id", "method", "url", "body")
+
+
+@dataclass(frozen=True)
+class BatchRequest:
+    row: Row
+    own_id: Any  # None if the row has no id.
+    fields: Json  # The prompt and its options, or OpenAI's url and body.
+    carried: Json  # The other columns, which the record has under "input".
+    error: str | None = None
+    is_openai: bool = False
+    line_hash: str | None = None  # Of the row's JSON text: the input_hash of earlier releases.
+
+    @property
+    def id(self) -> Any:
+        return self.row.number if self.own_id is None else self.own_id
+
+    @property
+    def options(self) -> Json:
+        """What the row sets for itself, under our names or under its API's."""
+        body = self.fields.get("body") if self.is_openai else self.fields
+        return _filled(body) if isinstance(body, dict) else {}
+
+    @property
+    def input_hash(self) -> str:
+        """Of what is asked, so the same in any file format and order of columns."""
+        # pandas writes 2 as 2.0 in a column that has empty cells.
+        fields = {
+            name: int(value) if isinstance(value, float) and value.is_integer() else value
+            for name, value in sorted(self.fields.items())
+        }
+        return _hash(json.dumps([fields, self.error] if self.error else fields))
+
+
+def read_requests(source: Path, template_text: str | None) -> list[BatchRequest]:
+    if template_text is None:
+        return [_request(row) for row in read_rows(source, _check_for_prompt)]
+    template = Template(template_text)
+    rows = read_rows(source, template.check_columns)
+    if columns := dict.fromkeys(name for row in rows for name in row.values):
+        template.check_columns(columns)
+    return [_templated(row, template) for row in rows]
+
+
+def strict_json(value: Any) -> Any:
+    """The value without what Python's json allows and others refuse: NaN, infinity, surrogates."""
+    if isinstance(value, dict):
+        return {strict_json(key): strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [item if type(item) is int else strict_json(item) for item in value]
+    if isinstance(value, str):
+        return SURROGATE.sub("\ufffd", value)
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _check_for_prompt(headings: list[str]) -> None:
+    if not any(header_name(heading) in PROMPTS for heading in headings):
+        raise InputError(
+            f"The table has no column named prompt or messages, only {headings!s:.300}. Rename "
+            'one, or build the prompt from them, as in --template "Summarize: {column}".'
+        )
+
+
+def _templated(row: Row, template: Template) -> BatchRequest:
+    carried = strict_json(row.values)
+    in_table = row.json_text is None
+    key = next((name for name in carried if in_table and header_name(name) == "id"), "id")
+    own_id = cell_value("id", carried.get(key, "")) if in_table else carried.get(key)
+    request = BatchRequest(row, own_id, {}, _without(carried, key), row.error)
+    try:
+        return request if row.error else replace(request, fields={"prompt": template.fill(carried)})
+    except InputError as error:
+        return replace(request, error=str(error))
+
+
+def _request(row: Row) -> BatchRequest:
+    values, line_hash = row.values, row.json_text and _hash(row.json_text.strip())
+    if row.json_text is None:
+        values = _typed(values)
+    is_openai = "custom_id" in values and (
+        isinstance(values.get("body"), dict) or values.keys().isdisjoint(PROMPTS)
+    )
+    ours = (*PROMPTS, *OPTIONS)
+    id_key, taken = ("custom_id", ("url", "body")) if is_openai else ("id", ours)
+    filled = _filled(values)
+    fields = {name: filled[name] for name in taken if name in filled}
+    carried = _without(values, *ours, *(_OPENAI_FIELDS if is_openai else ("id",)))
+    error = row.error or (_misplaced(filled) if is_openai else _misspelt(filled))
+    own_id = strict_json(filled.get(id_key))
+    return BatchRequest(row, own_id, fields, strict_json(carried), error, is_openai, line_hash)
+
+
+def _typed(cells: dict[str, str]) -> Json:
+    """A table's row as the JSON object that it stands for."""
+    values: Json = {}
+    for heading, cell in cells.items():
+        name = header_name(heading)
+        if name in values:
+            raise InputError(f"The table has two columns that mean {name}. Rename {heading!r}.")
+        values[name] = cell_value(name, cell) if name in NAMES else cell
+    return values
+
+
+def _misspelt(filled: Json) -> str | None:
+    prompts = [name for name in PROMPTS if name in filled]
+    for name, value in filled.items():
+        meant = near_miss(name)
+        if meant not in (None, name) and value != "" and not (prompts and meant in PROMPTS):
+            return (
+                f"There is no option {name!r:.40}. Did you mean {meant!r}? "
+                "If the column is your own data, rename it or use --template."
+            )
+    if len(prompts) != 1:
+        return "A row needs either a prompt or messages, or the job needs --template."
+    return None
+
+
+def _misplaced(filled: Json) -> str | None:
+    for name in filled:
+        if near_miss(name) in OPTIONS:
+            return f"In OpenAI's format an option goes inside body, but {name!r:.40} is beside it."
+    return None
+
+
+def _filled(values: Json) -> Json:
+    """pandas gives each row every column, with null or NaN in the empty cells."""
+    return {
+        name: value
+        for name, value in values.items()
+        if value is not None and not (isinstance(value, float) and math.isnan(value))
+    }
+
+
+def _without(values: Json, *names: str) -> Json:
+    return {name: value for name, value in values.items() if name not in names}
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
