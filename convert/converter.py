@@ -15,13 +15,15 @@ from bonsai_mlx.convert.targets import TARGETS, engines
 from bonsai_mlx.convert.writer import GgufWriter
 from bonsai_mlx.formats import blocks, pooling, quantize, rotation, type42, vocabulary
 from bonsai_mlx.formats.blocks import Layout
+from bonsai_mlx.formats.gguf_header import MAGIC
 from bonsai_mlx.formats.matrix import Kind, Matrix, Rounding
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models.approximation import Approximation, Tally
 from bonsai_mlx.models.architecture import Role, TensorSpec
-from bonsai_mlx.models.checkpoint import SAMPLING_KEYS, Checkpoint
+from bonsai_mlx.models.checkpoint import HEADLESS_KEY, SAMPLING_KEYS, Checkpoint
 from bonsai_mlx.models.config import ROPE_DIVISORS
 from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.published import published_yarn
 
 
 @dataclass(kw_only=True)
@@ -56,8 +58,8 @@ def convert(
     check_choice("quant", quant, TARGETS)
     _check_absent(path, force)
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, layout=layout)
-    if path.exists() and path.samefile(checkpoint.path):
-        raise InputError(f"{path} is the source. Write to another file.")
+    if _is_part_of(checkpoint, path):
+        raise InputError(f"{path} is the source, or a part of it. Write to another file.")
     return write_gguf(checkpoint, path, quant, lossy, progress, force=force)
 
 
@@ -71,6 +73,11 @@ def write_gguf(
     force: bool = True,
 ) -> Report:
     target = TARGETS[quant]
+    if checkpoint.pooling and not lossy and not _pooling_keys(checkpoint):
+        raise ModelError(
+            f"A GGUF cannot name the pooling {checkpoint.pooling!r:.80} of {checkpoint.name}, so "
+            "its embeddings would differ. Pass --lossy to convert it without its pooling."
+        )
     specs, copy = list(checkpoint.config.tensors()), None
     # OxiBonsai wants a head even in a tied model.
     if target is blocks.TQ2_0_G128 and checkpoint.config.tied and not checkpoint.rotations:
@@ -107,8 +114,22 @@ def write_gguf(
         report.size, report.tensors = file.tell(), len(shapes)
         report.bits_per_weight = 8 * report.size / total
         writer.finish()
+        _check_absent(path, force)  # Or another program may have written there.
     report.kept = [name for name in report.kept if not checkpoint.tensors[name].approximated]
     return report
+
+
+def _is_part_of(checkpoint: Checkpoint, path: Path) -> bool:
+    """Beside safetensors or a graph, every file but a GGUF counts: any of them may be needed."""
+    if not path.is_file():
+        return False
+    if checkpoint.shards:
+        return any(map(path.samefile, checkpoint.shards))
+    folder = checkpoint.path if checkpoint.path.is_dir() else checkpoint.path.parent
+    if not any(file.is_file() and path.samefile(file) for file in folder.iterdir()):
+        return False
+    with path.open("rb") as file:
+        return path.suffix != ".gguf" and file.read(len(MAGIC)) != MAGIC
 
 
 def _check_absent(path: Path, force: bool) -> None:
@@ -136,8 +157,16 @@ def _keys(checkpoint: Checkpoint, target: Layout) -> dict[str, object]:
         keys |= type42.OXIBONSAI_MARKERS
     keys |= {SAMPLING_KEYS[name]: value for name, value in checkpoint.sampling.items()}
     keys |= checkpoint.config.to_gguf() | _rotation_keys(checkpoint)
-    keys |= pooling.to_gguf(checkpoint.pooling, checkpoint.config.architecture)
+    if not checkpoint.config.yarn and published_yarn(checkpoint.config):
+        keys[f"{checkpoint.config.architecture}.rope.scaling.type"] = "none"  # Or it is restored.
+    if checkpoint.headless:
+        keys[HEADLESS_KEY] = True
+    keys |= _pooling_keys(checkpoint)
     return keys | vocabulary.to_gguf(checkpoint.vocabulary, checkpoint.config.vocabulary)
+
+
+def _pooling_keys(checkpoint: Checkpoint) -> dict[str, object]:
+    return pooling.to_gguf(checkpoint.pooling, checkpoint.config.architecture)
 
 
 def _rotation_keys(checkpoint: Checkpoint) -> dict[str, object]:

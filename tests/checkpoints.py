@@ -184,11 +184,11 @@ def finish(writer):
 
 
 def write_gguf(
-    path, weights, layout, *, architecture="qwen3", edit=None, order="LITTLE", **changes
+    path, weights, layout, *, architecture="qwen3", edit=None, order="LITTLE", split=None, **changes
 ):
-    """`edit` may change the writer before it writes."""
+    """`edit` may change the writer before it writes. `split` has its keywords for making shards."""
     config = CONFIG | changes
-    writer = gguf.GGUFWriter(path, architecture, endianess=gguf.GGUFEndian[order])
+    writer = gguf.GGUFWriter(path, architecture, endianess=gguf.GGUFEndian[order], **split or {})
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])

@@ -35,7 +35,11 @@ if TYPE_CHECKING:
     help="The output, as a flag.",
 )
 @click.option("--onnx", is_flag=True, expose_value=False, help="Not needed: ONNX is recognized.")
-@click.option("--lossy", is_flag=True, help="Round weights that are not 1-bit or ternary.")
+@click.option(
+    "--lossy",
+    is_flag=True,
+    help="Round weights that are not 1-bit or ternary, and drop a pooling that GGUF lacks.",
+)
 @click.option("-f", "--force", is_flag=True, help="Replace OUT if it exists.")
 @options.repairs
 @options.as_json

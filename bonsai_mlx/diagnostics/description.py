@@ -82,7 +82,7 @@ def describe(settings: LoadSettings) -> Description:
         state_bytes=config.state.slot_bytes,
         kv_bytes_per_token=config.state.page_bytes(budget.precision) // PAGE,
         template=usual if published else _template(checkpoint.vocabulary.chat_template),
-        engines=_engines(layout, config, bool(published) or _is_gguf(checkpoint)),
+        engines=_engines(layout, config, bool(published or checkpoint.shards)),
         context=context,
         memory=budget.weights + budget.kv_size(context),
         fits=context <= budget.longest_context,
@@ -100,13 +100,9 @@ def _yet_to_download(model: str) -> Published | None:
     return None if held(address) else published
 
 
-def _is_gguf(checkpoint: Checkpoint) -> bool:
-    return checkpoint.path.is_file() and checkpoint.path.suffix != ".onnx"
-
-
 def _stored_size(checkpoint: Checkpoint) -> int:
-    if _is_gguf(checkpoint):
-        return checkpoint.path.stat().st_size
+    if checkpoint.shards:
+        return sum(shard.stat().st_size for shard in checkpoint.shards)
     return sum(t.stored_size or t.kind.size(t.weights) for t in checkpoint.tensors.values())
 
 

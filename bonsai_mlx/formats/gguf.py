@@ -1,5 +1,6 @@
-"""The tensors of a GGUF file."""
+"""The tensors of a GGUF, which may be split into shards."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -18,10 +19,13 @@ _REFUSED = {9: "Q8_1", 15: "Q8_K", 40: "NVFP4"}
 
 
 class GgufTensors:
-    def __init__(self, header: Header, layout: str | None) -> None:
+    def __init__(self, shards: Sequence[Header], layout: str | None) -> None:
         """`layout` says what type 42 means, where the file leaves that open."""
-        self._header, self._layouts = header, _layouts(header, layout)
-        self._entries = {entry.name: entry for entry in header.entries}
+        self._layouts = _layouts(shards, layout)
+        self._entries = {entry.name: entry for shard in shards for entry in shard.entries}
+        self._shard_of = {entry.name: shard for shard in shards for entry in shard.entries}
+        for shard in shards:
+            _check_places(shard, self._layouts)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: self._tensor(entry) for name, entry in self._entries.items()}
@@ -62,14 +66,15 @@ class GgufTensors:
         return blocks.decode(layout, self._bytes(entry), rows)
 
     def _bytes(self, entry: Entry) -> Bytes:
-        header, size = self._header, self._layouts[entry.type_id].size(entry.weights)
+        header, size = self._shard_of[entry.name], self._layouts[entry.type_id].size(entry.weights)
         return header.file.bytes(header.data_start + entry.offset, size)
 
 
-def _layouts(header: Header, override: str | None) -> dict[int, Layout | OtherLayout]:
-    """Return the layout of each type id in the file, once every tensor is known to be there."""
+def _layouts(shards: Sequence[Header], override: str | None) -> dict[int, Layout | OtherLayout]:
+    """Return the layout of each type id in the file."""
     layouts: dict[int, Layout | OtherLayout] = dict(blocks.BY_ID)
-    for entry in header.entries:
+    placed = [(header, entry) for header in shards for entry in header.entries]
+    for header, entry in placed:
         if entry.type_id in other_blocks.NAMES:
             layouts[entry.type_id] = OtherLayout.of(entry.type_id)
         if entry.type_id not in layouts and entry.type_id != type42.TYPE_ID:
@@ -82,14 +87,17 @@ def _layouts(header: Header, override: str | None) -> dict[int, Layout | OtherLa
             )
         if not entry.shape or not entry.weights:
             raise ModelError(f"{header.path}: {entry.name} has shape {list(entry.shape)}.")
-    if any(entry.type_id == type42.TYPE_ID for entry in header.entries):
-        layouts[type42.TYPE_ID] = type42.detect(header, override)
+    if any(entry.type_id == type42.TYPE_ID for _, entry in placed):
+        layouts[type42.TYPE_ID] = type42.detect(shards, override)
+    return layouts
 
+
+def _check_places(header: Header, layouts: dict[int, Layout | OtherLayout]) -> None:
     end = 0
     for entry in sorted(header.entries, key=lambda entry: entry.offset):
         layout = layouts[entry.type_id]
         if entry.shape[-1] % layout.group or entry.offset < end:
             raise ModelError(f"{header.path} is damaged: {entry.name} does not fit its place.")
         end = entry.offset + layout.size(entry.weights)
-    check_complete(header.path, header.file_size, header.data_start + end)
-    return layouts
+    if header.entries:  # A first shard may hold only the keys, with no padding after them.
+        check_complete(header.path, header.file_size, header.data_start + end)

@@ -1,5 +1,6 @@
 """MLX's packed matrices: X.weight holds the codes, beside X.scales and X.biases."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,13 @@ from bonsai_mlx.formats.quantize import nearest
 from bonsai_mlx.formats.safetensors import Entry
 from bonsai_mlx.formats.tensor import Tensor
 
+_PREFIXES = re.compile(r"^((language_)?model\.)+")
+
+
+def unprefixed(name: str) -> str:
+    """A module's name, without what MLX and Hugging Face put before it, each in its own way."""
+    return _PREFIXES.sub("", name).removesuffix(".weight")
+
 
 @dataclass(frozen=True)
 class PackedEntry:
@@ -27,13 +35,15 @@ class PackedEntry:
     sides: list[Entry]  # The scales and the biases.
 
     @classmethod
-    def of(cls, module: str, entries: Mapping[str, Entry], packing: Fields) -> Self:
-        """`packing` is what MLX saves as "quantization"."""
+    def of(
+        cls, module: str, entries: Mapping[str, Entry], packing: Fields, known_as: str = ""
+    ) -> Self:
+        """`packing` is what MLX saves as "quantization". `known_as` is the module's name there."""
         if not packing.values:
             raise ModelError(f"{packing.source} does not say how {module} is packed.")
         # What a module's own settings leave out is MLX's default, and not the general setting.
-        if isinstance(packing.values.get(module), dict):
-            packing = packing.section(module)
+        if isinstance(packing.values.get(key := unprefixed(known_as or module)), dict):
+            packing = packing.section(key)
         bits, group = packing.get("bits", int, 4), packing.get("group_size", int, 64)
         mode = packing.get("mode", str, "affine")
         if mode != "affine" or bits not in (1, 2, 3, 4, 5, 6, 8):

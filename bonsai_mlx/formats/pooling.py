@@ -3,14 +3,11 @@
 The names are sentence-transformers'. One that we cannot compute is refused only when it is needed.
 """
 
-import logging
 from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.base.files import read_json
 from bonsai_mlx.formats.fields import Fields
-
-log = logging.getLogger(__name__)
 
 SETTINGS, MODULES = "1_Pooling/config.json", "modules.json"
 
@@ -34,11 +31,8 @@ def from_gguf(fields: Fields, architecture: str) -> str | None:
 
 
 def to_gguf(pooling: str | None, architecture: str) -> dict[str, object]:
-    if pooling in _GGUF_TYPES:
-        return {f"{architecture}.pooling_type": _GGUF_TYPES[pooling]}
-    if pooling:
-        log.warning("A GGUF cannot name the pooling %.80r, so its embeddings will differ.", pooling)
-    return {}
+    """No key is returned for a pooling that GGUF has no number for."""
+    return {f"{architecture}.pooling_type": _GGUF_TYPES[pooling]} if pooling in _GGUF_TYPES else {}
 
 
 def from_folder(folder: Path) -> str | None:

@@ -43,14 +43,19 @@ class Entry:
 
 
 def read_entries(folder: Path) -> dict[str, Entry]:
-    if (folder / SINGLE).exists():
-        return read_file(folder / SINGLE)
-    if not (folder / INDEX).exists():
+    if not (names := weight_files(folder)):
         raise ModelError(f"{folder} holds no weights: it has neither {SINGLE} nor {INDEX}.")
     entries: dict[str, Entry] = {}
-    for name in sorted(shard_files(folder / INDEX)):
+    for name in names:
         entries |= read_file(inside(folder, name, folder / INDEX))
     return entries
+
+
+def weight_files(folder: Path) -> list[str]:
+    """The names of the files that hold a checkpoint folder's tensors."""
+    if (folder / SINGLE).exists():
+        return [SINGLE]
+    return sorted(shard_files(folder / INDEX)) if (folder / INDEX).exists() else []
 
 
 def shard_files(index: Path) -> set[str]:

@@ -1,5 +1,6 @@
 """Which of three layouts a GGUF means by tensor type 42. Its name never tells."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
@@ -18,10 +19,10 @@ OXIBONSAI_MARKERS = dict.fromkeys(
 )
 
 
-def detect(header: Header, override: str | None) -> Layout:
+def detect(shards: Sequence[Header], override: str | None) -> Layout:
     """Decide by the tensors' extents, then by OxiBonsai's markers, then by the bytes themselves."""
-    entries = [entry for entry in header.entries if entry.type_id == TYPE_ID]
-    layouts = [layout for layout in LAYOUTS.values() if _fits(header, entries, layout)]
+    header, holders = shards[0], [shard for shard in shards if _entries(shard)]
+    layouts = [one for one in LAYOUTS.values() if all(_fits(shard, one) for shard in holders)]
     if not layouts:
         raise ModelError(f"{header.path} is damaged: its ternary tensors fit no known layout.")
     if override:
@@ -34,12 +35,12 @@ def detect(header: Header, override: str | None) -> Layout:
     if marked and TQ2_0_G128 in layouts:
         return TQ2_0_G128
 
-    last = max(entries, key=lambda entry: entry.offset)
-    smallest = min(layouts, key=lambda layout: layout.size(last.weights))
-    if header.data_start + last.offset + smallest.size(last.weights) > header.file_size:
-        return smallest  # The file is cut short, and the caller will tell by how much.
-    sample = entries[:: max(1, len(entries) // 8)]
-    plausible = [one for one in layouts if all(_plausible(header, e, one) for e in sample)]
+    whole = [one for one in layouts if all(_spare_bytes(shard, one) >= 0 for shard in holders)]
+    if not whole:  # A file is cut short, and the caller will tell by how much.
+        return min(layouts, key=lambda layout: layout.block_bytes / layout.group)
+    placed = [(shard, entry) for shard in holders for entry in _entries(shard)]
+    sample = placed[:: max(1, len(placed) // 8)]
+    plausible = [one for one in whole if all(_plausible(*place, one) for place in sample)]
     if len(plausible) != 1:
         raise ModelError(
             f"Cannot tell which ternary layout {header.path} uses; it may be damaged. If you know, "
@@ -48,10 +49,20 @@ def detect(header: Header, override: str | None) -> Layout:
     return plausible[0]
 
 
-def _fits(header: Header, entries: list[Entry], layout: Layout) -> bool:
+def _entries(header: Header) -> list[Entry]:
+    return [entry for entry in header.entries if entry.type_id == TYPE_ID]
+
+
+def _spare_bytes(header: Header, layout: Layout) -> int:
+    """How many bytes of the file follow its last ternary tensor."""
+    last = max(_entries(header), key=lambda entry: entry.offset)
+    return header.file_size - header.data_start - last.offset - layout.size(last.weights)
+
+
+def _fits(header: Header, layout: Layout) -> bool:
     offsets = sorted(entry.offset for entry in header.entries)
     following = dict(pairwise(offsets))
-    for entry in entries:
+    for entry in _entries(header):
         if entry.shape[-1] % layout.group:
             return False
         end = entry.offset + layout.size(entry.weights)

@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -30,6 +30,7 @@ SAMPLING_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
+HEADLESS_KEY = "bonsai_mlx.headless"  # Without it, a GGUF that has no head is a tied model.
 
 
 @dataclass(frozen=True, repr=False)
@@ -43,6 +44,7 @@ class Checkpoint:
     pooling: str | None = field(default=None, kw_only=True)  # An embedding model names one.
     headless: bool = field(default=False, kw_only=True)  # Then only its hidden states have a use.
     title: str = field(default="", kw_only=True)  # The name that its own metadata gives it.
+    shards: Sequence[Path] = field(default=(), kw_only=True)  # A GGUF's files: one, unless split.
 
     def __post_init__(self) -> None:
         if len(self.vocabulary.tokens) > self.config.vocabulary:

@@ -44,6 +44,7 @@ _FIXED_IN_YARN: dict[str, object] = {
 }
 _FIXED_IN_GGUF: dict[str, object] = {
     "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_attn_factor": 1,
     "rope.scaling.yarn_beta_fast": 32,
     "rope.scaling.yarn_beta_slow": 1,
     "rope.scaling.yarn_truncate": True,

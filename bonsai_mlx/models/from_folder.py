@@ -21,6 +21,7 @@ from bonsai_mlx.models.matching import (
     with_draft_layer,
     with_vocabulary,
 )
+from bonsai_mlx.models.missing_yarn import restore_yarn
 from bonsai_mlx.models.registry import find_architecture
 
 log = logging.getLogger(__name__)
@@ -45,9 +46,7 @@ def read_settings(folder: Path) -> Fields:
     if (folder / PACK_INDEX).exists():
         raise ModelError(f"{model_name(folder)} makes pictures, not text. Use `bonsai-mlx image`.")
     if not (folder / "config.json").exists():
-        found = sorted(folder.glob("*.gguf"))
-        hint = f" To run a GGUF, name the file: {found[0]}" if found else ""
-        raise ModelError(f"{folder} is not a checkpoint folder: it has no config.json.{hint}")
+        raise ModelError(f"{folder} is not a checkpoint folder: it has no config.json.")
     settings = Fields.read(folder / "config.json")
     find_architecture(settings.get("model_type", str), settings.source)
     method = settings.section("quantization_config").find("quant_method", str)
@@ -103,6 +102,7 @@ def assemble(
     sampling = sampling_defaults(generation, {name: name for name in SAMPLING_KEYS})
     pooled = pooling.from_folder(folder)
     title = str(settings.values.get("_name_or_path") or "").rstrip("/").rpartition("/")[2]
-    return Checkpoint(
+    checkpoint = Checkpoint(
         path, config, tokens, tensors, sampling, pooling=pooled, headless=headless, title=title
     )
+    return restore_yarn(checkpoint)

@@ -1,6 +1,5 @@
 """A GGUF file as a Checkpoint."""
 
-import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -11,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import pooling, rotation, vocabulary
+from bonsai_mlx.formats import adapters, pooling, rotation, vocabulary
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.gguf import GgufTensors
-from bonsai_mlx.formats.gguf_header import read_header
+from bonsai_mlx.formats.gguf_shards import read_shards
 from bonsai_mlx.formats.matrix import Matrix
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import Role, TensorSpec
-from bonsai_mlx.models.checkpoint import SAMPLING_KEYS, Checkpoint, sampling_defaults
+from bonsai_mlx.models.checkpoint import HEADLESS_KEY, SAMPLING_KEYS, Checkpoint, sampling_defaults
 from bonsai_mlx.models.config import ROPE_DIVISORS, Config
 from bonsai_mlx.models.matching import (
     select_rotations,
@@ -26,20 +25,19 @@ from bonsai_mlx.models.matching import (
     with_draft_layer,
     with_vocabulary,
 )
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.missing_yarn import restore_yarn
 from bonsai_mlx.models.registry import find_architecture
-
-log = logging.getLogger(__name__)
 
 _TITLE_PARTS = ("name", "basename", "version", "finetune")
 
 
 def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None) -> Checkpoint:
-    header = read_header(path)
-    fields, key = header.fields, attrgetter("gguf")
+    shards = read_shards(path)
+    path, fields, key = shards[0].path, shards[0].fields, attrgetter("gguf")
+    adapters.refuse_gguf(fields)
     architecture = find_architecture(fields.get("general.architecture", str), path)
-    _refuse_other_models(fields)
-    file = GgufTensors(header, layout)
+    _refuse_experts(fields)
+    file = GgufTensors(shards, layout)
     stored = file.tensors()
 
     config = architecture.from_gguf(fields, {name: t.shape for name, t in stored.items()})
@@ -51,8 +49,6 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
     if head in stored and not rotation.in_gguf(fields) and file.are_equal(head, embedding):
         del stored[head]
     config = replace(config, tied=head not in stored)
-    if not config.yarn:
-        config = _missing_yarn(config, fields)
 
     if config.draft_layer:
         config, stored = with_draft_layer(config, stored, key, f"blk.{config.layers}.")
@@ -68,9 +64,21 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
     pooled = pooling.from_gguf(fields, config.architecture)
     names = (fields.values.get(f"general.{part}") for part in _TITLE_PARTS)
     title = " ".join(name for name in names if isinstance(name, str))
-    return Checkpoint(
-        path, config, tokens, tensors, sampling, rotations, pooling=pooled, title=title
+    checkpoint = Checkpoint(
+        path,
+        config,
+        tokens,
+        tensors,
+        sampling,
+        rotations,
+        pooling=pooled,
+        headless=fields.get(HEADLESS_KEY, bool, False),
+        title=title,
+        shards=[shard.path for shard in shards],
     )
+    if fields.values.get(f"{config.architecture}.rope.scaling.type") == "none":
+        return checkpoint
+    return restore_yarn(checkpoint, never_stored="llm.block_count" in fields.values)
 
 
 def _with_divisors(config: Config, divisors: Tensor, path: Path) -> Config:
@@ -104,27 +112,11 @@ def _read_reordered(tensor: Tensor, axis: int, order: Sequence[int]) -> Matrix:
     return tensor.read().reordered(axis, np.argsort(order))
 
 
-def _refuse_other_models(fields: Fields) -> None:
-    architecture = fields.get("general.architecture", str)
-    for found, what in (
-        (fields.find(f"{architecture}.expert_count", int), "a mixture of experts"),
-        (fields.get("split.count", int, 1) > 1, "one part of a split GGUF"),
-    ):
-        if found:
-            raise ModelError(f"{fields.source} holds {what}, which bonsai-mlx does not support.")
-
-
-def _missing_yarn(model: Config, fields: Fields) -> Config:
-    """OxiBonsai's converter drops YaRN. The published models are known by their shapes."""
-    size = attrgetter("layers", "hidden", "context", "vocabulary")
-    published = next((one for one in SHAPES.values() if size(one) == size(model)), None)
-    old_oxibonsai = "llm.block_count" in fields.values
-    if published and old_oxibonsai:
-        log.info("%s has no YaRN settings; using the published Bonsai model's.", fields.source)
-        return replace(model, yarn=published.yarn)
-    if published or old_oxibonsai:
-        log.warning("%s has no YaRN settings, so YaRN is off.", fields.source)
-    return model
+def _refuse_experts(fields: Fields) -> None:
+    if fields.find(f"{fields.get('general.architecture', str)}.expert_count", int):
+        raise ModelError(
+            f"{fields.source} holds a mixture of experts, which bonsai-mlx does not support."
+        )
 
 
 def _vocabulary(fields: Fields, tokenizer: Path | None, config: Config) -> vocabulary.Vocabulary:

@@ -3,13 +3,13 @@
 from pathlib import Path
 
 from bonsai_mlx.base.checks import check_choice, check_path
-from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats import type42
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.hub import sources
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models import from_folder, from_gguf
 from bonsai_mlx.models.checkpoint import Checkpoint
+from bonsai_mlx.models.finding import find_model
 from bonsai_mlx.models.registry import find_architecture
 
 
@@ -32,11 +32,7 @@ def open_checkpoint(
 ) -> Checkpoint:
     if layout is not None:
         check_choice("layout", layout, type42.LAYOUTS)
-    path, tokenizer = locate(model), _tokenizer_file(tokenizer)
-    if path.match("model*.safetensors"):
-        path = path.parent
-    if path.is_dir() and not any(path.glob("*.safetensors*")):
-        path = _only_graph(path) or path
+    path, tokenizer = find_model(locate(model)), _tokenizer_file(tokenizer)
     if path.is_dir():
         return from_folder.read(path, tokenizer=tokenizer)
     if path.suffix == ".onnx":
@@ -44,13 +40,6 @@ def open_checkpoint(
 
         return from_onnx.read(path, tokenizer=tokenizer)
     return from_gguf.read(path, tokenizer=tokenizer, layout=layout)
-
-
-def _only_graph(folder: Path) -> Path | None:
-    graphs = sorted([*folder.glob("*.onnx"), *folder.glob("onnx/*.onnx")])
-    if len(graphs) > 1:
-        raise ModelError(f"{folder} holds several ONNX graphs. Name one, such as {graphs[0]}.")
-    return graphs[0] if graphs else None
 
 
 def _tokenizer_file(tokenizer: Source | None) -> Path | None:

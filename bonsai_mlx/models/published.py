@@ -1,11 +1,15 @@
 """The shapes of PrismML's published models, by their size."""
 
 from dataclasses import replace
+from operator import attrgetter
 
 from bonsai_mlx.models.config import Config, Yarn
 from bonsai_mlx.models.qwen3 import Qwen3Config
 from bonsai_mlx.models.qwen35 import Qwen35Config
 from bonsai_mlx.models.qwen35_config import every
+
+# Stock Qwen3 has the same widths, but another context and another vocabulary.
+_TELLTALE_SIZES = attrgetter("architecture", "layers", "hidden", "context", "vocabulary")
 
 
 def _shape(layers: int, hidden: int, wide: int, heads: int, context: int, base: float) -> Config:
@@ -34,3 +38,9 @@ HYBRID_SHAPES = {
     "27b": _hybrid(64, 5120, 17408, 24, 4, 48),  # The first, which is not rotated.
 }
 HADAMARD_BLOCKS = {"2-2b": 512, "2-4b": 512, "2-9b": 4096, "2-27b": 1024}
+
+
+def published_yarn(config: Config) -> Yarn | None:
+    """The YaRN settings of the published model that has this shape, if there is one."""
+    sizes = _TELLTALE_SIZES(config)
+    return next((one.yarn for one in SHAPES.values() if _TELLTALE_SIZES(one) == sizes), None)

@@ -28,6 +28,8 @@ from tests.checkpoints import (
     random_weights,
     write_folder,
 )
+from tests.embedders import MODULES, write_embedder
+from tests.exports import write_onnx
 from tests.helpers import assert_same_bits, logits, run
 
 TERNARY_TARGETS = ["tq2_0_g128", "pq2_0", "q2_0"]
@@ -232,3 +234,44 @@ def test_the_command_takes_oxibonsai_s_flags_and_reports(folder, out):
     assert "kept exactly" in done.stdout and "llama.cpp" in done.stdout
     done = run("convert", folder(), out, "--quant", "pq2_0", "--force", "--json")
     assert json.loads(done.stdout)["size"] == out.stat().st_size
+
+
+def test_no_file_of_the_source_is_replaced_even_by_force(tmp_path):
+    folder = write_folder(tmp_path / "folder")
+    graph = write_onnx(tmp_path / "onnx", TERNARY, 2)
+    checkpoints.write_gguf(tmp_path / "m.gguf", TERNARY, "pq2_0", split={"split_max_tensors": 20})
+    first, second = sorted(tmp_path.glob("m-*.gguf"))
+    for source, part in (
+        (folder, folder / "model.safetensors"),
+        (folder, folder / "tokenizer.json"),
+        (graph, graph.with_name("weights.data")),
+        (first, second),
+    ):
+        before = part.read_bytes()
+        with pytest.raises(InputError, match="is the source"):
+            convert(source, part, "pq2_0", force=True)
+        assert part.read_bytes() == before
+    for _ in range(2):  # An earlier conversion in the folder is no part of the source.
+        convert(folder, folder / "model.gguf", "pq2_0", force=True)
+
+
+def test_a_file_that_appears_during_a_conversion_is_not_replaced(folder, out):
+    with pytest.raises(InputError, match="--force"):
+        convert(folder(), out, "pq2_0", progress=lambda *_: out.write_text("precious"))
+    assert out.read_text() == "precious"
+
+
+def test_a_pooling_that_a_gguf_cannot_name_is_dropped_only_on_request(tmp_path, out):
+    source = write_embedder(tmp_path / "source", "ternary", modules=[*MODULES, "Dense"])
+    with pytest.raises(ModelError, match=r"Dense.*--lossy"):
+        convert(source, out, "pq2_0")
+    assert not os.listdir(out.parent)
+    assert open_checkpoint(convert(source, out, "pq2_0", lossy=True).path).pooling is None
+
+
+def test_a_model_without_a_head_does_not_generate_once_converted_either(tmp_path, out):
+    source = write_embedder(tmp_path / "source", "ternary", tied=False)
+    model = bonsai_mlx.load(convert(source, out, "tq2_0_g128").path)
+    assert_same_bits(model.embed("oak"), bonsai_mlx.load(source).embed("oak"))
+    with pytest.raises(InputError, match="no head"):
+        model.generate("Hi")

@@ -184,12 +184,6 @@ def test_a_clone_without_git_lfs_is_told_what_to_run(tmp_path, name):
         bonsai_mlx.load(tmp_path / name)
 
 
-def test_other_weights_in_a_folder_are_not_taken_for_its_model(tmp_path):
-    save_file(TERNARY, write_folder(tmp_path) / "adapters.safetensors")
-    with pytest.raises(ModelError, match="give the checkpoint's folder"):
-        bonsai_mlx.load(tmp_path / "adapters.safetensors")
-
-
 @pytest.mark.parametrize("location", ["../config.json", "/etc/hostname", "a/../../config.json"])
 def test_no_path_in_a_file_leads_out_of_its_folder(tmp_path, location):
     path = write_onnx(tmp_path / "onnx", TERNARY, 2)

@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 
 import gguf
 import numpy as np
@@ -11,13 +10,9 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
-from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.gguf_header import read_header
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.models.config import Yarn
-from bonsai_mlx.models.from_gguf import _missing_yarn
 from bonsai_mlx.models.opening import open_checkpoint
-from bonsai_mlx.models.published import SHAPES
 from tests import checkpoints
 from tests.checkpoints import (
     CONFIG,
@@ -144,6 +139,7 @@ def _retyped(type_id):
         ({"order": "BIG"}, "big-endian"),
         ({"edit": lambda w: w.add_rope_scaling_factor(2), "rope_scaling": None}, "'linear'"),
         ({"edit": lambda w: w.add_rope_scaling_attn_factors(0.5)}, "attn_factor"),
+        ({"edit": lambda w: w.add_rope_scaling_yarn_attn_factor(0.5)}, "yarn_attn_factor"),
         ({"edit": lambda w: w.add_rope_scaling_yarn_beta_fast(16)}, "beta_fast"),
     ],
 )
@@ -215,14 +211,6 @@ def test_a_file_whose_heads_outgrow_its_width_agrees_in_every_layout_and_tier(tm
         found.add(fingerprint(path))
     converted = convert(path, tmp_path / "converted.gguf", "q2_0").path
     assert {fingerprint(converted, tier) for tier in TIERS} == found and len(found) == 1
-
-
-@pytest.mark.parametrize(("size", "original"), [("1.7b", 8192), ("4b", 8192), ("8b", 16384)])
-def test_a_published_shape_without_yarn_gets_it_back_or_a_warning(tmp_path, caplog, size, original):
-    bare = replace(SHAPES[size], yarn=None)
-    assert _missing_yarn(bare, Fields({"llm.block_count": 1}, tmp_path)).yarn == Yarn(4, original)
-    assert "YaRN is off" not in caplog.text
-    assert _missing_yarn(bare, Fields({}, tmp_path)) == bare and "YaRN is off" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,27 @@ def test_a_pack_may_keep_its_draft_layer_in_a_folder(tmp_path, expected, bits, e
     assert_same_bits(logits(pack), expected(ROTATED))
 
 
+@pytest.mark.parametrize("prefix", ["model.", "model.language_model.", "language_model.model.", ""])
+def test_a_pack_s_settings_for_a_tensor_are_found_under_any_prefix(tmp_path, expected, prefix):
+    def edit(settings, tensors):
+        modules = (name.removesuffix(".scales") for name in tensors if name.endswith(".scales"))
+        names = (module.replace("language_model.model.", prefix) for module in modules)
+        own = dict.fromkeys(names, settings["quantization"])
+        settings["quantization"] = {"bits": 4, "group_size": 64, **own}
+
+    assert_same_bits(logits(PLAIN.write_pack(tmp_path, edit=edit)), expected(PLAIN))
+
+
+@pytest.mark.parametrize("prefix", ["mtp.", "language_model.mtp.", ""])
+def test_a_draft_folder_s_settings_for_a_tensor_are_found_under_any_prefix(tmp_path, prefix):
+    pack = replace(PLAIN, draft=False).write_pack(tmp_path)
+    meant = PLAIN.write_draft_folder(pack / "mtp", 8)
+    names = (name.removeprefix("mtp.").removesuffix(".weight") for name in meant)
+    own = {prefix + name: {"bits": 8} for name in names}
+    (pack / "mtp/config.json").write_text(json.dumps({"quantization": {"bits": 2, **own}}))
+    assert open_checkpoint(pack).config.draft_layer
+
+
 def test_settings_may_leave_the_head_size_out_and_call_swish_silu(tmp_path):
     def edit(settings, _):
         settings["text_config"] |= {"head_dim": None, "output_gate_type": "silu"}
