@@ -37,6 +37,7 @@ def refuse_model_as_prompt(prompt: str | None) -> None:
     """`generate demo` would download the default model, to ask it about the word "demo"."""
     from bonsai_mlx.hub.catalog import PACKS, SHORT_NAMES
 
-    is_model = prompt in (*SHORT_NAMES, *PACKS) or re.fullmatch(r"\S+\.gguf", prompt or "")
+    file_or_tag = r"\S+\.gguf|\S+/[\w.-]+:[A-Za-z]+\d\w*"  # As in OWNER/REPO:Q2_0.
+    is_model = prompt in (*SHORT_NAMES, *PACKS) or re.fullmatch(file_or_tag, prompt or "")
     if is_model and left_out("model"):
         raise click.UsageError(f"That argument is the prompt. For a model, use -m {prompt}.")

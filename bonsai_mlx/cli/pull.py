@@ -14,14 +14,19 @@ from bonsai_mlx.cli import completion, console, options
 def pull(model: str, update: bool, as_json: bool) -> None:
     """Download a model, and print where it is.
 
-    MODEL is a short name that `list` shows, OWNER/REPO, or OWNER/REPO/FILE.gguf.
+    MODEL is a short name that `list` shows, OWNER/REPO, OWNER/REPO:Q2_0, OWNER/REPO/FILE.gguf or
+    a URL on the Hub.
     """
-    from bonsai_mlx.hub import library, repos, sources
+    from bonsai_mlx.hub import repos, sources
     from bonsai_mlx.hub.address import address_of
 
     address, updated = None if sources.on_disk(model) else address_of(model), False
     if address and update:
-        path, updated = library.update(address, _vet, check=_opened)
+        from bonsai_mlx.diagnostics.trial import try_model
+        from bonsai_mlx.hub.update import update_model
+
+        latest, updated = update_model(address, _vet, try_model)
+        path = _opened(latest)
         console.note(f"{model} is {'now' if updated else 'already'} up to date.")
     elif update:
         raise click.UsageError(f"--update is for a model on the Hub, which {model} is not.")

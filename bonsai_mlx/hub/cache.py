@@ -1,21 +1,29 @@
 """huggingface_hub's cache, which other programs share, and our record of what we put there.
 
 A repo's folder has `blobs`, and under `snapshots` a folder of links to them for each commit.
+Under `refs`, a file for each branch or tag names its commit.
 """
 
 import json
+import os
+import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import constants, scan_cache_dir
+from huggingface_hub import DeleteCacheStrategy, constants
 
-from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.base.files import lock
+from bonsai_mlx.base.files import atomic_write, lock
 from bonsai_mlx.formats.mapping import is_web_page
+from bonsai_mlx.formats.names import is_litter
+from bonsai_mlx.hub.address import MAIN
 
 PARTIAL = ".bonsai.incomplete"
+
+_LEDGER = "bonsai-mlx.jsonl"
+_BOOKKEEPING = (_LEDGER, "refs", "trees", ".no_exist")
+_COMMIT = re.compile("[0-9a-f]{40}")
 
 Snapshot = dict[str, Path]  # From a file's name in the repo to its link.
 
@@ -29,22 +37,50 @@ def repos() -> list[str]:
     return sorted(name.removeprefix("models--").replace("--", "/", 1) for name in names)
 
 
-def snapshots(repo: str) -> Iterator[Snapshot]:
-    """The sound files that the cache holds of each commit of a repo's main branch, latest first.
+def refs(repo: str) -> dict[str, str]:
+    """The commit of each revision that the cache knows."""
+    top = folder(repo) / "refs"
+    found = {}
+    for path in _files(top):
+        with suppress(OSError, ValueError):
+            found[path.relative_to(top).as_posix()] = path.read_text().strip()
+    return found
 
-    Asking for any file moves `refs/main` on, and leaves the other files with an earlier commit.
+
+def write_ref(repo: str, revision: str, commit: str) -> None:
+    if refs(repo).get(revision) != commit:
+        path = folder(repo) / "refs" / revision
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_write(path) as file:
+            file.write(commit.encode())
+
+
+def snapshots(repo: str, revision: str = MAIN) -> Iterator[tuple[str, Snapshot]]:
+    """Each commit that the cache holds of a revision, with its sound files, latest first.
+
+    Asking for any file moves `refs/main` on, and leaves the other files with an earlier commit. So
+    a commit that no ref names counts as an earlier one of the main branch.
     """
-    top = folder(repo)
-    try:
-        refs = {p: p.read_text().strip() for p in top.glob("refs/**/*") if p.is_file()}
-        main = refs.get(top / "refs/main")
-        earlier = [p for p in top.glob("snapshots/*") if p.name not in refs.values()]
-        earlier.sort(key=lambda path: path.stat().st_mtime, reverse=True)
-    except (OSError, ValueError):
-        return
-    for snapshot in [top / "snapshots" / main, *earlier] if main else []:
-        files = (path for path in snapshot.rglob("*") if path.is_file() and not holds_a_page(path))
-        yield {path.relative_to(snapshot).as_posix(): path for path in files}
+    top, named = folder(repo) / "snapshots", refs(repo)
+    latest = revision if _COMMIT.fullmatch(revision) else named.get(revision)
+    commits = [latest] if latest else []
+    if latest and revision == MAIN:
+        earlier = [path for path in top.glob("*") if path.name not in named.values()]
+        commits += [path.name for path in sorted(earlier, key=_last_download, reverse=True)]
+    for commit in commits:
+        files = (path for path in _files(top / commit) if path.is_file() and not holds_a_page(path))
+        yield commit, {path.relative_to(top / commit).as_posix(): path for path in files}
+
+
+def _last_download(snapshot: Path) -> int:
+    """The folder's own time would not do, since a file manager changes it by looking."""
+    return max((path.lstat().st_mtime_ns for path in _files(snapshot)), default=0)
+
+
+def _files(top: Path) -> list[Path]:
+    """The files and links anywhere under a folder, without what file managers leave there."""
+    paths = (Path(place, name) for place, _, names in os.walk(top) for name in names)
+    return sorted(path for path in paths if not is_litter(path.name))
 
 
 def holds_a_page(path: Path) -> bool:
@@ -56,7 +92,7 @@ class Ledger:
     """What we did in one repo's folder, a line for each fact. Lines are only ever added."""
 
     def __init__(self, repo: str) -> None:
-        self._path = folder(repo) / "bonsai-mlx.jsonl"
+        self._path = folder(repo) / _LEDGER
         self._lines = set(self._path.read_bytes().splitlines() if self._path.is_file() else ())
 
     def __bool__(self) -> bool:
@@ -71,8 +107,13 @@ class Ledger:
     def add_partial(self, file: str, partial: Path) -> None:
         self._add(_line("partial", file, partial.name))
 
-    def has_partial(self, file: str, partial: Path) -> bool:
-        return _line("partial", file, partial.name) in self._lines
+    def files_begun_in(self, partial: Path) -> Iterator[str]:
+        """The repo's files whose download went to this partial file."""
+        for line in self._lines:
+            with suppress(ValueError):  # A full disk may have cut the line short.
+                kind, file, name = json.loads(line)
+                if (kind, name) == ("partial", partial.name):
+                    yield file
 
     def add_substitute(self, gone: str, other: str) -> None:
         self._add(_line("substitute", gone, other))
@@ -95,32 +136,44 @@ def _line(*words: object) -> bytes:
 
 
 def partials(repo: str) -> list[Path]:
-    return sorted(folder(repo).glob(f"blobs/*{PARTIAL}"))
+    return [path for path in _files(folder(repo) / "blobs") if path.name.endswith(PARTIAL)]
+
+
+def linked_blobs(repo: str, *, ignoring: Collection[Path] = ()) -> set[Path]:
+    """The blobs that the repo's snapshots link to."""
+    return _blobs_of(repo, set(_files(folder(repo) / "snapshots")).difference(ignoring))
+
+
+def _blobs_of(repo: str, links: Collection[Path]) -> set[Path]:
+    """A link that a user has pointed at a file elsewhere has no blob."""
+    blobs = folder(repo) / "blobs"
+    targets = (link.parent / link.readlink() for link in links if link.is_symlink())
+    return {blobs / target.name for target in targets if target.parent.resolve() == blobs.resolve()}
 
 
 def delete_links(repo: str, links: Collection[Path]) -> int:
-    """Delete them, and the blobs to which nothing else links. Return the bytes freed."""
-    if not links:
-        return 0
-    scan, top = scan_cache_dir(constants.HF_HUB_CACHE), folder(repo)
-    if not any(each.repo_path.samefile(top) for each in scan.repos):
-        reasons = (str(warning) for warning in scan.warnings if top.name in str(warning))
-        raise ModelError(f"Cannot delete from {top}, which is damaged. {' '.join(reasons)}")
-    chosen = {_place(link) for link in links}
-    files = (file for each in scan.repos for commit in each.revisions for file in commit.files)
-    plan = scan.delete_files(*(file for file in files if _place(file.file_path) in chosen))
-    plan.execute()
-    return plan.expected_freed_size
+    """Delete them, and the blobs to which nothing else links. Return the bytes freed.
+
+    huggingface_hub's `scan_cache_dir` would plan this, but it fails on a `._` file in any repo.
+    """
+    blobs = _blobs_of(repo, links) - linked_blobs(repo, ignoring=links)
+    sizes = {link.resolve(): link.stat().st_size for link in links}
+    DeleteCacheStrategy(
+        expected_freed_size=sum(sizes.values()),
+        files=frozenset(links),
+        blobs=frozenset(blobs),
+        refs=frozenset(),
+        repos=frozenset(),
+        snapshots=frozenset(),
+        cache_dir=Path(constants.HF_HUB_CACHE),
+    ).execute()
+    return sum(size for path, size in sizes.items() if not path.exists())
 
 
-def _place(link: Path) -> Path:
-    return link.parent.resolve() / link.name
-
-
-def delete_partials(repo: str, name: str | None) -> int:
-    """Delete what is left of interrupted downloads, of one file or all. One under way stays."""
-    ledger, freed = Ledger(repo), 0
-    for path in [path for path in partials(repo) if not name or ledger.has_partial(name, path)]:
+def delete_partials(paths: Iterable[Path]) -> int:
+    """Delete what is left of interrupted downloads. One under way stays. Return the bytes freed."""
+    freed = 0
+    for path in paths:
         with suppress(BlockingIOError, FileNotFoundError), path.open("rb+") as file:
             lock(file, wait=False)
             freed += path.stat().st_size
@@ -129,7 +182,8 @@ def delete_partials(repo: str, name: str | None) -> int:
 
 
 def delete_if_empty(repo: str) -> None:
+    """Delete a repo's folder if it holds nothing but bookkeeping."""
     top = folder(repo)
-    held = (path for part in ("blobs", "snapshots") for path in top.glob(f"{part}/**/*"))
-    if top.is_dir() and not top.is_symlink() and all(path.is_dir() for path in held):
+    parts = (path.relative_to(top).parts[0] for path in _files(top))
+    if top.is_dir() and not top.is_symlink() and all(part in _BOOKKEEPING for part in parts):
         shutil.rmtree(top)

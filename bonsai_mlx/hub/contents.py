@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from bonsai_mlx.formats import pooling
 from bonsai_mlx.formats.mapping import inside
+from bonsai_mlx.formats.names import is_accessory, is_litter, shard_name, shard_names, unsplit_name
 from bonsai_mlx.formats.safetensors import INDEX, SINGLE, shard_files
 from bonsai_mlx.hub.catalog import PACK_INDEX, PACK_PARTS
 
@@ -18,7 +19,6 @@ _ENDINGS = (
     "Q8_0.gguf", "Q4_0.gguf", "/model_q2f16.onnx", "/model_q2.onnx", "/model_q1.onnx", "F16.gguf",
     "Q6_K.gguf", "Q5_K_M.gguf", "Q4_K_M.gguf",
 )  # fmt: skip
-_NOT_A_MODEL = re.compile(r"mmproj|dspark|dflash|imatrix\.gguf|(^|/)mtp[-/]", re.I)
 _DRAFT_LAYER = re.compile(r"(?<=\d_0)-mtp(-\w+)?(?=\.gguf$)", re.I)
 _FLOATS = re.compile(r"fp?(16|32)\.gguf$", re.I)
 
@@ -41,7 +41,7 @@ def companions(main: str, files: Collection[str]) -> Companions:
         return tuple(name for name in names if name in files)
 
     if main.endswith(".gguf"):
-        return Companions()
+        return Companions(needed=tuple(shard_names(main)[1:]))
     if main == PACK_INDEX:
         return Companions((PACK_INDEX,), needed=PACK_PARTS)
     if _stands_alone(main, files):
@@ -68,14 +68,33 @@ def is_folder(main: str) -> bool:
 
 
 def main_files(files: Collection[str]) -> list[str]:
-    mains = (name for name in files if is_folder(name) or name.endswith((".gguf", ".onnx")))
-    return sorted(name for name in mains if not _NOT_A_MODEL.search(name))
+    """A split GGUF's main file is its first shard, which is named even if it is missing."""
+    mains = {shard_name(n) for n in files if is_folder(n) or n.endswith((".gguf", ".onnx"))}
+    return sorted(name for name in mains if not is_accessory(name) and not is_litter(name))
+
+
+def same_model(main: str, other: str) -> bool:
+    """Whether two main files stand for one model, however its weights are sharded."""
+    return {main, other} == {SINGLE, INDEX} or unsplit_name(main) == unsplit_name(other)
+
+
+def tagged(files: Collection[str], tag: str, *, anywhere: bool = False) -> list[str]:
+    """The GGUFs whose names end in a quantization's tag, or with `anywhere` have it as a word.
+
+    So `Q2_0` never finds PQ2_0, and finds Q2_0_g64 only with `anywhere`.
+    """
+    end = r"(?![a-z\d])" if anywhere else r"\.gguf$"
+    word = re.compile(rf"(?<![a-z\d]){re.escape(tag.removesuffix('.gguf'))}{end}", re.I)
+    ggufs = {main: unsplit_name(main) for main in main_files(files) if main.endswith(".gguf")}
+    if "mtp" not in tag:  # The type that ends such a file's name is only its draft layer's.
+        ggufs = {main: _DRAFT_LAYER.sub("-mtp", name) for main, name in ggufs.items()}
+    return [main for main, name in ggufs.items() if word.search(name)]
 
 
 def best(files: Collection[str]) -> str | None:
     # A file with a draft layer ranks just after the same one without.
     mains = sorted(main_files(files), key=_has_draft_layer)
-    plain = {name: _DRAFT_LAYER.sub("", name).lower() for name in mains}
+    plain = {name: _DRAFT_LAYER.sub("", unsplit_name(name)).lower() for name in mains}
     ranked = [name for name in (SINGLE, INDEX, PACK_INDEX) if name in mains]
     ranked += [name for end in _ENDINGS for name in mains if plain[name].endswith(end.lower())]
     ranked += [name for name in mains if _stands_alone(name, files)]
@@ -86,12 +105,12 @@ def best(files: Collection[str]) -> str | None:
 
 def substitute(gone: str, files: Collection[str]) -> str | None:
     """The best other GGUF. One in floats would be many times the size that was asked for."""
-    ggufs = [name for name in files if name.endswith(".gguf") and not _FLOATS.search(name)]
+    ggufs = [n for n in files if n.endswith(".gguf") and not _FLOATS.search(unsplit_name(n))]
     return best([name for name in ggufs if _has_draft_layer(name) or not _has_draft_layer(gone)])
 
 
 def _has_draft_layer(name: str) -> bool:
-    return bool(_DRAFT_LAYER.search(name))
+    return bool(_DRAFT_LAYER.search(unsplit_name(name)))
 
 
 def _stands_alone(main: str, files: Collection[str]) -> bool:

@@ -24,6 +24,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.base.files import format_size, lock
 from bonsai_mlx.hub import cache
+from bonsai_mlx.hub.address import MAIN
 from bonsai_mlx.hub.failures import DEMO_HINT, WrongAnswerError, explained
 
 log = logging.getLogger(__name__)
@@ -61,26 +62,28 @@ class Remote(NamedTuple):
         return 0 if self.is_held else max(0, self.size - begun)
 
 
-def listing(repo: str) -> list[str]:
+def listing(repo: str, revision: str = MAIN) -> list[str]:
     with explained(repo):
-        info = hub.model_info(repo, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        named = None if revision == MAIN else revision
+        info = hub.model_info(repo, revision=named, timeout=constants.HF_HUB_ETAG_TIMEOUT)
         return [file.rfilename for file in info.siblings or []]
 
 
-def fetch(repo: str, *files: str) -> Path:
-    """Download the files in order, and return the last one's path."""
-    remotes = [_describe(repo, file) for file in files]
+def fetch(repo: str, *files: str, revision: str = MAIN) -> cache.Snapshot:
+    """Download the files in order, once all are known to be there and to fit on the disk."""
+    remotes = [_describe(repo, file, revision) for file in files]
     with explained(repo):
         _make_room(repo, sum(remote.missing for remote in remotes))
+    links = {}
     for remote in remotes:
         with explained(f"{repo}/{remote.file}"):
-            path = _fetch_file(remote)
-    return path
+            links[remote.file] = _fetch_file(remote, revision)
+    return links
 
 
-def _describe(repo: str, file: str) -> Remote:
+def _describe(repo: str, file: str, revision: str) -> Remote:
     with explained(f"{repo}/{file}"):
-        found = hub.get_hf_file_metadata(hub.hf_hub_url(repo, file))
+        found = hub.get_hf_file_metadata(hub.hf_hub_url(repo, file, revision=revision))
         etag, commit = found.etag or "", found.commit_hash or ""
         if not all(re.fullmatch(r"\w[\w.-]*", name) for name in (etag, commit)):  # They name files.
             raise WrongAnswerError
@@ -98,14 +101,17 @@ def _make_room(repo: str, needed: int) -> None:
         log.info("Downloading %s (%s) to %s", repo, format_size(needed), constants.HF_HUB_CACHE)
 
 
-def _fetch_file(remote: Remote) -> Path:
+def _fetch_file(remote: Remote, revision: str) -> Path:
     ledger, was_there = cache.Ledger(remote.repo), remote.link.exists()
     ledger.add_partial(remote.file, remote.partial)
     _fetch_blob(remote)
-    path = Path(hub.hf_hub_download(remote.repo, remote.file))
+    path = Path(hub.hf_hub_download(remote.repo, remote.file, revision=revision))
+    if revision == remote.commit:  # Without a ref, it would pass for an earlier commit of main.
+        cache.write_ref(remote.repo, revision, remote.commit)
     if not was_there:
         ledger.add_link(path)
-        if not path.is_symlink():  # On a disk without links, such as exFAT, it made a copy.
+        # On a disk without links, such as exFAT, it made a copy.
+        if not path.is_symlink() and remote.blob not in cache.linked_blobs(remote.repo):
             remote.blob.unlink(missing_ok=True)
     return path
 
@@ -119,7 +125,8 @@ def _fetch_blob(remote: Remote) -> None:
         # What an earlier try left may be the bad part, so a resumed file gets a second chance.
         for _ in range(2 if _length(file) else 1):
             _complete(remote, file)
-            if not cache.holds_a_page(remote.partial) and _matches(remote.partial, remote.etag):
+            is_whole = remote.size in (0, _length(file)) and _matches(remote.partial, remote.etag)
+            if is_whole and not cache.holds_a_page(remote.partial):
                 remote.partial.replace(remote.blob)
                 return
             file.truncate(0)

@@ -8,6 +8,7 @@ from huggingface_hub import __version__, errors
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from bonsai_mlx.base.errors import BonsaiError, ModelError
+from bonsai_mlx.hub.proxies import usable_proxies
 
 DEMO_HINT = "To try without a download, use --model demo."
 
@@ -22,8 +23,10 @@ class WrongAnswerError(Exception):
 
 @contextmanager
 def explained(what: str) -> Iterator[None]:
+    """Surrounds each exchange with the Hub about `what`."""
     try:
-        yield
+        with usable_proxies():
+            yield
     except BonsaiError:
         raise
     except Exception as error:
@@ -43,6 +46,8 @@ def _problem(error: Exception) -> str | None:
             return "it is gated. Accept its terms on the Hub, then run `hf auth login`"
         case errors.RemoteEntryNotFoundError():
             return "the repo has no such file"
+        case errors.RevisionNotFoundError():
+            return "the repo has no such branch, tag or commit"
         case errors.RepositoryNotFoundError() | errors.HFValidationError():
             return "there is no such file here, and no such public repo on the Hub"
         case errors.HfHubHTTPError() if error.response.status_code == 401:

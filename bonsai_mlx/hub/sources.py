@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bonsai_mlx.base.errors import InputError, ModelError
+from bonsai_mlx.formats import adapters
 from bonsai_mlx.hub.address import Address, address_of
 from bonsai_mlx.hub.catalog import PACK_INDEX, PACKS, PUBLISHED, WITH_DRAFT_LAYER
 
@@ -25,18 +26,17 @@ def locate(model: Source, vet: Callable[[Path], object]) -> Path:
         return path
     if address := address_of(model):
         return _fetch(address, vet)
-    raise ModelError(
-        f"There is no model at {model}.{_hint(model)} To try without one, use --model demo."
-    )
+    raise ModelError(f"{_why_not_found(model)} To try without a download, use --model demo.")
 
 
 def locate_pack(model: Source) -> Path:
     """As `locate`, for an image model."""
     if path := on_disk(model):
+        adapters.refuse_files(path, (file.name for file in path.glob("*")))
         return path
     address = address_of(model)
-    if address and not address.file:
-        return _fetch(Address(address.repo, PACK_INDEX), vet=lambda _: None)
+    if address and address.is_whole_repo:
+        return _fetch(address._replace(file=PACK_INDEX), vet=lambda _: None)
     raise ModelError(f"There is no image model at {model}. The short names are {', '.join(PACKS)}.")
 
 
@@ -62,18 +62,26 @@ def is_image(model: Source) -> bool:
 def with_draft_layer(model: Source) -> Source:
     """A published model's draft layer comes in a file of its own, under another short name."""
     for name, published in PUBLISHED.items():
-        others = (name.removesuffix(WITH_DRAFT_LAYER), published.repo.lower())
-        if name.endswith(WITH_DRAFT_LAYER) and str(model).lower() in others:
+        others = (address_of(name.removesuffix(WITH_DRAFT_LAYER)), Address(published.repo.lower()))
+        if name.endswith(WITH_DRAFT_LAYER) and address_of(str(model).lower()) in others:
             return model if on_disk(model) else name
     return model
 
 
-def _hint(model: Source) -> str:
-    if "://" in str(model):
-        return " Name a model on the Hub as OWNER/REPO or OWNER/REPO/FILE.gguf."
-    if difflib.get_close_matches(str(model).lower(), PUBLISHED):
-        return f" The models that have short names are {', '.join(PUBLISHED)}."
-    return ""
+def _why_not_found(model: Source) -> str:
+    typed = str(model).lower()
+    if of_that_size := [name for name in PUBLISHED if typed in ("all", name.split("-")[1])]:
+        return (
+            f"'{model}' is not a model's name. PrismML's Bonsai-demo takes a size in BONSAI_MODEL, "
+            "but bonsai-mlx reads a name from the same variable. Unset it, or give --model one of "
+            f"{', '.join(of_that_size)}."
+        )
+    hint = ""
+    if "://" in typed:
+        hint = " Name a model on the Hub as OWNER/REPO, OWNER/REPO:TAG or OWNER/REPO/FILE.gguf."
+    elif difflib.get_close_matches(typed, PUBLISHED):
+        hint = f" The models that have short names are {', '.join(PUBLISHED)}."
+    return f"There is no model at {model}.{hint}"
 
 
 def _fetch(address: Address, vet: Callable[[Path], object]) -> Path:

@@ -7,6 +7,7 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
 
 from bonsai_mlx.hub.sources import DEMO
 from tests.cli.inline import call
@@ -38,12 +39,14 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body[:send])
 
     def do_GET(self):
-        hub, path = self.server, self.path.split("?")[0].strip("/")
+        hub, path = self.server, unquote(urlsplit(self.path).path).strip("/")
         hub.requests += 1
+        revision = re.search("(?:resolve|revision|storage)/([^/]+)", path)
+        commit, self.files = hub.at(revision and revision[1])
         if path.startswith("storage/"):
-            return self.send_file(path.removeprefix("storage/"), {})
+            return self.send_file(path.split("/", 2)[2], {})
         repo = "/".join(path.removeprefix("api/models/").split("/")[:2])
-        listing = [n.removeprefix(f"{repo}/") for n in hub.files if n.startswith(f"{repo}/")]
+        listing = [n.removeprefix(f"{repo}/") for n in self.files if n.startswith(f"{repo}/")]
         if "Authorization" in self.headers:
             return self.reply(401, headers={"X-Error-Message": BAD_TOKEN})
         if "gated" in repo:
@@ -53,14 +56,14 @@ class Handler(BaseHTTPRequestHandler):
         if path.startswith("api/"):
             info = {"id": repo, "siblings": [{"rfilename": name} for name in listing]}
             return self.reply(200, json.dumps(info).encode())
-        if (name := re.sub("resolve/[^/]+/", "", path)) not in hub.files:
+        if (name := re.sub("resolve/[^/]+/", "", path)) not in self.files:
             return self.reply(404, headers={"X-Error-Code": "EntryNotFound"})
 
-        data, headers = hub.files[name], {"X-Repo-Commit": hub.commit}
+        data, headers = self.files[name], {"X-Repo-Commit": commit}
         if name.endswith((".json", ".jinja")):
             return self.send_file(name, headers | {"ETag": f'"{git_id(data)}"'})
         headers |= {
-            "Location": f"http://127.0.0.1:{hub.server_port}/storage/{name}",
+            "Location": f"http://127.0.0.1:{hub.server_port}/storage/{commit}/{quote(name)}",
             "X-Linked-ETag": f'"{hashlib.sha256(data).hexdigest()}"',
             "X-Linked-Size": len(data),
         }
@@ -69,7 +72,7 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET  # noqa: N815
 
     def send_file(self, name, headers):
-        data, fault = self.server.files[name], self.server.fault
+        data, fault = self.files[name], self.server.fault
         start = int(self.headers.get("Range", "bytes=0-")[6:].split("-")[0])
         if fault == "no length":
             headers["Content-Length"] = None
@@ -81,6 +84,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, bodies[fault], headers)
         if fault == "drop":  # The client tries again at once, and must not succeed.
             return self.reply(403) if start else self.reply(200, data, headers, len(data) // 2)
+        if fault == "ends early":
+            return self.reply(200, data[:-1], headers | {"Content-Length": None})
         if fault == "no ranges":
             start = 0
         if start:
@@ -93,6 +98,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.files, self.commit, self.fault = {DEFAULT: DEMO.read_bytes()}, "c" * 40, None
+        self.branches = {}  # Each one's commit and files, apart from the main branch.
         self.cache = home / "hub"
         self.requests, self.sent = 0, []  # Each file that was sent, and from which byte.
         self.variables = {
@@ -104,6 +110,11 @@ class Hub(ThreadingHTTPServer):
             "HF_TOKEN": "",
         }
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def at(self, revision):
+        """The commit and the files of a branch or a commit. Any unknown one is the main branch."""
+        found = (state for name, state in self.branches.items() if revision in (name, state[0]))
+        return next(found, (self.commit, self.files))
 
     def publish(self, repo, folder):
         paths = [path for path in folder.rglob("*") if path.is_file()]

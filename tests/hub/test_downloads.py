@@ -135,6 +135,31 @@ def test_each_failure_has_its_own_message(name, message):
     assert done.returncode == 1 and message in done.stderr and "--model demo" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("size", "names"),
+    [
+        ("4B", "bonsai-4b, ternary-4b, bonsai2-4b"),
+        ("1.7B", "bonsai-1.7b, ternary-1.7b"),
+        ("8b", "bonsai-8b, ternary-8b"),
+        ("27B", "bonsai-27b, ternary-27b, bonsai2-27b"),
+        ("all", "bonsai-1.7b, bonsai-4b"),
+    ],
+)
+@pytest.mark.parametrize("line", ["generate Hi", "info"])
+def test_a_size_exported_for_prismml_s_demo_is_named_as_a_clash(hub, size, names, line):
+    done = call(*line.split(), variables={"BONSAI_MODEL": size})
+    assert done.returncode == 1 and hub.requests == 0
+    assert all(words in done.stderr for words in ("Bonsai-demo", "BONSAI_MODEL", names))
+
+
+def test_a_file_that_ends_early_is_not_kept_though_its_etag_is_no_checksum(hub, monkeypatch):
+    monkeypatch.setattr("tests.hub.mock.git_id", lambda _: "opaque")
+    hub.files["a/b/config.json"], hub.fault = b'{"model_type": "qwen3"}', "ends early"
+    with pytest.raises(ModelError, match="damaged"):
+        download.fetch("a/b", "config.json")
+    assert not any(hub.held().values())
+
+
 def test_a_rejected_token_is_named(hub):
     done = hub.run("generate", "Hi", HF_TOKEN="expired")
     assert done.returncode == 1 and "rejected your token" in done.stderr

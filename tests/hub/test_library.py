@@ -2,14 +2,16 @@
 
 import fcntl
 import json
+import os
 from pathlib import Path
 
+import numpy as np
 import pytest
-from huggingface_hub import hf_hub_download, scan_cache_dir
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from bonsai_mlx import BonsaiError
 from bonsai_mlx.hub.sources import DEMO
-from tests.checkpoints import ROOT, TERNARY
+from tests.checkpoints import ROOT, TERNARY, UP, write_folder, write_gguf
 from tests.cli.inline import call
 from tests.exports import write_onnx
 from tests.hub.mock import DEFAULT, REPO
@@ -184,6 +186,147 @@ def test_a_failed_update_leaves_the_model_as_it_was(hub, command, fault):
     hub.stop()
     assert command("pull ternary-1.7b").stdout == path
     assert Path(path.strip()).read_bytes() == DEMO.read_bytes()
+
+
+def unusable(path, fault):
+    """The bytes of a GGUF whose header is sound, but which gives no reply."""
+    weights = {name: value.copy() for name, value in TERNARY.items()}
+    if fault == "NaN scale":
+        weights[UP][0, 0] = np.inf
+    elif fault == "overflow":
+        weights["model.norm.weight"][:] = 3e38
+    template = "{{ raise_exception('broken') }}" if fault == "template" else "{{ messages }}"
+    return write_gguf(
+        path, weights, "pq2_0", edit=lambda writer: writer.add_chat_template(template)
+    ).read_bytes()
+
+
+@pytest.mark.parametrize("fault", ["NaN scale", "overflow", "template"])
+@pytest.mark.parametrize("name", ["ternary-1.7b", REPO, f"{REPO}:PQ2_0"])
+def test_a_model_stays_in_use_until_its_successor_has_replied(hub, command, tmp_path, name, fault):
+    path, before = hub.pulled(name), hub.held()
+    hub.commit, hub.files[DEFAULT] = "d" * 40, unusable(tmp_path / "new.gguf", fault)
+    done = call("pull", name, "--update")
+    assert done.returncode == 1 and "earlier version stays in use" in done.stderr
+    assert hub.held() == before and hub.pulled(name) == path
+    assert hf_hub_download(REPO, FILE, local_files_only=True) == str(path)
+
+
+def test_a_folder_stays_in_use_if_its_new_weights_hold_nan(hub, command, folder, tmp_path):
+    hub.publish("a/b", folder())
+    path, before = hub.pulled("a/b"), hub.held()
+    hub.publish("a/b", write_folder(tmp_path / "new", weights=TERNARY | {UP: TERNARY[UP] * np.nan}))
+    hub.commit = "d" * 40
+    assert call("pull", "a/b", "--update").returncode == 1
+    assert hub.held() == before and hub.pulled("a/b") == path
+
+
+@pytest.mark.slow
+def test_an_image_model_stays_in_use_until_its_successor_has_painted(hub, command, tmp_path):
+    from tests.image.packs import write_pack
+
+    write_pack(tmp_path / "pack")
+    hub.publish("a/b", tmp_path / "pack")
+    path, name = hub.pulled("a/b"), "a/b/vae/diffusion_pytorch_model.safetensors"
+    sound, hub.commit, hub.files[name] = hub.files[name], "d" * 40, hub.files[name][:-9]
+    assert call("pull", "a/b", "--update").returncode == 1 and hub.pulled("a/b") == path
+    hub.commit, hub.files[name] = "e" * 40, sound
+    hub.files["a/b/vae/config.json"] += b"\n"
+    assert hub.pulled("a/b", "--update") != path and not list(path.rglob("*.safetensors"))
+
+
+def test_an_interrupted_trial_leaves_the_earlier_version_in_use(hub, command, monkeypatch):
+    def interrupt(*_, **__):
+        raise KeyboardInterrupt
+
+    path = hub.pulled("ternary-1.7b")
+    hub.commit, hub.files[DEFAULT] = "d" * 40, NEWER
+    monkeypatch.setattr("bonsai_mlx.api.model.Model.generate", interrupt)
+    assert call("pull", "ternary-1.7b", "--update").returncode == 130
+    assert hub.pulled("ternary-1.7b") == path
+
+
+def test_an_unusable_version_from_another_program_replaces_nothing(hub, command, tmp_path):
+    path = hub.pulled("ternary-1.7b")
+    hub.commit, hub.files[DEFAULT] = "d" * 40, unusable(tmp_path / "new.gguf", "NaN scale")
+    theirs = Path(hf_hub_download(REPO, FILE))
+    done = call("pull", "ternary-1.7b", "--update")
+    assert done.returncode == 1 and str(path) in done.stderr and path.exists() and theirs.exists()
+
+
+@pytest.mark.parametrize("name", ["ternary-1.7b", REPO, DEFAULT, f"{REPO}:PQ2_0"])
+def test_another_file_never_replaces_one_that_has_left_the_repo(hub, command, name):
+    path, before = hub.pulled(name), hub.held()
+    hub.commit, hub.files = "d" * 40, {f"{REPO}/Other-PQ2_0.gguf": NEWER}
+    done = call("pull", name, "--update")
+    assert done.returncode == 1 and f"{FILE} has left" in done.stderr
+    assert hub.held() == before and hub.pulled(name) == path
+
+
+def test_a_substitute_stays_when_the_short_name_s_own_file_comes_back(hub, command):
+    hub.files = {f"{REPO}/M-Q2_0.gguf": NEWER}
+    substitute = hub.pulled("ternary-1.7b")
+    assert hub.pulled("ternary-1.7b", "--update") == substitute
+    hub.commit, hub.files[DEFAULT] = "d" * 40, DEMO.read_bytes()
+    assert hub.pulled("ternary-1.7b", "--update").name == FILE and substitute.exists()
+
+
+@pytest.mark.slow
+def test_an_update_keeps_to_the_same_model_however_it_is_sharded(hub, command, folder, tmp_path):
+    hub.publish("a/b", write_onnx(tmp_path / "onnx", TERNARY, 2).parents[1])
+    hub.publish("a/c", folder())
+    graph, single = hub.pulled("a/b"), hub.pulled("a/c") / "model.safetensors"
+    hub.commit = "d" * 40
+    del hub.files["a/c/model.safetensors"]
+    for repo in ("a/b", "a/c"):
+        hub.publish(repo, folder(shards=2))
+    assert hub.pulled("a/b", "--update").name == graph.name
+    assert (hub.pulled("a/c", "--update") / "part-1.safetensors").exists() and not single.exists()
+
+
+@pytest.mark.parametrize("litter", [".DS_Store", "._main", f"._{FILE}", "Thumbs.db", "desktop.ini"])
+def test_what_a_file_manager_leaves_in_the_cache_changes_nothing(hub, command, litter):
+    hub.files["x/other/config.json"] = b"{}"
+    hf_hub_download("x/other", "config.json")
+    path = hub.pulled("ternary-1.7b")
+    for place, _, _ in os.walk(hub.cache):
+        Path(place, litter).write_bytes(b"\0\5\26\7\xff\xfe")
+    assert hub.pulled(REPO) == path and len(hub.sent) == 2
+    assert list(downloaded(command)) == ["ternary-1.7b"]
+
+    hub.commit, hub.files[DEFAULT] = "d" * 40, NEWER
+    assert hub.pulled("ternary-1.7b", "--update").read_bytes() == NEWER and not path.exists()
+    assert freed(command, REPO) == len(NEWER)
+    assert [repo.name for repo in hub.cache.glob("models--*")] == ["models--x--other"]
+
+
+def test_looking_at_an_old_version_s_folder_does_not_make_it_the_latest(hub, command):
+    old = Path(hf_hub_download(REPO, FILE))
+    os.utime(old, (0, 0), follow_symlinks=False)
+    hub.commit, hub.files[DEFAULT] = "d" * 40, NEWER
+    new = hub.pulled("ternary-1.7b", "--update")
+    hub.commit, hub.files[f"{REPO}/README.json"] = "e" * 40, b"{}"
+    hf_hub_download(REPO, "README.json")
+    old.with_name(".DS_Store").touch()
+    assert hub.pulled("ternary-1.7b") == new
+
+
+def test_rm_leaves_a_user_s_own_files_in_and_outside_the_cache(hub, command, tmp_path):
+    link, own = hub.pulled("ternary-1.7b"), tmp_path / "mine.gguf"
+    notes = link.parents[2] / "notes.txt"
+    for path in (own, notes):
+        path.write_bytes(NEWER)
+    link.with_name("mine-Q2_0.gguf").symlink_to(own)
+    assert freed(command, f"{REPO} --force") == SIZE
+    assert not hub.held() and own.exists() and notes.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*symlinks")
+def test_a_download_without_links_leaves_a_blob_that_has_a_link(hub, command, monkeypatch):
+    theirs = Path(hf_hub_download(REPO, FILE, revision="v1"))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    hub.commit = "d" * 40
+    assert hub.pulled("ternary-1.7b").read_bytes() == theirs.read_bytes()
 
 
 def test_a_shell_offers_rm_only_what_is_downloaded(hub, command):

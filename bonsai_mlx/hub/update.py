@@ -1,0 +1,68 @@
+"""Replacing a downloaded model with the Hub's latest version of the same model."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from pathlib import Path
+
+from bonsai_mlx.base.errors import BonsaiError, ModelError
+from bonsai_mlx.hub import cache, contents, download, repos
+from bonsai_mlx.hub.address import Address
+
+Check = Callable[[Path], object]
+
+
+def update_model(address: Address, vet: Check, trial: Check) -> tuple[Path, bool]:
+    """Fetch what has changed on the Hub. Return the model's path, and whether anything had.
+
+    Earlier versions are deleted only once the new one has passed `trial`, which raises if it does
+    not run. After any failure or interruption, the earlier version stays in use.
+    """
+    if not (old := repos.held(address)):
+        return repos.download_model(address, vet), True
+    successor = address._replace(file=_successor(address, old), or_other=False)
+    earlier = list(repos.versions(address))
+    known = {version.commit for version in repos.versions(successor)}
+    point_at = partial(cache.write_ref, address.repo, address.revision)
+    commit = cache.refs(address.repo).get(address.revision, old.commit)
+    outcome = "The earlier version stays in use."
+    try:
+        try:
+            repos.download_model(successor, vet)
+            new = next(repos.versions(successor))
+        finally:
+            point_at(commit)  # Until the trial is over, in case it is killed.
+        if others := [version for version in earlier if version.blobs != new.blobs]:
+            if new.blobs == old.blobs:
+                outcome = f"This version was in the cache. The one before it is {others[0].path}"
+            trial(new.path)
+    except BaseException as error:
+        _delete_ours(address.repo, (v for v in repos.versions(successor) if v.commit not in known))
+        if isinstance(error, BonsaiError):
+            raise type(error)(f"{error} {outcome}") from None
+        raise
+
+    point_at(new.commit)
+    kept = cache.refs(address.repo).values()
+    replaced = (version for version in earlier if contents.same_model(version.main, new.main))
+    _delete_ours(address.repo, (version for version in replaced if version.commit not in kept))
+    return new.path, old.blobs != new.blobs
+
+
+def _successor(address: Address, old: repos.Held) -> str:
+    """The repo's main file for the same model, or a short name's own file that has come back."""
+    files = download.listing(address.repo, address.revision)
+    if address.file in files:
+        return address.file
+    if same := [main for main in contents.main_files(files) if contents.same_model(main, old.main)]:
+        return same[0]
+    raise ModelError(
+        f"{old.main} has left {address.repo}, so there is no later version. Your copy stays in "
+        f"use. To get another file, name it, as in {address.repo}/FILE.gguf."
+    )
+
+
+def _delete_ours(repo: str, versions: Iterable[repos.Held]) -> None:
+    links = [
+        link for version in versions for link in repos.own_links(version.snapshot, [version.main])
+    ]
+    cache.delete_links(repo, list(filter(cache.Ledger(repo).has_link, links)))
