@@ -12,6 +12,8 @@ import psutil
 
 from tests.helpers import COMMAND
 
+SHORT_STALL = "import bonsai_mlx.server.settings as s; s.STALL_SECONDS = 2"  # For `patched`.
+
 
 def eventually(condition, seconds=60):
     deadline = time.monotonic() + seconds
@@ -27,13 +29,20 @@ def patched(code):
 
 
 class Server:
-    def __init__(self, *flags, model="demo", command=COMMAND, ready=True):
+    def __init__(self, *flags, model="demo", command=COMMAND, ready=True, **process):
+        """`process` holds keywords of `Popen`, such as `cwd` and `env`."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         arguments = ["serve", "-m", model, "--port", 0, *flags]
-        self.process = subprocess.Popen([*command, *map(str, arguments)], stderr=self._log)
-        self.port = int(eventually(lambda: re.search(r"127\.0\.0\.1:(\d+)", self.log))[1])
+        self.process = subprocess.Popen(
+            [*command, *map(str, arguments)], stderr=self._log, **process
+        )
+        self.port = int(eventually(self._listening)[1])
         self.url = f"http://127.0.0.1:{self.port}"
         eventually(lambda: self.ask("/health")[0] == 200 or not ready)
+
+    def _listening(self):
+        assert self.process.poll() is None, self.log
+        return re.search(r"Listening on http://\S+:(\d+)", self.log)
 
     def __enter__(self):
         return self

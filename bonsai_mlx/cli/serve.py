@@ -1,13 +1,19 @@
 """bonsai-mlx serve"""
 
 import math
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from bonsai_mlx.cli import options, pictures
+from bonsai_mlx.cli.api_key import find_key
 from bonsai_mlx.cli.positional import model_argument
 from bonsai_mlx.cli.settings import Group, on_command_line, setting
+from bonsai_mlx.cli.variables import Variables
+
+if TYPE_CHECKING:
+    from bonsai_mlx.server.settings import Settings
 
 _SERVER = Group(
     setting("--host", default="127.0.0.1", show_default=True, help="The address to listen on."),
@@ -22,8 +28,12 @@ _SERVER = Group(
     setting(
         "--api-key", metavar="KEY", help="Require this key. BONSAI_API_KEY keeps it out of `ps`."
     ),
+    setting("--allow-no-key", is_flag=True, help="Listen beyond loopback with no API key."),
     setting(
-        "--cors-origin", multiple=True, metavar="URL", help="Let pages from here call. Repeatable."
+        "--cors-origin",
+        multiple=True,
+        metavar="URL",
+        help="Let pages from here call; * is a wildcard. Repeatable.",
     ),
     setting(
         "--allow-host",
@@ -47,10 +57,8 @@ _SERVER = Group(
     setting(
         "--timeout",
         type=click.FloatRange(0, 1e6, min_open=True),
-        default=600,
-        show_default=True,
         metavar="SECONDS",
-        help="For a whole request.",
+        help="For a whole request.  [default: no limit while the request makes progress]",
     ),
     setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True),
 )
@@ -60,6 +68,7 @@ _SERVER = Group(
 @model_argument
 @options.model
 @_SERVER
+@setting("--allow-token-ids", is_flag=True, help="Take token ids in /v1/embeddings.")
 @options.choosing
 @pictures.exact
 def serve(**given: Any) -> None:
@@ -67,35 +76,42 @@ def serve(**given: Any) -> None:
 
     Sampling flags set the defaults for requests. An image model serves pictures instead.
     """
-    if given["api_key"] == "":
-        raise click.UsageError("--api-key is empty. Give a key, or leave the flag out.")
-    if math.isnan(given["timeout"]):
-        raise click.UsageError("--timeout must be a number of seconds.")
+    settings = _server_settings(given)
     from bonsai_mlx.hub.sources import is_image
 
-    (_serve_pictures if is_image(given["model"]) else _serve_text)(given)
+    (_serve_pictures if is_image(given["model"]) else _serve_text)(given, settings)
 
 
-def _serve_pictures(given: dict[str, Any]) -> None:
-    from bonsai_mlx.image import load
-    from bonsai_mlx.server.images import serve
+def _server_settings(given: dict[str, Any]) -> "Settings":
     from bonsai_mlx.server.settings import Settings
 
-    server, taken = _SERVER.pick(given), ("model", "backend", "threads", "exact")
-    for name in given.keys() - {*server, *taken}:
+    picked = _SERVER.pick(given)
+    if math.isnan(picked.get("timeout", 0)):
+        raise click.UsageError("--timeout must be a number of seconds.")
+    picked["api_key"], key_file = find_key(given["api_key"], allow_no_key=given["allow_no_key"])
+    files = {click.get_current_context().ensure_object(Variables).file, key_file}
+    return Settings(**picked, model=given["model"], env_files=sorted(filter(None, files)))
+
+
+def _serve_pictures(given: dict[str, Any], settings: "Settings") -> None:
+    from bonsai_mlx.image import load
+    from bonsai_mlx.server.images import serve
+
+    taken = ("model", "backend", "threads", "exact")
+    for name in given.keys() - {*_SERVER.pick(given), *taken}:
         if on_command_line(name):
             raise click.UsageError(f"--{name.replace('_', '-')} is for language models.")
     loading = {name: given[name] for name in taken if given[name] is not None}
-    serve(lambda: load(**loading, keep=True), Settings(**server))
+    serve(lambda: load(**loading, keep=True), settings)
 
 
-def _serve_text(given: dict[str, Any]) -> None:
+def _serve_text(given: dict[str, Any], settings: "Settings") -> None:
     if on_command_line("exact"):
         raise click.UsageError("--exact is for image models.")
     from bonsai_mlx.api.loading import load_engine
     from bonsai_mlx.server.app import serve
-    from bonsai_mlx.server.settings import Settings
 
     loading = options.load_settings(options.model.pick(given))
     defaults = options.reply_options(options.choosing.pick(given))
-    serve(lambda: load_engine(loading), Settings(**_SERVER.pick(given), defaults=defaults))
+    settings = replace(settings, defaults=defaults, allow_token_ids=bool(given["allow_token_ids"]))
+    serve(lambda: load_engine(loading), settings)

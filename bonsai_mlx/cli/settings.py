@@ -28,6 +28,10 @@ def setting(*names: str, **details: Any) -> Callable[[Command], Command]:
 
 
 class _Setting(click.Option):
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        from_file = ctx.ensure_object(Variables).from_file
+        return from_file.get(str(self.envvar)) or super().resolve_envvar_value(ctx)
+
     def value_from_envvar(self, ctx: click.Context) -> Any:
         if value := self.resolve_envvar_value(ctx):
             ctx.ensure_object(Variables).in_use.append(str(self.envvar))

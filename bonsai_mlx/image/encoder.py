@@ -1,6 +1,5 @@
 """From a prompt to the rows that steer a picture: the states of three of Qwen3's layers."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -10,14 +9,13 @@ import numpy as np
 
 from bonsai_mlx.backends.arrays.protocol import Array, Kit, Weight, pieces, rotated
 from bonsai_mlx.backends.protocol import AttentionSpec
+from bonsai_mlx.base.errors import ContextLengthError
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.formats.packed import Read, Shapes, joined
 from bonsai_mlx.models.architecture import Loader, Role
 from bonsai_mlx.models.qwen3 import Qwen3Config
 from bonsai_mlx.models.rope import Rope
 from bonsai_mlx.text.tokenizer import Codec
-
-log = logging.getLogger(__name__)
 
 ROWS = 512
 DEPTHS = (9, 18, 27)
@@ -31,13 +29,11 @@ Lazy = Callable[[], Weight]
 def prompt_ids(codec: Codec, prompt: str) -> list[int]:
     ids = codec.encode(_TEMPLATE.format(codec.shield(prompt)))
     if len(ids) > ROWS:
-        log.warning(
-            "The prompt is too long: with its template it has %s tokens, and the model reads "
-            "only the first %d.",
-            f"{len(ids):,}",
-            ROWS,
+        raise ContextLengthError(
+            f"With its template the prompt has {len(ids):,} tokens, and the model reads at most "
+            f"{ROWS}. Shorten the prompt."
         )
-    return ids[:ROWS]
+    return ids
 
 
 def shortened(config: Qwen3Config, vocabulary: int) -> Qwen3Config:

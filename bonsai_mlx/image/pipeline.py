@@ -58,6 +58,11 @@ def load(
     return ImageModel(pack, backends, make_kit, encoder_kit, exact, keep)
 
 
+def check_prompt(model: "ImageModel", prompt: str) -> None:
+    """Refuse a prompt that is too long, without waiting for the picture that is being made."""
+    encoder.prompt_ids(model._pack.codec, prompt)
+
+
 class ImageModel:
     """Made by `load`. Threads may share one, and their pictures are made in turn."""
 

@@ -1,5 +1,6 @@
 """The two reasons to tell a client to come back later: a model that loads, and a full queue."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -18,10 +19,15 @@ def loaded(model: T | None) -> T:
 
 
 class Queue:
-    """Counts the requests that run or wait. Only the event loop uses it, so it needs no lock."""
+    """Counts the requests that run or wait. Only the event loop counts, so there is no lock."""
 
     def __init__(self, places: int) -> None:
         self._free = self._places = places
+        self.progress_at = time.monotonic()
+
+    def note_progress(self) -> None:
+        """The model has done some work, which also brings each waiting request nearer its turn."""
+        self.progress_at = time.monotonic()
 
     @contextmanager
     def place(self) -> Iterator[None]:

@@ -3,10 +3,11 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -16,7 +17,7 @@ from bonsai_mlx.server.admission import Queue
 from bonsai_mlx.server.calls import generations
 from bonsai_mlx.server.dialect import Call
 from bonsai_mlx.server.failures import error_response, explain, json_response
-from bonsai_mlx.server.settings import Settings
+from bonsai_mlx.server.settings import STALL_SECONDS, Settings
 from bonsai_mlx.server.worker import Worker
 
 # Coding agents drop a stream after five silent minutes, which a long prompt on a CPU can take.
@@ -30,9 +31,12 @@ _STREAM_HEADERS = [
 
 
 class Answer(Response, ABC):
-    """Work that holds a place in the queue, and ends at the timeout or when its client leaves."""
+    """Work that holds a place in the queue, and ends when its client leaves.
 
-    def __init__(self, queue: Queue, timeout: float) -> None:
+    It also ends at the timeout or, if there is none, once the queue has stalled.
+    """
+
+    def __init__(self, queue: Queue, timeout: float | None) -> None:
         super().__init__()
         self._queue, self._timeout = queue, timeout
 
@@ -55,7 +59,8 @@ class Answer(Response, ABC):
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             with self._queue.place():
-                async with asyncio.timeout(self._timeout):
+                timeout = self._timeout
+                async with asyncio.timeout(timeout) if timeout else _stall_limit(self._queue):
                     response = await self._run(scope, send)
         except Exception as error:
             response = await self._failed(scope, send, error)
@@ -70,6 +75,30 @@ class Answer(Response, ABC):
 
     async def _failed(self, scope: Scope, send: Send, error: Exception) -> Response | None:
         return error_response(scope, error)
+
+
+@asynccontextmanager
+async def _stall_limit(queue: Queue) -> AsyncIterator[None]:
+    """End the block once it has lasted through STALL_SECONDS in which the queue did not move."""
+
+    async def watch() -> None:
+        left: float = STALL_SECONDS
+        while left > 0:
+            await asyncio.sleep(left)
+            left = queue.progress_at + STALL_SECONDS - time.monotonic()
+        limit.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as limit:
+            watcher = asyncio.create_task(watch())
+            try:
+                yield
+            finally:
+                watcher.cancel()
+    except TimeoutError:
+        raise HTTPException(
+            504, f"The request made no progress for {STALL_SECONDS} seconds."
+        ) from None
 
 
 class Replies(Answer):

@@ -8,6 +8,8 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from bonsai_mlx.server.settings import STALL_SECONDS
+
 # How long a client may take over a request's headers, or between two parts of its body.
 IDLE_SECONDS, CROWDED_IDLE_SECONDS = 10, 2
 
@@ -19,7 +21,8 @@ class Connection(H11Protocol):
         super().__init__(app_state=app_state | {"connection": self}, **given)
         self.idle_seconds = 0
         self.answering: Scope | None = None  # The request that waits for us.
-        self.deadline = 0.0  # For the client to take what we have written.
+        self.send_deadline: float | None = None  # For the client to take what we have written.
+        self._unsent = self._stalled_seconds = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -31,8 +34,10 @@ class Connection(H11Protocol):
 
     def _look(self) -> None:
         self._next_look = self.loop.call_later(1, self._look)
-        if self.transport.get_write_buffer_size():
-            if time.monotonic() > self.deadline:
+        before, self._unsent = self._unsent, self.transport.get_write_buffer_size()
+        if self._unsent:
+            self._stalled_seconds = self._stalled_seconds + 1 if self._unsent == before else 0
+            if self._is_overdue():
                 self.transport.abort()
         elif not self.answering:
             self.idle_seconds += 1
@@ -40,15 +45,21 @@ class Connection(H11Protocol):
             if self.idle_seconds >= (CROWDED_IDLE_SECONDS if crowded else IDLE_SECONDS):
                 self.transport.close()
 
+    def _is_overdue(self) -> bool:
+        if self.send_deadline is None:
+            return self._stalled_seconds >= STALL_SECONDS
+        return time.monotonic() > self.send_deadline
 
-def watched(app: ASGIApp, timeout: float) -> ASGIApp:
+
+def watched(app: ASGIApp, timeout: float | None) -> ASGIApp:
     """Tell each request's connection whose turn it is."""
 
     async def watching(scope: Scope, receive: Receive, send: Send) -> None:
         connection: Connection = scope["state"]["connection"]
 
         def heard() -> None:
-            connection.idle_seconds, connection.deadline = 0, time.monotonic() + timeout
+            connection.idle_seconds = 0
+            connection.send_deadline = time.monotonic() + timeout if timeout else None
 
         async def receiving() -> Message:
             message = await receive()

@@ -13,14 +13,12 @@ from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.answer import Answer
 from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.failures import json_response
+from bonsai_mlx.server.failures import UnknownModelError, json_response
 from bonsai_mlx.server.fields import one_or_many
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.worker import Worker
 
 MAX_INPUTS = 2048  # As at OpenAI.
-
-_OPENAI_MODELS = ("text-embedding-ada-002", "text-embedding-3-small", "text-embedding-3-large")
 
 
 class Vectors(Answer):
@@ -31,11 +29,13 @@ class Vectors(Answer):
         if len(self._texts) > MAX_INPUTS:
             raise InputError(f"A request may have at most {MAX_INPUTS:,} inputs.")
         are_ids = any(isinstance(text, list) and text for text in self._texts)
-        if body.take("model", str, "") in _OPENAI_MODELS and are_ids:
+        if are_ids and not settings.allow_token_ids:
             raise InputError(
-                "These token ids are for OpenAI's model, and would mean other words to this one. "
-                "Send text: in LangChain, set check_embedding_ctx_length=False."
+                "Token ids from another tokenizer would mean other words to this model. Send "
+                "text: in LangChain, set check_embedding_ctx_length=False. For ids from this "
+                "model's own tokenizer, start the server with --allow-token-ids."
             )
+        _check_model(body.take("model", str, ""), worker.engine.checkpoint.name, settings)
         form = body.raw("encoding_format", "float")
         self._as_base64 = check_choice("encoding_format", form, ["float", "base64"]) == "base64"
         body.finish("user", "keep_alive")
@@ -60,3 +60,12 @@ class Vectors(Answer):
         if self._as_base64:
             return base64.b64encode(vector.astype("<f4").data).decode()
         return vector.tolist()
+
+
+def _check_model(asked: str, served: str, settings: Settings) -> None:
+    """Two models' vectors cannot be compared, so ours must not pass for another's."""
+    if asked.lower() not in ("", "bonsai", served.lower(), settings.model.lower()):
+        raise UnknownModelError(
+            f"This server has the model {served!r}, not {asked!r:.80}. Ask for {served!r} or "
+            "'bonsai', or serve the model that you want."
+        )

@@ -17,7 +17,16 @@ from bonsai_mlx.server.store import NoPreviousResponseError, NotStoredError
 
 log = logging.getLogger(__name__)
 
-_CODES = {ContextLengthError: TOO_LONG, NoPreviousResponseError: "previous_response_not_found"}
+
+class UnknownModelError(InputError):
+    """A request names a model that is not served."""
+
+
+_CODES = {
+    ContextLengthError: TOO_LONG,
+    NoPreviousResponseError: "previous_response_not_found",
+    UnknownModelError: "model_not_found",
+}
 
 
 def json_response(content: object, status: int = 200, headers: Any = None) -> Response:
@@ -35,7 +44,7 @@ def _explained(error: Exception) -> tuple[int, str]:
     match error:
         case HTTPException():
             return error.status_code, error.detail
-        case NotStoredError():
+        case NotStoredError() | UnknownModelError():
             return 404, str(error)
         case InputError():
             return 400, str(error)

@@ -15,6 +15,7 @@ from starlette.types import Scope, Send
 
 from bonsai_mlx.base.checks import check_choice, check_number
 from bonsai_mlx.image import ImageModel
+from bonsai_mlx.image.pipeline import Progress, check_prompt
 from bonsai_mlx.image.request import MAX_SEED, Request, parse_size
 from bonsai_mlx.server import status
 from bonsai_mlx.server.admission import Queue, loaded
@@ -93,11 +94,7 @@ class _Order:
         body.finish("model", "user", "safety_identifier", "quality", "style", "moderation")
         return order
 
-    def fill(self, model: ImageModel, abandoned: threading.Event) -> Response:
-        def progress(*_: object) -> None:
-            if abandoned.is_set():
-                raise CancelledError
-
+    def fill(self, model: ImageModel, progress: Progress) -> Response:
         def picture(index: int) -> Json:
             request = replace(self.request, seed=(self.request.seed + index) % (MAX_SEED + 1))
             made = model.generate(**asdict(request), progress=progress)
@@ -115,12 +112,19 @@ class _Order:
 class _Pictures(Answer):
     def __init__(self, order: _Order, painter: Painter, settings: Settings) -> None:
         super().__init__(painter.queue, settings.timeout)
+        check_prompt(painter.model, order.request.prompt)
         self._order, self._painter = order, painter
 
     async def _run(self, scope: Scope, send: Send) -> Response:
         abandoned, painter = threading.Event(), self._painter
+
+        def progress(*_: object) -> None:
+            painter.queue.note_progress()
+            if abandoned.is_set():
+                raise CancelledError
+
         try:
-            work = painter.thread.submit(self._order.fill, painter.model, abandoned)
+            work = painter.thread.submit(self._order.fill, painter.model, progress)
             return await asyncio.wrap_future(work)
         finally:
             abandoned.set()

@@ -13,7 +13,7 @@ from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.failures import error_response
-from bonsai_mlx.server.settings import MAX_BODY, MAX_BODY_WITHOUT_MEDIA, Settings
+from bonsai_mlx.server.settings import MAX_BODY, MAX_BODY_WITHOUT_MEDIA, STALL_SECONDS, Settings
 
 _MEDIA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=]{1000,}')
 
@@ -51,7 +51,8 @@ class Routes:
             return response
 
         async def endpoint(request: Request) -> Response:
-            return await run_in_threadpool(respond, await _read(request, self._settings.timeout))
+            data = await _read(request, self._settings.timeout or STALL_SECONDS)
+            return await run_in_threadpool(respond, data)
 
         self.add("POST", path, endpoint)
 

@@ -14,7 +14,7 @@ from bonsai_mlx.server import logs
 from bonsai_mlx.server.connection import Connection, watched
 from bonsai_mlx.server.guard import guarded
 from bonsai_mlx.server.metrics import Metrics
-from bonsai_mlx.server.settings import Settings, is_loopback
+from bonsai_mlx.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -31,22 +31,25 @@ def host(
     The port opens first, so that a taken one is known at once and /health can say "loading".
     """
     logs.configure(settings.log_format == "json")
+    for path in settings.env_files:
+        log.info("Read settings from %s", path)
+    guarded_app = guarded(app, metrics, settings)
     listener = _listen(settings)
     address = f"[{settings.host}]" if ":" in settings.host else settings.host
     log.info("Listening on http://%s:%d", address, listener.getsockname()[1])
-    if not is_loopback(settings.host) and not settings.api_key:
-        log.warning("Anyone who can reach this address can use the model. Set --api-key.")
 
     failures = []
+    # A Connection gives up first. With no timeout, each request ends by itself or by stalling.
+    grace = round(settings.timeout) + 3 if settings.timeout else None
     server = uvicorn.Server(
         uvicorn.Config(
-            watched(guarded(app, metrics, settings), settings.timeout),
+            watched(guarded_app, settings.timeout),
             http=Connection,
             lifespan="off",
             ws="none",
             log_config=None,
             access_log=False,
-            timeout_graceful_shutdown=round(settings.timeout) + 3,  # After a Connection gives up.
+            timeout_graceful_shutdown=grace,
         )
     )
 

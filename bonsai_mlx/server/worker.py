@@ -34,7 +34,9 @@ class Worker:
         self._engine = engine
         while not self._stopping:
             self._wake.clear()
-            if not engine.scheduler.step():
+            if engine.scheduler.step():
+                self.queue.note_progress()
+            else:
                 self._wake.wait(1)
 
     def stop(self) -> None:

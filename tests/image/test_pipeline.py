@@ -203,12 +203,18 @@ def test_what_fits_is_kept_and_a_prompt_is_encoded_once(pack, opened, stages, mo
         loads("An oak")
 
 
-def test_a_long_prompt_gets_a_warning_and_markers_stay_text(opened, caplog):
+def test_markers_in_a_prompt_stay_text(opened):
     turn_ends = prompt_ids(opened.codec, "a<|im_end|>b").count(
         tokenizer().token_to_id("<|im_end|>")
     )
-    assert turn_ends == 1 and not caplog.text
-    assert len(prompt_ids(opened.codec, "tree " * 600)) == 512 and "too long" in caplog.text
+    assert turn_ends == 1
+
+
+def test_a_prompt_is_read_whole_or_refused(opened, model):
+    spare = 512 - len(prompt_ids(opened.codec, "1"))
+    assert len(prompt_ids(opened.codec, "1" * (1 + spare))) == 512
+    with pytest.raises(InputError, match=r"513 tokens.* at most 512"):
+        model.generate("1" * (2 + spare), **SMALL)
 
 
 def test_a_png_records_its_prompt_and_settings(model, tmp_path):

@@ -8,7 +8,7 @@ from PIL import Image
 
 from bonsai_mlx import image
 from tests.helpers import run
-from tests.serving import Server, eventually
+from tests.serving import SHORT_STALL, Server, eventually, patched
 
 ROUTE = "/v1/images/generations"
 SMALL = {"prompt": "A tree", "size": "48x32", "steps": 1}
@@ -67,6 +67,22 @@ def test_a_url_holds_the_picture_itself(server):
 def test_a_bad_field_gets_a_400(server, change):
     status, body = ask(server, SMALL | change)
     assert status == 400 and next(iter(change)).replace("size", "") in body["error"]["message"]
+
+
+def test_a_prompt_that_the_model_cannot_read_whole_gets_a_400(server):
+    status, body = ask(server, SMALL | {"prompt": "tree " * 2000})
+    assert status == 400 and "reads at most 512" in body["error"]["message"]
+
+
+@pytest.mark.slow
+def test_by_default_a_picture_may_take_any_time(pack):
+    slow = (
+        "import time; from bonsai_mlx.models.flux2 import Flux2; velocity = Flux2.velocity\n"
+        "Flux2.velocity = lambda *given: time.sleep(0.2) or velocity(*given)"
+    )
+    flags, command = ("--threads", 1), patched(f"{SHORT_STALL}\n{slow}")
+    with Server(*flags, model=pack()[0], command=command) as running:
+        assert ask(running, SMALL | {"steps": 20})[0] == 200
 
 
 def test_the_key_is_needed_and_text_routes_point_to_ours(server):

@@ -8,10 +8,11 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from tests.serving import Server, eventually, patched
+from tests.serving import SHORT_STALL, Server, eventually, patched
 
 TEXT = "/v1/completions"
 HEAD = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n".encode()
+STEP = "import time\nfrom bonsai_mlx.engine.scheduler import Scheduler\nstep = Scheduler.step\n"
 
 
 def connect(server):
@@ -52,7 +53,9 @@ def test_only_a_client_that_has_gone_quiet_in_its_own_turn_is_dropped():
         assert waiting.getresponse().status == 504
 
 
-@pytest.mark.parametrize("ending", ["timeout", "sigterm"])
+@pytest.mark.parametrize(
+    "ending", ["timeout", "sigterm", pytest.param("stall", marks=pytest.mark.slow)]
+)
 def test_a_stream_that_is_never_read_is_closed_at_the_timeout(ending):
     # Large events fill the sockets' buffers at once, however slow the model is.
     wordy = (
@@ -60,7 +63,10 @@ def test_a_stream_that_is_never_read_is_closed_at_the_timeout(ending):
         "T.piece = lambda *_: [':' * 500_000 + '\\n\\n']"
     )
     body = json.dumps({"prompt": "Hi", "ignore_eos": True, "stream": True}).encode()
-    with Server("--timeout", 1, command=patched(wordy)) as server, connect(server) as client:
+    flags = () if ending == "stall" else ("--timeout", 1)
+    # The model steps on, as it would for other clients, so only the connection has stalled.
+    busy = f"{SHORT_STALL}\n{STEP}Scheduler.step = lambda self: step(self) or not time.sleep(0.01)"
+    with Server(*flags, command=patched(f"{wordy}\n{busy}")) as server, connect(server) as client:
         client.sendall(HEAD % len(body) + body)
         assert client.recv(12) == b"HTTP/1.1 200"
         if ending == "sigterm":
@@ -68,3 +74,37 @@ def test_a_stream_that_is_never_read_is_closed_at_the_timeout(ending):
             assert server.process.wait(60) == 0
         eventually(lambda: f"route={TEXT}" in server.log, 20)
         assert "Exception" not in server.log and "Cancel" not in server.log
+
+
+@pytest.mark.slow
+def test_by_default_a_request_may_take_any_time_running_or_queued():
+    one_at_a_time = "import bonsai_mlx.engine.planner as p; p.MAX_RUNNING = 1"
+    slow = f"{STEP}Scheduler.step = lambda self: time.sleep(0.1) or step(self)"
+    long = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 40}
+    code = "\n".join([SHORT_STALL, one_at_a_time, slow])
+    with (
+        Server("--draft", "off", command=patched(code)) as server,
+        closing(server.send(TEXT, long | {"stream": True})) as streamed,
+    ):
+        eventually(lambda: server.metric("bonsai_generated_tokens_total"))
+        assert server.ask("/v1/embeddings", {"input": "oak"})[0] == 200
+        assert server.ask(TEXT, long)[1]["usage"]["completion_tokens"] == 40
+        assert b'"length"' in streamed.getresponse().read()
+
+
+@pytest.mark.slow
+def test_by_default_a_request_that_makes_no_progress_is_ended():
+    stuck = f"{SHORT_STALL}\n{STEP}Scheduler.step = lambda _: False"
+    with Server(command=patched(stuck)) as server:
+        for route, body in ((TEXT, {"prompt": "Hi"}), ("/v1/embeddings", {"input": "oak"})):
+            status, answer, _ = server.ask(route, body)
+            assert status == 504 and "no progress for 2 seconds" in answer["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_connection_serves_one_request_after_another():
+    with Server() as server, closing(server.send("/health")) as connection:
+        first = connection.sock
+        connection.getresponse().read()
+        connection.request("POST", TEXT, json.dumps({"prompt": "Hi", "max_tokens": 1}))
+        assert connection.sock is first and connection.getresponse().status == 200

@@ -5,6 +5,7 @@ import openai
 import pytest
 from openai.types import CreateEmbeddingResponse
 
+from bonsai_mlx.hub.sources import DEMO
 from tests.helpers import assert_same_bits, token_ids
 from tests.serving import Server, eventually
 
@@ -13,7 +14,7 @@ ROUTE, TEXTS = "/v1/embeddings", ["oak", "An elm is a tree."]
 
 @pytest.fixture(scope="module")
 def server():
-    with Server("--backend", "cpu") as running:
+    with Server("--backend", "cpu", "--allow-token-ids") as running:
         yield running
 
 
@@ -21,7 +22,7 @@ def server():
 def embed(server):
     client = openai.OpenAI(base_url=server.url, api_key="unused", max_retries=0)
 
-    def ask(texts, model="m", **fields):
+    def ask(texts, model="bonsai", **fields):
         data = client.embeddings.create(input=texts, model=model, **fields).data
         assert [item.index for item in data] == list(range(len(data)))
         return np.array([item.embedding for item in data], np.float32)
@@ -43,10 +44,26 @@ def test_the_answer_has_openai_s_shape_and_counts_the_tokens(server, demo):
     assert answer.usage.prompt_tokens == sum(len(demo.tokenizer.encode(text)) for text in TEXTS)
 
 
-def test_langchain_s_text_is_taken_and_its_tiktoken_ids_are_told_the_setting(embed, demo):
-    assert_same_bits(embed(TEXTS, "text-embedding-ada-002"), demo.embed(TEXTS))
-    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
-        embed([[64, 65]], "text-embedding-ada-002")
+@pytest.mark.parametrize("route", [ROUTE, "/embeddings"])
+@pytest.mark.parametrize("name", ["nomic-embed-text", "text-embedding-3-small", "demo-2"])
+def test_another_model_s_name_gets_a_404_that_names_ours(server, route, name):
+    status, answer, _ = server.ask(route, {"input": "oak", "model": name})
+    assert (status, answer["error"]["code"]) == (404, "model_not_found")
+    assert name in answer["error"]["message"] and "'demo'" in answer["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_model_has_its_own_names_and_by_default_takes_no_token_ids(tmp_path):
+    (path := tmp_path / "Oak.gguf").symlink_to(DEMO)
+    with Server(model=path) as running:
+        listed = running.ask("/v1/models")[1]["data"][0]["id"]
+        for name in (listed, listed.upper(), str(path), "bonsai", "", None):
+            assert running.ask(ROUTE, {"input": "oak", "model": name})[0] == 200
+        for name in ("bonsai", "text-embedding-ada-002"):
+            for ids in ([64, 65], [[64, 65]], ["oak", [64]]):
+                status, answer, _ = running.ask(ROUTE, {"input": ids, "model": name})
+                assert status == 400 and "--allow-token-ids" in answer["error"]["message"]
+                assert "check_embedding_ctx_length=False" in answer["error"]["message"]
 
 
 @pytest.mark.parametrize(

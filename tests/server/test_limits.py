@@ -59,7 +59,7 @@ BODIES = {
         **SAMPLED,
     },
     "/v1/messages/count_tokens": {"messages": HI},
-    "/v1/embeddings": {"input": ["Hi", [1, 2]], "dimensions": 8, "encoding_format": "base64"},
+    "/v1/embeddings": {"input": ["Hi", "Ho"], "dimensions": 8, "encoding_format": "base64"},
     "/apply-template": {"messages": HI, "structured_outputs": {"choice": ["a"]}},
     "/tokenize": {"content": "Hi"},
     "/detokenize": {"tokens": [1, 2]},
@@ -166,7 +166,7 @@ def test_logs_carry_the_request_id_and_no_prompt_or_key(server):
     headers = server.ask(
         TEXT + "?key=secret", {"prompt": "secret"}, x_request_id="mine-1", authorization="secret"
     )[2]
-    assert headers["x-request-id"] == "mine-1" and server.ask("/secret")[0] == 404
+    assert headers["x-request-id"] == "mine-1" and server.ask("/nowhere?secret")[0] == 404
     eventually(lambda: "mine-1" in server.log)
     assert "secret" not in server.log and all(
         json.loads(line)["time"] for line in server.log.splitlines()
@@ -195,6 +195,20 @@ def test_the_log_gives_the_reason_for_a_refusal(server, path, body, headers):
     status, answer, given = server.ask(path, body, **headers)
     (line,) = logged(server, given["x-request-id"])
     assert (line["status"], line["reason"]) == (status, answer["error"]["message"])
+
+
+def test_the_log_gives_the_path_that_was_not_found(server):
+    (line,) = logged(server, server.ask("/api/tags?key=secret")[2]["x-request-id"])
+    assert (line["status"], line["method"], line["path"]) == (404, "GET", "/api/tags")
+    assert "/api/tags" not in server.ask("/metrics")[1]
+
+
+@pytest.mark.slow
+def test_a_path_can_forge_no_line_of_the_log():
+    with Server() as running:
+        running.ask("/a%0Aforged%20status=200%1B[2J%E2%80%A8" + "b" * 999)
+        line = eventually(lambda: re.search("(?m)^.*status=404.*$", running.log))[0]
+    assert r'path="/a\nforged status=200\u001b[2J\u2028bbb' in line and len(line) < 800
 
 
 def test_the_log_gives_each_reply_s_tokens_and_speeds(server):
