@@ -53,6 +53,11 @@ def read_json(path: Path, error: type[BonsaiError] = InputError) -> Any:
     return parse_json(read_text(path, error), path, error)
 
 
+def has_content(path: Path) -> bool:
+    """Whether the path leads to an ordinary file that is not empty."""
+    return os.path.isfile(path) and os.path.getsize(path) > 0
+
+
 @contextmanager
 def atomic_write(path: Path, *, wait: bool = True) -> Iterator[BinaryIO]:
     """Yield a file that takes the place of `path` only if the block completes.

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from bonsai_mlx.base.checks import check_path
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.base.files import atomic_write
+from bonsai_mlx.base.files import atomic_write, has_content
 
 if TYPE_CHECKING:
     from bonsai_mlx.image import Picture
@@ -20,7 +20,7 @@ class Destination:
     """Making one checks that a picture can be written there."""
 
     def __init__(self, path: str | None, *, replace: bool) -> None:
-        """Only a file that is named, and only with `replace`, is ever written over."""
+        """Only a picture that is named, and only with `replace`, is ever written over."""
         self.path = check_path("out", path or ".")
         self._is_folder = os.path.isdir(self.path) or str(path).endswith("/")
         self._replace = replace and not self._is_folder
@@ -29,6 +29,11 @@ class Destination:
             raise InputError(f"Cannot write {trial}: its name must end in .png, .jpg or .webp.")
         if not os.path.isdir(trial.parent):
             raise InputError(f"Cannot write to {trial.parent}: there is no such folder.")
+        if self._replace and _holds_other_data(trial):
+            raise InputError(
+                f"{trial} is not a PNG, JPEG or WebP picture, so it was not replaced. "
+                "Choose another name, or delete the file first."
+            )
         with suppress(_TrialOver), atomic_write(trial):
             raise _TrialOver
 
@@ -36,7 +41,7 @@ class Destination:
         path = self._named(picture.settings["seed"])
         data = picture.encoded(_FORMATS[path.suffix.lower()], quality=95)
         with ExitStack() as undo:
-            if not self._replace:
+            if not self._replace or _holds_other_data(path):  # A file may have come meanwhile.
                 path = _claim(path)
                 undo.callback(path.unlink, missing_ok=True)
             with atomic_write(path) as file:
@@ -50,6 +55,19 @@ class Destination:
 
 class _TrialOver(Exception):
     """Abandons a trial write, which then leaves nothing behind."""
+
+
+def _holds_other_data(path: Path) -> bool:
+    """Whether there is a file at the path that is neither empty nor in one of our formats."""
+    from PIL import Image
+
+    if not has_content(path):
+        return False
+    try:
+        Image.open(path, formats=list(_FORMATS.values())).close()
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return True
+    return False
 
 
 def _claim(path: Path) -> Path:

@@ -20,14 +20,18 @@ from bonsai_mlx.base.files import decode_text
 _WIDE_NEWLINES = {codecs.BOM_UTF16_LE: b"\n\0", codecs.BOM_UTF16_BE: b"\0\n"}
 
 
-def line_reader(commands: list[str], status: Callable[[], str]) -> Callable[[], str]:
-    """Return a function that reads one message, and raises EOFError when there are no more."""
-    if not (sys.stdin and sys.stdin.isatty() and sys.stdout.isatty()):
-        return _Pipe().read
+def is_interactive() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty())
+
+
+def line_reader(commands: list[str], status: Callable[[], str]) -> Callable[[str], str]:
+    """Return a function that shows a prompt and reads a line, or raises EOFError at the end."""
+    if not (is_interactive() and sys.stdout.isatty()):
+        pipe = _Pipe()
+        return lambda _prompt: pipe.read()
     keys = KeyBindings()
     keys.add("escape", "enter")(lambda event: event.current_buffer.insert_text("\n"))
     session: PromptSession[str] = PromptSession(
-        "> ",
         history=_history(),
         completer=WordCompleter(commands, sentence=True),
         complete_while_typing=False,

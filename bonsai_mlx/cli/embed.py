@@ -7,7 +7,7 @@ import click
 
 from bonsai_mlx.cli import console, options
 from bonsai_mlx.cli.positional import refuse_model_as_prompt
-from bonsai_mlx.cli.prompts import piped
+from bonsai_mlx.cli.prompts import mention_unread_input, piped
 
 
 @click.command()
@@ -27,6 +27,7 @@ def embed(texts: tuple[str, ...], dimensions: int | None, **given: Any) -> None:
         texts = tuple(line for line in re.split("[\r\n]", piped()) if line.strip())
     if not texts:
         raise click.UsageError("There is no text. Try: bonsai-mlx embed -m demo oak elm")
+    mention_unread_input("To embed it, give no TEXT.")
     from bonsai_mlx.api.loading import load_engine
     from bonsai_mlx.engine.embedding import Embeddings
 

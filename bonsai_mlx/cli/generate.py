@@ -9,8 +9,8 @@ import click
 
 from bonsai_mlx.cli import console, options
 from bonsai_mlx.cli.positional import refuse_model_as_prompt
-from bonsai_mlx.cli.prompts import pipe_has_text, read_prompt
-from bonsai_mlx.cli.replies import PlainView, cut_notice, statistics
+from bonsai_mlx.cli.prompts import mention_unread_input, read_prompt
+from bonsai_mlx.cli.replies import PlainView, report_cut, statistics
 from bonsai_mlx.cli.settings import Group, on_command_line, setting
 
 FORM = Group(
@@ -48,12 +48,11 @@ def answer(read: Callable[[], str], as_json: bool, given: dict[str, Any]) -> Non
         raise click.UsageError("--logprobs is for --json.")
     form = options.reply_options(FORM.pick(given) | {"fingerprint": as_json})
     question = read()
+    mention_unread_input("To add it to the prompt, pass --prompt-file -.")
     from bonsai_mlx.api.loading import load_engine
 
     # No later request could reuse anything, and a hybrid's snapshots are large.
     engine = load_engine(options.load_settings({"cache_memory": 0} | options.model.pick(given)))
-    if pipe_has_text():
-        console.note("The piped text was left out. To add it to the prompt, pass --prompt-file -.")
     with closing(PlainView()) as view:
         for piece in engine.stream(engine.generation(question, form)):
             if not as_json:
@@ -63,5 +62,4 @@ def answer(read: Callable[[], str], as_json: bool, given: dict[str, Any]) -> Non
         console.write_json(piece.reply)
     else:
         console.note(statistics(piece.reply), dim=True)
-    if notice := cut_notice(piece.reply, engine.context):
-        console.note(notice)
+    report_cut(piece.reply, form, engine.context)

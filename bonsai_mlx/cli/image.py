@@ -9,7 +9,7 @@ import click
 from bonsai_mlx.cli import console, options, pictures
 from bonsai_mlx.cli.destination import Destination
 from bonsai_mlx.cli.positional import refuse_model_as_prompt
-from bonsai_mlx.cli.prompts import read_prompt
+from bonsai_mlx.cli.prompts import mention_unread_input, read_prompt
 
 
 @click.command()
@@ -35,6 +35,7 @@ def image(
     refuse_model_as_prompt(text)
     keywords = pictures.keywords(given)
     request = Request.parse(read_prompt(text, prompt).strip(), **keywords)
+    mention_unread_input("To use it, give no prompt.")
     if out == "-" and (as_json or in_viewer or sys.stdout.isatty()):
         raise click.UsageError("--out - needs a pipe, and rules out --json and --open.")
     destination = None if out == "-" else Destination(out, replace=True)

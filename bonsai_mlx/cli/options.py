@@ -100,7 +100,12 @@ quant = setting(
     help="Round a dense model while loading: q8_0 or q4_0.",
 )
 context = setting(
-    "-c", "--context", type=int, metavar="N", help="[default: the model's, or what fits]"
+    "-c",
+    "--context",
+    "--max-seq-len",
+    type=int,
+    metavar="N",
+    help="[default: the model's, or what fits]",
 )
 resources = Group(
     setting(

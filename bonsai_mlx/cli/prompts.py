@@ -1,11 +1,10 @@
 """A prompt's text: from an argument, a flag, a file or a pipe."""
 
 import fcntl
-import os
 import select
-import stat
 import sys
 import termios
+from contextlib import suppress
 from pathlib import Path
 
 import click
@@ -33,11 +32,17 @@ def piped(*, optional: bool = False) -> str:
     return _standard_input()
 
 
-def pipe_has_text() -> bool:
-    """Only a look: an inherited pipe may never end, and a shell's loop may own what is in it."""
-    if not sys.stdin or not stat.S_ISFIFO(os.fstat(0).st_mode):
-        return False
-    return any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+def mention_unread_input(remedy: str) -> None:
+    """Tell the user if standard input holds text that was not read, or may yet get some.
+
+    Only a look: an inherited pipe may never end, and a shell's loop may own what is in it.
+    """
+    if not sys.stdin or sys.stdin.isatty():
+        return
+    with suppress(OSError):  # A device such as /dev/null has no count of waiting bytes.
+        writer_is_silent = not select.select([sys.stdin], [], [], 0)[0]
+        if writer_is_silent or any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4))):
+            console.note(f"Any piped text is left out. {remedy}")
 
 
 def _text_of(part: str | Path) -> str:

@@ -35,7 +35,7 @@ _COMMANDS = {
 @pictures.viewer
 def repl(out: str | None, in_viewer: bool, **given: Any) -> None:
     """Make many pictures from one load. Each line is a prompt, or a command such as :help."""
-    from bonsai_mlx.cli.editor import line_reader
+    from bonsai_mlx.cli.editor import is_interactive, line_reader
     from bonsai_mlx.image import load
 
     studio = _Studio({}, Destination(out, replace=False), in_viewer)
@@ -43,10 +43,10 @@ def repl(out: str | None, in_viewer: bool, **given: Any) -> None:
     model = load(**pictures.loading.pick(given), keep=True)
     console.note(f"{model.name} on {model.backend}. Type a prompt, or :help.", dim=True)
     read = line_reader([usage.split()[0] for usage in _COMMANDS], studio.status)
-    interactive, failed = bool(sys.stdin and sys.stdin.isatty()), False
+    interactive, failed = is_interactive(), False
     while True:
         try:
-            if (line := read().strip()).startswith(":"):
+            if (line := read("> ").strip()).startswith(":"):
                 studio.obey(line)
             elif line:
                 studio.paint(model, line)

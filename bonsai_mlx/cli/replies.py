@@ -2,9 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from bonsai_mlx.base.errors import BonsaiError
+from bonsai_mlx.base.files import parse_json
 from bonsai_mlx.cli import console
 
 if TYPE_CHECKING:
+    from bonsai_mlx.engine.options import Options
     from bonsai_mlx.engine.reply import Piece, Reply
 
 
@@ -39,9 +42,20 @@ def statistics(reply: "Reply") -> str:
     )
 
 
-def cut_notice(reply: "Reply", context: int, setting: str = "--max-tokens") -> str | None:
+def report_cut(
+    reply: "Reply", options: "Options", context: int, setting: str = "--max-tokens"
+) -> None:
+    """Say so if the reply was cut. That is an error if a schema, regex or grammar was to hold."""
+    if reply.stop is not None and options.schema is not None:
+        parse_json(reply.text, f"The reply, cut at the stop string {reply.stop!r},", BonsaiError)
     if reply.finish_reason != "length":
-        return None
+        return
     if reply.prompt_tokens + reply.generated_tokens >= context:
-        return f"The reply was cut: the context of {context:,} tokens is full."
-    return f"The reply was cut at {reply.generated_tokens:,} tokens; {setting} sets the limit."
+        notice = f"The reply was cut: the context of {context:,} tokens is full."
+    else:
+        notice = (
+            f"The reply was cut at {reply.generated_tokens:,} tokens; {setting} sets the limit."
+        )
+    if any(form is not None for form in (options.schema, options.regex, options.grammar)):
+        raise BonsaiError(notice)
+    console.note(notice)

@@ -2,28 +2,30 @@
 
 import json
 import re
+import sys
 from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 from bonsai_mlx.api.chat import Chat, Turn
-from bonsai_mlx.base.checks import check_path
 from bonsai_mlx.base.errors import BonsaiError, InputError
-from bonsai_mlx.cli import console
-from bonsai_mlx.cli.editor import line_reader
+from bonsai_mlx.cli import console, ollama
+from bonsai_mlx.cli.chat_files import ChatFiles
+from bonsai_mlx.cli.editor import is_interactive, line_reader
 from bonsai_mlx.cli.markdown import ReplyView
-from bonsai_mlx.cli.replies import cut_notice
+from bonsai_mlx.cli.replies import report_cut, statistics
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.sampling import PRESETS
 
 _KEYS = """
-Enter sends, and Alt-Enter starts a new line. Up recalls, Ctrl-R searches, and Tab completes.
-Ctrl-C ends a reply, and Ctrl-D the chat. To send a message that starts with /, type //."""
+Enter sends, and Alt-Enter starts a new line. Or put several lines between triple quotes.
+Up recalls, Ctrl-R searches, and Tab completes. Ctrl-C ends a reply, and Ctrl-D the chat.
+To send a message that starts with /, type //."""
 _SETTINGS = [
     "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty",
     "presence_penalty", "frequency_penalty", "seed", "stop", "ignore_eos", "preset",
-    "thinking_budget", "reasoning_effort", "preserve_thinking", "regex",
+    "thinking_budget", "reasoning_effort", "preserve_thinking", "regex", "schema",
 ]  # fmt: skip
 
 
@@ -31,11 +33,14 @@ class Session:
     def __init__(self, engine: Engine, options: dict[str, Any]) -> None:
         self._engine, self._chat = engine, Chat(engine, [], options)
         self._status = self._title = f"{engine.checkpoint.name} on {engine.network.backend.name}"
+        self._files, self._verbose = ChatFiles(self._chat), False
         self._commands: dict[str, tuple[Callable[[str], None], str]] = {
             "/clear": (self._clear, "Forget the conversation, but not the system message"),
             "/think": (self._think, "on|off: reason before answering"),
             "/system": (self._system, "[TEXT|off]: show, set or remove the system message"),
             "/set": (self._set, "[NAME VALUE]: show or change a sampling option"),
+            "/show": (self._show, "[info|parameters|system|template]: describe the chat"),
+            "/verbose": (self._set_verbose, "on|off: give each reply's tokens and speed"),
             "/retry": (self._retry, "Answer the last message again"),
             "/save": (self._save, "FILE: write the messages as JSON"),
             "/load": (self._load, "FILE: go on from saved messages"),
@@ -45,8 +50,10 @@ class Session:
         }
 
     def run(self) -> None:
+        """Through a pipe, exit with 1 if a message did not get its answer."""
         phrases = [
             *self._commands,
+            *ollama.ALIASES,
             "/think on",
             "/think off",
             *(f"/set {name}" for name in _SETTINGS),
@@ -57,24 +64,29 @@ class Session:
         console.note(f"{self._title}. Type /help for the commands.", dim=True)
         if self._chat.options.get("think"):
             self._think("on")
+        unanswered = False
         while True:
+            line = ""
             try:
-                self._handle(read())
+                self._handle(line := read("> "), lambda: read("... "))
             except EOFError:
-                return
+                sys.exit(int(unanswered and not is_interactive()))
             except KeyboardInterrupt:
                 console.note("Stopped.", dim=True)
             except BonsaiError as error:
                 console.note(f"Error: {error}")
+                unanswered = unanswered or not _is_command(line)
 
-    def _handle(self, line: str) -> None:
-        word, argument = [*line.split(maxsplit=1), "", ""][:2]
-        if word in self._commands:
-            self._commands[word][0](argument.strip())
-        elif word.startswith("/") and word[1:].isalpha():
-            raise InputError(f"There is no command {word}. Type /help.")
-        elif word:
-            self._reply(line[1:] if line.startswith("//") else line)
+    def _handle(self, line: str, read_more: Callable[[], str]) -> None:
+        if _is_command(line):
+            command, argument = ollama.translated(*ollama.first_word(line), self._engine.context)
+            if command not in self._commands:
+                raise InputError(f"There is no command {command}. Type /help.")
+            self._commands[command][0](ollama.unquoted(argument, read_more))
+            return
+        text = line[1:] if line.startswith("//") else ollama.unquoted(line, read_more)
+        if text.strip():
+            self._reply(text)
 
     def _reply(self, turn: Turn) -> None:
         with closing(self._chat.stream(turn)) as pieces, closing(ReplyView()) as view:
@@ -84,22 +96,36 @@ class Session:
             used, context = reply.prompt_tokens + reply.generated_tokens, self._engine.context
             speed = f"{reply.generation_tps:,.1f} tokens/s"
             self._status = f"{self._title} | {speed} | context {used:,} of {context:,}"
-            if notice := cut_notice(reply, context, "/set max_tokens"):
-                console.note(notice)
+            if self._verbose:
+                console.note(statistics(reply), dim=True)
+            report_cut(reply, Options.parse(self._chat.options), context, "/set max_tokens")
 
     def _clear(self, _: str) -> None:
         self._chat.messages[self._has_system :] = []
+        self._files.forget()
         self._status = self._title
         console.note("Cleared.", dim=True)
 
     def _think(self, switch: str) -> None:
-        if switch not in ("on", "off"):
-            raise InputError("Use /think on or /think off.")
-        able = self._engine.prompts.template.can_think
-        self._chat.options["think"] = able and switch == "on"
-        console.note(
-            f"Thinking is {switch}." if able or switch == "off" else "This model cannot think."
-        )
+        wanted, able = _is_on("/think", switch), self._engine.prompts.template.can_think
+        self._chat.options["think"] = able and wanted
+        console.note(f"Thinking is {switch}." if able or not wanted else "This model cannot think.")
+
+    def _set_verbose(self, switch: str) -> None:
+        self._verbose = _is_on("/verbose", switch)
+        console.note(f"Statistics are {switch}.", dim=True)
+
+    def _show(self, topic: str) -> None:
+        if topic not in ("", "info", "parameters", "system", "template"):
+            raise InputError("Use /show, alone or with info, parameters, system or template.")
+        if topic in ("", "info"):
+            console.note(f"Model: {self._title}\nContext: {self._engine.context:,} tokens")
+        if topic in ("", "parameters"):
+            self._set("")
+        if topic in ("", "system"):
+            self._system("")
+        if topic == "template":
+            console.note(self._engine.codec.vocabulary.chat_template or "The model has none.")
 
     def _system(self, text: str) -> None:
         messages = self._chat.messages
@@ -138,23 +164,17 @@ class Session:
                 self._chat.messages = before
 
     def _save(self, path: str) -> None:
-        file = check_path("The file", _file("/save", path))
-        if file.is_file() and file.stat().st_size:
-            try:
-                Chat(self._engine, [], {}).load(file)
-            except InputError:
-                raise InputError(f"{path} is not a saved chat, so it was not replaced.") from None
-        self._chat.save(file)
+        self._files.save(_file("/save", path))
         console.note(f"Saved {len(self._chat.messages)} messages to {path}.", dim=True)
 
     def _load(self, path: str) -> None:
-        self._chat.load(_file("/load", path))
+        self._files.load(_file("/load", path))
         console.note(f"Loaded {len(self._chat.messages)} messages.", dim=True)
 
     def _help(self, _: str) -> None:
-        console.note(
-            "\n".join(f"{name:<9}{text}" for name, (_, text) in self._commands.items()) + _KEYS
-        )
+        lines = [f"{name:<10}{text}" for name, (_, text) in self._commands.items()]
+        lines += [f"{alias:<10}As {name}" for alias, name in ollama.ALIASES.items()]
+        console.note("\n".join(lines) + _KEYS)
 
     def _exit(self, _: str) -> None:
         raise EOFError
@@ -162,6 +182,18 @@ class Session:
     @property
     def _has_system(self) -> bool:
         return bool(self._chat.messages) and self._chat.messages[0]["role"] == "system"
+
+
+def _is_command(line: str) -> bool:
+    """A path such as /usr/bin starts a message."""
+    word, _ = ollama.first_word(line)
+    return word in ollama.ALIASES or (word.startswith("/") and word[1:].isalpha())
+
+
+def _is_on(command: str, switch: str) -> bool:
+    if switch not in ("on", "off"):
+        raise InputError(f"Use {command} on or {command} off.")
+    return switch == "on"
 
 
 def _value(text: str) -> Any:

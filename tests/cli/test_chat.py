@@ -163,11 +163,122 @@ def test_a_turn_s_preset_beats_the_chat_s_own_settings(demo):
         demo.chat("Be brief")
 
 
-def test_save_replaces_a_chat_and_no_other_file(tmp_path):
-    (tmp_path / "notes").write_text("precious")
-    done = call("chat", "-m", "demo", input="/save c\nHi\n/save c\n/save notes\n", cwd=tmp_path)
-    assert len(json.loads((tmp_path / "c").read_text())) == 2
-    assert (tmp_path / "notes").read_text() == "precious" and "not a saved chat" in done.stderr
+def converse(folder, *lines):
+    return call("chat", "-m", "demo", "--temp", 0, "-n", 9, input="\n".join(lines), cwd=folder)
+
+
+def contents(path):
+    return [message["content"] for message in json.loads(path.read_text())]
+
+
+OLD = [{"role": "user", "content": "Mine"}, {"role": "assistant", "content": "Yes"}]
+
+
+@pytest.mark.parametrize(
+    ("stored", "lines"),
+    [
+        ("precious", []),
+        (OLD, []),
+        ({"model": "m", "messages": OLD}, []),
+        ({"model": "m", "messages": OLD}, ["/load a"]),
+        ("precious", ["/load a"]),
+        (OLD, ["/load a", "/clear"]),
+        (OLD, ["/save b", "/load a", "/load b"]),
+    ],
+)
+def test_save_keeps_a_file_that_is_not_this_conversation_s(tmp_path, stored, lines):
+    (tmp_path / "a").write_text(json.dumps(stored))
+    assert "so it was not replaced" in converse(tmp_path, *lines, "/save a").stderr
+    assert json.loads((tmp_path / "a").read_text()) == stored
+
+
+def test_save_replaces_what_this_chat_loaded_or_saved_by_any_name(tmp_path):
+    (tmp_path / "a").write_text(json.dumps(OLD))
+    (tmp_path / "link").symlink_to("a")
+    (tmp_path / "empty").touch()
+    saves = ["/save link", "/save empty", "/save new"]
+    assert "Error" not in converse(tmp_path, "/load ./a", *saves, "Hi", *saves).stderr
+    for name in ("a", "empty", "new"):
+        assert contents(tmp_path / name)[:3] == ["Mine", "Yes", "Hi"]
+
+
+@pytest.mark.slow
+def test_save_keeps_what_another_chat_has_written_since(tmp_path):
+    terminal = Terminal(BONSAI_CACHE=str(tmp_path))
+    terminal.type(f"/save {tmp_path}/a\r", "Saved")
+    (tmp_path / "a").write_text(json.dumps(OLD))
+    terminal.type(f"/save {tmp_path}/a\r", "Error")
+    assert contents(tmp_path / "a") == ["Mine", "Yes"] and terminal.leave() == 0
+
+
+def test_ollama_s_commands_work(tmp_path):
+    done = converse(
+        tmp_path,
+        *("Hi", "/reset", "/?", "/set system Be brief.", "/set nothink", "/set verbose"),
+        *("/set parameter num_predict 3", "/set parameter repeat_penalty 1.5"),
+        *("/set parameter top_k 7", '/set parameter stop 1 "a b"', "/set format json"),
+        *("/set noformat", "/show", "Tell me a story.", "/save a", "/bye", "/save b"),
+    )
+    assert "Error" not in done.stderr and "/retry" in done.stderr
+    shown = done.stderr[done.stderr.index("Context: 4,096") :]
+    for fact in ("max_tokens 3", "repetition_penalty 1.5", "top_k 7", 'stop ["1", "a b"]'):
+        assert fact in shown
+    assert "Be brief." in shown and "3 generated" in shown and "schema" not in shown
+    assert contents(tmp_path / "a")[:2] == ["Be brief.", "Tell me a story."]
+    assert not (tmp_path / "b").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "answer"),
+    [
+        ("/show template", "<|im_start|>"),
+        ("/show info", "demo on"),
+        ("/show modelfile", "Error: Use /show"),
+        ("/set think", "Thinking is on"),
+        ("/set think low", 'reasoning_effort "low"'),
+        ("/set parameter num_predict -1", "max_tokens 4096"),
+        ("/set parameter seed -1", "seed null"),
+        ("/set parameter num_ctx 8192", "--context"),
+        ("/set parameter mirostat 2", "Error: Use /set NAME VALUE"),
+        ("/set parameter", "Error: Use /set NAME VALUE"),
+        ('/set parameter stop "a', "Error: "),
+    ],
+)
+def test_a_command_of_ollama_s_gets_an_answer_and_is_no_message(tmp_path, line, answer):
+    done = converse(tmp_path, line)
+    assert answer in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ('"""One\n\n  two\n/bye\n"""', "One\n\n  two\n/bye"),
+        ('"""\n/clear"""', "/clear"),
+        ('"""One"""', "One"),
+        ('"""A docstring""" is what?', '"""A docstring""" is what?'),
+        ('What is """?', 'What is """?'),
+        ('/set system """One\ntwo"""', "One\ntwo"),
+        ('/system """\nOne\ntwo\n"""', "One\ntwo"),
+    ],
+)
+def test_triple_quotes_make_one_text_of_several_lines(tmp_path, typed, message):
+    converse(tmp_path, typed, "/save a")
+    assert contents(tmp_path / "a")[0] == message
+
+
+def test_quotes_that_never_close_are_an_error(tmp_path):
+    done = converse(tmp_path, '"""One', "two")
+    assert (done.returncode, done.stdout) == (1, "") and 'closing """' in done.stderr
+
+
+@pytest.mark.slow
+def test_triple_quotes_work_in_a_terminal(tmp_path):
+    terminal = Terminal("-n", "2", BONSAI_CACHE=str(tmp_path))
+    terminal.child.send('"""One\r')
+    terminal.wait(lambda: "..." in terminal.text)
+    terminal.type('two"""\r', "cut at 2")
+    terminal.type(f"/save {tmp_path}/a\r", "Saved")
+    assert contents(tmp_path / "a")[0] == "One\ntwo" and terminal.leave() == 0
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])

@@ -103,7 +103,7 @@ def test_a_stop_variable_is_one_string_and_a_preset_flag_beats_variables():
     [
         (["-m", "missing.gguf", "Hi"], "--model demo"),
         (["-m", checkpoints.ROOT / "LICENSE", "Hi"], "not a GGUF"),
-        (["-m", checkpoints.ROOT / "tests", "Hi"], "no config.json"),
+        (["-m", checkpoints.ROOT / "docs", "Hi"], "no config.json"),
         (["-m", "demo"], "no prompt"),
         (["-m", "demo", "Hi", "-p", "Ho"], "one prompt"),
         (["-m", "demo", "--prompt-file", "missing.txt"], "Cannot read missing.txt"),
@@ -158,6 +158,54 @@ def test_piped_text_joins_a_prompt_on_request_and_is_never_left_out_in_silence(d
         expected = demo.generate(prompt, temperature=0, fingerprint=True)
         assert json.loads(done.stdout)["logits_sha256"] == expected.logits_sha256
         assert ("left out" in done.stderr) == (not flags)
+
+
+@pytest.mark.slow
+def test_a_pipe_that_has_yet_to_speak_is_mentioned_and_not_waited_for():
+    reading, writing = os.pipe()
+    with open(reading), open(writing, "w"):
+        done = run("generate", "-m", "demo", FRANCE, input=None, stdin=reading)
+    assert done.stdout == PARIS + "\n" and "left out" in done.stderr
+    for nothing in ({"input": ""}, {"input": None, "stdin": subprocess.DEVNULL}):
+        assert "left out" not in run("generate", "-m", "demo", FRANCE, **nothing).stderr
+
+
+@pytest.mark.parametrize("command", ["generate", "embed", "image"])
+def test_a_redirected_file_that_is_not_read_is_mentioned(command):
+    assert "left out" in call(command, "-m", "./absent", "Hi", input="A tree").stderr
+    assert "left out" not in call(command, "-m", "./absent", input="A tree").stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "generate --json-schema s.json",
+        "generate --json-schema s.json --json",
+        "run --regex [a-z]{99}",
+        "generate --grammar g.lark",
+        "chat --json-schema s.json",
+    ],
+)
+def test_a_reply_that_is_cut_short_of_its_form_is_a_failure(tmp_path, line):
+    (tmp_path / "s.json").write_text('{"const": ["oak", "elm", "ash"]}')
+    (tmp_path / "g.lark").write_text('start: "oak, elm and ash"')
+    cut, whole = (
+        call(*line.split(), "-m", "demo", "-n", limit, input="Hi", cwd=tmp_path)
+        for limit in (5, 200)
+    )
+    assert (cut.returncode, whole.returncode) == (1, 0)
+    assert cut.stdout.strip() and "Error: The reply was cut at 5 tokens" in cut.stderr
+
+
+def test_json_that_a_stop_string_cuts_is_a_failure(tmp_path):
+    (tmp_path / "s.json").write_text('{"const": ["oak", "elm"]}')
+    done = call("generate", "-m", "demo", "Hi", "--json-schema", tmp_path / "s.json", "--stop", ",")
+    assert done.returncode == 1 and "stop string ','" in done.stderr
+
+
+def test_max_seq_len_is_the_context():
+    done = call("run", "-m", "demo", "--max-seq-len", 8, "-p", FRANCE)
+    assert done.returncode == 1 and "context holds 8" in done.stderr.replace("(", "")
 
 
 def test_a_closed_stdout_gets_one_message():

@@ -15,6 +15,7 @@ from bonsai_mlx import BonsaiError, image
 from bonsai_mlx.cli import pictures
 from bonsai_mlx.cli.commands import cli
 from bonsai_mlx.cli.destination import Destination
+from tests.cli.inline import call
 from tests.helpers import COMMAND, run
 
 SMALL = ["-m", "demo", "--size", "48x32", "--steps", "1", "--threads", "1"]
@@ -45,10 +46,28 @@ def test_a_dash_sends_the_png_to_stdout(picture):
 
 @pytest.mark.parametrize(("name", "kind"), [("a.PNG", "PNG"), ("a.jpg", "JPEG"), ("a", "PNG")])
 def test_a_named_file_is_replaced_in_its_own_format(picture, tmp_path, name, kind):
-    (tmp_path / name).write_text("Old")
+    Image.new("RGB", (1, 1)).save(tmp_path / name, "PNG")
     assert Destination(tmp_path / name, replace=True).save(picture) == tmp_path / name
     with Image.open(tmp_path / name) as saved:
         assert (saved.format, saved.size) == (kind, (48, 32))
+
+
+@pytest.mark.parametrize("name", ["notes", "notes.png", "link.jpg"])
+def test_a_file_that_is_no_picture_is_refused_before_any_download(tmp_path, name):
+    for notes in ("notes", "notes.png"):
+        (tmp_path / notes).write_text("Mine")
+    (tmp_path / "link.jpg").symlink_to("notes")
+    done = call("image", "A tree", "-m", "./absent", "-o", name, cwd=tmp_path)
+    assert done.returncode == 1 and f"{name} is not a PNG, JPEG or WebP picture" in done.stderr
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["Mine"] * 3
+
+
+def test_a_file_that_appears_during_the_work_is_kept_and_so_is_the_picture(picture, tmp_path):
+    (tmp_path / "notes").touch()
+    destination = Destination(tmp_path / "notes", replace=True)
+    (tmp_path / "notes").write_text("Mine")
+    assert destination.save(picture).read_bytes() == picture.encoded()
+    assert (tmp_path / "notes").read_text() == "Mine"
 
 
 def test_an_interrupted_save_leaves_nothing(picture, tmp_path, monkeypatch):
@@ -74,6 +93,7 @@ def test_an_interrupted_save_leaves_nothing(picture, tmp_path, monkeypatch):
         (["A tree", "--size", "big"], "size must be like"),
         (["A tree", "--size", "64", "--height", "32"], "not both"),
         (["A tree", "-m", "."], "is not an image model"),
+        (["tree " * 2000, "-m", "demo"], "reads at most 512"),
         (["image-1bit"], "use -m image-1bit"),
         ([], "There is no prompt.* image -m"),
     ],
@@ -86,15 +106,15 @@ def test_a_mistake_is_named_before_any_download(flags, message, tmp_path, monkey
     assert not [*tmp_path.iterdir()]
 
 
-def test_ctrl_c_keeps_the_old_file_and_leaves_no_other(tmp_path):
-    (tmp_path / "a.png").write_text("Old")
+def test_ctrl_c_keeps_the_old_file_and_leaves_no_other(picture, tmp_path):
+    (tmp_path / "a.png").write_bytes(picture.encoded())
     command = [*COMMAND, "image", "A tree", *SMALL, "--steps", "100", "-o", "a.png"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as process:
         next(line for line in process.stderr if "Step 1 of" in line)
         process.send_signal(signal.SIGINT)
         assert "Traceback" not in process.stderr.read()
     assert process.returncode == 130
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["Old"]
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [picture.encoded()]
 
 
 @pytest.mark.parametrize(
