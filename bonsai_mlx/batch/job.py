@@ -48,7 +48,7 @@ def run_job(
     plan = plan_rerun(requests, output.read(), settings)
     if plan.objections and not force:
         remedy = "To answer every row anew, choose another output file."
-        raise InputError(" ".join([f"Cannot resume {output.path}.", *plan.objections, remedy]))
+        raise InputError("\n".join([f"Cannot resume {output.path}.", *plan.objections, remedy]))
     kept = sorted(plan.kept)
     left = [index for index in range(len(requests)) if index not in plan.kept]
     outcomes = iter(answer([requests[index] for index in left]) if left else ())
@@ -59,9 +59,8 @@ def run_job(
     tally, failures = Tally(len(requests), len(kept)), list[Failure]()
     for index, record in plan.kept.items():
         _count(requests[index], record, tally, failures)
-    for done, (index, outcome) in enumerate(
-        zip(left, itertools.chain(first, outcomes), strict=True), len(kept) + 1
-    ):
+    answered = zip(left, itertools.chain(first, outcomes), strict=True)
+    for done, (index, outcome) in enumerate(answered, len(kept) + 1):
         record = new_record(requests[index], outcome, settings)
         output.append(record)
         _count(requests[index], record, tally, failures)

@@ -48,9 +48,9 @@ def plan_rerun(requests: list[BatchRequest], earlier: list[Json], settings: Json
     unanswered = [request for index, request in enumerate(requests) if index not in matched]
     if len(unmatched) > len(matched) or not _could_be_edits(unmatched, unanswered):
         plan.objections.append(
-            f"It is not an earlier run of this input and --template: no row asks for "
-            f"{len(unmatched):,} of its {len(unmatched) + len(matched):,} answers. "
-            "--force sets those answers aside in another file."
+            f"It is not an earlier run of this input: no row asks for {len(unmatched):,} of its "
+            f"{len(unmatched) + len(matched):,} answers. If you meant to change the rows or "
+            "--template, --force moves those answers to another file and goes on."
         )
     return plan
 

@@ -44,7 +44,7 @@ def read_rows(source: Path, check_header: Callable[[list[str]], None]) -> list[R
         raise InputError(f"{source} is a workbook. Save it as CSV UTF-8.")
     text = read_text(source)
     like_json = suffix not in _TABLE_SUFFIXES and re.match(r"\s*[\[{]", text)
-    if not re.search(r'[^\s"]', text):  # An empty cell may be written as "".
+    if not re.search(r'[^\s",;|]', text):  # Not even a header.
         rows = []
     elif suffix in _JSON_SUFFIXES or like_json:
         rows = list(_json_rows(text, source))
@@ -59,13 +59,21 @@ def _json_rows(text: str, source: Path) -> Iterator[Row]:
     lines = [(n, line) for n, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
     first = lines[0][1].strip()
     # JSON Lines may start with a bad row that is a whole array.
-    if first.startswith("[") and not (first.endswith("]") and lines[1:]):
+    if first.startswith("[") and not (lines[1:] and _is_json(first)):
         parse_json(text, source)
         yield from _spread_rows(text, text.index("[") + 1, text.rindex("]"), source)
     elif first == "{":  # Indented objects, one after another, as jq prints them.
         yield from _spread_rows(text, 0, len(text), source)
     else:
         yield from (_json_row(n, n, line) for n, line in lines)
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _spread_rows(text: str, position: int, end: int, source: Path) -> Iterator[Row]:
@@ -125,13 +133,14 @@ def _find_header(
     text: str, source: Path, check_header: Callable[[list[str]], None]
 ) -> tuple[str, int, list[str]]:
     """The separator, line and cells of the first row that names the columns that the job needs."""
-    candidates = [
-        (separator, line, cells)
-        for separator in _SEPARATORS
-        for line, cells in itertools.islice(
-            _cells(text, source, delimiter=separator, skipinitialspace=True), _HEADER_WITHIN
-        )
-    ]
+    candidates = []
+    for separator in _SEPARATORS:
+        rows, widest = _cells(text, source, delimiter=separator, skipinitialspace=True), 0
+        for line, cells in itertools.islice(rows, _HEADER_WITHIN):
+            # A header is wider than the title above it. A row of data that says "prompt" is not.
+            if (width := sum(bool(cell.strip()) for cell in cells)) > widest:
+                candidates.append((separator, line, cells))
+                widest = width
     candidates.sort(key=lambda candidate: (candidate[1], -len(candidate[2])))
     faults = []
     for separator, line, cells in candidates:

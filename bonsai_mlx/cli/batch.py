@@ -85,8 +85,8 @@ def batch(
     if failures:
         first = min(failures, key=lambda failure: failure.line)
         raise BonsaiError(
-            f"{len(failures):,} of {tally.requests:,} rows failed. The first is in line "
-            f"{first.line:,}: {first.reason}\nFix the cause, and run the command again."
+            f"{len(failures):,} of {tally.requests:,} rows failed. Fix the cause, and run the "
+            f"command again.\nThe first is in line {first.line:,}: {first.reason}"
         )
 
 

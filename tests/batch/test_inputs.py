@@ -29,9 +29,10 @@ def saved(rows, **dialect):
         json.dumps(sums(1, 2)),
         json.dumps(sums(1, 2), indent=2),
         "\n".join(json.dumps(row, indent=2) for row in sums(1, 2)),
+        json.dumps([row | {"tags": []} for row in sums(1, 2)]).replace("[]}", "[]\n}"),
         "\r".join(f"\ufeff{json.dumps(row)}" for row in sums(1, 2)),
     ],
-    ids=["an object a line", "one line", "indented", "as jq prints", "joined files"],
+    ids=["an object a line", "one line", "indented", "as jq prints", "wrapped", "joined files"],
 )
 def test_json_in_any_layout_is_read_as_the_list_that_it_is(job, text):
     assert job.write(text).tally()["requests"] == 2
@@ -117,6 +118,7 @@ def test_a_row_with_more_cells_than_the_header_fails_alone(job):
         ("in.json", '{\n"prompt": "Hi"\n}\n{\n"prompt"', "not valid JSON.*line 5"),
         ("in.csv", 'id,prompt\n1,"Hi\n2,Ho\n', "Line 2 .* quot"),
         ("in.csv", "id;question\n1;Hi", "'id', 'question'.*--template"),
+        ("in.csv", "question,channel\nHi,messages\nHo,mail", "'question', 'channel'"),
         ("in.csv", "prompt,a,a\nHi,1,2", "two columns named 'a'"),
         ("in.csv", "prompt\nZoë", "Save it as UTF-8"),
         ("in.xlsx", "PK", "Save it as CSV"),

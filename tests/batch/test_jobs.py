@@ -105,12 +105,9 @@ def test_a_killed_job_resumes_with_nothing_lost_or_repeated(long_job, tmp_path):
         '{"id": 0, "prompt": "x"}\n',
     ],
 )
-def test_a_file_that_is_not_this_job_s_output_is_left_alone(long_job, tmp_path, text):
-    (out := tmp_path / "out.jsonl").write_text(text)
-    assert (
-        "not an earlier run" in call("batch", long_job[0], out, *SLOW).stderr
-        and out.read_text() == text
-    )
+def test_a_file_that_is_not_this_job_s_output_is_left_alone(job, text):
+    job.out.write_text(text)
+    assert "not an earlier run" in job.write([{"id": 0, "prompt": "Hi"}]).refusal()
 
 
 def test_a_job_runs_on_a_disk_without_locks(tmp_path, no_locks):

@@ -1,5 +1,6 @@
 """What a second run of a job keeps, answers and refuses."""
 
+import hashlib
 import json
 import os
 import random
@@ -190,6 +191,17 @@ def test_an_output_that_was_saved_again_or_torn_keeps_its_answers(job, resave):
     job.out.write_bytes(resave(job.out.read_bytes()))
     assert job.write(sums(1, 2, 3)).tally()["resumed"] == 2
     assert job.column("text") == solved(1, 2, 3)
+
+
+def test_the_one_answer_that_an_earlier_release_gave_to_an_array_is_kept_as_valid_json(job):
+    first, last = '{"prompt": "What is 1 + 1?"},', '{"id": Infinity, "prompt": "Hi"}'
+    outcomes = {"[": "error", first: "error", last: "text", "]": "error"}
+    with job.out.open("w") as file:
+        for line, field in outcomes.items():
+            digest = hashlib.sha256(line.encode()).hexdigest()[:16]
+            print(json.dumps({"id": float("inf"), "input_hash": digest, field: "old"}), file=file)
+    assert job.write("\n".join(outcomes)).tally()["resumed"] == 1
+    assert (job.column("id"), job.column("text")) == ([1, 2], [*solved(1), "old"])
 
 
 def test_someone_else_s_file_is_not_taken_for_the_archive(job):
