@@ -6,12 +6,11 @@ An entry is a header, its tokens as int32, and its arrays. All numbers are littl
 import logging
 import math
 import os
-import re
 import struct
 import tempfile
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.engine.cache_index import CacheIndex
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,8 @@ _MAGIC, _MAX_TOKENS = b"BONSAIPC", 1024
 # The magic, the version, a CRC-32 of the file's name and all that follows, `firm`, a token count.
 _HEADER = struct.Struct("<8sIIII")
 _CHECKED_FROM = 16
-_OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.(page|state)(\.\w+\.partial)?")
+_MAX_LABELS = 10_000  # That are kept in memory.
+_PRIVATE = 0o700
 
 
 class Label(NamedTuple):
@@ -44,7 +45,7 @@ class Entry(NamedTuple):
 
 def make_folder(folder: Path) -> None:
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=_PRIVATE, parents=True, exist_ok=True)
     except FileExistsError:
         raise InputError(f"The prompt cache must be a folder, and {folder} is a file.") from None
     except OSError as cause:
@@ -56,18 +57,25 @@ class CacheFiles:
 
     def __init__(self, folder: Path, limit: int) -> None:
         self.limit, self._folder = limit, folder.absolute()
-        self._size = limit  # As of the last look, with what we have written since.
         self._complained = False
+        self._lowest_rank = -math.inf  # Of the entries that the last eviction left.
         make_folder(folder)
+        self.index = CacheIndex(self._folder)
+        self._labels: dict[str, Label] = {}  # A name is a hash of its label, so none goes stale.
 
-    def names(self) -> list[str]:
-        try:
-            return list(filter(_OURS.fullmatch, os.listdir(self._folder)))
-        except OSError:
-            return []
+    def labelled(self, key: str, kind: str) -> Iterator[tuple[str, Label]]:
+        """The entries of a kind that follow a prefix. Only their starts are read, unchecked."""
+        if len(self._labels) > _MAX_LABELS:
+            self._labels.clear()
+        for name in self.index.following(key, kind):
+            if label := self._labels.get(name) or self._read_label(name):
+                self._labels[name] = label
+                yield name, label
 
-    def label(self, name: str) -> Label | None:
-        """Read only the start of an entry, unchecked."""
+    def holds(self, name: str) -> bool:
+        return os.path.exists(self._folder / name)
+
+    def _read_label(self, name: str) -> Label | None:
         with suppress(OSError), (self._folder / name).open("rb") as file:
             if found := _parse(file.read(_HEADER.size + 4 * _MAX_TOKENS)):
                 return found[0]
@@ -92,7 +100,8 @@ class CacheFiles:
         """Return whether it exists. Entries of the lowest rank, which is their time, go first."""
         with suppress(OSError):
             os.utime(self._folder / name, ns=(rank, rank))
-        return os.path.exists(self._folder / name)
+        self.index.use(name)
+        return self.holds(name)
 
     def write(self, name: str, rank: int, label: Label, arrays: Sequence[NDArray[Any]]) -> bool:
         """Return whether it was written. Only entries of a lower rank make way for it."""
@@ -100,48 +109,58 @@ class CacheFiles:
         body = [memoryview(counts), np.array(label.tokens, "<i4").data]
         body += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
         size = _CHECKED_FROM + sum(part.nbytes for part in body)
-        if size <= self.limit < self._size + size:
-            self.trim(room=size, below=rank)
-        if self._size + size > self.limit:
+        self.index.refresh()
+        if size <= self.limit < self.index.size + size and rank > self._lowest_rank:
+            self._evict(room=size, below=rank)
+        if self.index.size + size > self.limit:
             return False
         try:
-            descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self._folder)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(_MAGIC + struct.pack("<II", VERSION, _checksum(name, body)))
-                    file.writelines(body)
-                os.utime(partial, ns=(rank, rank))
-                os.replace(partial, self._folder / name)
-            finally:
-                Path(partial).unlink(missing_ok=True)
+            with self.index.own_change():
+                self._store(name, rank, body)
         except OSError as cause:
             if not self._complained:
                 log.warning("Cannot write the prompt cache %s: %s.", self._folder, cause.strerror)
             self._complained = True
             return False
-        self._size += size
+        self.index.add(name, size)
         return True
 
-    def remove(self, name: str) -> None:
-        with suppress(OSError):
-            (self._folder / name).unlink()
+    def _store(self, name: str, rank: int, body: Sequence[memoryview]) -> None:
+        self._folder.mkdir(mode=_PRIVATE, parents=True, exist_ok=True)  # It may have been deleted.
+        descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self._folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_MAGIC + struct.pack("<II", VERSION, _checksum(name, body)))
+                file.writelines(body)
+            os.utime(partial, ns=(rank, rank))
+            os.replace(partial, self._folder / name)
+        finally:
+            Path(partial).unlink(missing_ok=True)
 
-    def trim(self, room: int = 0, below: float = math.inf) -> None:
-        """Take stock, since other processes write here too, and keep within the limit."""
-        entries = []
-        for name in self.names():
-            with suppress(OSError):
-                status = (self._folder / name).stat()
-                if (rank := status.st_mtime_ns) > time.time_ns() + HOUR // 60:
-                    self.touch(name, rank := time.time_ns() - HOUR)  # Some clock was wrong.
-                entries.append((rank, name, status.st_size))
-        self._size = sum(size for *_, size in entries)
-        if self._size + room > self.limit:  # Free a little more, so as not to be back at once.
-            for rank, name, size in sorted(entries):
-                if rank >= below or self._size + room <= self.limit - self.limit // 32:
-                    break
-                self.remove(name)
-                self._size -= size
+    def remove(self, name: str) -> None:
+        self._labels.pop(name, None)
+        with suppress(OSError), self.index.own_change():
+            (self._folder / name).unlink(missing_ok=True)
+            self.index.discard(name)
+
+    def trim(self) -> None:
+        """Keep within the limit, which other processes' entries may have passed."""
+        self.index.refresh()
+        if self.index.size > self.limit:
+            self._evict(room=0, below=math.inf)
+
+    def _evict(self, room: int, below: float) -> None:
+        """It looks at every entry, so it frees a little more, so as not to be back at once."""
+        ranked, self._lowest_rank = [], -math.inf
+        for rank, name in self.index.take_stock():
+            if rank > time.time_ns() + HOUR // 60:
+                self.touch(name, rank := time.time_ns() - HOUR)  # Some clock was wrong.
+            ranked.append((rank, name))
+        for rank, name in sorted(ranked):
+            if rank >= below or self.index.size + room <= self.limit - self.limit // 32:
+                self._lowest_rank = rank
+                break
+            self.remove(name)
 
 
 def _parse(data: bytes) -> tuple[Label, int, int] | None:

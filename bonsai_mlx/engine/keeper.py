@@ -23,8 +23,10 @@ class Keeper:
             end = r.next_output + 1
             if not self._disk:
                 end = min(end, self.pool.longest_kept(r.precision))
-            r.snapshots_due = snapshot_places(r.computed, end, matched, r.boundaries)
-            r.anchors = [*r.boundaries, end]
+            forks = [place for place in r.forks if place > r.computed]
+            places = snapshot_places(r.computed, end, matched, r.boundaries)
+            r.snapshots_due = sorted({*places, *forks})
+            r.anchors = [*r.boundaries, *r.forks, end]
         return True
 
     def advance(self, r: Request, stop: int, firm: int) -> None:

@@ -76,7 +76,7 @@ class Planner:
         self._keeper, self._pool = keeper, keeper.pool
         self._policy, self._budget = policy, budget
         self._turns = deque(product(Precision, (False, True)))
-        self._oldest_first = False
+        self._oldest_first = dict.fromkeys(self._turns, False)
 
     def drop_finished(self) -> None:
         for request in [request for request in self.requests if request.done]:
@@ -97,7 +97,7 @@ class Planner:
 
         A step has one KV precision and gives either logits or states, so those take turns.
         """
-        ready = [request for request in self.requests if not request.paused]
+        ready = [request for request in self.requests if not (request.paused or request.early)]
         precision = self._policy.choose(self._pool.held_bytes / self._pool.capacity)
         for request in ready:
             if request.admitted_at is None:
@@ -105,7 +105,7 @@ class Planner:
         for _ in range(len(self._turns)):
             self._turns.rotate()
             same = [r for r in ready if (r.precision, r.wants_states) == self._turns[0]]
-            if same and (plan := self._plan(same)):
+            if same and (plan := self._plan(same, ready)):
                 return plan
         return []
 
@@ -115,29 +115,25 @@ class Planner:
             self._pool.extend(request.pages, request.precision)
         return min(positions, len(request.pages) * PAGE)
 
-    def _plan(self, ready: list[Request]) -> list[Work]:
+    def _plan(self, same: list[Request], ready: list[Request]) -> list[Work]:
+        """Plan for those of the `ready` requests that are of the `same` kind."""
         plan: list[Work] = []
-        for r in ready:
-            if (
-                r.pages
-                and r.backlog == 1
-                and len(plan) < self._budget.tokens
-                and self._make_room(r)
-            ):
+        for r in same:
+            if r.decoding and len(plan) < self._budget.tokens and self._make_room(r):
                 plan.append(Work.of(r, 1))
         # Beside requests that decode, a prompt goes in small chunks so as not to stall them.
         left = self._budget.tokens - len(plan)
         left = min(left, max(1, self._budget.tokens // 4)) if plan else left
-        if prompts := [r for r in ready if not r.pages or r.backlog > 1]:
-            plan += self._plan_prompts(prompts, left)
+        if prompts := [r for r in same if not r.decoding]:
+            oldest = next(r for r in ready if not r.decoding)  # Of any kind.
+            plan += self._plan_prompts(prompts, left, bool(oldest.pages) or self._admit(oldest))
         return plan
 
-    def _plan_prompts(self, prompts: list[Request], left: int) -> list[Work]:
-        """The oldest is admitted before any other, and goes first in every other step."""
-        oldest, plan = prompts[0], []
-        admitting = bool(oldest.pages) or self._admit(oldest)
-        self._oldest_first = not self._oldest_first
-        first = oldest if self._oldest_first else None
+    def _plan_prompts(self, prompts: list[Request], left: int, admitting: bool) -> list[Work]:
+        """The oldest goes first in every other step. None is admitted while an older one waits."""
+        plan, kind = [], self._turns[0]
+        self._oldest_first[kind] = not self._oldest_first[kind]
+        first = prompts[0] if self._oldest_first[kind] else None
         for r in sorted(prompts, key=lambda r: (r is not first, r.backlog)):
             if left > 0 and (r.pages or (admitting and self._admit(r))):
                 cost = self._budget.token_cost(r.computed)

@@ -64,14 +64,15 @@ class PromptCache:
             return 0
         root = f"{VERSION} {r.precision.label} {self._identity.hex()}"
         trail = self._trails[r] = _Trail([_key(root, Label([]))])
-        tokens, names = r.tokens[: r.next_output], self._files.names()
+        tokens = r.tokens[: r.next_output]
+        self._files.index.refresh()
         trail.extend(tokens, len(tokens))
-        pages, matched = _find_pages(self._files, names, trail, tokens)
+        pages, matched = _find_pages(self._files, trail, tokens)
 
         if not r.slot:
             r.computed = self._load_pages(r, pages, matched)
             return matched
-        snapshots = self._find_snapshots(names, trail, tokens[:matched])
+        snapshots = self._find_snapshots(trail, tokens[:matched])
         loaded = self._load_pages(r, pages, max(snapshots.values(), default=0))
         for name in sorted(snapshots, key=snapshots.__getitem__, reverse=True):
             if r.computed < snapshots[name] <= loaded and self._load_slot(r.slot, trail, name):
@@ -97,12 +98,12 @@ class PromptCache:
                 self._save_slot(r, r.slot, trail)
             self._files.trim()
 
-    def _find_snapshots(self, names: list[str], trail: _Trail, tokens: list[int]) -> dict[str, int]:
+    def _find_snapshots(self, trail: _Trail, tokens: list[int]) -> dict[str, int]:
         """Each one that serves these tokens, with how many it spares."""
-        starts, reaches = {key: page * PAGE for page, key in enumerate(trail.keys)}, {}
-        for name in names:
-            start = starts.get(name.partition("-")[0])
-            if start is not None and name.endswith(".state") and (label := self._files.label(name)):
+        reaches = {}
+        for page, key in enumerate(trail.keys):
+            start = page * PAGE
+            for name, label in self._files.labelled(key, "state"):
                 common = common_length(label.tokens, tokens[start : start + len(label.tokens)])
                 if common >= label.firm and start + common <= len(tokens):
                     reaches[name] = start + common
@@ -163,21 +164,17 @@ class PromptCache:
         return stop <= r.cached and self._files.touch(name, rank)
 
 
-def _find_pages(
-    files: CacheFiles, names: list[str], trail: _Trail, tokens: list[int]
-) -> tuple[list[str], int]:
+def _find_pages(files: CacheFiles, trail: _Trail, tokens: list[int]) -> tuple[list[str], int]:
     """Return the entries that start these tokens, and how many they have in common."""
-    present, found = set(names), list[str]()
+    found: list[str] = []
     for before, key in pairwise(trail.keys):
-        if (name := f"{before}-{key}.page") not in present:
+        if not files.holds(name := f"{before}-{key}.page"):
             break
         found.append(name)
     start, best, length = len(found) * PAGE, "", 0
-    for name in names:
-        if name.startswith(trail.keys[len(found)]) and name.endswith(".page"):
-            label = files.label(name) or Label([])
-            if (common := common_length(label.tokens, tokens[start : start + PAGE])) > length:
-                best, length = name, common
+    for name, label in files.labelled(trail.keys[len(found)], "page"):
+        if (common := common_length(label.tokens, tokens[start : start + PAGE])) > length:
+            best, length = name, common
     return [*found, best], start + length
 
 

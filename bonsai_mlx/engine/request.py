@@ -21,6 +21,8 @@ class Request(ABC):
         self.wants_states = False  # Final normalized states, in place of logits.
         self.boundaries: list[int] = []  # Where another prompt may well part from this one.
         self.landmarks: Set[int] = frozenset()  # Tokens after which one may part from its reply.
+        self.forks: list[int] = []  # Where other requests will resume from its state.
+        self._forked_from: tuple[Request, int] | None = None
         self.done = False
         self.error: Exception | None = None
 
@@ -39,6 +41,23 @@ class Request(ABC):
     def backlog(self) -> int:
         """Tokens not yet computed: one while it decodes."""
         return len(self.tokens) - self.computed
+
+    @property
+    def decoding(self) -> bool:
+        return bool(self.pages) and self.backlog == 1
+
+    @property
+    def early(self) -> bool:
+        """Whether it waits for an older request to compute the tokens that they share."""
+        if not self._forked_from or self.admitted_at is not None:
+            return False
+        older, place = self._forked_from
+        return not older.done and older.computed < place
+
+    def fork_from(self, older: "Request", place: int) -> None:
+        """Before either runs: leave the first tokens, which they share, to an older request."""
+        self._forked_from = older, place
+        older.forks.append(place)
 
     def page_numbers(self, stop: int) -> tuple[int, ...]:
         return tuple(page.number for page in self.pages[: pages_for(stop)])

@@ -11,6 +11,7 @@ from bonsai_mlx.server.dialect import Json
 from bonsai_mlx.text.tokenizer import Codec, Tokenizer
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+_WORTH_WAITING = 16  # Shared tokens. Fewer cost less than another step does.
 
 
 class Transcript:
@@ -32,6 +33,13 @@ class Transcript:
             if (shared := common_length(self.ids, other.ids) - 1) > self._borrowed:
                 self._lender, self._borrowed = other, shared
         self._generation.next_output = self._borrowed
+        source = self._lender
+        while (
+            source and source._borrowed >= self._borrowed
+        ):  # It does not compute that part either.
+            source = source._lender
+        if source and self._borrowed >= _WORTH_WAITING:
+            self._generation.fork_from(source._generation, self._borrowed)
 
     def part(self, text: str, entries: Sequence[TokenLogprob] | None) -> Json:
         rows: list[tuple[object, ...]] = []

@@ -12,6 +12,7 @@ from functools import partial
 import pytest
 
 import bonsai_mlx
+from bonsai_mlx.engine import cache_index
 from bonsai_mlx.models.opening import open_checkpoint
 from tests import checkpoints
 from tests.helpers import TIERS, in_memory, run, token_ids
@@ -151,11 +152,22 @@ def test_a_full_disk_costs_one_warning(restart, cache, monkeypatch, caplog):
     assert caplog.text.count("No space left on device") == 1
 
 
-def test_a_folder_that_goes_away_costs_no_reply(checkpoint, cache):
+def test_a_folder_that_goes_away_costs_no_reply_and_is_made_again(checkpoint, cache, restart):
     model = in_memory(checkpoint, prompt_cache=cache, cache_memory=0)
     first = model.generate(PROMPT, **OPTIONS)
     shutil.rmtree(cache)
     assert model.generate(PROMPT, **OPTIONS).logits_sha256 == first.logits_sha256
+    assert restart() == 149 and cache.stat().st_mode & 0o777 == 0o700
+
+
+def test_the_folder_is_listed_only_when_another_has_changed_it(checkpoint, cache, monkeypatch):
+    load = partial(in_memory, checkpoint, prompt_cache=cache, cache_memory=0, threads=1)
+    first, second, listings, listdir = load(), load(), [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
+    monkeypatch.setattr(cache_index, "_PATIENCE", 0)
+    assert [first.generate(PROMPT, **OPTIONS).cached_tokens for _ in range(2)] == [0, 149]
+    assert not listings
+    assert second.generate(PROMPT, **OPTIONS).cached_tokens == 149 and listings == [cache]
 
 
 def test_writers_that_crowd_each_other_out_change_no_reply(restart, checkpoint):

@@ -20,6 +20,7 @@ from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.planner import following
 from bonsai_mlx.engine.precision import PrecisionPolicy
 from bonsai_mlx.models.opening import open_checkpoint
+from tests.engine.loads import embed_among_completions, score_answers
 from tests.helpers import in_memory, load_engine, token_ids
 from tests.random_hybrid import random_hybrid
 
@@ -271,6 +272,21 @@ def test_a_stream_of_short_prompts_does_not_starve_a_long_one(folder):
         )
         engine.scheduler.step()
     assert long.done
+
+
+def test_a_stream_of_completions_does_not_starve_an_older_embedding():
+    assert embed_among_completions(60) < 10
+
+
+@pytest.mark.parametrize("length", [40, 300])
+def test_a_hybrid_computes_a_question_once_for_all_its_answers(length):
+    question = token_ids(length)
+    shared, alone = (
+        score_answers(in_memory(random_hybrid(), threads=1, **memory)._engine, question, 4)
+        for memory in ({}, {"cache_memory": 0})
+    )
+    assert shared["usage"]["prompt_tokens_details"]["cached_tokens"] == 3 * (length - 1)
+    assert shared["choices"] == alone["choices"]
 
 
 def test_a_draft_model_that_cannot_pay_does_not_read_the_next_prompt(monkeypatch):

@@ -1,0 +1,36 @@
+"""Mixes of requests that tests count the work of, and that scripts/scaling.py times."""
+
+from bonsai_mlx.engine.embedding import Embeddings
+from bonsai_mlx.engine.options import Options
+from bonsai_mlx.server.body import Body
+from bonsai_mlx.server.calls import generations
+from bonsai_mlx.server.openai import TextCompletion
+from tests.helpers import in_memory, token_ids
+from tests.random_hybrid import random_hybrid
+
+
+def embed_among_completions(most):
+    """Embed a text that needs all the KV memory, while up to `most` short completions keep coming.
+
+    Return how many had come by its end.
+    """
+    engine = in_memory(random_hybrid(), backend="cpu", threads=1, context=960, kv_memory=2)._engine
+    short = Options.parse({"max_tokens": 6, "ignore_eos": True})
+    embedding, came = Embeddings(engine, [token_ids(900)]), 0
+    while not embedding.done:
+        if came < most and len(engine.scheduler.requests) < 4:
+            engine.scheduler.add(engine.generation(token_ids(9, came), short))
+            came += 1
+            engine.scheduler.step()
+            if came == 1:
+                embedding.start()
+        engine.scheduler.step()
+    return came
+
+
+def score_answers(engine, question, answers):
+    """What lm-eval sends for one question. Return the server's answer."""
+    prompts = [[*question, n, n, n] for n in range(answers)]
+    body = Body({"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0})
+    call = TextCompletion(body, "m", engine.codec)
+    return call.whole(engine.all_replies(generations(call, engine, Options())))
