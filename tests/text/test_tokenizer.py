@@ -83,7 +83,8 @@ def pair(request, tmp_path_factory):
             added["id"] += 3
     if "/" in request.param:
         try:
-            description = json.loads(download.fetch(request.param, "tokenizer.json").read_bytes())
+            (fetched,) = download.fetch(request.param, "tokenizer.json").values()
+            description = json.loads(fetched.read_bytes())
         except ModelError as reason:
             pytest.skip(str(reason))
     path = tmp_path_factory.mktemp("tokenizer") / "tokenizer.json"
