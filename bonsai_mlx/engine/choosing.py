@@ -11,6 +11,10 @@ from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
 from bonsai_mlx.text.tokenizer import Codec
 
+# Allowed tokens to look for among the best, before a whole mask is made. Where a grammar dictates
+# the text, few are allowed, and only the mask knows how the tokenizer would spell it.
+_FEWEST_TRIED, _MOST_TRIED = 20, 100
+
 
 @dataclass(frozen=True)
 class Form:
@@ -37,7 +41,7 @@ class Chooser:
     def choose(self, logits: Floats, tokens: list[int]) -> int:
         """The form's parser must have read the reply so far."""
         thinking = self._form.parser.thinking
-        if thinking and self._thoughts == self._form.thinking_budget:
+        if thinking and not self._dictated and self._has_thought_enough():
             ends_a_line = self._codec.token_bytes(tokens[-1]).endswith(b"\n")
             self._dictated += self._codec.encode(THINK_END if ends_a_line else f"\n{THINK_END}")
         elif self._was_thinking and not thinking:
@@ -46,6 +50,12 @@ class Chooser:
         self._thoughts += thinking
         self._first, self._was_thinking = False, thinking
         return token
+
+    def _has_thought_enough(self) -> bool:
+        """The budget waits for the end of a call, which it would otherwise cut in two."""
+        budget = self._form.thinking_budget
+        spent = budget is not None and self._thoughts >= budget
+        return spent and not self._form.parser.trying_a_call
 
     def _leave_reasoning(self) -> None:
         constraint = self._form.constraint
@@ -57,7 +67,13 @@ class Chooser:
     def _drawn(self, logits: Floats, tokens: list[int]) -> int:
         parser, constraint = self._form.parser, self._form.constraint
         may_think, allowed = parser.may_think and self._first, None
-        if constraint:
+        top_k = self._sampler.settings.top_k
+        if constraint and 0 < top_k <= _MOST_TRIED and not self._form.processors:
+            needed = max(top_k, _FEWEST_TRIED)
+            allowed = constraint.allowed_among(
+                self._sampler.best(logits, tokens, 4 * needed), needed
+            )
+        if constraint and allowed is None:
             allowed = constraint.allowed(thinking=parser.thinking, may_think=may_think)
         if self._form.processors:
             usable = self._sampler.usable(len(logits), allowed)

@@ -67,8 +67,7 @@ class Generation(Request):
         if not ended:
             self.tokens.append(token)
         full = len(self.tokens) >= self.limit
-        data = b"" if ended else self._codec.token_bytes(token, controls=False)
-        new = self._parse(data, last=ended or full, whole=ended)
+        new = self._parse(b"" if ended else self._shown(token), last=ended or full, whole=ended)
         logprob = None
         if self._form.logprobs is not None and (not ended or self.prompt_logprobs is not None):
             self._logprobs.append(logprob := self._score(logits, token))
@@ -85,11 +84,21 @@ class Generation(Request):
             self.done = True
         self.notify()
 
+    def _shown(self, token: int) -> bytes:
+        """A control token has no text, unless a stop string looks for it."""
+        if text := self._codec.token_bytes(token, controls=False):
+            return text
+        name, stops = self._codec.token_bytes(token), self.sampler.settings.stop
+        is_sought = not self._form.parser.thinking and any(name in stop.encode() for stop in stops)
+        return name if is_sought else b""
+
     def _parse(self, data: bytes, last: bool, whole: bool) -> Parsed:
         parser = self._form.parser
         # A token that runs past the end of the reasoning was not held to the grammar there.
         bound = bool(self._form.constraint)
         new = parser.feed(data, last=last, whole=whole, only_reasoning=parser.thinking and bound)
+        if self._form.single_call:  # Calls that lack their tags are all found at once.
+            del new.tool_calls[1:]
         self._whole.text += new.text
         self._whole.reasoning += new.reasoning
         self._whole.tool_calls += new.tool_calls

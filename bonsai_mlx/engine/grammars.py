@@ -23,6 +23,8 @@ from bonsai_mlx.text.tools import Function, Schema, Tools
 # Fixed spacing, or a model could write white space for ever.
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_OBJECT = {"type": "object"}
+# The parser's work for one token. The usual limits suppose a lexer, and GBNF goes without one.
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=100_000, step_max_items=20_000_000)
 
 _STACK = 128 << 20  # Enough for any schema that is within the limit on length.
 _STACK_SETTING = threading.Lock()  # The size is one setting for the whole process.
@@ -57,7 +59,7 @@ class Grammars:
         start = f"{gap} ({' | '.join(choices)})" if bound else f"/(?s:.+)/? ({calls})?"
         grammars = [{"lark_grammar": "\n".join([f"start: {start}", *rules])}, *others]
         return llguidance.LLMatcher(
-            self._tokenizer, json.dumps({"grammars": grammars}), log_level=0
+            self._tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS
         )
 
     def _lark(self, form: str, options: Options) -> str:
@@ -131,7 +133,8 @@ class Grammars:
     @cached_property
     def _tokenizer(self) -> llguidance.LLTokenizer:
         codec, types = self._codec, self._codec.vocabulary.types
-        special = [n for n in range(codec.size) if n >= len(types) or types[n] != NORMAL]
+        odd = {n for n in range(codec.size) if n >= len(types) or types[n] != NORMAL}
+        special = sorted(odd - set(codec.words.values()))
 
         class Adapter(SimpleNamespace):
             def __call__(self, text: bytes) -> list[int]:
@@ -161,11 +164,11 @@ def _on_a_deep_stack(job: Callable[[], llguidance.LLMatcher]) -> llguidance.LLMa
     with _STACK_SETTING:
         usual = threading.stack_size(_STACK)
         try:
-            threading.Thread(target=run).start()
+            threading.Thread(target=run, daemon=True).start()
         finally:
             threading.stack_size(usual)
     return outcome.result()
 
 
 def _json_rule(schema: Schema) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _STYLE})}"
+    return f"%json {json.dumps(schemas.with_sound_bounds(schema) | {'x-guidance': _STYLE})}"

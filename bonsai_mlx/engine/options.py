@@ -19,6 +19,7 @@ from bonsai_mlx.text.thinking import EFFORTS
 from bonsai_mlx.text.tools import Schema, Tool, check_functions, check_schema
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 256, 20
+MAX_BIAS = 1e4
 MAX_GRAMMAR = 100_000  # Characters, in a regex too.
 FORMS = ("schema", "regex", "grammar")  # A reply can be held to one of these.
 
@@ -98,9 +99,11 @@ class Options:
     parallel_tool_calls: bool | None = None
     logprobs: int | None = None  # How many alternatives; False for no log-probabilities at all.
     fingerprint: bool | None = None
-    # These two are no keywords of `generate`. The server's clients send them.
+    # These are no keywords of `generate`. The server's clients send them.
     template_variables: Mapping[str, Any] | None = None
     repeat_last_n: int | None = None
+    presence_context_size: int | None = None
+    frequency_context_size: int | None = None
 
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "Options":
@@ -146,7 +149,7 @@ def _logit_bias(name: str, value: object) -> dict[int, float]:
     for token, bias in value.items():  # JSON spells the ids as strings.
         spelled = isinstance(token, str) and token.isdecimal() and len(token) < 10
         index = check_number("A logit_bias id", int(token) if spelled else token, int, 0, math.inf)
-        biases[index] = check_number("A logit_bias", bias, float, -1e4, 1e4)
+        biases[index] = check_number("A logit_bias", bias, float, -MAX_BIAS, MAX_BIAS)
     return biases
 
 

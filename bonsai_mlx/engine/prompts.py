@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import ContextLengthError, InputError
@@ -24,6 +24,16 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+class _Prepared(NamedTuple):
+    """A prompt, and the state in which it leaves the reply's parser."""
+
+    text: str | list[int]  # For `Codec.encode`, or the ids if that is what the prompt is.
+    may_think: bool = False
+    thinking: bool = False
+    opens_reasoning: bool = False
+    repeated: str = ""
+
+
 class PromptBuilder:
     def __init__(self, codec: Codec, context: int) -> None:
         self._codec, self._context = codec, context
@@ -31,21 +41,22 @@ class PromptBuilder:
 
     def build(self, prompt: Prompt, options: Options) -> tuple[list[int], Form]:
         tools = _tools(options)
-        text = self._text(prompt, options, tools)
+        prepared = self._prepared(prompt, options, tools)
+        text = prepared.text
         ids = self._encode(text) if isinstance(text, str) else text
-        opens_a_turn = isinstance(text, str) and not (options.raw or options.continue_final_message)
-        ending = str(text[-100:]).rstrip() if opens_a_turn else ""
-        may_think = bool(ending) and THINK in self._codec.markers and not ending.endswith(THINK_END)
+        constraint = self._constraint(options, tools)
         return ids, Form(
             ReplyParser(
                 self.template.tool_syntax,
                 options.stop or (),
                 {f["name"]: f.get("parameters") or {} for f in tools.callable},
-                may_think=may_think,
-                thinking=ending.endswith(THINK),
-                skip_newlines=options.schema is not None,
+                may_think=prepared.may_think,
+                thinking=prepared.thinking,
+                skipped="\n" if prepared.opens_reasoning or options.schema is not None else "",
+                repeated=prepared.repeated,
+                fits=constraint.fits if constraint else None,
             ),
-            self._constraint(options, tools),
+            constraint,
             thinking_budget=options.thinking_budget,
             processors=options.logits_processors or (),
             single_call=not tools.parallel,
@@ -55,18 +66,17 @@ class PromptBuilder:
 
     def count(self, prompt: Prompt, options: Options) -> int:
         """The prompt's tokens, whatever its length."""
-        text = self._text(prompt, options, _tools(options))
+        text = self._prepared(prompt, options, _tools(options)).text
         return len(
             self._codec.with_bos(self._codec.encode(text)) if isinstance(text, str) else text
         )
 
     def render(self, prompt: Prompt, options: Options) -> str:
         """The prompt as the model sees it, whatever its length."""
-        text = self._text(prompt, options, _tools(options))
+        text = self._prepared(prompt, options, _tools(options)).text
         return unshielded(text) if isinstance(text, str) else Tokenizer(self._codec).decode(text)
 
-    def _text(self, prompt: Prompt, options: Options, tools: Tools) -> str | list[int]:
-        """Return text for `Codec.encode`, or the ids if that is what the prompt is."""
+    def _prepared(self, prompt: Prompt, options: Options, tools: Tools) -> _Prepared:
         if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping | bytes):
             raise InputError("A prompt must be text, a list of messages or a list of token ids.")
         items: Sequence[Any] = prompt if isinstance(prompt, str) else list(prompt)
@@ -74,15 +84,24 @@ class PromptBuilder:
             raise InputError("The prompt is empty.")
         are_ids = not isinstance(items[0], str | Mapping)
         if options.raw or are_ids:
-            return self._plain(items, options)
+            return _Prepared(self._plain(items, options))
 
         if options.think and not self.template.can_think:
             log.warning("This model cannot think; it will answer directly.")
         conversation = [{"role": "user", "content": items}] if isinstance(items, str) else items
         if options.system is not None:
             conversation = [{"role": "system", "content": options.system}, *conversation]
-        write = self.template.continued if options.continue_final_message else self.template.render
-        return write(messages.normalize(conversation), tools.offered, self._variables(options))
+        given = messages.normalize(conversation), tools.offered, self._variables(options)
+        if options.continue_final_message:
+            text, thinking, repeated = self.template.continued(*given)
+            if options.regex or options.grammar:  # It holds only new text, so none may be repeated.
+                text, repeated = text + repeated, ""
+            return _Prepared(text, thinking=thinking, repeated=repeated)
+        text = self.template.render(*given)
+        ending = text[-100:].rstrip()
+        may_think = THINK in self._codec.markers and not ending.endswith(THINK_END)
+        opens = ending.endswith(THINK)
+        return _Prepared(text, may_think, thinking=opens, opens_reasoning=opens)
 
     def _variables(self, options: Options) -> dict[str, Any]:
         """The template's own. `think` beats what an effort or a budget implies."""

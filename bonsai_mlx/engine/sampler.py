@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,6 +47,10 @@ class Sampler:
         mass = tempered[:kept].cumsum()
         return int(ids[mass.searchsorted(self._uniform(len(tokens)) * mass[-1], side="right")])
 
+    def best(self, logits: Floats, tokens: Sequence[int], count: int) -> Iterator[int]:
+        """The `count` tokens that `choose` would rank first if nothing were masked."""
+        yield from top_ids(self._adjusted(logits, tokens), count).tolist()
+
     def usable(self, size: int, allowed: NDArray[np.bool_] | None) -> NDArray[np.bool_]:
         """Which of the logits' rows `choose` could pick."""
         mask = np.ones(size, bool) if allowed is None else allowed.copy()
@@ -60,22 +64,34 @@ class Sampler:
 
     def _adjusted(self, logits: Floats, tokens: Sequence[int]) -> Floats:
         s = self.settings
-        for_window = (s.repetition_penalty != 1 or s.recent_penalty) and s.repeat_last_n
+        for_window = s.repetition_penalty != 1 or s.recent_penalty
         for_reply = s.presence_penalty or s.frequency_penalty
         if len(self._spare) or s.logit_bias or for_window or for_reply:
             logits = logits.copy()
             logits[self._spare] = -np.inf
         if s.logit_bias:
             logits[list(s.logit_bias)] += np.array(list(s.logit_bias.values()), np.float32)
-        if for_window:
-            recent = list(set(tokens[-s.repeat_last_n :] if s.repeat_last_n > 0 else tokens))
+        if s.repetition_penalty != 1:
+            recent = np.unique(self._window(tokens, s.repeat_last_n))
             seen, penalty = logits[recent], s.repetition_penalty
-            logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty) - s.recent_penalty
+            logits[recent] = np.where(seen > 0, seen / penalty, seen * penalty)
+        if s.recent_penalty:
+            size = s.repeat_last_n if s.presence_context_size is None else s.presence_context_size
+            logits[np.unique(self._window(tokens, size))] -= s.recent_penalty
         if for_reply:
-            reply = np.array(tokens[self._prompt_length :], np.intp)
-            used, counts = np.unique(reply, return_counts=True)
-            logits[used] -= s.presence_penalty + s.frequency_penalty * counts
+            present = self._window(tokens, s.presence_context_size)
+            counted = self._window(tokens, s.frequency_context_size)
+            used = np.union1d(present, counted)
+            counts = np.bincount(used.searchsorted(counted), minlength=len(used))
+            logits[used] -= (
+                s.presence_penalty * np.isin(used, present) + s.frequency_penalty * counts
+            )
         return logits
+
+    def _window(self, tokens: Sequence[int], size: int | None) -> Ids:
+        """The last `size` tokens. -1 is all of them, and None the reply's."""
+        start = self._prompt_length if size is None else 0 if size < 0 else len(tokens) - size
+        return np.array(tokens[max(start, 0) :], np.intp)
 
     def _uniform(self, position: int) -> float:
         """A number in [0, 1) that depends on the seed and the position alone."""

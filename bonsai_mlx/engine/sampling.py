@@ -26,6 +26,9 @@ class Sampling:
     recent_penalty: float = 0.0  # A model's own presence penalty, which covers that window.
     presence_penalty: float = 0.0  # The user's covers the reply, and takes the other's place.
     frequency_penalty: float = 0.0
+    # As in mlx-lm, a penalty can be given a window of its own, the prompt included.
+    presence_context_size: int | None = None
+    frequency_context_size: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     seed: int | None = None
     stop: Sequence[str] = ()

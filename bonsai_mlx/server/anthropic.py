@@ -9,7 +9,7 @@ from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import ERROR_TYPES, TOO_LONG, Call, Json, event, new_id, segments
 from bonsai_mlx.server.fields import form_of, sampling_of, thinking_of
-from bonsai_mlx.text.messages import Message, flatten, normalize
+from bonsai_mlx.text.messages import Message, arguments_text, flatten, normalize
 from bonsai_mlx.text.tools import IN_HISTORY
 
 _ERROR_TYPES = ERROR_TYPES | {
@@ -170,7 +170,7 @@ class Messages(Call):
                 empty = _block(kind, value) | {"input": {}} if kind == "call" else _block(kind, "")
                 yield _event("content_block_start", index=self._index, content_block=empty)
             if kind == "call":
-                delta = {"type": "input_json_delta", "partial_json": json.dumps(value.arguments)}
+                delta = {"type": "input_json_delta", "partial_json": arguments_text(value)}
             else:
                 field = "thinking" if kind == "reasoning" else "text"
                 delta = {"type": f"{field}_delta", field: value}

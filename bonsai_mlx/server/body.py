@@ -36,6 +36,14 @@ class Body:
         """Take a value whose type the engine will check."""
         return self._values.pop(key, default)
 
+    def has(self, key: str, kind: type) -> bool:
+        return isinstance(self._values.get(key), kind)
+
+    def lift(self, key: str, **renamed: str) -> None:
+        """Take an object's fields for our own, where we lack them."""
+        inner = Body(self.raw(key, {}), key)._values
+        self._values = {renamed.get(k, k): value for k, value in inner.items()} | self._values
+
     def take(self, key: str, kind: type[T], default: T | None = None) -> T:
         """Take a value, which must be there unless it has a default."""
         value = self.raw(key, default)

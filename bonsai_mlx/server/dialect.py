@@ -23,6 +23,12 @@ Json = dict[str, Any]
 ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 TOO_LONG = "context_length_exceeded"
 
+# How many tokens a penalty looks back, as mlx-lm and llama.cpp say it, and as `Options` does.
+_WINDOWS = {
+    "repetition_context_size": "repeat_last_n",
+    **{name: name for name in ("repeat_last_n", "presence_context_size", "frequency_context_size")},
+}
+
 
 def new_id(prefix: str) -> str:
     return prefix + os.urandom(12).hex()
@@ -48,6 +54,7 @@ class Call(ABC):
 
     prompts: list[Prompt]
     options: Json
+    length_field = "max_tokens"
     copies = 1  # Replies for each prompt.
     trimmable: list[Message] | None = None  # The one prompt, if its old turns may be left out.
     turns_left_out = 0
@@ -57,9 +64,11 @@ class Call(ABC):
         self.store = store or Store()
         self.stream = body.take("stream", bool, False)
         body.take("model", str, "")  # Any name will do: clients often insist on one of their own.
+        body.lift("options", num_predict=self.length_field)  # Ollama's clients put sampling there.
         self.extras: Json = {}  # Fields of `Options` that are not keywords of `generate`.
-        if (window := body.raw("repeat_last_n")) is not None:
-            self.extras["repeat_last_n"] = check_number("repeat_last_n", window, int, -1, math.inf)
+        for name, option in _WINDOWS.items():
+            if (window := body.raw(name)) is not None:
+                self.extras[option] = check_number(name, window, int, -1, math.inf)
         self.read(body)
 
     @abstractmethod

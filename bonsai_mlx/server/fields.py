@@ -5,12 +5,14 @@ import secrets
 import sys
 from typing import Any, cast
 
-from bonsai_mlx.base.checks import check_choice
+from bonsai_mlx.base.checks import check_choice, check_number
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import parse_json
+from bonsai_mlx.engine.options import MAX_BIAS
 from bonsai_mlx.server.body import Body
 from bonsai_mlx.server.dialect import Json
 from bonsai_mlx.text.thinking import EFFORTS
+from bonsai_mlx.text.tokenizer import Codec, Tokenizer
 from bonsai_mlx.text.tools import Schema
 
 _SAMPLING = (
@@ -31,8 +33,15 @@ _TUNING = (
 _BOOKKEEPING = (
     "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
     "prompt_cache_retention", "cache_prompt", "timings_per_token", "keep_alive",
+    "return_progress", "id_slot",
+)  # fmt: skip
+# How Ollama should load a model. Ours is loaded already, and a prompt that is too long gets 400.
+_LOADING = (
+    "num_ctx", "num_keep", "num_batch", "num_gpu", "num_thread", "main_gpu", "low_vram", "numa",
+    "use_mmap", "use_mlock", "f16_kv",
 )  # fmt: skip
 
+_ID = re.compile("-?[0-9]{1,20}")
 _FORMATS = ["text", "json_object", "json_schema"]
 _LABELS = ("name", "description", "strict")
 _BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "thinking_budget")
@@ -58,6 +67,23 @@ def sampling_of(body: Body, *limits: str) -> Json:
         body.off(name, *values)
     body.options(*_TUNING)
     return options
+
+
+def logit_bias_of(body: Body, codec: Codec) -> Json:
+    """llama.cpp also takes a list of pairs, a text for its tokens, and false to rule one out."""
+    given = body.raw("logit_bias", {})
+    if isinstance(given, dict):  # JSON spells the ids as strings.
+        given = [[int(k) if _ID.fullmatch(str(k)) else k, v] for k, v in given.items()]
+    if not isinstance(given, list) or not all(type(p) is list and len(p) == 2 for p in given):
+        raise InputError("logit_bias must map tokens to numbers, or list them in pairs.")
+    biases: dict[int, object] = {}
+    for target, bias in given:
+        if isinstance(target, str):
+            tokens = Tokenizer(codec).encode(target)
+        else:
+            tokens = [check_number("A logit_bias id", target, int, 0, codec.size - 1)]
+        biases |= dict.fromkeys(tokens, -MAX_BIAS if bias is False else bias)
+    return {"logit_bias": biases} if biases else {}
 
 
 def form_of(body: Body, own: Body) -> Json:
@@ -147,4 +173,4 @@ def accept_verbosity(body: Body) -> None:
 def finish_openai(body: Body, *harmless: str) -> None:
     """Accept the bookkeeping that any of OpenAI's routes may carry, and refuse the rest."""
     body.child("prompt_cache_options", "mode", "ttl").only("prewarm", False)
-    body.finish(*_BOOKKEEPING, *harmless)
+    body.finish(*_BOOKKEEPING, *_LOADING, *harmless)

@@ -17,11 +17,12 @@ from bonsai_mlx.server.fields import (
     finish_openai,
     form_of,
     functions_in,
+    logit_bias_of,
     one_or_many,
     sampling_of,
-    thinking_of,
     tool_options,
 )
+from bonsai_mlx.server.reasoning import Reasoning
 from bonsai_mlx.server.transcript import Transcript, score_together
 from bonsai_mlx.text.messages import assistant_message, normalize, openai_call
 
@@ -40,7 +41,7 @@ class _Completion(Call):
         streaming = body.child("stream_options", "include_obfuscation")
         self._with_usage = streaming.take("include_usage", bool, False)
         self.options = sampling_of(body, "n_predict", "max_tokens", "max_completion_tokens")
-        self.options |= body.options("stop", "logit_bias")
+        self.options |= body.options("stop") | logit_bias_of(body, self.codec)
         body.only("best_of", 1, self.copies)
         self.options |= form_of(body, body.child("response_format"))
 
@@ -95,12 +96,9 @@ class ChatCompletion(_Completion):
         self.options |= tool_options(functions, body.raw("tool_choice", "auto"))
         self.options |= body.options("parallel_tool_calls", "continue_final_message")
         body.only("add_generation_prompt", not self.options.get("continue_final_message"))
-        think = body.raw("think")  # Ollama's, which is a switch or an effort.
-        effort = body.raw("reasoning_effort", None if isinstance(think, bool) else think)
-        variables = dict(body.take("chat_template_kwargs", dict, {}))
-        switch = variables.pop("enable_thinking", think if effort is None else None)
-        self.options |= thinking_of(effort, switch)
-        self.extras["template_variables"] = variables or None
+        self._reasoning = Reasoning(body)
+        self.options |= self._reasoning.options
+        self.extras["template_variables"] = self._reasoning.variables or None
         alternatives = body.take("top_logprobs", int, 0)
         if body.take("logprobs", bool, False):
             self.options["logprobs"] = alternatives
@@ -112,7 +110,11 @@ class ChatCompletion(_Completion):
         self._calls_sent: Counter[int] = Counter()
 
     def _choice(self, index: int, reply: Reply) -> Json:
-        message = assistant_message(reply.text, reply.reasoning, reply.tool_calls)
+        ended = reply.finish_reason != "length"
+        thought, text = self._reasoning.worded(
+            index, reply.reasoning or "", reply.text, ended=ended
+        )
+        message = assistant_message(text, thought, reply.tool_calls)
         return {"message": message | {"refusal": None}, "logprobs": self._logprobs(reply.logprobs)}
 
     def opening(self, prompt_tokens: int) -> Iterator[str]:
@@ -122,9 +124,11 @@ class ChatCompletion(_Completion):
 
     def piece(self, index: int, piece: Piece) -> Iterator[str]:
         calls = enumerate(piece.tool_calls, self._calls_sent[index])
+        ended = piece.reply is not None and piece.reply.finish_reason != "length"
+        thought, text = self._reasoning.worded(index, piece.reasoning, piece.text, ended=ended)
         delta = {
-            "reasoning_content": piece.reasoning,
-            "content": piece.text,
+            "reasoning_content": thought,
+            "content": text,
             "tool_calls": [openai_call(call) | {"index": n} for n, call in calls],
         }
         self._calls_sent[index] += len(piece.tool_calls)

@@ -20,7 +20,7 @@ from bonsai_mlx.server.fields import (
     thinking_of,
     tool_options,
 )
-from bonsai_mlx.text.messages import Message, flatten, normalize
+from bonsai_mlx.text.messages import Message, arguments_text, flatten, normalize
 
 # For each kind of segment: the item's type, the prefix of its id, and the name of its deltas.
 _ITEMS = {
@@ -96,6 +96,8 @@ def _status(reply: Reply) -> str:
 
 
 class Responses(Call):
+    length_field = "max_output_tokens"
+
     def read(self, body: Body) -> None:
         previous = body.take("previous_response_id", str, "")
         given = body.raw("input", [] if previous else None)
@@ -109,7 +111,7 @@ class Responses(Call):
             {"name": name, **Body(function).options("description", "parameters", "strict")}
             for name, function in self._functions.items()
         ]
-        self.options = sampling_of(body, "max_output_tokens")
+        self.options = sampling_of(body, self.length_field)
         self.options |= body.options("parallel_tool_calls", instructions="system")
         self.options |= tool_options(offered, choice) | form_of(body, text.child("format"))
         self.options |= thinking_of(body.child("reasoning", "summary").raw("effort"))
@@ -186,7 +188,7 @@ class Responses(Call):
             if kind != self._open or kind == "call":
                 yield from self._close()
                 yield from self._begin(kind, value)
-            item, text = self._output[-1], json.dumps(value.arguments) if kind == "call" else value
+            item, text = self._output[-1], arguments_text(value) if kind == "call" else value
             if kind == "call":
                 item["arguments"] = text
             else:
@@ -197,7 +199,8 @@ class Responses(Call):
         item_type, prefix, name = _ITEMS[kind]
         item: Json = {"type": item_type, "id": new_id(prefix), "status": "in_progress"}
         if kind == "call":
-            item |= Body(self._functions[value.name]).options("name", "namespace")
+            function = self._functions.get(value.name, {"name": value.name})
+            item |= Body(function).options("name", "namespace")
             item |= {"call_id": value.id, "arguments": ""}
         elif kind == "text":
             item |= {"content": [], "role": "assistant"}

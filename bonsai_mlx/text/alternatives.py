@@ -49,6 +49,13 @@ def alternatives(schema: object, root: Schema) -> list[Schema]:
     return found if work + len(found) < _MAX_WORK else list(_of_one_type({INEXACT: True}))
 
 
+def properties_of(shape: Schema) -> dict[str, Any]:
+    """The schema of each key that an alternative of the type `object` names."""
+    if "const" in shape:
+        return {key: {"const": value} for key, value in shape["const"].items()}
+    return shape["properties"] if isinstance(shape.get("properties"), dict) else {}
+
+
 def _list(value: object) -> list[Any]:
     return value if isinstance(value, list) else []
 

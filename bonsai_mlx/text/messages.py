@@ -6,7 +6,7 @@ Templates drop in silence what they do not know, such as list content or a `deve
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any
 
 from bonsai_mlx.base.checks import check_text
@@ -35,11 +35,9 @@ def normalize(messages: Sequence[object]) -> list[Message]:
         raise InputError("There are no messages to reply to.")
     roles = [message.get("role") if isinstance(message, Mapping) else None for message in messages]
     question = max((n for n, role in enumerate(roles) if role == "user"), default=-1)
-    # Only a new question can be asked again without its image: a client resends all the rest with
-    # every turn. And some agents hand over a tool's image in a user message after the result.
-    is_new = "tool" not in roles[max(question - 1, 0) :]
+    new = _new_question(roles, question)
     checked = [
-        _message(message, f"Message {n + 1}", n < question, media=n != question or not is_new)
+        _message(message, f"Message {n + 1}", n < question, media=n not in new)
         for n, message in enumerate(messages)
     ]
     ordered: list[Message] = []
@@ -54,15 +52,26 @@ def normalize(messages: Sequence[object]) -> list[Message]:
     return ordered
 
 
-def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
-    """For templates that take one only at the start, and only before a user's message.
+def _new_question(roles: Sequence[object], last: int) -> range:
+    """The places of the messages, up to the user's `last`, that came with no reply between.
 
-    A later one stays in its place, as the user's: moving it up would spoil the cached prompt.
+    Only these can be sent again without their images: a client resends all the rest with every
+    turn. And some agents hand over a tool's image in a user's message after the result.
     """
-    texts = [m["content"] for m in takewhile(lambda m: m["role"] == "system", messages)]
-    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in messages[len(texts) :]]
-    role = "system" if any(message["role"] == "user" for message in rest) else "user"
-    return [{"role": role, "content": "\n\n".join(texts)}, *rest] if texts else rest
+    first = last
+    while first > 0 and roles[first - 1] not in ("assistant", "tool"):
+        first -= 1
+    if "tool" in roles[last:]:
+        return range(0)
+    return range(first + ("tool" in roles[max(first - 1, 0) : first]), last + 1)
+
+
+def with_open_reasoning(message: Message) -> Message:
+    """A reply that broke off while it thought. Some clients send its reasoning as its text."""
+    if "reasoning_content" in message or not message["content"].startswith(THINK):
+        return message
+    thought = message["content"].removeprefix(THINK).lstrip("\n")
+    return message | {"content": "", "reasoning_content": thought}
 
 
 def assistant_message(text: str, reasoning: str | None, calls: Sequence[ToolCall]) -> Message:
@@ -76,8 +85,13 @@ def assistant_message(text: str, reasoning: str | None, calls: Sequence[ToolCall
 
 
 def openai_call(call: ToolCall) -> Message:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments)}
+    function = {"name": call.name, "arguments": arguments_text(call)}
     return {"id": call.id, "type": "function", "function": function}
+
+
+def arguments_text(call: ToolCall) -> str:
+    """A call's arguments as the string of JSON that the APIs send."""
+    return json.dumps(call.arguments, ensure_ascii=False)
 
 
 def _message(message: object, what: str, earlier: bool, *, media: bool) -> Message:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sized
 from typing import Any
 from urllib.parse import unquote
 
+from bonsai_mlx.text.bounds import LARGEST, is_too_far_out, restate_bounds
 from bonsai_mlx.text.tools import Schema
 
 MAX_DEPTH = 1000  # Schemas within schemas. Following a $ref is one more level.
@@ -18,7 +19,6 @@ _INNER = ("additionalProperties", "items", "prefixItems", "allOf", "anyOf", "one
 
 _TIME_FORMATS = ("date-time", "time", "date", "duration")
 _ENFORCED_FORMATS = (*_TIME_FORMATS, "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
-_LARGEST = 2**53 - 1  # The last whole number that every JSON reader keeps exact.
 _NO_STRAY_DOTS = r"(?!\.)(?!.*\.\.)"  # In zod's pattern for email. The format says as much.
 
 
@@ -31,6 +31,8 @@ def excess(schema: Schema) -> str:
             return f"an object has over {MAX_OPTIONAL_KEYS:,} optional keys."
         if _size(node, "pattern") > MAX_PATTERN:
             return f"a pattern has over {MAX_PATTERN:,} characters."
+        if is_too_far_out(node):
+            return f"its bounds allow only numbers beyond ±{LARGEST:.0e}."
     return ""
 
 
@@ -50,11 +52,18 @@ def plainer(schema: Schema) -> Schema:
     root: Schema = json.loads(json.dumps(schema))
     for node, _ in list(_walk(root, root)):
         _ease_string(node)
-        _ease_bounds(node)
         _ease_names(node, root)
         _ease_choices(node, root)
         if node.get("uniqueItems") is False:
             del node["uniqueItems"]
+    return root
+
+
+def with_sound_bounds(schema: Schema) -> Schema:
+    """A copy whose numeric bounds llguidance will keep to."""
+    root: Schema = json.loads(json.dumps(schema))
+    for node, _ in list(_walk(root, root)):
+        restate_bounds(node)
     return root
 
 
@@ -112,15 +121,6 @@ def _ease_string(node: Schema) -> None:
         node["maxLength"] = min(node["maxLength"], 2**31 - 1)
     if node.get("format") == "email" and isinstance(node.get("pattern"), str):
         node["pattern"] = node["pattern"].replace(_NO_STRAY_DOTS, "")
-
-
-def _ease_bounds(node: Schema) -> None:
-    for key in ("minimum", "exclusiveMinimum"):
-        if isinstance(node.get(key), int | float):
-            node[key] = max(node[key], -_LARGEST)
-    for key in ("maximum", "exclusiveMaximum"):
-        if isinstance(node.get(key), int | float):
-            node[key] = min(node[key], _LARGEST)
 
 
 def _ease_names(node: Schema, root: Schema) -> None:

@@ -1,35 +1,36 @@
 """How a family of models spells a tool call. One object both reads a call and describes it."""
 
-import json
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
-from bonsai_mlx.text.tools import Schema, check_sendable
-from bonsai_mlx.text.xml_values import typed_arguments
-
-
-class Unfinished(Exception):
-    """What looked like a call's closing tag is part of an argument."""
+from bonsai_mlx.text import json_calls, xml_calls
+from bonsai_mlx.text.json_grammar import JsonGrammar
+from bonsai_mlx.text.tools import Schema
+from bonsai_mlx.text.written import CLOSING, OPENING, Header, WrittenCall
 
 
 class ToolSyntax(ABC):
-    opening, closing = "<tool_call>", "</tool_call>"
-    # Where a call may stand in for the end of the reasoning: what follows its opening tag.
-    interruption: str | None = None
+    opening, closing = OPENING, CLOSING
+    header: Header
+    bare_opening: str | None = None  # What begins a call whose opening tag was left out.
+    ends_reasoning = False  # Whether a call may stand in for the end of the reasoning.
 
     @abstractmethod
     def is_spoken_by(self, template: str) -> bool:
         """Whether a chat template asks for calls in this syntax."""
 
     @abstractmethod
-    def parse(self, text: str) -> tuple[str, dict[str, Any]] | None:
-        """The name and the arguments in what stands between the tags; None if it is no call."""
+    def closes(self, parts: list[str], *, exact: bool) -> bool:
+        """Whether a call has ended. Each of the `parts` of its text ends with a closing tag."""
 
-    def typed(self, arguments: dict[str, Any], parameters: Schema) -> dict[str, Any]:
-        """Give parsed arguments their types, if their spelling does not."""
-        return arguments
+    @abstractmethod
+    def read(
+        self, text: str, at: int, tools: Mapping[str, Schema], *, whole: bool, exact: bool
+    ) -> WrittenCall | None:
+        """The call that begins at `at`, with the types that its tool wants; None if it is no call.
+
+        Its end may be missing if the text is `whole`. Nothing is repaired in an `exact` reading.
+        """
 
     def for_template(self, arguments: object) -> object:
         """An earlier call's arguments, which a client may have sent back in any state."""
@@ -43,63 +44,44 @@ class ToolSyntax(ABC):
 
 
 class JsonSyntax(ToolSyntax):
-    """Qwen3's, after Hermes: {"name": ..., "arguments": {...}} on a line of its own."""
+    """Qwen3's, after Hermes."""
+
+    header = Header(json_calls.FORM)
 
     def is_spoken_by(self, template: str) -> bool:
         return True  # A model that knows no other may still be prompted into this one.
 
-    def parse(self, text: str) -> tuple[str, dict[str, Any]] | None:
-        try:
-            call = check_sendable(json.loads(text, strict=False))  # Models write line breaks raw.
-        except json.JSONDecodeError as error:
-            if error.msg.startswith("Unterminated string"):
-                raise Unfinished from None
-            return None
-        except (ValueError, RecursionError):
-            return None
-        match call:
-            case {"name": str(name), "arguments": dict(arguments)}:
-                return name, arguments
-        return None
+    def closes(self, parts: list[str], *, exact: bool) -> bool:
+        return json_calls.closes(parts)
+
+    def read(
+        self, text: str, at: int, tools: Mapping[str, Schema], *, whole: bool, exact: bool
+    ) -> WrittenCall | None:
+        return json_calls.read(text, at, whole)
 
     def rules(
         self, functions: Sequence[tuple[str, Schema]], json_rule: Callable[[Schema], str]
     ) -> list[str]:
-        names = " | ".join(f"tool{n}" for n in range(len(functions)))
-        rules = [f'body: "\\n" ({names}) "}}\\n"']
-        for n, (name, parameters) in enumerate(functions):
-            start = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
-            rules += [f"tool{n}: {start} arguments{n}", f"arguments{n}: {json_rule(parameters)}"]
-        return rules
+        return JsonGrammar(json_rule).rules(functions)
 
 
 class XmlSyntax(ToolSyntax):
-    """Qwen3.5's: <function=NAME>, and in it each <parameter=KEY> with its bare value."""
+    """Qwen3.5's. Its models now and then fall back on their forerunners' JSON."""
 
-    interruption = "<function="
-    _FUNCTION = re.compile(r"\s*<function=([^>\n]+)>")
-    _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>")
+    header = Header(*xml_calls.FORMS, json_calls.FORM)
+    bare_opening, ends_reasoning = xml_calls.FUNCTION, True
 
     def is_spoken_by(self, template: str) -> bool:
         return "<function=" in template and "<parameter=" in template
 
-    def parse(self, text: str) -> tuple[str, dict[str, Any]] | None:
-        if not (function := self._FUNCTION.match(text)):
-            return None
-        arguments, at = {}, function.end()
-        while parameter := self._PARAMETER.match(text, at):
-            start = parameter.end()
-            # A value that was begun on its tag's line may end on that line too.
-            close = "\n</parameter>" if text.startswith("\n", start) else "</parameter>"
-            if (end := text.find(close, start)) < 0:
-                raise Unfinished
-            value = text[start:end]
-            arguments[parameter[1]] = value[1:] if close[0] == "\n" else value.removesuffix("\n")
-            at = end + len(close)
-        return (function[1], arguments) if text[at:].strip() == "</function>" else None
+    def closes(self, parts: list[str], *, exact: bool) -> bool:
+        in_json = json_calls.START.match(parts[0])
+        return json_calls.closes(parts) if in_json else xml_calls.closes(parts, exact)
 
-    def typed(self, arguments: dict[str, Any], parameters: Schema) -> dict[str, Any]:
-        return typed_arguments(arguments, parameters)
+    def read(
+        self, text: str, at: int, tools: Mapping[str, Schema], *, whole: bool, exact: bool
+    ) -> WrittenCall | None:
+        return json_calls.read(text, at, whole) or xml_calls.read(text, at, tools, whole, exact)
 
     def for_template(self, arguments: object) -> object:
         return arguments if isinstance(arguments, Mapping) else {"arguments": arguments}

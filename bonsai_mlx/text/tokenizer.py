@@ -1,4 +1,8 @@
-"""Text to token ids and back, and the markers, such as <|im_end|>, that are tokens of their own."""
+"""Text to token ids and back.
+
+Some tokens were added to the vocabulary whole. Those that give a prompt its structure, such as
+<|im_end|>, are markers, which a user's text cannot spell. Any other is an added word.
+"""
 
 import re
 import unicodedata
@@ -23,6 +27,13 @@ _SHIELD = "\ud800"
 MAX_MARKS = 1000  # On one letter. Normalizing them takes quadratic time.
 # Characters that are counted at a time, and more tokens than a cut between them can add.
 _PIECE, _CUT_TOKENS = 1 << 16, 32
+# Markers that a file may not call special, and that its template need not mention.
+_STRUCTURE = re.compile(r"</?(think|tool_call|tool_response)>|<fim[-_]\w+>|<\|.*\|>")
+# What follows the middle of a file when a model fills it in. llama.cpp ends a reply at these too.
+_FIM_ENDS = (
+    "<|fim_pad|>", "<|repo_name|>", "<|file_sep|>",
+    "<fim_pad>", "<repo_name>", "<reponame>", "<file_sep>",
+)  # fmt: skip
 
 
 def unshielded(text: str) -> str:
@@ -63,11 +74,12 @@ class Codec:
         # Rows of the embedding that have no token. Stock Qwen3 has 267.
         self.spare_ids = [index for index, kind in odd if kind == UNUSED]
         self.spare_ids += range(len(vocabulary.tokens), size)
-        marked = (index for index, kind in odd if kind in (CONTROL, USER_DEFINED))
-        self.markers = {token: index for index in marked if (token := vocabulary.tokens[index])}
-        longest_first = sorted(self.markers, key=len, reverse=True)
-        self._marker = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        named = (self.markers.get(name) for name in END_MARKERS)
+        added = [n for n, kind in odd if kind in (CONTROL, USER_DEFINED) and vocabulary.tokens[n]]
+        self.markers = {vocabulary.tokens[n]: n for n in added if _is_marker(vocabulary, n)}
+        words = (n for n in added if vocabulary.tokens[n] not in self.markers)
+        self.words = {self._normal(vocabulary.tokens[n]): n for n in words}
+        self._marker, self._word = _any_of(self.markers), _any_of(self.words)
+        named = (self.markers.get(name) for name in (*END_MARKERS, *_FIM_ENDS))
         self.end_ids = {*vocabulary.end_ids, *(index for index in named if index is not None)}
 
     def shield(self, text: str) -> str:
@@ -75,10 +87,12 @@ class Codec:
         return self._marker.sub(lambda found: _SHIELD.join(found[0]), text)
 
     def encode(self, text: str) -> list[int]:
-        parts = self._marker.split(text)  # Text and markers in turn, with text at both ends.
-        first, *others = self._bpe.encode([self._normal(part) for part in parts[::2]])
-        for marker, ids in zip(parts[1::2], others, strict=True):
-            first += [self.markers[marker], *ids]
+        parts: list[str] = []  # Text and added tokens in turn, with text at both ends.
+        for n, part in enumerate(self._marker.split(text)):
+            parts += [part] if n % 2 else self._word.split(self._normal(part))
+        first, *others = self._bpe.encode(parts[::2])
+        for added, ids in zip(parts[1::2], others, strict=True):
+            first += [self.markers[added] if added in self.markers else self.words[added], *ids]
         return first
 
     def spell(self, text: str) -> list[int]:
@@ -129,3 +143,17 @@ class Codec:
             return spelled_bytes(self.vocabulary.tokens[index])
         shown = kind == USER_DEFINED or (kind == CONTROL and controls)
         return self.vocabulary.tokens[index].encode(errors="replace") if shown else b""
+
+
+def _is_marker(vocabulary: Vocabulary, index: int) -> bool:
+    token = vocabulary.tokens[index]
+    if vocabulary.types[index] == CONTROL or index in (*vocabulary.end_ids, vocabulary.bos_id):
+        return True
+    # A plain word or white space may well stand in a template, and marks nothing there.
+    is_tag = bool(re.search(r"[^\w\s]", token)) and token in (vocabulary.chat_template or "")
+    return is_tag or token in _FIM_ENDS or bool(_STRUCTURE.fullmatch(token))
+
+
+def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(tokens, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

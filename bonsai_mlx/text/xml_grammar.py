@@ -3,27 +3,29 @@
 llguidance takes any value but a string as JSON. A string is bare, so its rule is written here.
 """
 
-import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.text.alternatives import INEXACT, alternatives, type_of
+from bonsai_mlx.text.call_grammar import UNSAID, CallGrammar, Value, literal
 from bonsai_mlx.text.schemas import standalone
 from bonsai_mlx.text.tools import Schema
-from bonsai_mlx.text.xml_values import PYTHON_WORDS, properties_of
-
-MAX_CHARACTERS = 4_000_000  # Of rules. Each parameter repeats the definitions that it refers to.
+from bonsai_mlx.text.xml_calls import FUNCTION, NAME
+from bonsai_mlx.text.xml_values import PYTHON_WORDS
 
 _ANY = "(?s:.*)"
-_CLOSE = json.dumps("\n</parameter>\n")
+_FOLLOWERS = ("<parameter=", "</function>\n")  # Of a function's tag, or of a closed value.
 # Unlike _ANY, this takes invalid UTF-8 too. So its negation is plainly empty, where llguidance
 # would try every length up to a maxLength to find that out.
 _ANY_BYTES = r"~/[^\s\S]/"
-_HOLDS_CLOSE = rf"(/({_ANY}\n)?<\/parameter>/ {_ANY_BYTES})"
+_CLOSE_ON_ITS_OWN_LINE = rf"({_ANY}\n)?<\/parameter>"
+_CLOSE_AND_FOLLOWER = rf"{_ANY}<\/parameter>\n(<parameter=|<\/function>\n<\/tool_call>)"
+_HOLDS_CLOSE = f"(/{_CLOSE_ON_ITS_OWN_LINE}|{_CLOSE_AND_FOLLOWER}/ {_ANY_BYTES})"
+_ENDS_IN_MID_LINE = rf"/{_ANY}[^\n]/"
 
 # First lines that would be read as another type. A string is ruled out by its first line alone,
 # since llguidance's lexer never goes back: it must give up on the string while JSON is still open.
@@ -67,71 +69,55 @@ _FORMATS = {
 }
 
 
-class XmlGrammar:
-    def __init__(self, json_rule: Callable[[Schema], str]) -> None:
-        self._json_rule = json_rule
-        self._names: dict[str, str] = {}  # Of the rules so far, by their bodies.
-        self._size = 0
-
+class XmlGrammar(CallGrammar):
     def rules(self, functions: Sequence[tuple[str, Schema]]) -> list[str]:
         calls = [
-            f"{_tag('function', name)} {self._arguments(shape, parameters)}"
+            f"{literal(FUNCTION + _tag_end(name))} {self._object(shape, parameters)}"
             for name, parameters in functions
             for shape in _exact(alternatives(parameters, parameters))
         ]
-        body = f'body: "\\n" ({" | ".join(calls)}) "</function>\\n"'
-        return [body, *(f"{name}: {rule}" for rule, name in self._names.items())]
+        return [f'body: "\\n" ({" | ".join(calls)})', *self._rules]
 
-    def _named(self, kind: str, rule: str) -> str:
-        """A `kind` in capitals makes a terminal."""
-        if rule not in self._names:
-            self._names[rule] = f"{kind}{len(self._names)}"
-            self._size += len(rule)
-        if self._size > MAX_CHARACTERS:
-            raise InputError(f"its grammar has over {MAX_CHARACTERS:,} characters.")
-        return self._names[rule]
-
-    def _arguments(self, shape: Schema, root: Schema) -> str:
-        if unsaid := shape.keys() & {"minProperties", "maxProperties", "patternProperties"}:
+    def _object(self, shape: Schema, root: Schema) -> str:
+        if unsaid := shape.keys() & UNSAID:
             raise InputError(f"a call in XML cannot be held to {min(unsaid)}.")
-        fixed, named = "const" in shape, properties_of(shape)
-        required = list(named) if fixed else shape.get("required", [])
-        others = not fixed and shape.get("additionalProperties", True)
-        named = named | {key: others for key in required if key not in named}
-        parts = [
-            f"({_tag('parameter', key)} {value}){'' if key in required else '?'}"
-            for key, schema in named.items()
-            if (value := self._value(schema, root))
-        ]
-        if others is not False and (value := self._value(others, root)):
-            taken = "".join(f" & ~{json.dumps(key, ensure_ascii=False)}" for key in named)
-            key = rf'"<parameter=" (/[^<>\s]+/{taken}) ">\n"'
-            parts.append(f"({self._named('KEY', key)} {value})*")
-        return " ".join(parts)
+        return self._arguments(shape, root, *_FOLLOWERS)
 
-    def _value(self, schema: object, root: Schema) -> str:
-        """With its closing tag. It is empty if the schema allows nothing."""
+    def _key(self, name: str) -> str:
+        return literal(_tag_end(name))
+
+    def _other_key(self, unless: str) -> str:
+        return rf'(/[^<>\s]{{1,256}}/{unless}) ">\n"'
+
+    def _value(self, schema: object, root: Schema) -> Value | None:
         allowed = alternatives(schema, root)
         texts = [each for each in allowed if each["type"] == "string"]
         others = [each for each in allowed if each["type"] != "string"]
         if texts and all(len(each) == 1 for each in allowed):  # However it is read, it will fit.
             others = []
-        choices = []
+        choices: list[list[str]] = []  # For each way to spell it, a rule for each follower.
+        endings = [literal(f"</parameter>\n{follower}") for follower in _FOLLOWERS]
         if texts:
-            bare = " | ".join(_text(each, others) for each in _exact(texts))
-            choices.append(self._named("TEXT", f"({bare}) {_CLOSE}"))
+            bare = self._named("BARE", " | ".join(_text(each, others) for each in _exact(texts)))
+            # Models also close a string on its last line. Only what follows tells that from text.
+            text = f'({bare} "\\n" | ({bare} & {_ENDS_IN_MID_LINE}))'
+            choices.append([self._named("TEXT", f"{text} {ending}") for ending in endings])
         if others:
             rest = standalone({"anyOf": _exact(others) if texts else [schema]}, root)
-            words = [json.dumps(w) for w, value in PYTHON_WORDS.items() if _allows(others, value)]
-            spellings = [self._named("json", self._json_rule(rest)), *words]
-            choices.append(f"({' | '.join(spellings)}) {_CLOSE}")
-        return self._named("value", " | ".join(choices) + ' ""') if choices else ""
+            words = [literal(w) for w, value in PYTHON_WORDS.items() if _allows(others, value)]
+            spelled = " | ".join([self._named("json", self._json_rule(rest)), *words])
+            closed = (literal(f"\n</parameter>\n{follower}") for follower in _FOLLOWERS)
+            choices.append([f"({spelled}) {ending}" for ending in closed])
+        rules = [
+            self._named("value", " | ".join(each) + ' ""') for each in zip(*choices, strict=True)
+        ]
+        return Value(*rules) if rules else None
 
 
-def _tag(kind: str, name: str) -> str:
-    if not re.fullmatch(r"[^>\n]+", name):
+def _tag_end(name: str) -> str:
+    if not re.fullmatch(NAME, name):
         raise InputError(f"a call in XML cannot spell the name {name!r:.40}.")
-    return json.dumps(f"<{kind}={name}>\n", ensure_ascii=False)
+    return f"{name}>\n"
 
 
 def _exact(allowed: list[Schema]) -> list[Schema]:
@@ -150,7 +136,7 @@ def _text(schema: Schema, others: list[Schema]) -> str:
     """A terminal for the strings that fit, less those that would be read as something else."""
     fixed, demands = schema.get("const"), []
     if fixed is not None:
-        demands.append(json.dumps(fixed, ensure_ascii=False))
+        demands.append(literal(fixed))
     if fixed is None or "</parameter>" in fixed:
         demands += [f"/{_ANY}/", f"~{_HOLDS_CLOSE}"]
     if schema.keys() & {"minLength", "maxLength"}:

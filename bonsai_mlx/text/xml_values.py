@@ -6,24 +6,26 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from bonsai_mlx.text.alternatives import alternatives, type_of
+from bonsai_mlx.text.alternatives import alternatives, properties_of, type_of
 from bonsai_mlx.text.tools import Schema, check_sendable
 
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # The small models write these.
 
 
 def typed_arguments(texts: dict[str, str], parameters: Schema) -> dict[str, Any]:
-    shapes = [shape for shape in alternatives(parameters, parameters) if shape["type"] == "object"]
+    shapes = _shapes(parameters)
     return {
         key: _typed(text, alternatives({"anyOf": _schemas_of(key, shapes)}, parameters))
         for key, text in texts.items()
     }
 
 
-def properties_of(shape: Schema) -> dict[str, Any]:
-    if "const" in shape:
-        return {key: {"const": value} for key, value in shape["const"].items()}
-    return shape["properties"] if isinstance(shape.get("properties"), dict) else {}
+def declared_keys(parameters: Schema) -> set[str]:
+    return {key for shape in _shapes(parameters) for key in properties_of(shape)}
+
+
+def _shapes(parameters: Schema) -> list[Schema]:
+    return [shape for shape in alternatives(parameters, parameters) if shape["type"] == "object"]
 
 
 def _schemas_of(key: str, shapes: list[Schema]) -> list[Any]:

@@ -59,20 +59,6 @@ def test_a_reply_fits_a_recursive_grammar(noise, notation):
 
 
 @pytest.mark.parametrize(
-    ("grammar", "text"),
-    [
-        ('root ::= word "s"\nword ::= [a-z]+', "trees"),
-        ('root ::= "<a>" any "</a>"\nany ::= .*', "<a>b\nc</a>"),
-        ('root ::= start A a\nstart ::= "1"\nA ::= "2"\na ::= "3"', "123"),
-        (r'root ::= "\u00e9\x41\u0022\[#." [\u4e00-\u9fff]{1, 2} [\]&&\-]+', 'éA"[#.盆栽]&-'),
-    ],
-)
-def test_gbnf_means_what_it_does_in_llama_cpp(noise, grammar, text):
-    reply = noise.generate("Hi", grammar=grammar, logits_processors=[saying(text)], max_tokens=30)
-    assert (reply.text, reply.finish_reason) == (text, "stop")
-
-
-@pytest.mark.parametrize(
     ("options", "cause"),
     [
         ({"regex": "(?=a)b"}, "look-around"),
@@ -85,7 +71,7 @@ def test_gbnf_means_what_it_does_in_llama_cpp(noise, grammar, text):
         ({"regex": "a", "schema": {}}, "only to one"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos"),
         ({"grammar": "sums.gbnf"}, "as a Path"),
-        ({"grammar": "root ::= other"}, "'other' not found"),
+        ({"grammar": "root ::= other"}, "line 1, column 10, the rule 'other' is not defined"),
         ({"grammar": 'root ::= "a'}, "not valid GBNF"),
         ({"grammar": "start: other"}, "unknown name"),
         ({"grammar": "start: " + "(" * 40_000 + '"a"' + ")" * 40_000}, "deeply nested"),

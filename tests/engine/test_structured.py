@@ -14,6 +14,7 @@ import bonsai_mlx
 from bonsai_mlx import InputError, ToolCall
 from bonsai_mlx.text import syntax
 from bonsai_mlx.text.syntax import ToolSyntax
+from bonsai_mlx.text.written import Header, WrittenCall, letters
 from tests import checkpoints
 from tests.helpers import WEATHER, reports_the_weather, run
 
@@ -177,13 +178,17 @@ def test_json_starts_at_the_reply_s_first_character(demo):
 
 class Shouted(ToolSyntax):
     opening, closing = "[[", "]]"
+    header = Header([*letters("[["), r"\w"])
 
     def is_spoken_by(self, template):
         return "SHOUT" in template
 
-    def parse(self, text):
-        name, _, arguments = text.partition("!")
-        return name, json.loads(arguments)
+    def closes(self, parts, exact):
+        return True
+
+    def read(self, text, at, tools, whole, exact):
+        name, _, arguments = text[at + 2 : -2].partition("!")
+        return WrittenCall(name, json.loads(arguments), len(text))
 
     def rules(self, functions, json_rule):
         ((name, parameters),) = functions

@@ -11,6 +11,7 @@ from bonsai_mlx import InputError
 from bonsai_mlx.engine.defaults import sampling_defaults
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.sampler import Sampler
+from bonsai_mlx.models.published import HYBRID_SHAPES
 from bonsai_mlx.text.tokenizer import Codec
 from tests.checkpoints import tokenizer
 from tests.helpers import WEATHER, run
@@ -148,9 +149,12 @@ def test_qwen3_takes_an_effort_and_a_budget_from_the_command_line():
     assert cut.stderr.startswith("I add\n") and cut.stdout.strip()
 
 
-def settings(prompt, name="Ternary-Bonsai-2-27B-PQ2_0.gguf", title="", own=(), **options):
+def settings(prompt, name="model.gguf", title="", own=(), shape=None, rotated=False, **options):
     checkpoint = replace(random_hybrid(), path=Path(name), title=title, sampling=dict(own))
     codec = Codec(checkpoint.vocabulary, checkpoint.config.vocabulary)
+    if shape:
+        rotations = {"output.weight": None} if rotated else {}
+        checkpoint = replace(checkpoint, config=HYBRID_SHAPES[shape], rotations=rotations)
     defaults = sampling_defaults(checkpoint, codec, codec.encode(prompt))
     return Options.parse(options).sampling(defaults, codec.size)
 
@@ -174,6 +178,26 @@ def test_a_hybrid_s_sampling_defaults_follow_its_mode(prompt, details, values):
     assert (found.temperature, found.top_p, found.top_k, found.recent_penalty) == values
 
 
+@pytest.mark.parametrize(
+    ("prompt", "details", "values"),
+    [
+        ("<think>", {"name": "Ternary-Bonsai-2-27B-PQ2_0.gguf"}, (1, 0.05, 0)),
+        ("<think>", {"title": "Ternary Bonsai 2.5 27B"}, (1, 0.05, 0)),
+        ("<think>", {"shape": "2-27b", "rotated": True}, (1, 0.05, 0)),
+        ("<think>", {"shape": "2-27b", "name": "bonsai2-27b"}, (1, 0.05, 0)),
+        ("<think></think>", {"shape": "2-27b", "rotated": True}, (0.7, 0, 1.5)),
+        ("<think>", {"name": "Bonsai-27B-Q1_0.gguf"}, (0.7, 0, 0)),
+        ("<think>", {"shape": "27b"}, (0.7, 0, 0)),
+        ("<think></think>", {"shape": "27b"}, (0.7, 0, 0)),
+        ("<think>", {"shape": "2-4b", "name": "distilled-from-bonsai-2-27b"}, (1, 0, 1)),
+    ],
+    ids=str,
+)
+def test_each_27b_has_its_own_sampling(prompt, details, values):
+    found = settings(prompt, **details)
+    assert (found.temperature, found.min_p, found.recent_penalty) == values
+
+
 def test_a_greedy_reply_of_a_hybrid_has_its_penalty_and_plain_text_has_none(small):
     ids = small.tokenizer.encode(small.render("Hi", think=False))
     reply = small.generate("Hi", think=False, temperature=0, max_tokens=30, ignore_eos=True)
@@ -195,3 +219,12 @@ def test_the_model_s_penalty_covers_64_tokens_and_the_user_s_covers_the_reply():
     assert (best([0] + [2] * 63, 64), best([0] + [2] * 64, 0)) == (1, 0)
     own = {"presence_penalty": 1}
     assert (best([0] + [2] * 63, 64, **own), best([0] + [2] * 64, 0, **own)) == (0, 1)
+
+
+def test_a_penalty_can_have_a_window_of_its_own():
+    def best(**window):
+        own = replace(settings("<think>", temperature=0, presence_penalty=1), **window)
+        return Sampler(own, 3).choose(np.float32([0.5, 0, -9]), [0, 2, 2])
+
+    assert [best(presence_context_size=size) for size in (None, 2, 3, -1)] == [0, 0, 1, 1]
+    assert best(frequency_penalty=1.0, frequency_context_size=3) == 1

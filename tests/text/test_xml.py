@@ -105,7 +105,6 @@ CALL = xml_call(x="a")
         (CALL.removesuffix("\n</tool_call>"), ("", "", [{"x": "a"}])),
         (CALL.replace("\n", ""), ("", "", [{"x": "a"}])),
         (CALL.replace("\na\n", "\n"), ("", "", [{"x": ""}])),
-        (xml_call("g"), ("", xml_call("g"), [])),
         (CALL[:41], ("", CALL[:41], [])),
     ],
 )

@@ -1,0 +1,173 @@
+"""Reads a grammar in llama.cpp's GBNF into flat rules, in which each group is a rule too."""
+
+import re
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from bonsai_mlx.base.errors import InputError
+
+MAX_COUNT = 100_000  # In a repetition such as {2,5}.
+
+_BLANK = r"(?:\s|\#[^\r\n]*+)*+"
+_SKIPPED = re.compile(_BLANK)
+_TOKEN = re.compile(
+    rf"""(?P<head> [\w-]++ ) {_BLANK} ::= | (?P<name> [\w-]+ )
+    | "(?P<text> (?:\\.|[^"\\])*+ )" | \[(?P<set> (?:\\.|[^\]\\])*+ )\]
+    | \{{ \s* (?P<least> [0-9]+ ) \s* (?: (?P<comma> , ) \s* (?P<most> [0-9]* ) \s* )? \}}
+    | (?P<sign> [.()|*+?] )""",
+    re.VERBOSE | re.DOTALL,
+)
+_CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
+_RANGE = re.compile(rf"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
+_ESCAPES = {"t": "\t", "r": "\r", "n": "\n"}
+_COUNTS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
+_SURROGATES = (0xD800, 0xDFFF)
+_UNREADABLE = {
+    '"': "this text has no closing quote",
+    "[": "this set has no closing bracket",
+    **dict.fromkeys("<!", "references to tokens are not supported"),
+}
+
+Characters = tuple[tuple[int, int], ...]  # Ranges of code points, sorted and with both ends.
+
+
+class Item(NamedTuple):
+    """One character from a set, or a rule by its number, some number of times."""
+
+    symbol: Characters | int
+    least: int = 1
+    most: int | None = 1
+
+
+Rule = list[list[Item]]  # Its alternatives.
+
+
+def parse(grammar: str) -> list[Rule]:
+    """The first rule is the root."""
+    return _Reader(grammar).rules()
+
+
+class _Reader:
+    """A rule ends where the next begins, so it does not matter what ends a line."""
+
+    def __init__(self, grammar: str) -> None:
+        self._grammar = grammar
+        self._rules: list[Rule] = [[]]
+        self._numbers = {"root": 0}
+        self._first_uses = {"root": 0}
+        self._open: list[tuple[Rule, int]] = []  # A rule and its open groups, with their places.
+
+    def rules(self) -> list[Rule]:
+        for token in self._tokens():
+            if name := token["head"]:
+                self._check_closed()
+                number = self._number(name)
+                self._rules[number] = [[]]  # The last definition holds.
+                self._open = [(self._rules[number], token.start())]
+            elif not self._open:
+                raise self._error(token.start(), "a rule must begin with its name and ::=")
+            else:
+                self._take(token)
+        self._check_closed()
+        for name, place in self._first_uses.items():
+            if not self._rules[self._numbers[name]]:
+                raise self._error(place, f"the rule {name!r:.60} is not defined")
+        return self._rules
+
+    def _tokens(self) -> Iterator[re.Match[str]]:
+        at = 0
+        while (blank := _SKIPPED.match(self._grammar, at)) and blank.end() < len(self._grammar):
+            if not (token := _TOKEN.match(self._grammar, at := blank.end())):
+                found = self._grammar[at]
+                raise self._error(at, _UNREADABLE.get(found, f"{found!r} has no meaning here"))
+            yield token
+            at = token.end()
+
+    def _take(self, token: re.Match[str]) -> None:
+        alternatives, place = self._open[-1][0], token.start()
+        sequence = alternatives[-1]
+        if name := token["name"]:
+            self._first_uses.setdefault(name, place)
+            sequence.append(Item(self._number(name)))
+        elif token["text"] is not None:
+            codes = (self._code(c, place) for c in re.findall(_CHARACTER, token["text"], re.DOTALL))
+            letters = [Item(_characters([(code, code)])) for code in codes]
+            sequence.append(letters[0] if len(letters) == 1 else self._group([letters]))
+        elif token["set"] is not None:
+            sequence.append(self._set(token["set"], place))
+        elif token["sign"] == ".":
+            sequence.append(Item(_characters([(0, sys.maxunicode)])))
+        elif token["sign"] == "|":
+            alternatives.append([])
+        elif token["sign"] == "(":
+            sequence.append(self._group([[]]))
+            self._open.append((self._rules[-1], place))
+        elif token["sign"] == ")":
+            if len(self._open) == 1:
+                raise self._error(place, "this ) closes no group")
+            self._open.pop()
+        elif not sequence:
+            raise self._error(place, f"{token[0]} follows nothing that it could repeat")
+        else:
+            last = sequence.pop()
+            once = last if (last.least, last.most) == (1, 1) else self._group([[last]])
+            sequence.append(Item(once.symbol, *self._counts(token)))
+
+    def _number(self, name: str) -> int:
+        if name not in self._numbers:
+            self._numbers[name] = len(self._rules)
+            self._rules.append([])
+        return self._numbers[name]
+
+    def _group(self, rule: Rule) -> Item:
+        self._rules.append(rule)
+        return Item(len(self._rules) - 1)
+
+    def _set(self, inside: str, place: int) -> Item:
+        ranges = [
+            (self._code(first, place), self._code(last or first, place))
+            for first, last in _RANGE.findall(inside.removeprefix("^"))
+        ]
+        if not ranges:  # llama.cpp reads [] and [^] as no text at all.
+            return self._group([[]])
+        return Item(_without(ranges) if inside.startswith("^") else _characters(ranges))
+
+    def _code(self, spelling: str, place: int) -> int:
+        if len(spelling) > 2:
+            return int(spelling[2:], 16)
+        if len(spelling) == 2 and spelling[1].isalnum() and spelling[1] not in _ESCAPES:
+            raise self._error(place, f"{spelling} is not an escape")
+        return ord(_ESCAPES.get(spelling[1:], spelling[-1]))
+
+    def _counts(self, token: re.Match[str]) -> tuple[int, int | None]:
+        if token["sign"]:
+            return _COUNTS[token["sign"]]
+        least, most = token["least"], token["most"] if token["comma"] else token["least"]
+        if not float(least) <= float(most or MAX_COUNT) <= MAX_COUNT:
+            raise self._error(token.start(), f"counts must rise, and be at most {MAX_COUNT:,}")
+        return int(least), int(most) if most else None
+
+    def _check_closed(self) -> None:
+        if len(self._open) > 1:
+            raise self._error(self._open[-1][1], "this ( is never closed")
+
+    def _error(self, place: int, cause: str) -> InputError:
+        lines = re.split(r"\r\n?|\n", self._grammar[:place])
+        where = f"line {len(lines):,}, column {len(lines[-1]) + 1:,}"
+        return InputError(f"The grammar is not valid GBNF: at {where}, {cause}.")
+
+
+def _without(ranges: list[tuple[int, int]]) -> Characters:
+    """Every character that is in none of the ranges."""
+    gaps, start = [], 0
+    for first, last in sorted([*ranges, _SURROGATES, (sys.maxunicode + 1, sys.maxsize)]):
+        if first <= last:
+            gaps += [(start, first - 1)] * (start < first)
+            start = max(start, last + 1)
+    return tuple(gaps)
+
+
+def _characters(ranges: list[tuple[int, int]]) -> Characters:
+    """Every character that is in one of the ranges."""
+    return _without(list(_without(ranges)))
