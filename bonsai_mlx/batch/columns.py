@@ -15,15 +15,24 @@ OPTIONS = {name: get_args(types) for name, types in GenerateOptions.__annotation
 NAMES = ("id", *PROMPTS, *OPTIONS)
 
 _OTHER_APIS_NAMES = {
-    "max_tokens": ("max_completion_tokens", "max_output_tokens", "n_predict", "num_predict"),
+    "max_tokens": (
+        "max_completion_tokens", "max_output_tokens", "max_length", "n_predict", "num_predict",
+    ),
     "temperature": ("temp",),
     "repetition_penalty": ("repeat_penalty",),
     "stop": ("stop_sequences", "stop_strings"),
     "system": ("system_prompt", "system_message"),
     "think": ("thinking", "enable_thinking"),
     "schema": ("json_schema", "response_format"),
-}
+}  # fmt: skip
 _NEAR = 0.82  # By difflib's ratio, which puts "step" at 0.75 from "stop" and "stops" at 0.89.
+# Names that are as near as that, but mean something else.
+_ORDINARY = re.compile(
+    r"(draw|gamma|hiking|min|predicate|predictor|present|priest|reset|scheme|speed|tempo|thinker"
+    r"|top|toolset)s?|ignores|predict(ed|s)?|prompted|resent|see|systemic|thin|tmp|tool"
+    r"|.+id|temp(erature)?[cfk]"
+)
+_HOTTEST = 2  # The highest sampling temperature in common use.
 
 
 def _letters(name: str) -> str:
@@ -43,10 +52,18 @@ def header_name(heading: str) -> str:
     return name if name in NAMES else heading
 
 
+def near_miss(name: str, value: Any) -> str | None:
+    """The option, or the prompt's name, that a column with an unknown name is likely to mean."""
+    if name.lower() == "temp":  # It is our flag's name, but also a thermometer's reading.
+        number = cell_value("temperature", str(value))
+        return "temperature" if isinstance(number, float) and 0 <= number <= _HOTTEST else None
+    return _nearest(name)
+
+
 @lru_cache(maxsize=4096)
-def near_miss(name: str) -> str | None:
-    """The option, or the prompt's name, that an unknown name is likely meant to be."""
-    typed = _letters(name)
+def _nearest(name: str) -> str | None:
+    if _ORDINARY.fullmatch(typed := _letters(name)):
+        return None
     close = difflib.get_close_matches(typed, _SPELLINGS, 1, _NEAR)
     swapped = (typed[:n] + typed[n + 1] + typed[n] + typed[n + 2 :] for n in range(len(typed) - 1))
     return next((_SPELLINGS[word] for word in (*close, *swapped) if word in _SPELLINGS), None)

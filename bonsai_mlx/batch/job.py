@@ -13,6 +13,7 @@ from bonsai_mlx.batch.journal import Journal
 from bonsai_mlx.batch.records import new_record, usage_of
 from bonsai_mlx.batch.requests import BatchRequest
 from bonsai_mlx.batch.resume import plan_rerun
+from bonsai_mlx.batch.tables import is_json
 from bonsai_mlx.engine.options import FORMS
 from bonsai_mlx.server.dialect import Json
 
@@ -79,14 +80,19 @@ def _set_aside(answers: list[Json], out: Path) -> None:
 
 
 def _count(request: BatchRequest, record: Json, tally: Tally, failures: list[Failure]) -> None:
+    # A row's own form replaces that of the flags.
+    options = request.options if _has_form(request.options) else record.get("settings", {})
     if error := record.get("error"):
         tally.errors += 1
         failures.append(Failure(request.row.line, error["message"]))
     elif usage_of(record).truncated:
         tally.truncated += 1
-        if _has_form(record.get("settings", {}) | request.options):
+        if _has_form(options):
             reason = "The reply was cut before it fit its form. Raise --max-tokens or --context."
             failures.append(Failure(request.row.line, reason))
+    elif record.get("stop") and "schema" in options and not is_json(record["text"]):
+        reason = f"The stop string {record['stop']!r} cut the reply before it fit its schema."
+        failures.append(Failure(request.row.line, reason))
 
 
 def _has_form(options: Json) -> bool:

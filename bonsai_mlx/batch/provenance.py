@@ -1,6 +1,5 @@
 """The model and flags that made a record, and whether other ones would have made it too."""
 
-import glob
 import hashlib
 import json
 import math
@@ -12,13 +11,15 @@ from typing import Any
 
 from bonsai_mlx.batch.columns import OPTIONS
 from bonsai_mlx.batch.records import Usage
-from bonsai_mlx.engine.sampling import Sampling
+from bonsai_mlx.engine.sampling import PRESETS, Sampling
+from bonsai_mlx.formats.names import shard_names
 from bonsai_mlx.server.dialect import Json
 
 _NO_EFFECT = ("threads", "kv_memory", "cache_memory", "draft", "prompt_cache", "prompt_cache_size")
 _SOURCES = ("model", "tokenizer")
 # Flags that a row's own option replaces. An API's system message may join that of --system.
 _OVERRIDABLE = OPTIONS.keys() - {"system"}
+_FOR_DRAWING = {"temperature", "top_k", "top_p", "min_p", "seed", "preset"}  # Unused if greedy.
 _WEIGHTS = (".gguf", ".safetensors", ".onnx", ".onnx_data", ".data")
 _MODEL_SETTINGS = re.compile(r"(\w+_)?config\.json|(tokenizer|hadamard)\.json|chat_template\.jinja")
 _LONGEST = 60  # Characters of a value that every record may repeat.
@@ -51,7 +52,7 @@ class Change:
 
     def __init__(self, then: Json, now: Json, own_options: Json, usage: Usage) -> None:
         own = {name: own_options[name] for name in _OVERRIDABLE & own_options.keys()}
-        self._then, self._now = then | own, now | own
+        self._then, self._now = (_with_preset(flags) | _with_preset(own) for flags in (then, now))
         self._truncated = usage.truncated
         self._used = {"max_tokens": usage.generated_tokens}  # Of each limit, by the answer.
         if own_options.get("truncation") != "auto":  # With it, the context also shapes the prompt.
@@ -61,6 +62,8 @@ class Change:
         """Describe each difference that could have altered the answer."""
         then, now = self._then, self._now
         changed = {name for name in then | now if then.get(name) != now.get(name)}
+        if _is_greedy(then) and _is_greedy(now):
+            changed -= _FOR_DRAWING
         if "model_hash" in then and "model_hash" in now:
             if "model_hash" not in changed:
                 changed -= set(_SOURCES)
@@ -88,6 +91,15 @@ class Change:
         # The usage of a request for several choices is their sum, which may exceed the limit.
         needed = min(self._used[limit], self._then.get(limit, math.inf))
         return float(self._now.get(limit, _UNSET_LIMITS[limit]) - needed)
+
+
+def _with_preset(options: Json) -> Json:
+    """The options, and those that their preset stands for."""
+    return PRESETS.get(str(options.get("preset")), {}) | options
+
+
+def _is_greedy(options: Json) -> bool:
+    return options.get("temperature") == 0 or options.get("top_k") == 1
 
 
 def _shown(settings: Json, name: str) -> str:
@@ -133,10 +145,8 @@ def _files_of(source: Path) -> list[Path]:
         folder = source.parent.parent if source.parent.name == "onnx" else source.parent
     elif source.is_dir():
         folder = source
-    elif part := re.fullmatch(r"(.*)-\d{5}(-of-\d{5}\.gguf)", source.name):
-        return sorted(source.parent.glob(f"{glob.escape(part[1])}-?????{part[2]}"))
     else:
-        return [source]
+        return [source.with_name(name) for name in shard_names(source.name)]
     graph = source.name if source.suffix == ".onnx" else ""  # A folder may hold several.
     return sorted(
         path

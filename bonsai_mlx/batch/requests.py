@@ -35,7 +35,10 @@ class BatchRequest:
     def options(self) -> Json:
         """What the row sets for itself, under our names or under its API's."""
         body = self.fields.get("body") if self.is_openai else self.fields
-        return _filled(body) if isinstance(body, dict) else {}
+        if not isinstance(body, dict):
+            return {}
+        nested = body.get("options")  # Ollama's clients put sampling there.
+        return _filled(nested if isinstance(nested, dict) else {}) | _filled(body)
 
     @property
     def input_hash(self) -> str:
@@ -120,7 +123,7 @@ def _typed(cells: dict[str, str]) -> Json:
 def _misspelt(filled: Json) -> str | None:
     prompts = [name for name in PROMPTS if name in filled]
     for name, value in filled.items():
-        meant = near_miss(name)
+        meant = near_miss(name, value)
         if meant not in (None, name) and value != "" and not (prompts and meant in PROMPTS):
             return (
                 f"There is no option {name!r:.40}. Did you mean {meant!r}? "
@@ -132,8 +135,8 @@ def _misspelt(filled: Json) -> str | None:
 
 
 def _misplaced(filled: Json) -> str | None:
-    for name in filled:
-        if near_miss(name) in OPTIONS:
+    for name, value in filled.items():
+        if near_miss(name, value) in OPTIONS:
             return f"In OpenAI's format an option goes inside body, but {name!r:.40} is beside it."
     return None
 

@@ -59,7 +59,7 @@ def _json_rows(text: str, source: Path) -> Iterator[Row]:
     lines = [(n, line) for n, line in enumerate(_LINE_END.split(text), 1) if line.strip()]
     first = lines[0][1].strip()
     # JSON Lines may start with a bad row that is a whole array.
-    if first.startswith("[") and not (lines[1:] and _is_json(first)):
+    if first.startswith("[") and not (lines[1:] and is_json(first)):
         parse_json(text, source)
         yield from _spread_rows(text, text.index("[") + 1, text.rindex("]"), source)
     elif first == "{":  # Indented objects, one after another, as jq prints them.
@@ -68,7 +68,7 @@ def _json_rows(text: str, source: Path) -> Iterator[Row]:
         yield from (_json_row(n, n, line) for n, line in lines)
 
 
-def _is_json(text: str) -> bool:
+def is_json(text: str) -> bool:
     try:
         json.loads(text)
     except (ValueError, RecursionError):

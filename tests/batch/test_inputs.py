@@ -136,6 +136,13 @@ def test_other_columns_are_carried_to_the_output_even_of_a_row_that_fails(job):
     assert [bool(error) for error in job.column("error")] == [False, True, False, False]
 
 
+def test_an_ordinary_column_is_data_though_its_name_is_close_to_an_option_s(job):
+    names = "speed Scheme present predicted tempo min top tool draw system_id schemaId temp_c"
+    other = dict.fromkeys(names.split(), "1") | {"temp": "21.5"}
+    job.write(f"prompt,{','.join(other)}\nHi,{','.join(other.values())}", "in.csv").tally("-n", 1)
+    assert job.column("input") == [other]
+
+
 def test_a_near_miss_of_an_option_s_name_is_an_error(job):
     meant = {
         "temprature": "temperature",
@@ -143,7 +150,9 @@ def test_a_near_miss_of_an_option_s_name_is_an_error(job):
         "temp": "temperature",
         "maxTokens": "max_tokens",
         "max_completion_tokens": "max_tokens",
+        "max_length": "max_tokens",
         "top-p": "top_p",
+        "seeed": "seed",
         "sotp": "stop",
         "system_prompt": "system",
         "response_format": "schema",

@@ -104,13 +104,30 @@ def test_other_settings_are_refused_by_name_unless_forced(job):
         ["--context", 40],
         ["-n", 20],
         ["--backend", "cpu", "--kv", "f16", "--draft", "off", "--kv-memory", 50],
-        ["--top-k", 3],
+        ["--min-p", 0.1, "--preset", "greedy"],
+        ["--seed", 7, "--top-p", 0.3],
+        ["--temp", 1, "--top-k", 1],
     ],
     ids=lambda flags: f"{flags[0]} {flags[1]}",
 )
 def test_a_change_that_cannot_alter_a_finished_answer_needs_no_force(job, flags):
-    job.write([sums(1)[0] | {"top_k": 5}]).tally("--context", 100)
+    job.write(sums(1)).tally("--context", 100)
     assert job.tally(*flags)["resumed"] == 1
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"prompt": "Hi", "temperature": 1, "top_k": 5},
+        {"prompt": "Hi", "preset": "creative"},
+        {"custom_id": "a", "body": {"messages": HELLO, "temperature": 1, "top_k": 5}},
+        {"custom_id": "a", "body": {"messages": HELLO, "options": {"temperature": 1, "top_k": 5}}},
+    ],
+)
+def test_a_row_with_its_own_sampling_depends_only_on_the_flags_that_it_leaves_open(job, row):
+    job.write([row]).tally("-n", 2)
+    assert job.tally("-n", 2, "--top-k", 1)["resumed"] == 1
+    assert "--seed was not set" in job.refusal("-n", 2, "--seed", 7)
 
 
 @pytest.mark.parametrize("row", [*sums(1), *OPENAI], ids=lambda row: row.get("custom_id", "plain"))
@@ -135,6 +152,14 @@ def test_a_reply_that_is_cut_before_it_fits_its_schema_gives_exit_1(job):
     assert done.returncode == 1 and "--max-tokens" in done.stderr
     job.tally("-n", 50)
     assert job.column("text") == ['"a long text"']
+
+
+@pytest.mark.parametrize(("stop", "code"), [("long", 1), ("short", 0)])
+def test_a_stop_string_that_breaks_a_schema_s_json_gives_exit_1(job, stop, code):
+    job.write([{"prompt": "Hi", "schema": {"const": "a long text"}, "stop": stop}])
+    for _ in ("first", "again"):
+        done = job.run()
+        assert done.returncode == code and ("stop string 'long'" in done.stderr) == bool(code)
 
 
 def test_a_model_is_known_by_all_its_bytes_and_not_by_its_name(job, monkeypatch):
