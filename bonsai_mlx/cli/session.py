@@ -50,7 +50,7 @@ class Session:
         }
 
     def run(self) -> None:
-        """Through a pipe, exit with 1 if a message did not get its answer."""
+        """Through a pipe, exit with 1 if a message or a command got an error."""
         phrases = [
             *self._commands,
             *ollama.ALIASES,
@@ -64,18 +64,17 @@ class Session:
         console.note(f"{self._title}. Type /help for the commands.", dim=True)
         if self._chat.options.get("think"):
             self._think("on")
-        unanswered = False
+        failed = False
         while True:
-            line = ""
             try:
-                self._handle(line := read("> "), lambda: read("... "))
+                self._handle(read("> "), lambda: read("... "))
             except EOFError:
-                sys.exit(int(unanswered and not is_interactive()))
+                sys.exit(int(failed and not is_interactive()))
             except KeyboardInterrupt:
                 console.note("Stopped.", dim=True)
             except BonsaiError as error:
                 console.note(f"Error: {error}")
-                unanswered = unanswered or not _is_command(line)
+                failed = True
 
     def _handle(self, line: str, read_more: Callable[[], str]) -> None:
         if _is_command(line):

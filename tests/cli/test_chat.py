@@ -188,7 +188,8 @@ OLD = [{"role": "user", "content": "Mine"}, {"role": "assistant", "content": "Ye
 )
 def test_save_keeps_a_file_that_is_not_this_conversation_s(tmp_path, stored, lines):
     (tmp_path / "a").write_text(json.dumps(stored))
-    assert "so it was not replaced" in converse(tmp_path, *lines, "/save a").stderr
+    done = converse(tmp_path, *lines, "/save a")
+    assert done.returncode == 1 and "so it was not replaced" in done.stderr
     assert json.loads((tmp_path / "a").read_text()) == stored
 
 
@@ -247,6 +248,7 @@ def test_ollama_s_commands_work(tmp_path):
 def test_a_command_of_ollama_s_gets_an_answer_and_is_no_message(tmp_path, line, answer):
     done = converse(tmp_path, line)
     assert answer in done.stderr and not done.stdout
+    assert done.returncode == ("Error:" in done.stderr)
 
 
 @pytest.mark.parametrize(
