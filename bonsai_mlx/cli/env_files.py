@@ -12,6 +12,7 @@ from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import decode_text, format_size
 
 _MAX_SIZE = 1_000_000
+_COMMENT = re.compile(r"(^|\s)#.*")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class EnvFile:
         """What a regex finds outside comments, even in a file that does not decode or parse."""
         # ASCII has the same bytes in every encoding, but for the zeros of UTF-16 and UTF-32.
         lines = (self.data or b"").replace(b"\0", b"").splitlines()
-        settings = (line.partition(b"#")[0].decode("ascii", "ignore") for line in lines)
+        settings = (_COMMENT.sub("", line.decode("ascii", "ignore")) for line in lines)
         return [found for setting in settings for found in re.findall(pattern, setting)]
 
 

@@ -91,6 +91,7 @@ def test_a_setting_that_cannot_be_read_is_an_error(tmp_path, data):
         b"BONSAI_API_KEY: sesame",
         b"set BONSAI_API_KEY=sesame",
         b'OTHER="open\nBONSAI_API_KEY=sesame\nLAST=x"',
+        b'PASSWORD="a#b" BONSAI_API_KEY=sesame',
         b"bonsai_api_key=sesame",
         b"BONSAI_APIKEY=sesame",
         b"# caf\xe9\rBONSAI_API_KEY=sesame",
