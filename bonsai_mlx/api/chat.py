@@ -15,7 +15,7 @@ from bonsai_mlx.engine.fitting import Fitter
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import GenerateOptions, Options
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
-from bonsai_mlx.text.messages import Message, assistant_message, normalize, with_open_reasoning
+from bonsai_mlx.text.messages import Message, assistant_message, broken_off, normalize
 
 # A user's text, or whole messages such as a tool's results.
 Turn = str | Sequence[Mapping[str, Any]]
@@ -63,7 +63,7 @@ class Chat:
         added = [dict(message) for message in new]
         begun: Message = {}
         if parsed.continue_final_message:
-            begun = with_open_reasoning(normalize([added.pop()])[0])
+            begun, _ = broken_off(normalize([added.pop()])[0])
         start = Piece(text=begun.get("content", ""), reasoning=begun.get("reasoning_content", ""))
         return self._recorded(added, start, generation)
 

@@ -16,6 +16,7 @@ from bonsai_mlx.engine.notations import as_lark, regex_as_lark
 from bonsai_mlx.engine.options import FORMS, Options
 from bonsai_mlx.formats.vocabulary import NORMAL
 from bonsai_mlx.text import schemas
+from bonsai_mlx.text.parser import THINK_END
 from bonsai_mlx.text.syntax import ToolSyntax
 from bonsai_mlx.text.tokenizer import Codec
 from bonsai_mlx.text.tools import Function, Schema, Tools
@@ -45,7 +46,9 @@ class Grammars:
         return Constraint(matcher, self._codec, self._syntax, form or "schema")
 
     def _matcher(self, form: str | None, options: Options, tools: Tools) -> llguidance.LLMatcher:
-        calls = 'call ("\\n" call)*' if tools.parallel else "call"
+        # Without this end, a line break after a call would force the model to make another.
+        end = f'"\\n"? ({self._tag(THINK_END)} "\\n\\n"?)?'
+        calls = f'call ("\\n" call)* {end}' if tools.parallel else "call"
         bound = bool(form) or tools.required  # Otherwise it is free text, which calls may follow.
         choices = [calls] if tools.callable else []
         rules = self._call_rules(tools.callable, bound) if tools.callable else []
@@ -99,12 +102,13 @@ class Grammars:
         )
         return trial.get_error().partition("\n")[0][:300]
 
+    def _tag(self, tag: str) -> str:
+        markers = self._codec.markers
+        return f"<[{markers[tag]}]>" if tag in markers else json.dumps(tag)
+
     def _call_rules(self, functions: Sequence[Function], bound: bool) -> list[str]:
-        markers, syntax = self._codec.markers, self._syntax
-        opening, closing = (
-            f"<[{markers[tag]}]>" if tag in markers else json.dumps(tag)
-            for tag in (syntax.opening, syntax.closing)
-        )
+        syntax = self._syntax
+        opening, closing = self._tag(syntax.opening), self._tag(syntax.closing)
         named = [(function["name"], self._arguments(function, bound)) for function in functions]
         try:
             return [f"call: {opening} body {closing}", *syntax.rules(named, _json_rule)]

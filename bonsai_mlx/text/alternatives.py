@@ -53,7 +53,7 @@ def properties_of(shape: Schema) -> dict[str, Any]:
     """The schema of each key that an alternative of the type `object` names."""
     if "const" in shape:
         return {key: {"const": value} for key, value in shape["const"].items()}
-    return shape["properties"] if isinstance(shape.get("properties"), dict) else {}
+    return _named(shape)
 
 
 def _list(value: object) -> list[Any]:
@@ -80,12 +80,28 @@ def _merged(outer: Schema, inner: Schema) -> Schema:
                     merged["enum"] = []
             case "required", list(first), list(second):
                 merged[key] = first + second
-            case "properties", dict(first), dict(second):
-                both = {k: {"allOf": [first[k], second[k]]} for k in first if k in second}
-                merged[key] = first | second | both
+            case "properties", dict(), dict():
+                pass
             case _, first, second if first != second:
                 merged[INEXACT] = True
+    if all(node.keys() & {"properties", "additionalProperties"} for node in (outer, inner)):
+        keys = _named(outer) | _named(inner)
+        merged["properties"] = {k: _both(_of_key(outer, k), _of_key(inner, k)) for k in keys}
     return merged
+
+
+def _named(node: Schema) -> dict[str, Any]:
+    return node["properties"] if isinstance(node.get("properties"), dict) else {}
+
+
+def _of_key(node: Schema, key: str) -> object:
+    """A schema's `additionalProperties` also holds for the keys that only another schema names."""
+    others = True if "patternProperties" in node else node.get("additionalProperties", True)
+    return _named(node).get(key, others)
+
+
+def _both(first: object, second: object) -> object:
+    return second if first is True else first if second is True else {"allOf": [first, second]}
 
 
 def _of_one_type(node: Schema) -> Iterator[Schema]:

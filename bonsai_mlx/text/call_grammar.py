@@ -60,12 +60,17 @@ class CallGrammar(ABC):
             raise InputError(f"its grammar has over {MAX_CHARACTERS:,} characters.")
 
     def _arguments(self, shape: Schema, root: Schema, first: str, none: str) -> str:
-        """The rule for an object: the text `first` and some arguments, or else the text `none`."""
+        """The rule for an object: the text `first` and some arguments, or else the text `none`.
+
+        It is empty if no object has that shape.
+        """
         fixed, named = "const" in shape, properties_of(shape)
         wanted = dict.fromkeys(named if fixed else shape.get("required", []))
         others = not fixed and shape.get("additionalProperties", True)
         named = named | {key: others for key in wanted if key not in named}
         values = {key: value for key in named if (value := self._value(named[key], root))}
+        if wanted.keys() - values.keys():
+            return ""
         required = [(self._key(key), values[key]) for key in values if key in wanted]
         optional = [(self._key(key), values[key]) for key in values if key not in wanted]
         unnamed = None

@@ -19,7 +19,8 @@ class JsonGrammar(CallGrammar):
     def _object(self, parameters: Schema) -> str:
         shapes = alternatives(parameters, parameters)
         if all(properties_of(s) and not s.keys() & {INEXACT, *UNSAID} for s in shapes):
-            return f"({' | '.join(self._arguments(s, parameters, '{', '{}') for s in shapes)})"
+            rules = (self._arguments(shape, parameters, "{", "{}") for shape in shapes)
+            return f"({' | '.join(filter(None, rules))})"
         return self._named("json", self._json_rule(parameters))
 
     def _key(self, name: str) -> str:

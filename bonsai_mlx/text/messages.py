@@ -37,8 +37,8 @@ def normalize(messages: Sequence[object]) -> list[Message]:
     question = max((n for n, role in enumerate(roles) if role == "user"), default=-1)
     new = _new_question(roles, question)
     checked = [
-        _message(message, f"Message {n + 1}", n < question, media=n not in new)
-        for n, message in enumerate(messages)
+        _message(m, f"Message {n + 1}", n < question, media=n not in new, last=n == len(roles) - 1)
+        for n, m in enumerate(messages)
     ]
     ordered: list[Message] = []
     for is_result, run in groupby(checked, key=lambda message: message["role"] == "tool"):
@@ -66,12 +66,13 @@ def _new_question(roles: Sequence[object], last: int) -> range:
     return range(first + ("tool" in roles[max(first - 1, 0) : first]), last + 1)
 
 
-def with_open_reasoning(message: Message) -> Message:
-    """A reply that broke off while it thought. Some clients send its reasoning as its text."""
+def broken_off(message: Message) -> tuple[Message, bool]:
+    """A reply to be continued, and whether it still thinks. Its text may hold its reasoning."""
     if "reasoning_content" in message or not message["content"].startswith(THINK):
-        return message
-    thought = message["content"].removeprefix(THINK).lstrip("\n")
-    return message | {"content": "", "reasoning_content": thought}
+        return message, bool(message.get("reasoning_content")) and not message["content"]
+    thought, closed, _ = message["content"].removeprefix(THINK).lstrip("\n").partition(THINK_END)
+    thought = thought.rstrip("\n") if closed else thought
+    return message | {"content": "", "reasoning_content": thought}, not closed
 
 
 def assistant_message(text: str, reasoning: str | None, calls: Sequence[ToolCall]) -> Message:
@@ -94,7 +95,7 @@ def arguments_text(call: ToolCall) -> str:
     return json.dumps(call.arguments, ensure_ascii=False)
 
 
-def _message(message: object, what: str, earlier: bool, *, media: bool) -> Message:
+def _message(message: object, what: str, earlier: bool, *, media: bool, last: bool) -> Message:
     if not isinstance(message, Mapping):
         raise InputError(f"{what} must be an object with a role and content.")
     role = message.get("role")
@@ -115,7 +116,9 @@ def _message(message: object, what: str, earlier: bool, *, media: bool) -> Messa
     thought, closed, answer = content.partition(THINK_END)
     # A template may have opened the block itself. A tag in mid-text is only being talked about.
     unopened = earlier and not reasoning and THINK not in thought.lstrip().removeprefix(THINK)
-    if closed and (thought.startswith(THINK) or unopened):
+    # If such a message is continued, only its tag tells that the reasoning is over.
+    ends_at_the_tag = last and not (answer.strip("\n") or reasoning or message.get("tool_calls"))
+    if closed and (thought.startswith(THINK) or unopened) and not ends_at_the_tag:
         thought = thought.lstrip().removeprefix(THINK)
         result |= {"content": answer.lstrip("\n"), "reasoning_content": thought.strip("\n")}
     if reasoning:

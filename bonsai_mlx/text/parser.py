@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,6 +14,7 @@ from bonsai_mlx.text.written import WrittenCall
 THINK, THINK_END = "<think>", "</think>"
 
 _TAIL = 32  # More characters than any tag has.
+_OPENS_A_QUOTE = re.compile(r"[\s(\[*]`")  # Any other backtick ends some code.
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class ReplyParser:
             self._reasoning if thinking else self._opening if may_think else self._text
         )
         self._in_reasoning = thinking  # Until its closing tag, which a call may come before.
-        self._previous = "\n"  # The character before those that are held.
+        self._previous = "\n"  # Up to two characters before those that are held.
         self._backticks, self._fenced = 0, False
         self._call_start = 0  # Where the part of the held text starts that may be a call.
         self._lead = ""  # What was held before a call.
@@ -137,13 +139,17 @@ class ReplyParser:
         self._skipped = skipped
 
     def _say(self, prose: str) -> None:
-        self._previous = prose[-1:] or self._previous
+        self._previous = self._end_of(prose)
         if not self._in_reasoning:
             self._out.text += prose
         elif self._afterthought is None:
             self._out.reasoning += prose
         else:
             self._afterthought.append(prose)
+
+    def _end_of(self, prose: str) -> str:
+        """The last two characters, once this has been said too."""
+        return (self._previous + prose[-2:])[-2:]
 
     def _release(self, tags: Sequence[str], stops: Sequence[str] = ()) -> None:
         """Say all that can be no part of a stop string, a tag, or the newlines before a tag."""
@@ -186,6 +192,15 @@ class ReplyParser:
             self._say(self._all_held().removesuffix(self.stop))
         elif not self._begin_call(openings):
             self._release(openings, self._stops)
+
+    def _after_call(self) -> None:
+        """A model may close its reasoning once more after a call."""
+        if self._held == THINK_END:
+            self._held = ""
+            self._resume("\n")
+        elif not THINK_END.startswith(self._held):
+            self._resume()
+            self._take(self._all_held())
 
     def _header(self) -> None:
         """An opening tag has come. If no call follows, the model only spoke of the tag."""
@@ -247,10 +262,10 @@ class ReplyParser:
 
     def _may_open(self, call: str, before: str) -> bool:
         """Whether a call's place is one in which it is more than quoted."""
-        previous = before[-1:] or self._previous
+        previous = self._end_of(before)
         if call.startswith(self._syntax.opening):
-            return previous != "`" or bool(self._fits)
-        return previous == "\n" and not self._fenced
+            return not _OPENS_A_QUOTE.match(previous) or bool(self._fits)
+        return previous.endswith("\n") and not self._fenced
 
     def _give_up_header(self) -> None:
         held, past = self._all_held(), self._call_start + 1
@@ -282,7 +297,7 @@ class ReplyParser:
         if not self._may_open(text, lead) or (self._fits and not self._fits(text)):
             return False
         opening = self._syntax.opening
-        begins_a_line = (lead[-1:] or self._previous) == "\n" and text.startswith(opening)
+        begins_a_line = self._end_of(lead).endswith("\n") and text.startswith(opening)
         set_apart = begins_a_line or text.startswith(f"{opening}\n")
         return call.name in self._tools or (set_apart and not self._fenced)
 
@@ -296,6 +311,8 @@ class ReplyParser:
             self._out.tool_calls.append(call)
         self._previous = "\n"
         self._resume(" \n")
+        if not self._in_reasoning:
+            self._state = self._after_call
 
     def _finish(self, whole: bool) -> None:
         if self.may_think:

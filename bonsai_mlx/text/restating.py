@@ -4,7 +4,7 @@ Each keeps every message in its place, since moving one up would spoil the cache
 """
 
 from collections.abc import Collection, Sequence
-from itertools import groupby, pairwise, takewhile
+from itertools import groupby, takewhile
 
 from bonsai_mlx.text.messages import Message
 
@@ -16,12 +16,20 @@ _REMINDER = "<system-reminder>"  # How Claude Code opens a reminder that it send
 
 
 def with_reminders_as_asides(messages: Sequence[Message]) -> list[Message]:
-    def is_reminder(before: Message, message: Message) -> bool:
-        follows_a_result = (before["role"], message["role"]) == ("tool", "user")
-        return follows_a_result and message["content"].lstrip().startswith(_REMINDER)
-
-    later = (m | {ASIDE: True} if is_reminder(before, m) else m for before, m in pairwise(messages))
-    return [*messages[:1], *later]
+    """Mark the reminders that follow a tool's result, with only other reminders between."""
+    marked, follows_a_result = [], False
+    for message in messages:
+        role = message["role"]
+        if (
+            follows_a_result
+            and role == "user"
+            and message["content"].lstrip().startswith(_REMINDER)
+        ):
+            marked.append(message | {ASIDE: True})
+        else:
+            marked.append(message)
+            follows_a_result = role == "tool" or (follows_a_result and role == "system")
+    return marked
 
 
 def with_one_system_message(messages: Sequence[Message]) -> list[Message]:

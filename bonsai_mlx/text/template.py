@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from bonsai_mlx.base.checks import check_depth, check_text
 from bonsai_mlx.base.errors import BonsaiError, ContextLengthError, InputError
 from bonsai_mlx.text import sandbox
-from bonsai_mlx.text.messages import Message, with_open_reasoning
+from bonsai_mlx.text.messages import Message, broken_off
 from bonsai_mlx.text.parser import THINK
 from bonsai_mlx.text.restating import (
     ASIDE,
@@ -73,8 +73,8 @@ class ChatTemplate:
         """Render up to where the last message breaks off, in its text or else in its reasoning."""
         if messages[-1]["role"] != "assistant" or "tool_calls" in messages[-1]:
             raise InputError("To be continued, the last message must be the assistant's text.")
-        last, tag = with_open_reasoning(messages[-1]), f"{secrets.token_hex(8)}END"
-        in_reasoning = "reasoning_content" in last and not last["content"]
+        last, in_reasoning = broken_off(messages[-1])
+        tag = f"{secrets.token_hex(8)}END"
         for key in ["reasoning_content"] * in_reasoning + ["content"]:
             marked = [*messages[:-1], last | {key: f"{last[key]}{tag} "}]
             before, found, after = self.render(marked, tools, own, new_turn=False).rpartition(tag)

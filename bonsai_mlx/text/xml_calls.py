@@ -18,21 +18,24 @@ NAME = r"[^<>\n]{1,256}"  # Of a function or a parameter.
 FORMS = [
     [*before, *letters(FUNCTION), NAME, ">", GAP, *letters(after)]
     for before in ([*letters(OPENING), GAP], [])
-    for after in ("<parameter=", "</function>")
+    for after in ("<parameter=", "</function>", CLOSING)
 ]
 
 _START = re.compile(rf"(?:{OPENING}\s*)?{FUNCTION}(?P<name>{NAME})>\s*")
-_EMPTY = re.compile(rf"</function>(?P<closed>\s*{CLOSING})?")
+_EMPTY = re.compile(rf"(?:</function>|(?={CLOSING}))(?P<closed>\s*{CLOSING})?")
 _PARAMETER = re.compile(rf"(?P<close></parameter>\s*)?<parameter=(?P<key>{NAME})>")
+_MAX_INDENT = 32
 _FILLS_ITS_LINE = re.compile(r"\n|[^\n]*</parameter>")
+_INDENT_OF_A_TAG = re.compile(r"(?<=\n)[ \t]+\Z")
+_OPENING_ALONE = re.compile(rf"\n*{OPENING}\n")
 _BLANK_TO_THE_END = re.compile(r"\s*\Z")
 # A run of closing tags, of which any may be missing, or the start of another call.
 _LANDMARK = re.compile(
     rf"(?=</(?:parameter|function|tool_call)>)(?P<parameter></parameter>)?"
-    rf"(?P<function>\s*</function>)?(?P<call>\s*{CLOSING})?"
-    rf"|(?P<next>{OPENING}\s*|(?<=\n)){FUNCTION}{NAME}>\s*(?=<parameter=|</function>)"
+    rf"(?P<function>\s*</function>)*(?P<call>\s*{CLOSING})?"
+    rf"|(?P<next>{OPENING}\s*|){FUNCTION}{NAME}>\s*(?=<parameter=|</function>)"
 )
-_FULL_END = re.compile(rf"</parameter>\s*</function>\s*{CLOSING}")
+_FULL_END = re.compile(rf"</parameter>(?:\s*</function>)+\s*{CLOSING}")
 _EXACT_END = re.compile(
     rf"</parameter>\n</function>(?P<call>\n{CLOSING})|</parameter>\n</function>\s*\Z"
 )
@@ -70,7 +73,7 @@ def _end(text: str, start: re.Match[str], whole: bool) -> re.Match[str] | None:
     found, wrapped = None, start[0].startswith(OPENING)
     for mark in _LANDMARK.finditer(text, start.end()):
         if mark["next"] is not None:
-            if found and (_tags(found) > 1 or (found["function"] and not wrapped)):
+            if found and _is_end_before(mark, found, wrapped):
                 return found
         elif _tags(mark) == 3:
             return mark
@@ -79,6 +82,13 @@ def _end(text: str, start: re.Match[str], whole: bool) -> re.Match[str] | None:
     if whole and found and (_tags(found) > 1 or _BLANK_TO_THE_END.match(text, found.end())):
         return found
     return None
+
+
+def _is_end_before(following: re.Match[str], run: re.Match[str], wrapped: bool) -> bool:
+    """Whether a run of closing tags ends its call, now that another call seems to begin."""
+    if _tags(run) > 1 or (run["function"] and not wrapped):
+        return True
+    return bool(_OPENING_ALONE.fullmatch(run.string, run.end(), following.end("next")))
 
 
 def _tags(run: re.Match[str]) -> int:
@@ -90,7 +100,8 @@ def _values(text: str, declared: Collection[str], exact: bool) -> dict[str, str]
     tags = list(_PARAMETER.finditer(text))
     if not tags or tags[0].start():
         return {}
-    lacking = set(declared) - {tag["key"] for tag in tags if tag is tags[0] or _is_plain(tag)}
+    possible = set(declared) or {tag["key"] for tag in tags}
+    lacking = possible - {tag["key"] for tag in tags if tag is tags[0] or _is_plain(tag)}
     values, current = {}, tags[0]
     for tag in tags[1:]:
         inline = not text.startswith("\n", current.end())  # The template never writes it so.
@@ -105,6 +116,8 @@ def _values(text: str, declared: Collection[str], exact: bool) -> dict[str, str]
             lacking.discard(tag["key"])
             current = tag
     values[current["key"]] = text[current.end() :]
+    if not exact:
+        values = {key: _INDENT_OF_A_TAG.sub("", value) for key, value in values.items()}
     return {key: value.removeprefix("\n").removesuffix("\n") for key, value in values.items()}
 
 
@@ -115,6 +128,5 @@ def _is_plain(tag: re.Match[str]) -> bool:
 
 
 def _has_its_own_line(tag: re.Match[str]) -> bool:
-    return tag.string[tag.start() - 1] == "\n" and bool(
-        _FILLS_ITS_LINE.match(tag.string, tag.end())
-    )
+    before = tag.string[max(tag.start() - _MAX_INDENT, 0) : tag.start()].rstrip(" \t")
+    return before.endswith("\n") and bool(_FILLS_ITS_LINE.match(tag.string, tag.end()))

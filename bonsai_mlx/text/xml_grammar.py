@@ -72,9 +72,10 @@ _FORMATS = {
 class XmlGrammar(CallGrammar):
     def rules(self, functions: Sequence[tuple[str, Schema]]) -> list[str]:
         calls = [
-            f"{literal(FUNCTION + _tag_end(name))} {self._object(shape, parameters)}"
+            f"{literal(FUNCTION + _tag_end(name))} {arguments}"
             for name, parameters in functions
             for shape in _exact(alternatives(parameters, parameters))
+            if (arguments := self._object(shape, parameters))
         ]
         return [f'body: "\\n" ({" | ".join(calls)})', *self._rules]
 

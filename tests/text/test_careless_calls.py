@@ -59,6 +59,11 @@ CARELESS = {
     "the last close missing": CALL.replace("3\n</parameter>", "3"),
     "every close missing": CALL.replace("\n</parameter>", ""),
     "the function's close missing": CALL.replace("</function>\n", ""),
+    "the function's close twice": CALL.replace("</function>\n", "</function>\n" * 2),
+    "a close missing before an indent": CALL.replace("TODO\n</parameter>\n", "TODO\n  "),
+    "indented closes": CALL.replace("\n</p", "\n  </p"),
+    "only the call's close": CALL.replace("</parameter>\n</function>\n", ""),
+    "only the parameter's close": CALL.removesuffix("\n</function>\n</tool_call>"),
     "no opening tag": CALL.removeprefix("<tool_call>\n"),
     "no outer tags": BARE,
     "JSON in place of XML": JSON_CALL,
@@ -94,6 +99,14 @@ def test_a_call_that_escapes_the_grammar_is_no_call_unless_it_fits_a_strict_tool
         (f"{BARE}\nAnd:\n{CALL}\nDone.", ("And:Done.", BOTH * 2)),
         (f"I use <tool_call> for it.\n{CALL}", ("I use <tool_call> for it.", BOTH)),
         (xml_call("find", name="a"), ("", [("find", {"name": "a"})])),
+        (
+            xml_call("find", a="y", b="x").replace("</parameter>\n", "", 1),
+            ("", [("find", {"a": "y", "b": "x"})]),
+        ),
+        ("<tool_call>\n<function=now>\n</tool_call>", ("", [("now", {})])),
+        (f"{BARE}\nUnlike {BARE}", (f"Unlike {BARE}", BOTH)),
+        (f"I run `grep`{CALL}", ("I run `grep`", BOTH)),
+        (f"```\nx\n```{JSON_CALL}", ("```\nx\n```", BOTH)),
     ],
 )
 def test_calls_are_found_among_others_and_under_any_name(said, expected):
@@ -145,6 +158,7 @@ def test_a_json_call_may_lack_arguments_or_name_another_tool():
     ("said", "expected"),
     [
         (f"Hm.\n{CALL}\n</think>\n\n", ("Hm.", "", BOTH)),
+        (f"Hm.\n</think>\n\n{CALL}\n</think>\n", ("Hm.", "", BOTH)),
         (f"Hm.\n{CALL}\nThat will do.\n</think>\n\nOK.", ("Hm.\nThat will do.", "OK.", BOTH)),
         (f"Hm.\n{CALL}\n</think>\n\n{CALL}", ("Hm.", "", BOTH)),
         (f"Hm.\n{CALL.removesuffix('</tool_call>')}</think>\n\nOK.", ("Hm.", "OK.", BOTH)),
@@ -153,6 +167,13 @@ def test_a_json_call_may_lack_arguments_or_name_another_tool():
 )
 def test_no_tag_or_thought_follows_a_call_into_the_answer(hybrid, said, expected):
     assert outcome(hybrid, said) == expected
+
+
+@pytest.mark.parametrize("end", ["\n", "\n</think>\n\n"])
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_what_a_model_ends_a_strict_call_with_forces_no_second_call(hybrid, choice, end):
+    strict, said = GREP | {"strict": True}, f"Hm.\n{CALL}{end}"
+    assert outcome(hybrid, said, strict, tool_choice=choice, max_tokens=150) == ("Hm.", "", BOTH)
 
 
 def test_what_follows_a_call_in_the_reasoning_is_a_thought_if_the_limit_cuts_it():
@@ -193,6 +214,22 @@ def test_arguments_that_are_held_to_a_schema_come_in_any_order_and_once(hybrid, 
     assert arguments(hybrid, xml_call("grep", **wanted)) == list(wanted.items())
     assert arguments(dense, in_json) == list(wanted.items())
     assert ("path", "a") in arguments(dense, in_json.replace('"path": "a", ', "")[:-14])
+
+
+@pytest.mark.parametrize(
+    "joined",
+    [
+        {"allOf": [{"properties": FIELDS}]},
+        {"anyOf": [{"properties": FIELDS, "required": ["limit"]}, {"required": ["pattern"]}]},
+    ],
+    ids=["allOf", "anyOf"],
+)
+def test_a_strict_call_has_no_key_that_one_part_of_its_schema_forbids(hybrid, dense, joined):
+    closed = {"properties": {"pattern": {"const": "TODO"}}, "additionalProperties": False}
+    tool = {"name": "grep", "parameters": closed | joined, "strict": True}
+    for model, said in [(hybrid, CALL), (dense, JSON_CALL)]:
+        found = outcome(model, said, tool, think=False, tool_choice="grep", seed=0, max_tokens=99)
+        assert found[2][0] == ("grep", {"pattern": "TODO"})
 
 
 PIECES = [

@@ -73,6 +73,8 @@ def test_a_reminder_among_tool_calls_leaves_all_before_it_cached(small, reminder
     before = small.render(turns).removesuffix("assistant\n<think>\n")
     added = f"user\n{reminder['content']}<|im_end|>\n<|im_start|>assistant\n<think>\n"
     assert small.render([*turns, reminder]) == before + added
+    second = message("user", "<system-reminder>Be kind.</system-reminder>")
+    assert small.render([*turns, reminder, second]).startswith(before)
     small.generate(turns, max_tokens=1)
     cached = small.generate([*turns, reminder], max_tokens=1).cached_tokens
     assert cached >= len(small.tokenizer.encode(before)) - 16
@@ -111,6 +113,14 @@ def test_a_message_that_broke_off_in_its_reasoning_goes_on_reasoning(tmp_path, t
     reply = chat.send(turns, continue_final_message=True, logits_processors=say)
     assert (reply.reasoning, reply.text) == ("\nTwo.", "Hello.")
     assert chat.messages[-1] == message("assistant", "Hello.", reasoning_content="One.\n\nTwo.")
+
+
+@pytest.mark.parametrize("thought", ["", "One."])
+def test_a_message_that_ends_at_the_close_of_its_reasoning_goes_on_to_answer(small, thought):
+    turns = [message("user", "Hi"), message("assistant", f"<think>\n{thought}\n</think>\n\n")]
+    assert small.render(turns, continue_final_message=True).endswith(f"t\n{turns[1]['content']}")
+    reply = small.chat().send(turns, continue_final_message=True, logits_processors=[saying("Hi.")])
+    assert (reply.reasoning, reply.text) == (None, "Hi.")
 
 
 def test_a_reply_that_is_continued_anywhere_has_the_text_of_an_uninterrupted_one(small):
