@@ -13,16 +13,18 @@ from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.base.files import atomic_write, format_size
 from bonsai_mlx.convert.targets import TARGETS, engines
 from bonsai_mlx.convert.writer import GgufWriter
-from bonsai_mlx.formats import blocks, pooling, quantize, rotation, type42, vocabulary
-from bonsai_mlx.formats.blocks import Layout
-from bonsai_mlx.formats.gguf_header import MAGIC
+from bonsai_mlx.formats import hadamard as rotation
+from bonsai_mlx.formats import pooling, quantize, vocabulary
+from bonsai_mlx.formats.gguf import blocks, type42
+from bonsai_mlx.formats.gguf.blocks import Layout
+from bonsai_mlx.formats.gguf.header import MAGIC
 from bonsai_mlx.formats.matrix import Kind, Matrix, Rounding
 from bonsai_mlx.hub.sources import Source
-from bonsai_mlx.models.approximation import Approximation, Tally
 from bonsai_mlx.models.architecture import Role, TensorSpec
-from bonsai_mlx.models.checkpoint import HEADLESS_KEY, SAMPLING_KEYS, Checkpoint
 from bonsai_mlx.models.config import ROPE_DIVISORS
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.loading.approximation import Approximation, Tally
+from bonsai_mlx.models.loading.checkpoint import HEADLESS_KEY, SAMPLING_KEYS, Checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.published import published_yarn
 
 

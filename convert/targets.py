@@ -1,7 +1,7 @@
 """What `--quant` can name, and which engines open each layout."""
 
-from bonsai_mlx.formats import blocks
-from bonsai_mlx.formats.blocks import Layout
+from bonsai_mlx.formats.gguf import blocks
+from bonsai_mlx.formats.gguf.blocks import Layout
 from bonsai_mlx.models.config import Config
 
 TARGETS = {

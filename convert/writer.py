@@ -4,8 +4,8 @@ import struct
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from bonsai_mlx.formats import blocks
-from bonsai_mlx.formats import gguf_header as gguf
+from bonsai_mlx.formats.gguf import blocks
+from bonsai_mlx.formats.gguf import header as gguf
 from bonsai_mlx.formats.matrix import Matrix
 
 _TYPES = {bool: gguf.BOOL, int: gguf.U32, float: gguf.F32, str: gguf.STRING}

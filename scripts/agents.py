@@ -29,8 +29,8 @@ from tokenizers import Tokenizer
 from bonsai_mlx.convert.converter import write_gguf
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.formats import vocabulary
-from bonsai_mlx.server.body import Body
-from bonsai_mlx.text.syntax import XmlSyntax, syntax_of
+from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.text.tools.syntax import XmlSyntax, syntax_of
 from tests.checkpoints import ROOT, write_folder
 from tests.random_hybrid import random_hybrid
 from tests.serving import Server, patched

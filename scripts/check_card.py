@@ -43,8 +43,8 @@ def doctor(bench: str) -> None:
 def kernels(bench: str) -> None:
     """CUDA's own, and the Mac's in every variant."""
     from bonsai_mlx import registry
-    from bonsai_mlx.backends.gpu.choices import variants_to_check
-    from bonsai_mlx.backends.gpu.report import subjects
+    from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
+    from bonsai_mlx.backends.gpu.tuning.report import subjects
     from bonsai_mlx.backends.gpu.variant import Variant
 
     entry = registry.usable("cuda")
@@ -70,11 +70,11 @@ def sanitizer(bench: str) -> None:
 
 
 def hashes(bench: str) -> None:
-    from bonsai_mlx.api.selection import load_network
     from bonsai_mlx.backends.state import pages_for
     from bonsai_mlx.backends.step import Span
     from bonsai_mlx.base.machine import thread_count
-    from bonsai_mlx.models.opening import open_checkpoint
+    from bonsai_mlx.engine.loading.selection import load_network
+    from bonsai_mlx.models.loading.opening import open_checkpoint
     from bonsai_mlx.registry import Resources
 
     for size, quant in MODELS:
@@ -117,8 +117,8 @@ def _file(size: str, quant: str) -> Path:
     """Random weights in a published shape, with the demo's tokenizer, which llama.cpp opens too."""
     from bonsai_mlx.convert.converter import write_gguf
     from bonsai_mlx.convert.targets import TARGETS
-    from bonsai_mlx.models.opening import open_checkpoint
-    from bonsai_mlx.models.synthetic import published_checkpoint
+    from bonsai_mlx.models.loading.opening import open_checkpoint
+    from bonsai_mlx.models.loading.synthetic import published_checkpoint
 
     if not (path := FILES / f"{size}-{quant}.gguf").exists():
         FILES.mkdir(exist_ok=True)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 
 from bonsai_mlx.base.machine import performance_cores
-from bonsai_mlx.cli.console import write_table
+from bonsai_mlx.cli.terminal.console import write_table
 
 
 def output(*command: object) -> str:

@@ -15,18 +15,18 @@ from typing import Any
 
 import mlx.core as mx
 
-from bonsai_mlx.backends.gpu import probes
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.choices import variants_to_check
+from bonsai_mlx.backends.gpu.tuning import probes
+from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 from tests.emulator.generated import export
 
 PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts this before each kernel.

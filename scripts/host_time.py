@@ -18,9 +18,9 @@ from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 
 PAGES = (0, 1, 2, 3)
 

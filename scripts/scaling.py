@@ -16,10 +16,10 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_mlx.engine.cache_files import CacheFiles, Label
+from bonsai_mlx.engine.cache.disk_files import CacheFiles, Label
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.text.parser import ReplyParser
-from bonsai_mlx.text.syntax import JsonSyntax, ToolSyntax, XmlSyntax
+from bonsai_mlx.text.tools.syntax import JsonSyntax, ToolSyntax, XmlSyntax
 from tests.engine.loads import embed_among_completions, score_answers
 from tests.helpers import in_memory, token_ids
 from tests.random_hybrid import random_hybrid

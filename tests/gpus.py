@@ -10,7 +10,7 @@ import pytest
 
 from bonsai_mlx import registry
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.probes import has_feature
+from bonsai_mlx.backends.gpu.tuning.probes import has_feature
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice

@@ -10,8 +10,8 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import registry
-from bonsai_mlx.api.loading import start_engine
-from bonsai_mlx.api.settings import LoadSettings
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import start_engine
 
 TIERS = [f"cpu:{tier}" for tier in registry.cpu_tiers()]
 COMMAND = [sys.executable, "-m", "bonsai_mlx"]

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.formats import vocabulary
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Kind, Matrix
-from bonsai_mlx.formats.rotation import Rotation
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import Role
-from bonsai_mlx.models.checkpoint import Checkpoint
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.qwen35 import Qwen35Config
 from tests import checkpoints
 

@@ -8,8 +8,8 @@ from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.opening import open_checkpoint
 from tests import checkpoints
 from tests.helpers import token_ids
 from tests.random_hybrid import random_hybrid

@@ -16,9 +16,9 @@ from huggingface_hub import constants
 import bonsai_mlx
 import bonsai_mlx.convert
 import bonsai_mlx.image
-from bonsai_mlx.api.settings import LoadOptions
-from bonsai_mlx.cli.commands import ALIASES, cli
+from bonsai_mlx.cli.group import ALIASES, cli
 from bonsai_mlx.diagnostics import doctor, known_answer
+from bonsai_mlx.engine.loading.settings import LoadOptions
 from bonsai_mlx.engine.options import GenerateOptions, Options
 from bonsai_mlx.server.app import create_app
 from bonsai_mlx.server.worker import Worker

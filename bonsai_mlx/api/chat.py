@@ -11,10 +11,10 @@ from bonsai_mlx.base.checks import check_names, check_path
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import atomic_write, read_json
 from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.fitting import Fitter
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import GenerateOptions, Options
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
+from bonsai_mlx.engine.truncation import Fitter
 from bonsai_mlx.text.messages import Message, assistant_message, broken_off, normalize
 
 # A user's text, or whole messages such as a tool's results.

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.api.chat import Chat
-from bonsai_mlx.api.loading import load_engine
-from bonsai_mlx.api.settings import LoadOptions, LoadSettings
 from bonsai_mlx.base import display
 from bonsai_mlx.base.checks import check_names
 from bonsai_mlx.base.errors import BonsaiError, ClosedError, InputError
 from bonsai_mlx.engine.embedding import Embeddings, Text
 from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.loading.settings import LoadOptions, LoadSettings
+from bonsai_mlx.engine.loading.startup import load_engine
 from bonsai_mlx.engine.options import GenerateOptions, Options, Prompt
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
 from bonsai_mlx.engine.scoring import score

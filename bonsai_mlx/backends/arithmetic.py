@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bonsai_mlx.backends.state import PAGE, TAPS
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
-from bonsai_mlx.formats.rotation import Rotation
 
 GROUP = 32  # Activations that share a scale.
 RUN = 256  # Columns that are summed before they join a row's total.

@@ -172,7 +172,7 @@ class Gpu(Entry):
 
     @cached_property
     def device(self) -> "Device":
-        from bonsai_mlx.backends.gpu.probes import has_feature
+        from bonsai_mlx.backends.gpu.tuning.probes import has_feature
 
         device = self.open()
         if device.virtual and not has_feature(device, matrix=False):
@@ -198,13 +198,14 @@ class Gpu(Entry):
         return GpuBackend(self.name, state, self.device, resources.kv_limit)
 
     def commission(self, backend: Any, model: Passes, resources: Resources) -> None:
-        from bonsai_mlx.backends.gpu.calibration import calibrate
+        from bonsai_mlx.backends.gpu.tuning.calibration import calibrate
 
         # A trace and the tuner take f16 pages, whatever requests get.
         calibrate(backend, model, list(dict.fromkeys([*resources.precisions, Precision.F16])))
 
     def checks(self) -> Iterator[Check]:
-        from bonsai_mlx.backends.gpu import remembered, report
+        from bonsai_mlx.backends.gpu.tuning import cache as remembered
+        from bonsai_mlx.backends.gpu.tuning import report
 
         remembered.forget(self.name)
         yield from report.checks(self.name, self.device)

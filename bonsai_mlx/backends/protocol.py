@@ -6,8 +6,8 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Indexes, Step
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Floats, Matrix
-from bonsai_mlx.formats.rotation import Rotation
 
 Array = TypeVar("Array")  # Floats: [tokens, features], or a norm's gain.
 Input = TypeVar("Input")  # An Array on its way into a matrix product.

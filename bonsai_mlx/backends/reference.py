@@ -26,8 +26,8 @@ from bonsai_mlx.backends.state import (
     StateLayout,
 )
 from bonsai_mlx.backends.step import Indexes, Span, Step
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Floats, Matrix, stack
-from bonsai_mlx.formats.rotation import Rotation
 
 Pages = dict[tuple[Precision, int], Floats]
 

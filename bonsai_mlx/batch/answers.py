@@ -11,9 +11,9 @@ from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Reply
-from bonsai_mlx.server import calls
-from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.dialect import Json, new_id
+from bonsai_mlx.protocols import calls
+from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.protocol import Json, new_id
 
 Outcome = Json | InputError  # The fields of a record that hold its answer, or why it has none.
 _Fields = Callable[[list[Reply]], Json]  # From a request's replies to those fields.

@@ -12,13 +12,13 @@ from functools import cached_property
 from typing import Any
 from unittest import mock
 
-from bonsai_mlx.api.loading import load_engine
-from bonsai_mlx.api.settings import DRAFTS, LoadSettings
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.batch.answers import Outcome, answer
 from bonsai_mlx.batch.requests import BatchRequest
 from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.loading.settings import DRAFTS, LoadSettings
+from bonsai_mlx.engine.loading.startup import load_engine
 from bonsai_mlx.engine.options import Options
 
 CHUNK = 16

@@ -15,7 +15,7 @@ from bonsai_mlx.batch.requests import BatchRequest
 from bonsai_mlx.batch.resume import plan_rerun
 from bonsai_mlx.batch.tables import is_json
 from bonsai_mlx.engine.options import FORMS
-from bonsai_mlx.server.dialect import Json
+from bonsai_mlx.protocols.protocol import Json
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from typing import BinaryIO, Self
 from bonsai_mlx.base.errors import BonsaiError, InputError
 from bonsai_mlx.base.files import atomic_write, lock, parse_json
 from bonsai_mlx.batch.requests import strict_json
-from bonsai_mlx.server.dialect import Json
+from bonsai_mlx.protocols.protocol import Json
 
 _RECORD_START = b'{"id": '
 

@@ -11,9 +11,9 @@ from typing import Any
 
 from bonsai_mlx.batch.columns import OPTIONS
 from bonsai_mlx.batch.records import Usage
-from bonsai_mlx.engine.sampling import PRESETS, Sampling
+from bonsai_mlx.engine.sampling.parameters import PRESETS, Sampling
 from bonsai_mlx.formats.names import shard_names
-from bonsai_mlx.server.dialect import Json
+from bonsai_mlx.protocols.protocol import Json
 
 _NO_EFFECT = ("threads", "kv_memory", "cache_memory", "draft", "prompt_cache", "prompt_cache_size")
 _SOURCES = ("model", "tokenizer")

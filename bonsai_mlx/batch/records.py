@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.batch.answers import Outcome
 from bonsai_mlx.batch.requests import BatchRequest
-from bonsai_mlx.server.dialect import Json, new_id
+from bonsai_mlx.protocols.protocol import Json, new_id
 
 
 class Usage(NamedTuple):

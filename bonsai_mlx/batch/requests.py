@@ -12,7 +12,7 @@ from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.batch.columns import NAMES, OPTIONS, PROMPTS, cell_value, header_name, near_miss
 from bonsai_mlx.batch.tables import Row, read_rows
 from bonsai_mlx.batch.template import Template
-from bonsai_mlx.server.dialect import Json
+from bonsai_mlx.protocols.protocol import Json
 
 _OPENAI_FIELDS = ("custom_id", "method", "url", "body")
 

@@ -9,7 +9,7 @@ from typing import Any
 from bonsai_mlx.batch.provenance import Change
 from bonsai_mlx.batch.records import id_of, labelled, usage_of
 from bonsai_mlx.batch.requests import BatchRequest
-from bonsai_mlx.server.dialect import Json
+from bonsai_mlx.protocols.protocol import Json
 
 # Of a row's id and other columns, what must agree in each round of matching, the most first.
 # So rows that ask the same thing each keep their own answer.

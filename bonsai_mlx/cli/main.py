@@ -11,9 +11,9 @@ try:  # These take most of the start, so an early Ctrl-C lands here.
     import click
 
     from bonsai_mlx.base.errors import BonsaiError
-    from bonsai_mlx.cli import console
-    from bonsai_mlx.cli.commands import cli
-    from bonsai_mlx.cli.variables import Variables
+    from bonsai_mlx.cli.flags.variables import Variables
+    from bonsai_mlx.cli.group import cli
+    from bonsai_mlx.cli.terminal import console
 except KeyboardInterrupt:
     print("Interrupted.", file=sys.stderr)
     sys.exit(130)

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_mlx.api.loading import expected_budget, open_model
-from bonsai_mlx.api.settings import LoadSettings
 from bonsai_mlx.backends.state import PAGE
 from bonsai_mlx.convert.targets import engines
-from bonsai_mlx.formats import blocks, type42
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import expected_budget, open_model
+from bonsai_mlx.formats.gguf import blocks, type42
 from bonsai_mlx.hub.address import address_of
 from bonsai_mlx.hub.catalog import PUBLISHED, WITH_DRAFT_LAYER, Published
 from bonsai_mlx.hub.sources import on_disk
 from bonsai_mlx.models.architecture import Role
-from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.config import Config
-from bonsai_mlx.models.synthetic import published_checkpoint
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
+from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from bonsai_mlx.registry import cpu_tiers
 
 

@@ -10,21 +10,22 @@ from functools import partial
 from importlib import metadata
 
 from bonsai_mlx import registry
-from bonsai_mlx.api.loading import start_engine
-from bonsai_mlx.api.settings import LoadSettings
-from bonsai_mlx.backends.gpu import remembered, timing
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.calibration import writes_in_place
 from bonsai_mlx.backends.gpu.pooled import PooledBackend
+from bonsai_mlx.backends.gpu.tuning import cache as remembered
+from bonsai_mlx.backends.gpu.tuning import timing
+from bonsai_mlx.backends.gpu.tuning.calibration import writes_in_place
 from bonsai_mlx.backends.selfcheck import Check
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.base.files import format_size
 from bonsai_mlx.diagnostics.benchmark import Benchmark, bandwidth
 from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.published import SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 
 TIMED_SHAPE = "1.7b"
 _PREFILL, _DECODE, _ROUNDS = 256, 32, 3

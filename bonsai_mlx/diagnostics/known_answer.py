@@ -7,8 +7,8 @@ from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.config import Config
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
 
 _SIZES = attrgetter("architecture", "layers", "hidden", "feed_forward", "vocabulary")

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from bonsai_mlx.api.loading import open_model, start_engine
 from bonsai_mlx.api.model import Model
-from bonsai_mlx.api.settings import LoadSettings
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import open_model, start_engine
 from bonsai_mlx.hub.sources import is_image
 
 _CONTEXT = 1024  # Room for a template's own system message.

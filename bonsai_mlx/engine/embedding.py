@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from bonsai_mlx.base.checks import check_number, check_text
 from bonsai_mlx.base.errors import ContextLengthError, InputError, ModelError
 from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.planner import MAX_RUNNING
 from bonsai_mlx.engine.request import Request
+from bonsai_mlx.engine.scheduler import MAX_RUNNING
 from bonsai_mlx.formats.matrix import Floats
 
 Text = str | Iterable[int]

@@ -5,21 +5,21 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 
 from bonsai_mlx.base.errors import ContextLengthError, InputError
+from bonsai_mlx.engine.cache.turns import boundaries, landmarks
+from bonsai_mlx.engine.core import Scheduler
 from bonsai_mlx.engine.defaults import sampling_defaults
-from bonsai_mlx.engine.draft_layer import LayerDrafter
-from bonsai_mlx.engine.draft_model import ModelDrafter
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options, Prompt
-from bonsai_mlx.engine.planner import MAX_RUNNING
 from bonsai_mlx.engine.prompts import PromptBuilder
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.engine.request import Scoring
-from bonsai_mlx.engine.scheduler import Scheduler
-from bonsai_mlx.engine.speculation import Lookup, Pace
-from bonsai_mlx.engine.turns import boundaries, landmarks
+from bonsai_mlx.engine.scheduler import MAX_RUNNING
+from bonsai_mlx.engine.speculative.draft_model import ModelDrafter
+from bonsai_mlx.engine.speculative.drafter import Lookup, Pace
+from bonsai_mlx.engine.speculative.mtp import LayerDrafter
 from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.models.checkpoint import Checkpoint
 from bonsai_mlx.models.draft_layer import DraftNetwork
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.text.tokenizer import Codec
 
 MAX_UNDELIVERED = 1024  # Outcomes of `replies` that may wait behind a slow one.

@@ -5,11 +5,11 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from bonsai_mlx.engine.choosing import Chooser, Form
 from bonsai_mlx.engine.reply import FinishReason, Piece, Reply, TokenLogprob
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.sampler import Sampler, log_probabilities, top_ids
-from bonsai_mlx.engine.sampling import Sampling
+from bonsai_mlx.engine.sampling.guided_sampler import Chooser, Form
+from bonsai_mlx.engine.sampling.parameters import Sampling
+from bonsai_mlx.engine.sampling.sampler import Sampler, log_probabilities, top_ids
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.text.parser import Parsed
 from bonsai_mlx.text.tokenizer import Codec

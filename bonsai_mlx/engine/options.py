@@ -12,11 +12,11 @@ from typing import Any, TypedDict
 from bonsai_mlx.base.checks import check_choice, check_names, check_number, check_switch, check_text
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import read_text
-from bonsai_mlx.engine.processors import LogitsProcessor
-from bonsai_mlx.engine.sampling import PRESETS, Sampling
+from bonsai_mlx.engine.sampling.parameters import PRESETS, Sampling
+from bonsai_mlx.engine.sampling.processors import LogitsProcessor
 from bonsai_mlx.text.messages import flatten
 from bonsai_mlx.text.thinking import EFFORTS
-from bonsai_mlx.text.tools import Schema, Tool, check_functions, check_schema
+from bonsai_mlx.text.tools.definitions import Schema, Tool, check_functions, check_schema
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_LOGPROBS = 64, 256, 20
 MAX_BIAS = 1e4

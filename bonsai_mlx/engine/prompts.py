@@ -8,18 +8,18 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import ContextLengthError, InputError
-from bonsai_mlx.engine.choosing import Form
-from bonsai_mlx.engine.constraint import Constraint
 from bonsai_mlx.engine.options import Options, Prompt
+from bonsai_mlx.engine.sampling.constraint import Constraint
+from bonsai_mlx.engine.sampling.guided_sampler import Form
 from bonsai_mlx.text import messages
+from bonsai_mlx.text.chat_template import ChatTemplate
 from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
-from bonsai_mlx.text.template import ChatTemplate
 from bonsai_mlx.text.thinking import EFFORTS
 from bonsai_mlx.text.tokenizer import Codec, Tokenizer, unshielded
-from bonsai_mlx.text.tools import Tools, choose_tools
+from bonsai_mlx.text.tools.definitions import Tools, choose_tools
 
 if TYPE_CHECKING:
-    from bonsai_mlx.engine.grammars import Grammars
+    from bonsai_mlx.engine.sampling.grammars import Grammars
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ class PromptBuilder:
 
     @cached_property
     def _grammars(self) -> "Grammars":
-        from bonsai_mlx.engine.grammars import Grammars
+        from bonsai_mlx.engine.sampling.grammars import Grammars
 
         return Grammars(self._codec, self.template.tool_syntax)
 

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Set
 
 from bonsai_mlx.backends.state import Precision, pages_for
-from bonsai_mlx.engine.prefix_tree import Page
-from bonsai_mlx.engine.slots import Slot
-from bonsai_mlx.engine.speculation import Drafter
+from bonsai_mlx.engine.cache.prefix_tree import Page
+from bonsai_mlx.engine.cache.snapshots import Slot
+from bonsai_mlx.engine.speculative.drafter import Drafter
 from bonsai_mlx.formats.matrix import Floats
 
 

@@ -1,186 +1,165 @@
-"""Runs steps for all requests together. It has no thread: whoever waits for a request steps."""
+"""Decides what goes into each step, and which requests hold pages."""
 
-import os
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from itertools import product
+from typing import NamedTuple
 
-from bonsai_mlx.backends.state import PAGE, Precision
+from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.base.errors import BonsaiError, ClosedError
-from bonsai_mlx.engine.keeper import Keeper
-from bonsai_mlx.engine.planner import Planner, Work
-from bonsai_mlx.engine.precision import PrecisionPolicy
+from bonsai_mlx.engine.cache.manager import Keeper
+from bonsai_mlx.engine.cache.precision import PrecisionPolicy
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.stepper import Outcome, Stepper
 from bonsai_mlx.engine.token_budget import TokenBudget
-from bonsai_mlx.models.network import Network
 
-_POLL = 0.005  # Seconds between a waiting thread's looks at what another thread's steps gave it.
-
-Result = TypeVar("Result")
+MAX_RUNNING = 32
 
 
-class Scheduler:
-    """Any thread may call any method, and Ctrl-C may end any of them at any point.
+class Work(NamedTuple):
+    request: Request
+    start: int
+    ids: list[int]  # Its tokens from `start` on, and after them any draft.
+    drafted: int = 0
+    replayed: int = 0  # These two are a Span's, and 0 without a slot.
+    pending: int = 0
 
-    Nothing is undone after an interrupt. All bookkeeping happens in `_exclusively`, marked as
-    unfinished until it ends. Whoever finds that mark throws every page away, and the requests
-    that held some are computed again from their tokens, which gives the same bits.
-    """
+    @classmethod
+    def of(cls, r: Request, room: int) -> "Work":
+        """Its next tokens. They end where a snapshot is due, with as many pending as can be."""
+        start, stop, pending = r.computed, min(r.computed + room, len(r.tokens)), 0
+        for due in r.snapshots_due[:1]:
+            if stop >= due:
+                stop, pending = due, min(MAX_PENDING, due - start)
+            elif start < due - MAX_PENDING:
+                stop = min(stop, due - MAX_PENDING)
+        replayed = start - r.slot.firm if r.slot else 0
+        return cls(r, start, r.tokens[start:stop], 0, replayed, pending)
 
-    def __init__(self, network: Network, keeper: Keeper, precisions: Sequence[Precision]) -> None:
-        self.network, self.pool, self._keeper = network, keeper.pool, keeper
-        budget = TokenBudget(network.backend.step_limits, network.config)
-        self._planner = Planner(keeper, PrecisionPolicy(precisions), budget)
-        self._stepper = Stepper(network, self._planner)
-        self._arrivals: deque[Request] = deque()
-        self._lock = threading.Lock()  # Only `with` takes it, which no interrupt can split.
-        self._locking_process, self._locking_thread = os.getpid(), 0
-        self._unfinished = self._closed = False
-        self._receiver: Request | None = None  # It is part of the way through taking its logits.
+    def with_draft(self, draft: list[int]) -> "Work":
+        pending = len(draft) if self.request.slot else 0
+        return self._replace(ids=self.ids + draft, drafted=len(draft), pending=pending)
 
     @property
-    def requests(self) -> list[Request]:
-        return [r for r in (*self._planner.requests, *self._arrivals.copy()) if not r.done]
+    def stop(self) -> int:
+        return self.start + len(self.ids)
 
-    def add(self, request: Request) -> None:
-        self._arrivals.append(request)
+    @property
+    def span(self) -> Span:
+        r = self.request
+        outputs = max(0, self.stop - max(r.next_output, self.start))
+        recurrent = (r.slot.number, self.replayed, self.pending) if r.slot else ()
+        return Span(
+            self.start, self.stop, outputs, r.page_numbers(self.stop), r.precision, *recurrent
+        )
 
-    def cancel(self, request: Request) -> None:
-        """Free its pages now, or if a step is running, when that ends."""
-        request.done = True
-        if not self._lock.locked():
-            self._exclusively(lambda: None)
 
-    def complete(self, request: Request) -> None:
-        try:
-            self.add(request)
-            self.run_until(lambda: request.done)
-        finally:
-            self.cancel(request)
-        if request.error:
-            raise request.error
+def following(plan: list[Work]) -> list[Work]:
+    """The next step's work, if every request in this one gains a token and nothing else.
 
-    def run_until(self, condition: Callable[[], object]) -> None:
-        while not condition():
-            self.step()
+    The tokens are not known yet, so they are zeros. It is empty if any request would do otherwise.
+    """
+    for work in plan:
+        if work.stop != len(work.request.tokens) or work.stop + 1 >= work.request.limit:
+            return []
+    return [Work(work.request, work.stop, [0], replayed=work.pending) for work in plan]
 
-    def step(self) -> bool:
-        """Take one step, or wait a moment for another thread's. Return whether there was work."""
-        if not self._lock.locked():
-            return self._exclusively(self._step)
-        self._refuse_deadlock()
-        time.sleep(_POLL)
-        return True
 
-    def lend_page(self, use: Callable[[Span], Result]) -> Result:
-        """Keep steps from running while `use` works the network directly, within this span."""
+class Planner:
+    """Decoding requests go first. Prompts get what is left: the shortest and the oldest in turn.
 
-        def lend() -> Result | None:
-            if self._closed or not (held := self.pool.acquire(Precision.F16, [0] * PAGE, 0)):
-                return None
-            page, slot = held.pages[0].number, held.slot
-            result = use(Span(0, PAGE, PAGE, (page,), slot=slot.number if slot else 0))
-            self.pool.retire(held.pages, slot, [])
-            return result
+    When pages run out, a request takes them from paused requests and then from younger ones, which
+    are recomputed later. So the oldest always moves on, and none fails.
+    """
 
-        self._refuse_deadlock()
-        if (result := self._exclusively(lend)) is None:
-            full = BonsaiError("The KV memory is full; finish or close the open replies first.")
-            raise ClosedError if self._closed else full
-        return result
+    def __init__(self, keeper: Keeper, policy: PrecisionPolicy, budget: TokenBudget) -> None:
+        self.requests: list[Request] = []  # Oldest first.
+        self._keeper, self._pool = keeper, keeper.pool
+        self._policy, self._budget = policy, budget
+        self._turns = deque(product(Precision, (False, True)))
+        self._oldest_first = dict.fromkeys(self._turns, False)
 
-    def close(self) -> None:
-        """Free the pages and the weights once any step has ended. Every request fails."""
+    def drop_finished(self) -> None:
+        for request in [request for request in self.requests if request.done]:
+            self.requests.remove(request)
+            self._keeper.release(request)
+        for request in self.requests:
+            if request.slot and request.slot.torn:  # It resumes from a snapshot.
+                self._keeper.release(request)
 
-        def release() -> None:
-            if not self._closed:
-                for request in self.requests:
-                    request.fail(ClosedError())
-                self._planner.drop_finished()
-                self.pool.reset()
-                self._closed = True
-                self.network.close()
+    def forget_pages(self) -> None:
+        """Start again with none, whatever state they were in."""
+        for request in self.requests:
+            request.forget_state()
+        self._pool.reset()
 
-        self._refuse_deadlock()
-        self._exclusively(release)
+    def plan(self) -> list[Work]:
+        """Choose the next step's work, and see that it holds pages. Nothing is computed.
 
-    def _refuse_deadlock(self) -> None:
-        if self._receiver and self._lock.locked() and self._locking_thread == threading.get_ident():
-            raise BonsaiError("A logits processor cannot use the model that called it.")
-        if self._lock.locked() and self._locking_process != os.getpid():
-            raise BonsaiError(
-                "This process was forked while another thread was using the model. "
-                "Load the model again here, or start processes with the spawn method."
-            )
+        A step has one KV precision and gives either logits or states, so those take turns.
+        """
+        ready = [request for request in self.requests if not (request.paused or request.early)]
+        precision = self._policy.choose(self._pool.held_bytes / self._pool.capacity)
+        for request in ready:
+            if request.admitted_at is None:
+                request.precision = precision
+        for _ in range(len(self._turns)):
+            self._turns.rotate()
+            same = [r for r in ready if (r.precision, r.wants_states) == self._turns[0]]
+            if same and (plan := self._plan(same, ready)):
+                return plan
+        return []
 
-    def _exclusively(self, job: Callable[[], Result]) -> Result:
-        process, thread = os.getpid(), threading.get_ident()
-        with self._lock:
-            self._locking_process, self._locking_thread = process, thread
-            if self._unfinished:
-                self._start_afresh()
-            self._unfinished = True
-            self._tidy()
-            result = job()
-            self._tidy()
-            self._unfinished = False
-            return result
+    def reserve(self, request: Request, positions: int) -> int:
+        """Take a free page if that many positions need one. Return how many it has room for."""
+        if positions > len(request.pages) * PAGE:
+            self._pool.extend(request.pages, request.precision)
+        return min(positions, len(request.pages) * PAGE)
 
-    def _start_afresh(self) -> None:
-        self._unfinished = True
-        if self._receiver:
-            self._receiver.fail(BonsaiError("The reply was interrupted."))
-            self._receiver = None
-        if not self._closed:
-            self._planner.forget_pages()
-
-    def _tidy(self) -> None:
-        while self._arrivals:  # A request is never in neither place.
-            if self._arrivals[0] not in self._planner.requests[-1:]:
-                self._planner.requests.append(self._arrivals[0])
-            self._arrivals.popleft()
-        for request in self.requests if self._closed else ():
-            request.fail(ClosedError())
-        self._planner.drop_finished()
-
-    def _step(self) -> bool:
+    def _plan(self, same: list[Request], ready: list[Request]) -> list[Work]:
+        """Plan for those of the `ready` requests that are of the `same` kind."""
         plan: list[Work] = []
-        try:
-            if not (plan := self._planner.plan()):
+        for r in same:
+            if r.decoding and len(plan) < self._budget.tokens and self._make_room(r):
+                plan.append(Work.of(r, 1))
+        # Beside requests that decode, a prompt goes in small chunks so as not to stall them.
+        left = self._budget.tokens - len(plan)
+        left = min(left, max(1, self._budget.tokens // 4)) if plan else left
+        if prompts := [r for r in same if not r.decoding]:
+            oldest = next(r for r in ready if not r.decoding)  # Of any kind.
+            plan += self._plan_prompts(prompts, left, bool(oldest.pages) or self._admit(oldest))
+        return plan
+
+    def _plan_prompts(self, prompts: list[Request], left: int, admitting: bool) -> list[Work]:
+        """The oldest goes first in every other step. None is admitted while an older one waits."""
+        plan, kind = [], self._turns[0]
+        self._oldest_first[kind] = not self._oldest_first[kind]
+        first = prompts[0] if self._oldest_first[kind] else None
+        for r in sorted(prompts, key=lambda r: (r is not first, r.backlog)):
+            if left > 0 and (r.pages or (admitting and self._admit(r))):
+                cost = self._budget.token_cost(r.computed)
+                plan.append(Work.of(r, max(1, left // cost)))
+                left -= cost * len(plan[-1].ids)
+        return plan
+
+    def _admit(self, r: Request) -> bool:
+        if sum(bool(other.pages) and not other.paused for other in self.requests) >= MAX_RUNNING:
+            return False
+        now = time.perf_counter()
+        while not self._keeper.admit(r):
+            if not self._preempt([]):
                 return False
-            wait = self._stepper.start(plan)
-            self._unfinished = False  # Most interrupts land in the wait, and cost no cached page.
-            outcomes = wait()
-            self._unfinished = True
-            for outcome in outcomes:
-                self._deliver(outcome)
-        except Exception as error:
-            self._receiver = None
-            self._start_afresh()
-            for request in [work.request for work in plan] or self._planner.requests:
-                if not request.done:
-                    request.fail(error)
+        if r.admitted_at is None:
+            r.admitted_at, r.cached = now, r.computed
         return True
 
-    def _deliver(self, outcome: Outcome) -> None:
-        work, rows, states = outcome
-        r, stop = work.request, work.stop - len(rows)
-        self._receiver = r
-        try:
-            for row in rows:
-                # A drafted token stands exactly when it is the one that was drawn.
-                if r.done or r.tokens[stop] != work.ids[stop - work.start]:
-                    break
-                r.accept(row)
-                r.next_output = stop = stop + 1
-        except Exception as error:  # One request's trouble is its own.
-            r.fail(error)
-        self._receiver = None
-        stop = max(stop, work.stop - work.drafted)
-        if r.drafter and states is not None:
-            r.drafter.observe(states[: stop - work.start])
-        self._keeper.advance(r, stop, firm=work.stop - work.pending)
+    def _make_room(self, r: Request) -> bool:
+        while len(r.pages) * PAGE < len(r.tokens) and not self._pool.extend(r.pages, r.precision):
+            if not self._preempt(self.requests[self.requests.index(r) + 1 :]):
+                return False
+        return True
+
+    def _preempt(self, younger: list[Request]) -> bool:
+        victims = [r for r in (*younger, *(r for r in self.requests if r.paused)) if r.pages]
+        if victims:
+            self._keeper.release(victims[-1])
+        return bool(victims)

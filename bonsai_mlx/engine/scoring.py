@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.sampler import log_probabilities
+from bonsai_mlx.engine.sampling.sampler import log_probabilities
 from bonsai_mlx.formats.matrix import Floats
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from bonsai_mlx.formats.blocks import PQ2_0, PTQ1_0, Q1_0, Layout
+from bonsai_mlx.formats.gguf.blocks import PQ2_0, PTQ1_0, Q1_0, Layout
 
 WITH_DRAFT_LAYER = "-mtp"
 

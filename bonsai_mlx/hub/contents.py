@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bonsai_mlx.formats import pooling
 from bonsai_mlx.formats.mapping import inside
 from bonsai_mlx.formats.names import is_accessory, is_litter, shard_name, shard_names, unsplit_name
-from bonsai_mlx.formats.safetensors import INDEX, SINGLE, shard_files
+from bonsai_mlx.formats.safetensors.container import INDEX, SINGLE, shard_files
 from bonsai_mlx.hub.catalog import PACK_INDEX, PACK_PARTS
 
 _GENAI = "genai_config.json"
@@ -57,7 +57,7 @@ def parts(main: str, path: Path) -> list[str]:
     if main == INDEX:
         names = shard_files(path)
     elif main.endswith(".onnx"):
-        from bonsai_mlx.formats.onnx import data_files
+        from bonsai_mlx.formats.onnx.export import data_files
 
         names = data_files(path)
     return sorted(inside(Path(main).parent, name, path).as_posix() for name in names)

@@ -13,7 +13,7 @@ from bonsai_mlx.image import encoder
 from bonsai_mlx.image.decoder import DecoderConfig
 from bonsai_mlx.image.pack import Config, Pack, Part
 from bonsai_mlx.models.flux2 import Flux2Config
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.qwen3 import Qwen3Config
 from bonsai_mlx.text.tokenizer import Codec
 

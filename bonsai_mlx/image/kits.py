@@ -1,8 +1,8 @@
 """Which backends make pictures, and the order in which `auto` tries them."""
 
 from bonsai_mlx import registry
-from bonsai_mlx.backends.arrays.plain import PlainKit
 from bonsai_mlx.backends.arrays.protocol import Kit
+from bonsai_mlx.backends.arrays.reference import PlainKit
 from bonsai_mlx.base.errors import BackendError
 
 _PREFERENCES = ("metal", "mlx", "cpu", "reference")
@@ -25,7 +25,7 @@ def candidates(backend: object) -> list[str]:
 def make_kit(name: str, threads: int, exact: bool) -> Kit:
     match registry.usable(name):
         case registry.Cpu(tier):
-            from bonsai_mlx.backends.arrays.native import NativeKit
+            from bonsai_mlx.backends.arrays.cpu import NativeKit
 
             return NativeKit(tier or registry.cpu_tiers()[0], threads, exact)
         case registry.Gpu() as gpu:
@@ -33,7 +33,7 @@ def make_kit(name: str, threads: int, exact: bool) -> Kit:
 
             return MetalKit(gpu.device, exact)
         case registry.Stock():
-            from bonsai_mlx.backends.arrays.stock import StockKit
+            from bonsai_mlx.backends.arrays.mlx import StockKit
 
             return StockKit()
     return PlainKit()

@@ -10,13 +10,14 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import safetensors, vocabulary
+from bonsai_mlx.formats import vocabulary
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.folder import model_name, packing
 from bonsai_mlx.formats.matrix import Floats, Matrix, has_code_three, row_runs
-from bonsai_mlx.formats.mlx_folder import PackedEntry
 from bonsai_mlx.formats.packed import KINDS, Read, Shapes, Stored
-from bonsai_mlx.formats.safetensors import Entry
+from bonsai_mlx.formats.safetensors import container as safetensors
+from bonsai_mlx.formats.safetensors.container import Entry
+from bonsai_mlx.formats.safetensors.folder import model_name, packing
+from bonsai_mlx.formats.safetensors.mlx_pack import PackedEntry
 from bonsai_mlx.hub.catalog import PACK_PARTS, PACKS
 from bonsai_mlx.image import encoder
 from bonsai_mlx.image.decoder import DecoderConfig

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.models.checkpoint import Checkpoint
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.network import Network
 
 

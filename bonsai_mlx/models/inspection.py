@@ -12,11 +12,11 @@ from bonsai_mlx.backends.reference import split_heads
 from bonsai_mlx.backends.state import DELTA_HEAD
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Floats, Matrix
 from bonsai_mlx.formats.quantize import recognize
-from bonsai_mlx.formats.rotation import Rotation
 from bonsai_mlx.models.architecture import AttentionInputs
-from bonsai_mlx.models.checkpoint import Checkpoint
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.network import Network
 
 MAX_TRACED = 64

@@ -12,8 +12,8 @@ from bonsai_mlx.backends.step import Span, Step, needs_stages
 from bonsai_mlx.base.errors import ClosedError
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.models.architecture import DraftPasses, Role
-from bonsai_mlx.models.checkpoint import Checkpoint
-from bonsai_mlx.models.loader import BackendLoader, Identity
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
+from bonsai_mlx.models.loading.loader import BackendLoader, Identity
 from bonsai_mlx.models.rope import Rope
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import rotation
+from bonsai_mlx.formats import hadamard as rotation
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
 from bonsai_mlx.formats.tensor import Tensor

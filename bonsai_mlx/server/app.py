@@ -7,19 +7,20 @@ from fastapi import FastAPI, Response
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options, Prompt
-from bonsai_mlx.server import page, status, tokens
-from bonsai_mlx.server.answer import Replies
-from bonsai_mlx.server.anthropic import Messages
-from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.calls import DIALECTS, options_for
-from bonsai_mlx.server.dialect import Call
-from bonsai_mlx.server.embeddings import Vectors
+from bonsai_mlx.protocols.anthropic import Messages
+from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.calls import DIALECTS, options_for
+from bonsai_mlx.protocols.openai import ChatCompletion
+from bonsai_mlx.protocols.protocol import Call
+from bonsai_mlx.protocols.store import Store
 from bonsai_mlx.server.failures import json_response
-from bonsai_mlx.server.openai import ChatCompletion
+from bonsai_mlx.server.page import routes as page
+from bonsai_mlx.server.routes import status, tokens
+from bonsai_mlx.server.routes.embeddings import Vectors
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.run import host
 from bonsai_mlx.server.settings import Settings
-from bonsai_mlx.server.store import Store
+from bonsai_mlx.server.streaming import Replies
 from bonsai_mlx.server.worker import Worker
 
 

@@ -10,10 +10,10 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from bonsai_mlx.base.errors import BonsaiError, ContextLengthError, InputError
+from bonsai_mlx.protocols.anthropic import Messages
+from bonsai_mlx.protocols.protocol import TOO_LONG, Call
+from bonsai_mlx.protocols.store import NoPreviousResponseError, NotStoredError
 from bonsai_mlx.server import logs
-from bonsai_mlx.server.anthropic import Messages
-from bonsai_mlx.server.dialect import TOO_LONG, Call
-from bonsai_mlx.server.store import NoPreviousResponseError, NotStoredError
 
 log = logging.getLogger(__name__)
 

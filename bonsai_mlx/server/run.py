@@ -11,8 +11,8 @@ from fastapi import FastAPI
 
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.server import logs
-from bonsai_mlx.server.connection import Connection, watched
-from bonsai_mlx.server.guard import guarded
+from bonsai_mlx.server.guards.connection import Connection, watched
+from bonsai_mlx.server.guards.middleware import guarded
 from bonsai_mlx.server.metrics import Metrics
 from bonsai_mlx.server.settings import Settings
 

@@ -11,7 +11,7 @@ from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.reply import Piece
-from bonsai_mlx.server.admission import Queue, loaded
+from bonsai_mlx.server.guards.admission import Queue, loaded
 from bonsai_mlx.server.metrics import Metrics
 
 log = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bonsai_mlx.text.schemas import ANNOTATIONS, listed, target
-from bonsai_mlx.text.tools import Schema
+from bonsai_mlx.text.tools.definitions import Schema
 
 TYPES = ("string", "null", "boolean", "integer", "number", "array", "object")
 INEXACT = "x-inexact"  # Marks an alternative that allows more than the schema does.

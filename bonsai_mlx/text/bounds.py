@@ -11,7 +11,7 @@ llguidance turns bounds into a regex over digits, which has three faults:
 import math
 from decimal import ROUND_CEILING, ROUND_DOWN, Context, Decimal
 
-from bonsai_mlx.text.tools import Schema
+from bonsai_mlx.text.tools.definitions import Schema
 
 LARGEST = 9 * 10**17  # llguidance counts a number's whole part in 64 bits.
 

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bonsai_mlx.text.syntax import ToolSyntax
-from bonsai_mlx.text.tools import Schema
-from bonsai_mlx.text.written import WrittenCall
+from bonsai_mlx.text.tools.definitions import Schema
+from bonsai_mlx.text.tools.syntax import ToolSyntax
+from bonsai_mlx.text.tools.written import WrittenCall
 
 THINK, THINK_END = "<think>", "</think>"
 

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from bonsai_mlx.text.bounds import LARGEST, is_too_far_out, restate_bounds
-from bonsai_mlx.text.tools import Schema
+from bonsai_mlx.text.tools.definitions import Schema
 
 MAX_DEPTH = 1000  # Schemas within schemas. Following a $ref is one more level.
 MAX_OPTIONAL_KEYS = 1000

@@ -23,9 +23,9 @@ from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
 from bonsai_mlx.convert.converter import write_gguf
-from bonsai_mlx.formats.rotation import Rotation
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.models.architecture import Role
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
 
 TEMPLATE = Path(__file__).parents[2] / "tests" / "hybrid_template.jinja"
 BLOCK, TOKENS_PER_BATCH, DRAFT_SHARE = 128, 512, 0.3

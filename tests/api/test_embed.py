@@ -10,10 +10,10 @@ from transformers import AutoModel
 
 import bonsai_mlx
 from bonsai_mlx import ContextLengthError, InputError, ModelError
-from bonsai_mlx.api.loading import start_engine
-from bonsai_mlx.api.settings import LoadSettings
 from bonsai_mlx.convert import convert
-from bonsai_mlx.engine.planner import MAX_RUNNING
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import start_engine
+from bonsai_mlx.engine.scheduler import MAX_RUNNING
 from bonsai_mlx.formats.matrix import Kind
 from tests.checkpoints import PROSE
 from tests.cli.inline import call

@@ -11,15 +11,15 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, ContextLengthError, InputError, ModelError
-from bonsai_mlx.api.loading import start_engine
-from bonsai_mlx.api.settings import LoadSettings
 from bonsai_mlx.base import machine
 from bonsai_mlx.convert import convert
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.hub.sources import DEMO
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.published import SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 from tests.checkpoints import ROOT, tokenizer, write_folder
 from tests.helpers import token_ids
 

@@ -7,8 +7,8 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import ContextLengthError, InputError
-from bonsai_mlx.api.loading import start_engine
-from bonsai_mlx.api.settings import LoadSettings
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import start_engine
 from tests.helpers import token_ids
 from tests.random_hybrid import random_hybrid
 

@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 from bonsai_mlx import BackendError, registry
+from bonsai_mlx.backends.arrays.cpu import NativeKit
 from bonsai_mlx.backends.arrays.metal import MetalKit
-from bonsai_mlx.backends.arrays.native import NativeKit
-from bonsai_mlx.backends.arrays.plain import PlainKit
-from bonsai_mlx.backends.arrays.stock import StockKit
+from bonsai_mlx.backends.arrays.mlx import StockKit
+from bonsai_mlx.backends.arrays.reference import PlainKit
 from bonsai_mlx.formats.matrix import Matrix
 from bonsai_mlx.formats.packed import Packed
 from tests import gpus

@@ -8,7 +8,7 @@ import pytest
 from rich.console import Console
 from rich.markdown import Markdown
 
-from bonsai_mlx.cli import markdown
+from bonsai_mlx.cli.terminal import markdown
 from bonsai_mlx.engine.reply import Piece
 
 WIDTH = 60

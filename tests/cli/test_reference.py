@@ -5,7 +5,7 @@ import re
 import pytest
 from click.shell_completion import ShellComplete
 
-from bonsai_mlx.cli.commands import cli
+from bonsai_mlx.cli.group import cli
 from tests.checkpoints import ROOT
 
 PAGE = (ROOT / "docs/commands.md").read_text()

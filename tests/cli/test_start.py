@@ -9,7 +9,7 @@ from tests.cli.inline import call
 from tests.helpers import COMMAND
 
 
-@pytest.mark.parametrize("module", ["typing", "click", "bonsai_mlx.cli.serve", "numpy"])
+@pytest.mark.parametrize("module", ["typing", "click", "bonsai_mlx.cli.commands.serve", "numpy"])
 def test_ctrl_c_during_an_import_shows_no_traceback(module):
     script = f"""
 import signal, sys

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bonsai_mlx.backends.state import Precision
-from bonsai_mlx.cli import benchmark as cli
+from bonsai_mlx.cli.commands import benchmark as cli
 from bonsai_mlx.diagnostics.benchmark import Benchmark
 from bonsai_mlx.hub.sources import DEMO
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES

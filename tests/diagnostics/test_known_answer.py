@@ -7,11 +7,11 @@ import pytest
 from click.testing import CliRunner
 
 from bonsai_mlx import BonsaiError, InputError
-from bonsai_mlx.cli.verify import verify
+from bonsai_mlx.cli.commands.verify import verify
 from bonsai_mlx.diagnostics import known_answer
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.models.opening import open_checkpoint
-from bonsai_mlx.models.synthetic import published_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
+from bonsai_mlx.models.loading.synthetic import published_checkpoint
 
 PROMPT = (
     "<|im_start|>user\nWhat color is grass?<|im_end|>\n"

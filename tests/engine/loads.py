@@ -2,9 +2,9 @@
 
 from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.calls import generations
-from bonsai_mlx.server.openai import TextCompletion
+from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.calls import generations
+from bonsai_mlx.protocols.openai import TextCompletion
 from tests.helpers import in_memory, token_ids
 from tests.random_hybrid import random_hybrid
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import bonsai_mlx
-from bonsai_mlx.engine import speculation
-from bonsai_mlx.engine.draft_layer import LayerDrafter
 from bonsai_mlx.engine.options import Options
+from bonsai_mlx.engine.speculative import drafter as speculation
+from bonsai_mlx.engine.speculative.mtp import LayerDrafter
 from bonsai_mlx.models.draft_layer import DraftNetwork
 from tests.helpers import in_memory, token_ids
 from tests.models.test_qwen35 import twin, unrounded  # noqa: F401

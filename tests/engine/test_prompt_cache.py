@@ -12,8 +12,8 @@ from functools import partial
 import pytest
 
 import bonsai_mlx
-from bonsai_mlx.engine import cache_index
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.engine.cache import disk_index as cache_index
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests import checkpoints
 from tests.helpers import TIERS, in_memory, run, token_ids
 from tests.random_hybrid import random_hybrid

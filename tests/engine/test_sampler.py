@@ -5,8 +5,8 @@ import transformers
 
 from bonsai_mlx import InputError, ModelError
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.sampler import Sampler, top_ids
-from bonsai_mlx.engine.sampling import Sampling
+from bonsai_mlx.engine.sampling.parameters import Sampling
+from bonsai_mlx.engine.sampling.sampler import Sampler, top_ids
 
 
 def draws(logits, count, tokens=(), **settings):

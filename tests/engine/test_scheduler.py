@@ -14,12 +14,12 @@ from bonsai_mlx import ModelError
 from bonsai_mlx.backends.cpu.backend import CpuBackend
 from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.backends.state import Precision
-from bonsai_mlx.engine import speculation
-from bonsai_mlx.engine.draft_model import ModelDrafter
+from bonsai_mlx.engine.cache.precision import PrecisionPolicy
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.planner import following
-from bonsai_mlx.engine.precision import PrecisionPolicy
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.engine.scheduler import following
+from bonsai_mlx.engine.speculative import drafter as speculation
+from bonsai_mlx.engine.speculative.draft_model import ModelDrafter
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.engine.loads import embed_among_completions, score_answers
 from tests.helpers import in_memory, load_engine, token_ids
 from tests.random_hybrid import random_hybrid
@@ -222,7 +222,7 @@ def test_an_interrupt_leaves_the_model_usable(demo, monkeypatch):
     expected = demo.generate(STORY, **GREEDY).logits_sha256
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            "bonsai_mlx.engine.sampler.Sampler.choose", lambda *_: os.kill(os.getpid(), 2)
+            "bonsai_mlx.engine.sampling.sampler.Sampler.choose", lambda *_: os.kill(os.getpid(), 2)
         )
         demo.generate(STORY)
     assert demo.generate(STORY, **GREEDY).logits_sha256 == expected

@@ -10,8 +10,8 @@ from bonsai_mlx import ModelError
 from bonsai_mlx.backends.cpu.backend import CpuBackend
 from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.base import machine
+from bonsai_mlx.engine.cache.snapshots import snapshot_places
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.slots import snapshot_places
 from tests.checkpoints import PROSE, ROOT
 from tests.engine.test_scheduler import Oracle
 from tests.helpers import in_memory, token_ids

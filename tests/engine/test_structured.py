@@ -12,9 +12,9 @@ from transformers import AutoModelForCausalLM
 
 import bonsai_mlx
 from bonsai_mlx import InputError, ToolCall
-from bonsai_mlx.text import syntax
-from bonsai_mlx.text.syntax import ToolSyntax
-from bonsai_mlx.text.written import Header, WrittenCall, letters
+from bonsai_mlx.text.tools import syntax
+from bonsai_mlx.text.tools.syntax import ToolSyntax
+from bonsai_mlx.text.tools.written import Header, WrittenCall, letters
 from tests import checkpoints
 from tests.helpers import WEATHER, reports_the_weather, run
 

@@ -14,8 +14,9 @@ from transformers import AutoModelForCausalLM
 import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
-from bonsai_mlx.formats import matrix, other_blocks
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.formats import matrix
+from bonsai_mlx.formats.gguf import other_blocks
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.checkpoints import (
     CONFIG,
     GGUF_NAMES,

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, normalizers
 import bonsai_mlx
 from bonsai_mlx import InputError, ModelError
 from bonsai_mlx.convert import convert
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests import checkpoints
 from tests.checkpoints import (
     CONFIG,

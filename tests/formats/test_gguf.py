@@ -10,9 +10,9 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
-from bonsai_mlx.formats.gguf_header import read_header
+from bonsai_mlx.formats.gguf.header import read_header
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests import checkpoints
 from tests.checkpoints import (
     CONFIG,

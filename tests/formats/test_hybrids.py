@@ -11,10 +11,10 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
-from bonsai_mlx.formats import blocks
+from bonsai_mlx.formats.gguf import blocks
 from bonsai_mlx.formats.matrix import Kind, Matrix
-from bonsai_mlx.models.opening import open_checkpoint
-from bonsai_mlx.models.synthetic import published_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
+from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from tests.helpers import assert_same_bits, logits, run, token_ids
 from tests.hybrids import EMBEDDING, Hybrid, gguf_name
 from tests.models.test_qwen35 import unrounded  # noqa: F401

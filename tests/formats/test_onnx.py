@@ -15,7 +15,7 @@ import bonsai_mlx
 from bonsai_mlx import BonsaiError, ModelError
 from bonsai_mlx.convert import convert
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.checkpoints import CONFIG, write_folder
 from tests.exports import onnx_session
 from tests.helpers import assert_same_bits, logits, mutated, run, token_ids

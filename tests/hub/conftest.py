@@ -2,7 +2,7 @@ import pytest
 from click.testing import CliRunner
 from huggingface_hub import constants, hf_api
 
-from bonsai_mlx.cli.commands import cli
+from bonsai_mlx.cli.group import cli
 from tests.hub.mock import Hub
 
 

@@ -12,9 +12,9 @@ from click.testing import CliRunner
 from PIL import Image
 
 from bonsai_mlx import BonsaiError, image
-from bonsai_mlx.cli import pictures
-from bonsai_mlx.cli.commands import cli
-from bonsai_mlx.cli.destination import Destination
+from bonsai_mlx.cli.group import cli
+from bonsai_mlx.cli.terminal import pictures
+from bonsai_mlx.cli.terminal.destination import Destination
 from tests.cli.inline import call
 from tests.helpers import COMMAND, run
 

@@ -13,9 +13,9 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from bonsai_mlx import BackendError, InputError, ModelError, image
-from bonsai_mlx.backends.arrays.native import NativeKit
-from bonsai_mlx.backends.arrays.plain import PlainKit
-from bonsai_mlx.backends.arrays.stock import StockKit
+from bonsai_mlx.backends.arrays.cpu import NativeKit
+from bonsai_mlx.backends.arrays.mlx import StockKit
+from bonsai_mlx.backends.arrays.reference import PlainKit
 from bonsai_mlx.base import machine
 from bonsai_mlx.hub.catalog import PACK_PARTS
 from bonsai_mlx.image import kits, pipeline, schedule
@@ -23,7 +23,7 @@ from bonsai_mlx.image.decoder import Decoder
 from bonsai_mlx.image.encoder import Encoder, prompt_ids
 from bonsai_mlx.image.pack import open_pack
 from bonsai_mlx.models.flux2 import Flux2
-from bonsai_mlx.models.opening import vet
+from bonsai_mlx.models.loading.opening import vet
 from tests.checkpoints import tokenizer
 from tests.image.packs import BLOCKS, TEXT, WEIGHTS, relative_error
 

@@ -11,15 +11,15 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, registry
-from bonsai_mlx.api.settings import KV_SETTINGS
-from bonsai_mlx.backends.gpu import progress
-from bonsai_mlx.backends.gpu.fallback import safe_variant
 from bonsai_mlx.backends.gpu.forms import Form
-from bonsai_mlx.backends.gpu.report import hybrid_check, small_check
+from bonsai_mlx.backends.gpu.tuning import progress
+from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant
+from bonsai_mlx.backends.gpu.tuning.report import hybrid_check, small_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
+from bonsai_mlx.engine.loading.settings import KV_SETTINGS
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.metal import KERNELS
 from scripts.compile_metal import generated_sources

@@ -10,8 +10,6 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, registry
-from bonsai_mlx.api import loading
-from bonsai_mlx.api.settings import LoadSettings
 from bonsai_mlx.backends import lazy
 from bonsai_mlx.backends.cpu.backend import CpuBackend
 from bonsai_mlx.backends.protocol import StepLimits
@@ -19,11 +17,13 @@ from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
 from bonsai_mlx.diagnostics.description import describe
+from bonsai_mlx.engine.loading import startup as loading
+from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.token_budget import TokenBudget
 from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
-from bonsai_mlx.models.synthetic import published_checkpoint
 from tests.gpus import StandIn, gpu_backend, make_device, needs_gpu
 from tests.helpers import token_ids
 from tests.metal.command_buffers import command_buffers

@@ -6,17 +6,17 @@ from dataclasses import replace
 import pytest
 
 import bonsai_mlx
-from bonsai_mlx.backends.gpu import probes
-from bonsai_mlx.backends.gpu.choices import choices
-from bonsai_mlx.backends.gpu.report import small_check
+from bonsai_mlx.backends.gpu.tuning import probes
+from bonsai_mlx.backends.gpu.tuning.choices import choices
+from bonsai_mlx.backends.gpu.tuning.report import small_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.models.loading.opening import open_checkpoint
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.opening import open_checkpoint
 from bonsai_mlx.models.published import SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 from tests import checkpoints, scenarios
 from tests.emulator.compiler import FUSING
 from tests.gpus import (

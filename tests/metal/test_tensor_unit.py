@@ -12,15 +12,15 @@ import bonsai_mlx
 from bonsai_mlx.backends.gpu import geometry
 from bonsai_mlx.backends.gpu.geometry import Ending
 from bonsai_mlx.backends.gpu.ops import multiply
-from bonsai_mlx.backends.gpu.report import small_check
+from bonsai_mlx.backends.gpu.tuning.report import small_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.gpu.weights import upload
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.formats.matrix import Kind, Matrix
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 from tests import scenarios
 from tests.emulator.compiler import FUSING
 from tests.gpus import gpu_backend, make_device, needs_emulator, needs_tensor_unit

@@ -3,7 +3,7 @@
 import pytest
 
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.checkpoints import CONFIG, random_weights, write_folder
 
 

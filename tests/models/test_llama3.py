@@ -8,7 +8,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.rope import Rope
 from tests.checkpoints import TERNARY, write_folder, write_gguf
 from tests.helpers import assert_same_bits, logits

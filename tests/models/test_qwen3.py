@@ -8,9 +8,9 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from bonsai_mlx import Model
-from bonsai_mlx.api.loading import start_engine
-from bonsai_mlx.api.settings import LoadSettings
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import start_engine
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.qwen3 import LlamaConfig
 from tests import checkpoints
 from tests.helpers import assert_same_bits, logits, token_ids

@@ -3,9 +3,9 @@
 import pytest
 
 import bonsai_mlx
-from bonsai_mlx.engine import speculation
-from bonsai_mlx.engine.draft_layer import LayerDrafter
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.engine.speculative import drafter as speculation
+from bonsai_mlx.engine.speculative.mtp import LayerDrafter
+from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.checkpoints import ROOT
 from tests.helpers import WEATHER
 

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bonsai_mlx
-from bonsai_mlx.models.opening import locate
+from bonsai_mlx.models.loading.opening import locate
 from tests.checkpoints import PROSE
 from tests.helpers import mean_kl
 

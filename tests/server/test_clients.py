@@ -12,8 +12,8 @@ from openai.types import Model
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 
-from bonsai_mlx.server.anthropic import Messages
-from bonsai_mlx.server.body import Body
+from bonsai_mlx.protocols.anthropic import Messages
+from bonsai_mlx.protocols.body import Body
 from tests.helpers import WEATHER, reports_the_weather
 from tests.serving import Server
 

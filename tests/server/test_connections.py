@@ -12,7 +12,7 @@ from tests.serving import SHORT_STALL, Server, eventually, patched
 
 TEXT = "/v1/completions"
 HEAD = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n".encode()
-STEP = "import time\nfrom bonsai_mlx.engine.scheduler import Scheduler\nstep = Scheduler.step\n"
+STEP = "import time\nfrom bonsai_mlx.engine.core import Scheduler\nstep = Scheduler.step\n"
 
 
 def connect(server):
@@ -37,8 +37,8 @@ def test_more_idle_connections_than_files_do_not_block_the_server_or_flood_its_l
 
 def test_only_a_client_that_has_gone_quiet_in_its_own_turn_is_dropped():
     slow = (
-        "import bonsai_mlx.server.connection as c; c.IDLE_SECONDS = 2\n"
-        "from bonsai_mlx.engine.scheduler import Scheduler; Scheduler.step = lambda _: False"
+        "import bonsai_mlx.server.guards.connection as c; c.IDLE_SECONDS = 2\n"
+        "from bonsai_mlx.engine.core import Scheduler; Scheduler.step = lambda _: False"
     )
     with Server("--timeout", 3, command=patched(slow)) as server, ExitStack() as stack:
         waiting = stack.enter_context(closing(server.send(TEXT, {"prompt": "Hi"})))
@@ -59,7 +59,7 @@ def test_only_a_client_that_has_gone_quiet_in_its_own_turn_is_dropped():
 def test_a_stream_that_is_never_read_is_closed_at_the_timeout(ending):
     # Large events fill the sockets' buffers at once, however slow the model is.
     wordy = (
-        "from bonsai_mlx.server.openai import TextCompletion as T\n"
+        "from bonsai_mlx.protocols.openai import TextCompletion as T\n"
         "T.piece = lambda *_: [':' * 500_000 + '\\n\\n']"
     )
     body = json.dumps({"prompt": "Hi", "ignore_eos": True, "stream": True}).encode()
@@ -78,7 +78,7 @@ def test_a_stream_that_is_never_read_is_closed_at_the_timeout(ending):
 
 @pytest.mark.slow
 def test_by_default_a_request_may_take_any_time_running_or_queued():
-    one_at_a_time = "import bonsai_mlx.engine.planner as p; p.MAX_RUNNING = 1"
+    one_at_a_time = "import bonsai_mlx.engine.scheduler as p; p.MAX_RUNNING = 1"
     slow = f"{STEP}Scheduler.step = lambda self: time.sleep(0.1) or step(self)"
     long = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 40}
     code = "\n".join([SHORT_STALL, one_at_a_time, slow])

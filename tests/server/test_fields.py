@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.calls import generations
-from bonsai_mlx.server.openai import ChatCompletion
-from bonsai_mlx.text.template import ChatTemplate
+from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.calls import generations
+from bonsai_mlx.protocols.openai import ChatCompletion
+from bonsai_mlx.text.chat_template import ChatTemplate
 from tests import checkpoints
 from tests.helpers import load_engine
 from tests.serving import Server

@@ -4,8 +4,8 @@ import pytest
 
 from bonsai_mlx.base.errors import ContextLengthError, InputError
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.calls import DIALECTS, generations
+from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.calls import DIALECTS, generations
 from tests import checkpoints
 from tests.helpers import load_engine
 

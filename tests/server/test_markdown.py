@@ -5,7 +5,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from bonsai_mlx.server.markdown import MAX_COLOURED, MAX_MARKDOWN, blocks
+from bonsai_mlx.server.page.markdown import MAX_COLOURED, MAX_MARKDOWN, blocks
 
 HOSTILE = [
     "<script>window.ran = 1</script>",

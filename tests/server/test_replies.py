@@ -8,9 +8,9 @@ from contextlib import aclosing, closing
 import pytest
 
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.server.anthropic import Messages
-from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.responses import Responses
+from bonsai_mlx.protocols.anthropic import Messages
+from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.responses import Responses
 from bonsai_mlx.server.worker import Worker
 from tests import checkpoints
 from tests.helpers import load_engine, token_ids

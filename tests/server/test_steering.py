@@ -5,8 +5,8 @@ import re
 import pytest
 
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.server.body import Body
-from bonsai_mlx.server.calls import DIALECTS, options_for
+from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.calls import DIALECTS, options_for
 from tests.serving import Server
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses import Response
 
 from bonsai_mlx import InputError
-from bonsai_mlx.server.store import NotStoredError, Store
+from bonsai_mlx.protocols.store import NotStoredError, Store
 from tests.helpers import WEATHER
 from tests.serving import Server, eventually
 

@@ -8,7 +8,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx.text.parser import ReplyParser
-from bonsai_mlx.text.syntax import JsonSyntax, XmlSyntax
+from bonsai_mlx.text.tools.syntax import JsonSyntax, XmlSyntax
 from tests import checkpoints
 from tests.text.scripted import SMALL, saying, write_model, xml_call
 from tests.text.test_template import oracle_for

@@ -6,7 +6,7 @@ import pytest
 
 from bonsai_mlx import ToolCall
 from bonsai_mlx.text.parser import ReplyParser
-from bonsai_mlx.text.syntax import JsonSyntax
+from bonsai_mlx.text.tools.syntax import JsonSyntax
 
 
 def parse(pieces, stops=(), whole=False):

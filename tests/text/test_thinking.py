@@ -10,7 +10,7 @@ import bonsai_mlx
 from bonsai_mlx import InputError
 from bonsai_mlx.engine.defaults import sampling_defaults
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.sampler import Sampler
+from bonsai_mlx.engine.sampling.sampler import Sampler
 from bonsai_mlx.models.published import HYBRID_SHAPES
 from bonsai_mlx.text.tokenizer import Codec
 from tests.checkpoints import tokenizer

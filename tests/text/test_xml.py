@@ -13,8 +13,8 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx import InputError, ToolCall
 from bonsai_mlx.text.parser import ReplyParser
-from bonsai_mlx.text.syntax import XmlSyntax
-from bonsai_mlx.text.tools import IN_HISTORY, check_schema
+from bonsai_mlx.text.tools.definitions import IN_HISTORY, check_schema
+from bonsai_mlx.text.tools.syntax import XmlSyntax
 from tests.checkpoints import tokenizer
 from tests.engine.test_schemas import TYPES
 from tests.engine.test_structured import random_schema

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from bonsai_mlx.backends.arithmetic import GROUP
+from bonsai_mlx.backends.arrays.mlx import StockKit, Weights
 from bonsai_mlx.backends.arrays.protocol import Array
-from bonsai_mlx.backends.arrays.stock import StockKit, Weights
 from bonsai_mlx.backends.gpu import geometry, weights
 from bonsai_mlx.backends.gpu.device import Device
 from bonsai_mlx.backends.gpu.ops import multiply

@@ -13,8 +13,8 @@ from bonsai_mlx.backends.protocol import Forward, Launch, StepLimits
 from bonsai_mlx.backends.state import Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import Indexes, Span, Step
 from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Floats, Matrix, common_kind, stack
-from bonsai_mlx.formats.rotation import Rotation
 
 _RECORDINGS = 16  # A model that drafts and embeds has five passes, in up to three precisions.
 

@@ -12,8 +12,8 @@ from bonsai_mlx.backends.cpu import _native
 from bonsai_mlx.backends.cpu.memory import Buffer, allocate
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
 from bonsai_mlx.backends.state import DELTA_HEAD, MAX_PENDING, Precision, Recurrence
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.formats.rotation import Rotation
 
 PANEL = _native.PANEL
 KINDS = {Kind[name]: number for number, name in enumerate(_native.KINDS.split())}

@@ -14,8 +14,8 @@ from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import Precision, StateLayout
 from bonsai_mlx.backends.step import Step
 from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Matrix, stack
-from bonsai_mlx.formats.rotation import Rotation
 
 _RECORDINGS = 64  # The most recently used are kept, of whichever passes.
 

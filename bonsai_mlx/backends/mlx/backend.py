@@ -16,8 +16,8 @@ from bonsai_mlx.backends.mlx.weights import Weights, stored_kind, upload
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
 from bonsai_mlx.backends.step import Step
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Kind, Matrix, stack
-from bonsai_mlx.formats.rotation import Rotation
 
 
 def on_gpu() -> bool:

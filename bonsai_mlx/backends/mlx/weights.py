@@ -9,8 +9,8 @@ import numpy as np
 from bonsai_mlx.backends.gpu.weights import plain_words
 from bonsai_mlx.backends.lazy import MlxMemory
 from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Kind, Matrix
-from bonsai_mlx.formats.rotation import Rotation
 
 
 class Affine(NamedTuple):

@@ -19,8 +19,8 @@ from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.backends.reference import product
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step
+from bonsai_mlx.formats.hadamard import Rotation
 from bonsai_mlx.formats.matrix import Kind, Matrix
-from bonsai_mlx.formats.rotation import Rotation
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.models.network import Network
 from tests import checkpoints, native, scenarios

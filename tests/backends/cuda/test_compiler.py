@@ -10,10 +10,17 @@ from packaging.requirements import Requirement
 
 from bonsai_mlx import BackendError
 from bonsai_mlx.backends.gpu import source
-from bonsai_mlx.backends.gpu.choices import variants_to_check
 from bonsai_mlx.backends.gpu.geometry import Ending, Way, make_call
-from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
-from bonsai_mlx.backends.gpu.survey import Attention, DeltaNet, Embedding, Norm, Product, Rotating
+from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
+    Attention,
+    DeltaNet,
+    Embedding,
+    Norm,
+    Product,
+    Rotating,
+)
+from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.state import Precision

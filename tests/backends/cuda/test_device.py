@@ -9,15 +9,15 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, registry
-from bonsai_mlx.backends.gpu.choices import variants_to_check
-from bonsai_mlx.backends.gpu.report import small_check
+from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
+from bonsai_mlx.backends.gpu.tuning.report import small_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.diagnostics.benchmark import Benchmark
 from bonsai_mlx.formats.matrix import Kind
-from bonsai_mlx.models.opening import open_checkpoint
+from bonsai_mlx.models.loading.opening import open_checkpoint
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 from scripts import check_card
 from tests import checkpoints, scenarios
 from tests.gpus import EMULATED, emulated_command, gpu_backend

@@ -10,18 +10,18 @@ import pytest
 from bonsai_mlx import registry
 from bonsai_mlx.backends.gpu.forms import Form
 from bonsai_mlx.backends.gpu.geometry import Way
-from bonsai_mlx.backends.gpu.report import hybrid_check
-from bonsai_mlx.backends.gpu.selfcheck import SelfCheck
-from bonsai_mlx.backends.gpu.survey import Attention, Rotating
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import Attention, Rotating
+from bonsai_mlx.backends.gpu.tuning.report import hybrid_check
+from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
 from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step
-from bonsai_mlx.engine.speculation import StepCosts
+from bonsai_mlx.engine.speculative.drafter import StepCosts
 from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 from tests import scenarios
 from tests.emulator.compiler import FUSING
 from tests.gpus import DEFAULT, EMULATED, gpu_backend, make_device, needs_emulator, needs_gpu

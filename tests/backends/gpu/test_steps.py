@@ -14,22 +14,22 @@ import numpy as np
 import pytest
 
 import bonsai_mlx
-from bonsai_mlx.api.loading import start_engine
-from bonsai_mlx.api.settings import LoadSettings
-from bonsai_mlx.backends.gpu import calibration
 from bonsai_mlx.backends.gpu.pools import Pools
+from bonsai_mlx.backends.gpu.tuning import calibration
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.lazy import MlxMemory
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.base import machine
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.formats.matrix import Kind
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 from tests.gpus import StandIn, gpu_backend
 from tests.helpers import token_ids
 from tests.random_hybrid import random_hybrid

@@ -6,18 +6,19 @@ from itertools import count
 import pytest
 
 from bonsai_mlx import BackendError, registry
-from bonsai_mlx.api.loading import start_engine
-from bonsai_mlx.api.settings import LoadSettings
-from bonsai_mlx.backends.gpu import calibration, geometry, report, timing, tuner
-from bonsai_mlx.backends.gpu.selfcheck import Fault, SelfCheck
-from bonsai_mlx.backends.gpu.survey import Attention, DeltaNet, Survey
+from bonsai_mlx.backends.gpu import geometry
+from bonsai_mlx.backends.gpu.tuning import calibration, report, timing, tuner
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import Attention, DeltaNet, Survey
+from bonsai_mlx.backends.gpu.tuning.selfcheck import Fault, SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.diagnostics import doctor
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 from tests.gpus import StandIn, gpu_backend
 from tests.random_hybrid import random_hybrid
 

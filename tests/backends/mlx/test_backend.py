@@ -18,9 +18,9 @@ from bonsai_mlx.backends.mlx.mirrors import MirroredPools
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
-from bonsai_mlx.models.synthetic import random_checkpoint
 from tests import scenarios
 from tests.helpers import assert_same_bits, in_memory, mean_kl, relative_errors, token_ids
 from tests.random_hybrid import random_hybrid

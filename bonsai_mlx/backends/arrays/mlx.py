@@ -1,0 +1,147 @@
+"""The `mlx` kit: MLX's stock operations, in float32, since the states overflow float16.
+
+A GPU's library picks a kernel by shape, and has been seen to miscompile only the large ones. So the
+first result of each shape is compared, at a sample of places, with NumPy's.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.backends.arrays.protocol import Array, Item, Keys, Result, Weight
+from bonsai_mlx.backends.arrays.reference import PlainKit
+from bonsai_mlx.backends.lazy import MlxMemory
+from bonsai_mlx.backends.step import Indexes
+from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.formats.matrix import Floats, Kind
+from bonsai_mlx.formats.packed import Packed, Stored
+
+_TOLERANCE = 0.02  # Relative RMS error. The newest chips multiply float32 with fewer bits.
+_PLAIN, _MEMORY = PlainKit(), MlxMemory()
+
+
+class Weights(NamedTuple):
+    arrays: Any
+    sample: Stored  # Some of the rows, on the host.
+    rows: int
+
+
+class StockKit:
+    name, tokens, strip = "mlx", 1024, 8  # Untuned.
+
+    def __init__(self) -> None:
+        self._checked: set[Hashable] = set()
+
+    @contextmanager
+    def session(self) -> Iterator[None]:
+        with _MEMORY.lock, _MEMORY.session(), _PLAIN.session():
+            yield
+            mx.clear_cache()
+
+    def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        results = []
+        for result in map(work, items):
+            mx.eval(result)  # Or every piece's temporaries would be alive at once.
+            results.append(result)
+        return results
+
+    def array(self, values: NDArray[Any]) -> Array:
+        return mx.array(np.require(values, requirements=["C", "ALIGNED"]))
+
+    def floats(self, x: mx.array) -> Floats:
+        return _MEMORY.read(x)
+
+    def join(self, parts: Sequence[mx.array], axis: int = 0) -> Array:
+        return mx.concatenate(list(parts), axis)
+
+    def silu(self, x: mx.array) -> Array:
+        return x * mx.sigmoid(x)
+
+    def rms_norm(self, x: mx.array, gain: mx.array, epsilon: float) -> Array:
+        return mx.fast.rms_norm(x, gain, epsilon)
+
+    def layer_norm(self, x: mx.array, gain: mx.array, bias: mx.array, epsilon: float) -> Array:
+        return mx.fast.layer_norm(x, gain, bias, epsilon)
+
+    def matrix(self, stored: Stored) -> Weight:
+        return Weights(self._upload(stored), stored[_spread(stored.rows)], stored.rows)
+
+    def linear(self, x: mx.array, weight: Weights) -> Array:
+        result = self._product(x, weight)
+        form = weight.sample
+        packing = (form.bits, form.group) if isinstance(form, Packed) else form.kind
+        if self._is_new("linear", x.shape, weight.rows, packing):
+            tokens = self.array(_spread(len(x)))
+            expected = _PLAIN.linear(self._as_multiplied(x[tokens], weight), weight.sample)
+            found = self.floats(result[tokens])[:, _spread(weight.rows)]
+            self._compare(f"a product of {x.shape} by {weight.rows:,} rows", found, expected)
+        return result
+
+    def swiglu(self, x: mx.array, gate_up: Weights) -> Array:
+        gate, up = mx.split(self.linear(x, gate_up), 2, axis=1)
+        return self.silu(gate) * up
+
+    def convolve(self, x: mx.array, weight: Weights, padding: tuple[int, int]) -> Array:
+        x = mx.pad(x, [padding, (0, 0), (0, 0)])
+        kernels = weight.arrays.reshape(weight.rows, 3, 3, -1).astype(mx.float32)
+        result = mx.conv2d(x[None], kernels, padding=(0, 1))[0]
+        if self._is_new("convolve", x.shape, weight.rows):
+            expected = _PLAIN.convolve(self.floats(x[-3:]), weight.sample, (0, 0))
+            found = self.floats(result[-1:])[..., _spread(weight.rows)]
+            self._compare(f"a convolution of {x.shape}", found, expected)
+        return result
+
+    def keys(self, pieces: Sequence[tuple[mx.array, mx.array]]) -> Keys:
+        return [self.join(parts) for parts in zip(*pieces, strict=True)]
+
+    def attend(self, queries: mx.array, keys: Keys, visible: Indexes | None = None) -> Array:
+        q, k, v = (x.swapaxes(0, 1)[None] for x in (queries, *keys))
+        mask = None if visible is None else mx.arange(k.shape[2]) < self.array(visible)[:, None]
+        heads = mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[3] ** -0.5, mask=mask)
+        result = heads[0].swapaxes(0, 1).reshape(len(queries), -1)
+        if self._is_new("attend", q.shape, k.shape):
+            tokens = _spread(len(queries))
+            limits = None if visible is None else visible[tokens]
+            some = self.floats(queries)[tokens]
+            expected = _PLAIN.attend(some, list(map(self.floats, keys)), limits)
+            self._compare(f"attention of {queries.shape}", self.floats(result)[tokens], expected)
+        return result
+
+    def _upload(self, stored: Stored) -> Any:
+        if isinstance(stored, Packed):
+            words = stored.codes.view(np.uint32)
+            return tuple(map(self.array, (words, stored.scales, stored.biases)))
+        values = self.array(stored.data)
+        return values.view(mx.bfloat16) if stored.kind is Kind.BF16 else values
+
+    def _product(self, x: mx.array, weight: Weights) -> Array:
+        if isinstance(form := weight.sample, Packed):
+            words, scales, biases = weight.arrays
+            return mx.quantized_matmul(x, words, scales, biases, True, form.group, form.bits)
+        return x @ weight.arrays.T
+
+    def _as_multiplied(self, x: mx.array, weight: Weights) -> Floats:
+        return self.floats(x)
+
+    def _is_new(self, *shapes: Hashable) -> bool:
+        new = shapes not in self._checked
+        self._checked.add(shapes)
+        return new
+
+    def _compare(self, what: str, found: Floats, expected: Floats) -> None:
+        error, size = np.linalg.norm(found - expected), np.linalg.norm(expected)
+        if np.isfinite(size) and not error <= _TOLERANCE * size:  # Bad weights are not its fault.
+            self._checked.clear()
+            raise BackendError(
+                f"{self.name} failed its self-check: {what} is off by {error / size:.0%}. "
+                "Use --backend cpu, and please report the output of `bonsai-mlx doctor`."
+            )
+
+
+def _spread(count: int) -> Indexes:
+    """Places from the first to the last."""
+    return np.linspace(0, count - 1, min(count, 37), dtype=np.int32)

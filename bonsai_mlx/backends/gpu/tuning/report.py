@@ -1,0 +1,73 @@
+"""What `doctor` checks on a GPU: its rounding, then every variant and kind of weight."""
+
+from collections.abc import Iterable, Iterator
+
+from bonsai_mlx.backends.gpu.device import Device
+from bonsai_mlx.backends.gpu.geometry import Ending, Way
+from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
+from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
+    Attention,
+    DeltaNet,
+    Embedding,
+    Norm,
+    Product,
+    Rotating,
+)
+from bonsai_mlx.backends.gpu.tuning.probes import ADVISORY, run_probes
+from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
+from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
+from bonsai_mlx.backends.selfcheck import ATTENTION, WIDTH, Check
+from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.formats.matrix import Kind
+
+
+def small_check(device: Device, kind: Kind) -> SelfCheck:
+    """For a narrow model whose weights are all of one kind."""
+    uses = (
+        Embedding(kind, WIDTH),
+        Norm(WIDTH, ATTENTION.epsilon, kind),
+        Product(kind, WIDTH, Ending.RESIDUAL),
+        Attention(ATTENTION, True, kind),
+        Product(kind, WIDTH, Ending.SWIGLU, kind),
+    )
+    return SelfCheck(device, uses, Precision if kind.low_bit else [Precision.F16])
+
+
+def hybrid_check(device: Device, precisions: Iterable[Precision] = Precision) -> SelfCheck:
+    """For what the hybrids add, with each published size of block."""
+    kind, epsilon = Kind.TERNARY, ATTENTION.epsilon
+    uses = (
+        Rotating(1024, 512, Way.BACK),
+        Rotating(2048, 1024, Way.INTO, feeds=kind),
+        Rotating(4096, 4096, Way.NORMED, epsilon, kind),
+        DeltaNet(DeltaSpec(2, 4, 0, epsilon), kind),
+        Attention(AttentionSpec(6, 1, 256, 0, epsilon, 192, gated=True), True, Kind.F32),
+    )
+    return SelfCheck(device, uses, precisions)
+
+
+def subjects(device: Device) -> Iterator[tuple[str, SelfCheck, bool]]:
+    """All that is checked: a label, the check, and whether to try every variant on it."""
+    for kind in Kind:
+        yield kind.label, small_check(device, kind), kind.low_bit
+    yield "hybrids", hybrid_check(device), True
+
+
+def checks(name: str, device: Device) -> Iterator[Check]:
+    for probe, ok in run_probes(device).items():
+        yield Check(probe, ok or (None if probe in ADVISORY else False), "" if ok else "differs")
+    for label, check, varied in subjects(device):
+        title = f"{name}, {label}"
+        try:
+            safe = safe_variant(check, device.default)
+        except BackendError as error:
+            yield Check(title, False, str(error))
+            continue
+        variants = variants_to_check(safe, varied)
+        yield Check(title, True, f"{len(variants)} variants" if varied else "")
+        # The engine would do without any of these that fail.
+        for variant in dict.fromkeys([device.default, *variants]):
+            if fault := check.first_fault(variant):
+                yield Check(title, None, f"{fault.reason} in {variant}")

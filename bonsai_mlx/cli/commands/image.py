@@ -1,0 +1,53 @@
+"""bonsai-mlx image"""
+
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from bonsai_mlx.cli.flags import options
+from bonsai_mlx.cli.flags.positional import refuse_model_as_prompt
+from bonsai_mlx.cli.flags.prompts import mention_unread_input, read_prompt
+from bonsai_mlx.cli.terminal import console, pictures
+from bonsai_mlx.cli.terminal.destination import Destination
+
+
+@click.command()
+@click.argument("text", metavar="[PROMPT]", required=False)
+@options.prompt
+@pictures.out
+@pictures.settings
+@pictures.loading
+@pictures.viewer
+@options.as_json
+def image(
+    text: str | None,
+    prompt: str | None,
+    out: str | None,
+    in_viewer: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Make a picture from a prompt, and print its path. Progress goes to stderr."""
+    from bonsai_mlx.image import load
+    from bonsai_mlx.image.request import Request
+
+    refuse_model_as_prompt(text)
+    keywords = pictures.keywords(given)
+    request = Request.parse(read_prompt(text, prompt).strip(), **keywords)
+    mention_unread_input("To use it, give no prompt.")
+    if out == "-" and (as_json or in_viewer or sys.stdout.isatty()):
+        raise click.UsageError("--out - needs a pipe, and rules out --json and --open.")
+    destination = None if out == "-" else Destination(out, replace=True)
+    picture, seconds = pictures.paint(load(**pictures.loading.pick(given)), **asdict(request))
+    if not destination:
+        click.echo(picture.encoded(), nl=False)
+        return
+    path = destination.save(picture)
+    if as_json:
+        console.write_json({"path": path, **picture.settings, "seconds": seconds})
+    else:
+        pictures.present(picture, path)
+    if in_viewer:
+        pictures.open_in_viewer(path)

@@ -1,0 +1,27 @@
+"""bonsai-mlx list"""
+
+import click
+
+from bonsai_mlx.base.files import format_size
+from bonsai_mlx.cli.flags import options
+from bonsai_mlx.cli.terminal import console
+
+
+@click.command("list")
+@options.as_json
+def list_models(as_json: bool) -> None:
+    """Show the models that are downloaded, and those that can be. Also `ls`."""
+    from bonsai_mlx.hub import library
+
+    entries = sorted(library.entries(), key=lambda entry: not entry.downloaded)
+    interrupted = library.interrupted()
+    if as_json:
+        console.write_json({"models": entries, "interrupted": interrupted})
+        return
+    rows = [
+        (e.name, f"{format_size(e.size):>8}", "yes" if e.downloaded else "no", e.repo)
+        for e in entries
+    ]
+    console.write_table([("NAME", f"{'SIZE':>8}", "DOWNLOADED", "REPO"), *rows])
+    for repo, size in interrupted.items():
+        console.note(f"{repo} has {format_size(size)} of an unfinished download.")

@@ -1,0 +1,55 @@
+"""bonsai-mlx pull"""
+
+from pathlib import Path
+
+import click
+
+from bonsai_mlx.cli.flags import completion, options
+from bonsai_mlx.cli.terminal import console
+
+
+@click.command()
+@click.argument("model", shell_complete=completion.any_models)
+@click.option("--update", is_flag=True, help="Fetch what has changed since it was downloaded.")
+@options.as_json
+def pull(model: str, update: bool, as_json: bool) -> None:
+    """Download a model, and print where it is.
+
+    MODEL is a short name that `list` shows, OWNER/REPO, OWNER/REPO:Q2_0, OWNER/REPO/FILE.gguf or
+    a URL on the Hub.
+    """
+    from bonsai_mlx.hub import repos, sources
+    from bonsai_mlx.hub.address import address_of
+
+    address, updated = None if sources.on_disk(model) else address_of(model), False
+    if address and update:
+        from bonsai_mlx.diagnostics.trial import try_model
+        from bonsai_mlx.hub.update import update_model
+
+        latest, updated = update_model(address, _vet, try_model)
+        path = _opened(latest)
+        console.note(f"{model} is {'now' if updated else 'already'} up to date.")
+    elif update:
+        raise click.UsageError(f"--update is for a model on the Hub, which {model} is not.")
+    else:
+        path = _opened(repos.fetch_model(address, _vet) if address else model)
+    if as_json:
+        console.write_json({"model": model, "path": path, "updated": updated})
+    else:
+        console.write(str(path))
+
+
+def _vet(folder: Path) -> None:
+    from bonsai_mlx.hub.sources import is_image
+    from bonsai_mlx.models.loading.opening import vet
+
+    if not is_image(folder):
+        vet(folder)
+
+
+def _opened(model: Path | str) -> Path:
+    """Open it, so that a file that cannot be used is noticed now."""
+    from bonsai_mlx.hub.sources import is_image, locate_pack
+    from bonsai_mlx.models.loading.opening import open_checkpoint
+
+    return locate_pack(model) if is_image(model) else open_checkpoint(model).path

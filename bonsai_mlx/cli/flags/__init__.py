@@ -1,0 +1,1 @@
+"""The flags that commands share, and the variables and .env files that can set them."""

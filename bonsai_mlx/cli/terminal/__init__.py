@@ -1,0 +1,1 @@
+"""What a terminal shows and takes: messages, replies, chats and pictures."""

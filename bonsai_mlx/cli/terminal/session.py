@@ -1,0 +1,208 @@
+"""A chat in the terminal: its loop and its slash commands."""
+
+import json
+import re
+import sys
+from collections.abc import Callable
+from contextlib import closing
+from typing import Any
+
+from bonsai_mlx.api.chat import Chat, Turn
+from bonsai_mlx.base.errors import BonsaiError, InputError
+from bonsai_mlx.cli.terminal import console, ollama
+from bonsai_mlx.cli.terminal.chat_files import ChatFiles
+from bonsai_mlx.cli.terminal.editor import is_interactive, line_reader
+from bonsai_mlx.cli.terminal.markdown import ReplyView
+from bonsai_mlx.cli.terminal.replies import report_cut, statistics
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.options import Options
+from bonsai_mlx.engine.sampling.parameters import PRESETS
+
+_KEYS = """
+Enter sends, and Alt-Enter starts a new line. Or put several lines between triple quotes.
+Up recalls, Ctrl-R searches, and Tab completes. Ctrl-C ends a reply, and Ctrl-D the chat.
+To send a message that starts with /, type //."""
+_SETTINGS = [
+    "max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty",
+    "presence_penalty", "frequency_penalty", "seed", "stop", "ignore_eos", "preset",
+    "thinking_budget", "reasoning_effort", "preserve_thinking", "regex", "schema",
+]  # fmt: skip
+
+
+class Session:
+    def __init__(self, engine: Engine, options: dict[str, Any]) -> None:
+        self._engine, self._chat = engine, Chat(engine, [], options)
+        self._status = self._title = f"{engine.checkpoint.name} on {engine.network.backend.name}"
+        self._files, self._verbose = ChatFiles(self._chat), False
+        self._commands: dict[str, tuple[Callable[[str], None], str]] = {
+            "/clear": (self._clear, "Forget the conversation, but not the system message"),
+            "/think": (self._think, "on|off: reason before answering"),
+            "/system": (self._system, "[TEXT|off]: show, set or remove the system message"),
+            "/set": (self._set, "[NAME VALUE]: show or change a sampling option"),
+            "/show": (self._show, "[info|parameters|system|template]: describe the chat"),
+            "/verbose": (self._set_verbose, "on|off: give each reply's tokens and speed"),
+            "/retry": (self._retry, "Answer the last message again"),
+            "/save": (self._save, "FILE: write the messages as JSON"),
+            "/load": (self._load, "FILE: go on from saved messages"),
+            "/help": (self._help, "Show this"),
+            "/exit": (self._exit, "Leave"),
+            "/quit": (self._exit, "Leave"),
+        }
+
+    def run(self) -> None:
+        """Through a pipe, exit with 1 if a message or a command got an error."""
+        phrases = [
+            *self._commands,
+            *ollama.ALIASES,
+            "/think on",
+            "/think off",
+            *(f"/set {name}" for name in _SETTINGS),
+        ]
+        read = line_reader(
+            phrases + [f"/set preset {name}" for name in PRESETS], lambda: self._status
+        )
+        console.note(f"{self._title}. Type /help for the commands.", dim=True)
+        if self._chat.options.get("think"):
+            self._think("on")
+        failed = False
+        while True:
+            try:
+                self._handle(read("> "), lambda: read("... "))
+            except EOFError:
+                sys.exit(int(failed and not is_interactive()))
+            except KeyboardInterrupt:
+                console.note("Stopped.", dim=True)
+            except BonsaiError as error:
+                console.note(f"Error: {error}")
+                failed = True
+
+    def _handle(self, line: str, read_more: Callable[[], str]) -> None:
+        if _is_command(line):
+            command, argument = ollama.translated(*ollama.first_word(line), self._engine.context)
+            if command not in self._commands:
+                raise InputError(f"There is no command {command}. Type /help.")
+            self._commands[command][0](ollama.unquoted(argument, read_more))
+            return
+        text = line[1:] if line.startswith("//") else ollama.unquoted(line, read_more)
+        if text.strip():
+            self._reply(text)
+
+    def _reply(self, turn: Turn) -> None:
+        with closing(self._chat.stream(turn)) as pieces, closing(ReplyView()) as view:
+            for piece in pieces:
+                view.add(piece)
+        if reply := piece.reply:
+            used, context = reply.prompt_tokens + reply.generated_tokens, self._engine.context
+            speed = f"{reply.generation_tps:,.1f} tokens/s"
+            self._status = f"{self._title} | {speed} | context {used:,} of {context:,}"
+            if self._verbose:
+                console.note(statistics(reply), dim=True)
+            report_cut(reply, Options.parse(self._chat.options), context, "/set max_tokens")
+
+    def _clear(self, _: str) -> None:
+        self._chat.messages[self._has_system :] = []
+        self._files.forget()
+        self._status = self._title
+        console.note("Cleared.", dim=True)
+
+    def _think(self, switch: str) -> None:
+        wanted, able = _is_on("/think", switch), self._engine.prompts.template.can_think
+        self._chat.options["think"] = able and wanted
+        console.note(f"Thinking is {switch}." if able or not wanted else "This model cannot think.")
+
+    def _set_verbose(self, switch: str) -> None:
+        self._verbose = _is_on("/verbose", switch)
+        console.note(f"Statistics are {switch}.", dim=True)
+
+    def _show(self, topic: str) -> None:
+        if topic not in ("", "info", "parameters", "system", "template"):
+            raise InputError("Use /show, alone or with info, parameters, system or template.")
+        if topic in ("", "info"):
+            console.note(f"Model: {self._title}\nContext: {self._engine.context:,} tokens")
+        if topic in ("", "parameters"):
+            self._set("")
+        if topic in ("", "system"):
+            self._system("")
+        if topic == "template":
+            console.note(self._engine.codec.vocabulary.chat_template or "The model has none.")
+
+    def _system(self, text: str) -> None:
+        messages = self._chat.messages
+        if text:
+            messages[: self._has_system] = (
+                [] if text == "off" else [{"role": "system", "content": text}]
+            )
+        console.note(f"System message: {messages[0]['content'] if self._has_system else '(none)'}")
+
+    def _set(self, argument: str) -> None:
+        name, text = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""][:2]
+        name, options = name.replace("-", "_"), self._chat.options
+        if name:
+            if name not in _SETTINGS or not text:
+                raise InputError(f"Use /set NAME VALUE, with one of {', '.join(_SETTINGS)}.")
+            change = {name: text if name == "regex" and text != "default" else _value(text)}
+            options = Options.parse(change).over(Options.parse(options | {name: None})).given()
+        # A trial shows that they can work together, and which of the model's defaults apply.
+        sampling = self._engine.generation("Hi", Options.parse(options)).sampler.settings
+        self._chat.options, now = options, options | vars(sampling)
+        now["presence_penalty"] += sampling.recent_penalty
+        console.note(
+            ", ".join(f"{key} {json.dumps(now[key])}" for key in _SETTINGS if key in now), dim=True
+        )
+
+    def _retry(self, _: str) -> None:
+        before = self._chat.messages
+        asked = [n for n, message in enumerate(before) if message["role"] == "user"]
+        if not asked:
+            raise InputError("There is no message to answer again.")
+        self._chat.messages = before[: asked[-1]]
+        try:
+            self._reply([before[asked[-1]]])
+        finally:
+            if len(self._chat.messages) == asked[-1]:  # Nothing came, so the old reply stands.
+                self._chat.messages = before
+
+    def _save(self, path: str) -> None:
+        self._files.save(_file("/save", path))
+        console.note(f"Saved {len(self._chat.messages)} messages to {path}.", dim=True)
+
+    def _load(self, path: str) -> None:
+        self._files.load(_file("/load", path))
+        console.note(f"Loaded {len(self._chat.messages)} messages.", dim=True)
+
+    def _help(self, _: str) -> None:
+        lines = [f"{name:<10}{text}" for name, (_, text) in self._commands.items()]
+        lines += [f"{alias:<10}As {name}" for alias, name in ollama.ALIASES.items()]
+        console.note("\n".join(lines) + _KEYS)
+
+    def _exit(self, _: str) -> None:
+        raise EOFError
+
+    @property
+    def _has_system(self) -> bool:
+        return bool(self._chat.messages) and self._chat.messages[0]["role"] == "system"
+
+
+def _is_command(line: str) -> bool:
+    """A path such as /usr/bin starts a message."""
+    word, _ = ollama.first_word(line)
+    return word in ollama.ALIASES or (word.startswith("/") and word[1:].isalpha())
+
+
+def _is_on(command: str, switch: str) -> bool:
+    if switch not in ("on", "off"):
+        raise InputError(f"Use {command} on or {command} off.")
+    return switch == "on"
+
+
+def _value(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None if text == "default" else text
+
+
+def _file(command: str, text: str) -> str:
+    if not text:
+        raise InputError(f"Use {command} FILE.")
+    return text.strip("'\"")

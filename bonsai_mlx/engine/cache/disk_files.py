@@ -1,0 +1,181 @@
+"""The prompt cache's folder: checksummed entries within a size, which processes may share.
+
+An entry is a header, its tokens as int32, and its arrays. All numbers are little-endian.
+"""
+
+import logging
+import math
+import os
+import struct
+import tempfile
+import time
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.engine.cache.disk_index import CacheIndex
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+HOUR = 3600 * 10**9  # As ranks count time.
+_MAGIC, _MAX_TOKENS = b"BONSAIPC", 1024
+# The magic, the version, a CRC-32 of the file's name and all that follows, `firm`, a token count.
+_HEADER = struct.Struct("<8sIIII")
+_CHECKED_FROM = 16
+_MAX_LABELS = 10_000  # That are kept in memory.
+_PRIVATE = 0o700
+
+
+class Label(NamedTuple):
+    tokens: list[int]  # From the start of a page.
+    firm: int = 0  # How many of them a snapshot's memories have taken in.
+
+
+class Entry(NamedTuple):
+    label: Label
+    data: NDArray[np.uint8]
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(mode=_PRIVATE, parents=True, exist_ok=True)
+    except FileExistsError:
+        raise InputError(f"The prompt cache must be a folder, and {folder} is a file.") from None
+    except OSError as cause:
+        raise InputError(f"Cannot make the prompt cache {folder}: {cause.strerror}.") from None
+
+
+class CacheFiles:
+    """No file is locked or synced: it appears whole by a rename, and a torn one fails its check."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.limit, self._folder = limit, folder.absolute()
+        self._complained = False
+        self._lowest_rank = -math.inf  # Of the entries that the last eviction left.
+        make_folder(folder)
+        self.index = CacheIndex(self._folder)
+        self._labels: dict[str, Label] = {}  # A name is a hash of its label, so none goes stale.
+
+    def labelled(self, key: str, kind: str) -> Iterator[tuple[str, Label]]:
+        """The entries of a kind that follow a prefix. Only their starts are read, unchecked."""
+        if len(self._labels) > _MAX_LABELS:
+            self._labels.clear()
+        for name in self.index.following(key, kind):
+            if label := self._labels.get(name) or self._read_label(name):
+                self._labels[name] = label
+                yield name, label
+
+    def holds(self, name: str) -> bool:
+        return os.path.exists(self._folder / name)
+
+    def _read_label(self, name: str) -> Label | None:
+        with suppress(OSError), (self._folder / name).open("rb") as file:
+            if found := _parse(file.read(_HEADER.size + 4 * _MAX_TOKENS)):
+                return found[0]
+            self.remove(name)
+        return None
+
+    def read(self, name: str) -> Entry | None:
+        """A damaged entry is removed."""
+        try:
+            data = (self._folder / name).read_bytes()
+        except OSError:
+            return None
+        if found := _parse(data):
+            label, checksum, start = found
+            if checksum == _checksum(name, [memoryview(data)[_CHECKED_FROM:]]):
+                return Entry(label, np.frombuffer(data, np.uint8, offset=start))
+        log.info("Dropping a damaged entry of the prompt cache.")
+        self.remove(name)
+        return None
+
+    def touch(self, name: str, rank: int) -> bool:
+        """Return whether it exists. Entries of the lowest rank, which is their time, go first."""
+        with suppress(OSError):
+            os.utime(self._folder / name, ns=(rank, rank))
+        self.index.use(name)
+        return self.holds(name)
+
+    def write(self, name: str, rank: int, label: Label, arrays: Sequence[NDArray[Any]]) -> bool:
+        """Return whether it was written. Only entries of a lower rank make way for it."""
+        counts = struct.pack("<II", label.firm, len(label.tokens))
+        body = [memoryview(counts), np.array(label.tokens, "<i4").data]
+        body += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
+        size = _CHECKED_FROM + sum(part.nbytes for part in body)
+        self.index.refresh()
+        if size <= self.limit < self.index.size + size and rank > self._lowest_rank:
+            self._evict(room=size, below=rank)
+        if self.index.size + size > self.limit:
+            return False
+        try:
+            with self.index.own_change():
+                self._store(name, rank, body)
+        except OSError as cause:
+            if not self._complained:
+                log.warning("Cannot write the prompt cache %s: %s.", self._folder, cause.strerror)
+            self._complained = True
+            return False
+        self.index.add(name, size)
+        return True
+
+    def _store(self, name: str, rank: int, body: Sequence[memoryview]) -> None:
+        self._folder.mkdir(mode=_PRIVATE, parents=True, exist_ok=True)  # It may have been deleted.
+        descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self._folder)
+        try:
+            with open(descriptor, "wb") as file:
+                file.write(_MAGIC + struct.pack("<II", VERSION, _checksum(name, body)))
+                file.writelines(body)
+            os.utime(partial, ns=(rank, rank))
+            os.replace(partial, self._folder / name)
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+    def remove(self, name: str) -> None:
+        self._labels.pop(name, None)
+        with suppress(OSError), self.index.own_change():
+            (self._folder / name).unlink(missing_ok=True)
+            self.index.discard(name)
+
+    def trim(self) -> None:
+        """Keep within the limit, which other processes' entries may have passed."""
+        self.index.refresh()
+        if self.index.size > self.limit:
+            self._evict(room=0, below=math.inf)
+
+    def _evict(self, room: int, below: float) -> None:
+        """It looks at every entry, so it frees a little more, so as not to be back at once."""
+        ranked, self._lowest_rank = [], -math.inf
+        for rank, name in self.index.take_stock():
+            if rank > time.time_ns() + HOUR // 60:
+                self.touch(name, rank := time.time_ns() - HOUR)  # Some clock was wrong.
+            ranked.append((rank, name))
+        for rank, name in sorted(ranked):
+            if rank >= below or self.index.size + room <= self.limit - self.limit // 32:
+                self._lowest_rank = rank
+                break
+            self.remove(name)
+
+
+def _parse(data: bytes) -> tuple[Label, int, int] | None:
+    """Return the label, the checksum, and where the arrays start."""
+    if len(data) < _HEADER.size:
+        return None
+    magic, version, checksum, firm, count = _HEADER.unpack_from(data)
+    start = _HEADER.size + 4 * count
+    if (magic, version) != (_MAGIC, VERSION) or start > len(data) or firm > count:
+        return None
+    return Label(np.frombuffer(data, "<i4", count, _HEADER.size).tolist(), firm), checksum, start
+
+
+def _checksum(name: str, parts: Sequence[memoryview]) -> int:
+    checksum = zlib.crc32(name.encode())
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    return checksum

@@ -1,0 +1,1 @@
+"""From load settings to a running engine: the choice of backend and the memory budget."""

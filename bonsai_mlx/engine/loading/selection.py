@@ -1,0 +1,134 @@
+"""Which backend a model gets."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from bonsai_mlx import registry
+from bonsai_mlx.base import machine
+from bonsai_mlx.base.errors import BackendError, DeviceMemoryError
+from bonsai_mlx.models.architecture import Role
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
+from bonsai_mlx.models.loading.loader import Identity
+from bonsai_mlx.models.network import Network
+from bonsai_mlx.registry import Gpu, Resources
+
+log = logging.getLogger(__name__)
+
+_MLX_HINT = " To stay on the GPU, though not with the CPU's bits, use --backend mlx."
+
+Started = TypeVar("Started")
+
+
+def same_bits_backends(checkpoint: Checkpoint) -> list[str]:
+    """The fast backends here that promise the reference's logits for this model."""
+    gpus = [gpu.name for gpu in registry.expected_gpus() if _takes(gpu, checkpoint)]
+    return gpus + [f"cpu:{tier}" for tier in registry.cpu_tiers()]
+
+
+def backend_names() -> list[str]:
+    return ["auto", *registry.entries()]
+
+
+def check_backend(name: object) -> None:
+    if name in backend_names():
+        return
+    unbuilt = str(name).startswith("cpu:") and registry.BACKENDS["cpu"].why_not()
+    raise BackendError(
+        unbuilt or f"There is no backend {name!r:.40} here. Use {', '.join(backend_names())}."
+    )
+
+
+def first_that_works(
+    checkpoint: Checkpoint, backend: str, resources: Resources, start: Callable[[str], Started]
+) -> Started:
+    """Start on the named backend, or for "auto" on the best one that raises no BackendError."""
+    check_backend(backend)
+    if machine.under_rosetta():
+        log.warning(registry.ROSETTA)
+    names = _preferences(checkpoint, resources) if backend == "auto" else [backend]
+    for tried, name in enumerate(names[:-1], 1):
+        try:
+            return start(name)
+        except BackendError as reason:
+            here = [other for other in names[tried:] if not registry.BACKENDS[other].why_not()]
+            hint = _MLX_HINT if "mlx" in here[1:] and _mlx_may_help(name, reason, resources) else ""
+            log.warning("Using %s instead of %s. %s%s", here[0], name, str(reason), hint)
+    return start(names[-1])
+
+
+def load_network(
+    checkpoint: Checkpoint, name: str, resources: Resources, identity: Identity | None = None
+) -> Network:
+    entry = registry.usable(name)
+    network = Network(checkpoint, entry.create(checkpoint.config.state, resources), identity)
+    entry.commission(network.backend, network.model, resources)
+    if isinstance(entry, Gpu) and not entry.device.virtual:
+        network.warm_up(resources.precisions[0])
+    return network
+
+
+def _mlx_may_help(failed: str, reason: BackendError, resources: Resources) -> bool:
+    """Whether the trouble lies in our kernels, on a Mac's GPU that `mlx` could use."""
+    has_gpu = failed == "metal" and not registry.BACKENDS[failed].why_not()
+    fits = not isinstance(reason, DeviceMemoryError)
+    return has_gpu and fits and resources.only_f16
+
+
+def _takes(gpu: Gpu, checkpoint: Checkpoint) -> bool:
+    from bonsai_mlx.backends.gpu.backend import why_not_for
+
+    widths = (s.shape[1] for s in checkpoint.config.tensors() if s.role is not Role.VECTOR)
+    return not (gpu.why_not() or why_not_for(checkpoint.config.state, widths))
+
+
+def _preferences(checkpoint: Checkpoint, resources: Resources) -> list[str]:
+    """On a Mac, other than 1-bit and ternary models go to `mlx`, unless our kernels are faster."""
+    gpus = {gpu.name: gpu for gpu in registry.expected_gpus()}
+    names = [*gpus, "cpu", "mlx", "reference"]
+    metal = gpus.get("metal")
+    mlx_can = not checkpoint.kind.low_bit and resources.only_f16
+    if not metal or not mlx_can or metal.why_not():
+        return names
+    rest = ["mlx", "cpu", "reference"]
+    return ["metal", *rest] if _beats_mlx(metal, checkpoint, resources) else rest
+
+
+def _beats_mlx(metal: Gpu, checkpoint: Checkpoint, resources: Resources) -> bool:
+    """Whether `metal` clearly beats `mlx` in decode, and loses neither with a full KV pool nor in
+    prefill. The race is on the first few layers.
+    """
+    from bonsai_mlx.backends.gpu.tuning import timing
+    from bonsai_mlx.backends.gpu.tuning.cache import Remembered
+    from bonsai_mlx.backends.gpu.tuning.choices import MARGIN
+
+    if metal.device.virtual or not _takes(metal, checkpoint):
+        return False
+    config, kinds = checkpoint.config, [tensor.kind for tensor in checkpoint.tensors.values()]
+    remembered = Remembered("metal", metal.device, "against mlx", config, kinds)
+    if isinstance(verdict := remembered.recall(), bool):
+        return verdict
+
+    log.info("Timing metal against mlx for this model, once.")
+    layers = min(config.layers, 1 + timing.MIN_BYTES // checkpoint.layer_size())
+    while not (shape := replace(config, layers=layers, draft_layer=False)).state.caches:
+        layers += 1  # A hybrid's first layers have no attention.
+    short = replace(checkpoint, config=shape)
+    timers, workloads = [], (timing.DECODE, timing.SERVING, timing.PREFILL)
+    for name in ("metal", "mlx"):
+        try:
+            racer: Any = load_network(short, name, resources)
+            timers.append(partial(timing.seconds, racer.backend, racer.model.first_layers(layers)))
+            for workload in workloads:  # A trial, so that a failure is laid at the right door.
+                timers[-1](workload)
+        except BackendError as reason:
+            log.warning("Not using %s. %s", name, str(reason))
+            return name == "mlx"
+    decode, serving, prefill = (
+        timing.speedup(*(partial(timer, workload) for timer in timers)) for workload in workloads
+    )
+    verdict = decode >= MARGIN and min(serving, prefill) >= 1
+    remembered.keep(verdict)
+    return verdict

@@ -1,0 +1,154 @@
+"""From settings to a running engine."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from bonsai_mlx.backends.state import PAGE, Precision
+from bonsai_mlx.base import machine
+from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
+from bonsai_mlx.engine.cache.disk import PromptCache
+from bonsai_mlx.engine.cache.disk_files import CacheFiles, make_folder
+from bonsai_mlx.engine.cache.manager import Keeper
+from bonsai_mlx.engine.cache.page_pool import PagePool
+from bonsai_mlx.engine.core import Scheduler
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.loading.memory_budget import Budget
+from bonsai_mlx.engine.loading.selection import first_that_works, load_network
+from bonsai_mlx.engine.loading.settings import DRAFTS, LoadSettings
+from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.hub.sources import Source, is_on_hub
+from bonsai_mlx.models.draft_layer import DraftNetwork
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
+from bonsai_mlx.models.loading.loader import Identity
+from bonsai_mlx.models.loading.opening import locate, open_checkpoint
+from bonsai_mlx.models.network import Network
+from bonsai_mlx.registry import Resources, expected_gpus, usable
+from bonsai_mlx.text import sandbox
+
+_SNAPSHOTS = 15  # That a recurrent model's cache has room for by default, beside a conversation.
+
+
+def load_engine(settings: LoadSettings) -> Engine:
+    if settings.backend != "auto":
+        usable(settings.backend)  # Before any download.
+    sandbox.start()
+    if settings.prompt_cache:
+        make_folder(settings.prompt_cache)
+    small = _draft_model(settings)
+    if small and not is_on_hub(small):  # Every typo is found before a download.
+        _locate_draft(small)
+    checkpoint = open_model(settings)
+    if small:
+        _locate_draft(small)
+    return start_engine(checkpoint, settings)
+
+
+def _draft_model(settings: LoadSettings) -> Source | None:
+    return None if settings.draft in DRAFTS else settings.draft
+
+
+def _locate_draft(draft: Source) -> None:
+    try:
+        locate(draft)
+    except BonsaiError as error:
+        raise type(error)(f"draft must be lookup, mtp, off or a smaller model. {error}") from None
+
+
+def open_model(settings: LoadSettings) -> Checkpoint:
+    found = open_checkpoint(settings.model, tokenizer=settings.tokenizer, layout=settings.layout)
+    return found.quantized(settings.quant) if settings.quant else found
+
+
+def budget_for(
+    checkpoint: Checkpoint, settings: LoadSettings, size_of: Callable[[Kind, int], int] = Kind.size
+) -> Budget:
+    if settings.precisions != (Precision.F16,) and checkpoint.config.state.head_size % 32:
+        raise InputError("A quantized KV cache needs a head size that 32 divides.")
+    finest = settings.precisions[0]
+    return Budget(checkpoint.config, checkpoint.loaded_size(size_of), finest, settings.kv_bytes)
+
+
+def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> Budget:
+    """The budget that `auto` will have: a GPU's if the model fits there, and else the host's."""
+    host = budget_for(checkpoint, settings)
+    for gpu in expected_gpus():
+        if not gpu.why_not():
+            budget = host.on_device(gpu.device.available_memory())
+            if budget.longest_context >= (settings.context or PAGE):
+                return budget
+    return host
+
+
+def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
+    if settings.draft == "mtp" and not checkpoint.config.draft_layer:
+        raise ModelError(
+            f"{checkpoint.name} has no draft layer, which --draft mtp needs. "
+            "Use a file with MTP in its name, or --draft lookup."
+        )
+    if settings.draft not in (None, "mtp") and checkpoint.config.draft_layer:
+        checkpoint = checkpoint.without_draft_layer()
+    room = budget_for(checkpoint, settings).kv_capacity
+    resources = Resources(machine.thread_count(settings.threads), settings.precisions, room)
+    start = partial(_start_on, checkpoint, settings, resources)
+    return first_that_works(checkpoint, settings.backend, resources, start)
+
+
+def _start_on(
+    checkpoint: Checkpoint, settings: LoadSettings, resources: Resources, backend: str
+) -> Engine:
+    entry = usable(backend)
+    budget = budget_for(checkpoint, settings, entry.size_of)
+    if memory := entry.memory():
+        budget = budget.on_device(memory.available_memory())
+    context = budget.context(settings.context)
+
+    draft: Engine | DraftNetwork | bool = settings.draft != "off"
+    if small := _draft_model(settings):
+        draft = _draft_engine(checkpoint, open_checkpoint(small), settings, context, budget)
+        taken = draft.checkpoint.loaded_size(entry.size_of) + draft.scheduler.pool.capacity
+        budget = replace(budget, weights=budget.weights + taken)
+        context = budget.context(settings.context)
+
+    network, disk = _load(
+        checkpoint, settings, backend, replace(resources, kv_limit=budget.kv_capacity)
+    )
+    machine.trim_heap()
+    if checkpoint.config.draft_layer:
+        draft = DraftNetwork(checkpoint, network)
+    state = checkpoint.config.state
+    if (cache := settings.cache_bytes) is None:  # Enough to keep one whole conversation.
+        cache = min(
+            budget.kv_size(context) + _SNAPSHOTS * state.slot_bytes, budget.kv_capacity // 2
+        )
+    # Part of a recurrent model's conversation is of no use, so its default may stretch.
+    elastic = settings.cache_bytes is None and state.recurrence is not None
+    pool = PagePool(state, lambda: network.store, budget.kv_capacity, cache, elastic)
+    keeper = Keeper(pool, disk)
+    return Engine(checkpoint, Scheduler(network, keeper, settings.precisions), context, draft)
+
+
+def _load(
+    checkpoint: Checkpoint, settings: LoadSettings, backend: str, resources: Resources
+) -> tuple[Network, PromptCache | None]:
+    if not settings.prompt_cache:
+        return load_network(checkpoint, backend, resources), None
+    identity = Identity(checkpoint.config)
+    network = load_network(checkpoint, backend, resources, identity)
+    entry = usable(backend)
+    own_bits = "" if entry.same_bits else f"{backend} {entry.describe()} {machine.processor()}"
+    files = CacheFiles(settings.prompt_cache, settings.prompt_cache_bytes)
+    return network, PromptCache(files, network, identity.digest() + own_bits.encode())
+
+
+def _draft_engine(
+    target: Checkpoint, small: Checkpoint, main: LoadSettings, context: int, budget: Budget
+) -> Engine:
+    ours, theirs = ((c.config.vocabulary, c.vocabulary.merges) for c in (target, small))
+    if ours != theirs:
+        raise ModelError(f"{small.name} cannot draft for {target.name}: their vocabularies differ.")
+    needed = Budget(small.config, 0).kv_size(min(context, small.config.context) + PAGE)
+    needed += _SNAPSHOTS * small.config.state.slot_bytes
+    size = min(needed, budget.kv_capacity // 3)
+    own = LoadSettings(small.path, main.backend, threads=main.threads, draft="off")
+    return start_engine(small, replace(own, kv_bytes=size, cache_bytes=size))

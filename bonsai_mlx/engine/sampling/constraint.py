@@ -1,0 +1,79 @@
+"""Which tokens a grammar allows next."""
+
+from collections.abc import Iterable
+from itertools import islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.text.parser import THINK
+from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tools.syntax import ToolSyntax
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+
+class Constraint:
+    """One reply's place in its grammar. Reasoning, which comes first, is free."""
+
+    def __init__(self, matcher: "LLMatcher", codec: Codec, syntax: ToolSyntax, form: str) -> None:
+        self._matcher, self._codec, self._syntax, self._form = matcher, codec, syntax, form
+        self.verbatim = form != "schema"  # Whether even white space counts.
+        self.begun = False
+        self._check()
+        self._at_the_start = matcher.deep_copy()
+
+    def allowed(self, *, thinking: bool, may_think: bool) -> NDArray[np.bool_]:
+        if thinking:  # The reply may not end before its answer has begun.
+            mask = np.ones(self._codec.size, bool)
+            mask[list(self._codec.end_ids)] = False
+            return mask
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        mask = np.unpackbits(bits, count=self._codec.size, bitorder="little").view(bool)
+        if may_think:
+            mask[self._codec.markers[THINK]] = True
+        return mask
+
+    def allowed_among(self, best: Iterable[int], needed: int) -> NDArray[np.bool_] | None:
+        """A mask of only the first `needed` of these tokens that are allowed; None if fewer are.
+
+        A user's grammar may take milliseconds to try the whole vocabulary. It does so where it
+        allows most tokens, and there a few tries find all that the sampler will look at.
+        """
+        if self._form != "grammar" or not self.begun:
+            return None
+        passing = (token for token in best if self._matcher.validate_tokens([token]))
+        if len(found := list(islice(passing, needed))) < needed:
+            return None
+        mask = np.zeros(self._codec.size, bool)
+        mask[found] = True
+        return mask
+
+    def advance(self, token: int) -> None:
+        self.begun = True
+        self._matcher.consume_token(token)
+        self._check()
+
+    def open_call(self) -> None:
+        """Catch up with an opening tag that was written as part of the reasoning."""
+        for token in self._codec.encode(self._syntax.opening):
+            self.advance(token)
+
+    def fits(self, call: str) -> bool:
+        """Whether a call keeps to the grammar. One that lacks its tags was free text to it."""
+        opening, closing, codec = self._syntax.opening, self._syntax.closing, self._codec
+        inside = call.removeprefix(opening).removesuffix(closing)
+        if not call.startswith(opening):
+            inside = f"\n{inside.strip()}\n"
+        tokens = [*codec.encode(opening), *codec.spell(inside), *codec.encode(closing)]
+        return self._at_the_start.deep_copy().try_consume_tokens(tokens) == len(tokens)
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            reason = self._matcher.get_error().splitlines()[0][:300]
+            reason = reason.replace("NoExtensionBias", "no text can go on to fit it.")
+            raise InputError(f"The {self._form} cannot be enforced: {reason}")

@@ -1,0 +1,1 @@
+"""ONNX exports, read for their weights."""

@@ -1,0 +1,1 @@
+"""Safetensors files, and the Hugging Face and MLX folders that hold them."""

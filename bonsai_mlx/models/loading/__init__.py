@@ -1,0 +1,1 @@
+"""Checkpoints from GGUF files, Hugging Face folders and ONNX exports."""

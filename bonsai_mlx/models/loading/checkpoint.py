@@ -1,0 +1,157 @@
+"""A model from any source: its config, its vocabulary, and named tensors read on demand."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from bonsai_mlx.base.errors import InputError, ModelError
+from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
+from bonsai_mlx.formats.quantize import recognize, round_to
+from bonsai_mlx.formats.safetensors.folder import model_name
+from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.formats.vocabulary import Vocabulary
+from bonsai_mlx.models.architecture import Role, TensorSpec
+from bonsai_mlx.models.config import Config
+from bonsai_mlx.models.loading.approximation import Tally
+
+log = logging.getLogger(__name__)
+
+# Our name for each sampling default, which is also generation_config.json's, and its GGUF key.
+SAMPLING_KEYS = {
+    "temperature": "general.sampling.temp",
+    "top_k": "general.sampling.top_k",
+    "top_p": "general.sampling.top_p",
+    "min_p": "general.sampling.min_p",
+    "repetition_penalty": "general.sampling.penalty_repeat",
+}
+HEADLESS_KEY = "bonsai_mlx.headless"  # Without it, a GGUF that has no head is a tied model.
+
+
+@dataclass(frozen=True, repr=False)
+class Checkpoint:
+    path: Path
+    config: Config
+    vocabulary: Vocabulary
+    tensors: Mapping[str, Tensor]
+    sampling: Mapping[str, float] = field(default_factory=dict)
+    rotations: Mapping[str, Rotation] = field(default_factory=dict)  # By the tensor's name.
+    pooling: str | None = field(default=None, kw_only=True)  # An embedding model names one.
+    headless: bool = field(default=False, kw_only=True)  # Then only its hidden states have a use.
+    title: str = field(default="", kw_only=True)  # The name that its own metadata gives it.
+    shards: Sequence[Path] = field(default=(), kw_only=True)  # A GGUF's files: one, unless split.
+
+    def __post_init__(self) -> None:
+        if len(self.vocabulary.tokens) > self.config.vocabulary:
+            raise ModelError(
+                f"{self.path} has {len(self.vocabulary.tokens):,} tokens, "
+                f"but an embedding of only {self.config.vocabulary:,} rows."
+            )
+
+    @property
+    def name(self) -> str:
+        return model_name(self.path)
+
+    def named(self, role: Role, layer: int | None = None) -> list[str]:
+        """The tensors that have a role, in one layer or in all."""
+        return [s.name for s in self._specs.values() if s.role is role and layer in (None, s.layer)]
+
+    @cached_property
+    def _specs(self) -> dict[str, TensorSpec]:
+        return {spec.name: spec for spec in self.config.tensors()}
+
+    @cached_property
+    def _tally(self) -> Tally:
+        return Tally(self.tensors)
+
+    def matrix(self, name: str) -> Matrix:
+        """Read a tensor to run it. Once all are read, one line says what any rounding cost."""
+        matrix = self.read(name)
+        if cost := self._tally.add(name, matrix):
+            log.warning("%s: %s.", self.name, cost)
+        return matrix
+
+    def read(self, name: str) -> Matrix:
+        """Read a tensor, refusing infinity and NaN, which would spread to every logit."""
+        matrix = self.tensors[name].read()
+        exponent = {Kind.F32: 0x7F80_0000, Kind.BF16: 0x7F80}.get(matrix.kind, 0x7C00)
+        parts = (c.data for c in matrix.chunks()) if matrix.kind.dense else [matrix.scales]
+        for floats in parts:
+            if (floats.view(f"u{floats.itemsize}") & exponent).max() == exponent:
+                raise ModelError(f"{self.path} is damaged: {name} holds infinity or NaN.")
+        if (highest := self._specs[name].highest) < math.inf and matrix.floats().max() > highest:
+            raise ModelError(f"{self.path} is damaged: {name} holds a value above {highest:g}.")
+        return matrix
+
+    @cached_property
+    def kind(self) -> Kind:
+        """What the layers' matrices will be once loaded, judging by the whole of a usual one."""
+        for name in (*reversed(self.named(Role.MATRIX, 0)), *self.named(Role.MATRIX)):
+            if name in self._usual:
+                matrix = self.tensors[name].read()
+                if not (recognized := recognize(matrix)):
+                    return matrix.kind
+                if recognized.matrix.scales.any():  # Zeros alone would pass for any kind.
+                    return recognized.matrix.kind
+        return Kind.BINARY
+
+    @cached_property
+    def _usual(self) -> set[str]:
+        """The layers' matrices that are stored as the kind that most of them have."""
+        kinds = {name: self.tensors[name].kind for name in self.named(Role.MATRIX)}
+        commonest = Counter(kinds.values()).most_common(1)[0][0]
+        return {name for name, kind in kinds.items() if kind is commonest}
+
+    def quantized(self, kind: Kind) -> "Checkpoint":
+        """The same model, with its dense matrices rounded to `kind` as they are read."""
+
+        def rounded(name: str) -> Matrix:
+            return round_to(kind, self.read(name))
+
+        if not self.kind.dense:
+            raise InputError(f"--quant is for dense models, and {self.name} is {self.kind.label}.")
+        changed = {
+            name: Tensor(t.shape, kind, kind.label, partial(rounded, name))
+            for name, t in self.tensors.items()
+            if self._specs[name].role not in (Role.VECTOR, Role.GATE)
+            and t.kind.dense
+            and t.shape[1] % kind.group == 0
+        }
+        return replace(self, tensors={**self.tensors, **changed})
+
+    def without_draft_layer(self) -> "Checkpoint":
+        config = replace(self.config, draft_layer=False)
+        tensors = {spec.name: self.tensors[spec.name] for spec in config.tensors()}
+        return replace(self, config=config, tensors=tensors)
+
+    def loaded_size(self, size_of: Callable[[Kind, int], int] = Kind.size) -> int:
+        """About how many bytes the weights will take, given a backend's `size_of`."""
+        return sum(
+            size_of(self.kind if name in self._usual else t.kind, t.weights)
+            for name, t in self.tensors.items()
+        )
+
+    def layer_size(self) -> int:
+        """About how many bytes an average layer's weights will take."""
+        weights = sum(self.tensors[name].weights for name in self.named(Role.MATRIX))
+        return self.kind.size(weights // self.config.layers)
+
+    def vector(self, name: str) -> Floats:
+        return self.matrix(name).floats().T.flatten()
+
+
+def sampling_defaults(fields: Fields, keys: Mapping[str, str]) -> dict[str, float]:
+    """Read the model's own sampling settings, passing over any that no sampler could use."""
+    defaults: dict[str, float] = {}
+    for name, key in keys.items():
+        value = fields.find(key, float)
+        highest = 1 if name.endswith("_p") else 1e6
+        if value is not None and 0 <= value <= highest and (value or name != "repetition_penalty"):
+            # Six digits undo GGUF's float32, so that both formats give one value.
+            defaults[name] = int(value) if name == "top_k" else float(f"{value:.6g}")
+    return defaults

@@ -1,0 +1,67 @@
+"""Matching what a file holds with an architecture's table of tensors."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.models.architecture import Role, TensorSpec
+from bonsai_mlx.models.config import Config
+
+Key = Callable[[TensorSpec], str]  # A tensor's name in this sort of file.
+
+
+def with_vocabulary(config: Config, stored: Mapping[str, Tensor], key: Key, source: Path) -> Config:
+    """The embedding's rows are the vocabulary, whatever the settings say."""
+    if (name := key(config.tensor(Role.EMBEDDING))) not in stored:
+        raise ModelError(f"{source} lacks the tensor {name}.")
+    config = replace(config, vocabulary=stored[name].shape[0])
+    config.check(source)
+    return config
+
+
+def select_tensors(
+    config: Config, stored: Mapping[str, Tensor], key: Key, source: Path
+) -> dict[str, Tensor]:
+    """Give stored tensors our names, checking that they are exactly those that `config` implies."""
+    left, selected = dict(stored), {}
+    for spec in config.tensors():
+        if key(spec) not in left:
+            raise ModelError(f"{source} lacks the tensor {key(spec)}.")
+        tensor = selected[spec.name] = left.pop(key(spec))
+        if tensor.shape != spec.shape:
+            raise ModelError(
+                f"{source}: {key(spec)} has shape {list(tensor.shape)}, "
+                f"but the model's settings imply {list(spec.shape)}."
+            )
+    if left:
+        raise ModelError(
+            f"{source} has the tensor {min(left)!r}, which is no part of a plain "
+            f"{config.architecture} model. This variant is not supported."
+        )
+    return selected
+
+
+def with_draft_layer(
+    config: Config, stored: Mapping[str, Tensor], key: Key, prefix: str
+) -> tuple[Config, dict[str, Tensor]]:
+    """Make a draft layer of the tensors that have `prefix`, or else drop them: none is needed."""
+    drafting = replace(config, draft_layer=True)
+    shapes = {key(spec): spec.shape for spec in drafting.tensors() if spec.layer == config.layers}
+    own = {name: tensor for name, tensor in stored.items() if not name.startswith(prefix)}
+    draft = {name: stored[name] for name in shapes if name in stored and name not in own}
+    if shapes and shapes == {name: tensor.shape for name, tensor in draft.items()}:
+        return drafting, own | draft
+    return replace(config, draft_layer=False), own
+
+
+def select_rotations(
+    config: Config, stored: Mapping[str, Rotation], key: Key, source: Path
+) -> dict[str, Rotation]:
+    """Give rotations our names, checking that each is of a matrix that may have one."""
+    names = {key(s): s.name for s in config.tensors() if s.role not in (Role.VECTOR, Role.GATE)}
+    if others := stored.keys() - names.keys():
+        raise ModelError(f"{source} says that {min(others)} is rotated, which is not supported.")
+    return {names[name]: rotation for name, rotation in stored.items()}

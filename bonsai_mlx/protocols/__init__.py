@@ -1,0 +1,1 @@
+"""The wire formats of OpenAI's and Anthropic's APIs, with no HTTP."""

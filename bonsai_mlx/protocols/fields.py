@@ -1,0 +1,176 @@
+"""Request fields that several dialects share."""
+
+import re
+import secrets
+import sys
+from typing import Any, cast
+
+from bonsai_mlx.base.checks import check_choice, check_number
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.base.files import parse_json
+from bonsai_mlx.engine.options import MAX_BIAS
+from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.protocol import Json
+from bonsai_mlx.text.thinking import EFFORTS
+from bonsai_mlx.text.tokenizer import Codec, Tokenizer
+from bonsai_mlx.text.tools.definitions import Schema
+
+_SAMPLING = (
+    "temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "presence_penalty",
+    "frequency_penalty", "ignore_eos",
+)  # fmt: skip
+# What llama.cpp and vLLM have and we lack, with the values that turn each off.
+_OFF = {
+    "typical_p": (1,), "tfs_z": (1,), "top_a": (0,), "top_n_sigma": (-1, 0), "mirostat": (0,),
+    "dynatemp_range": (0,), "xtc_probability": (0,), "dry_multiplier": (0,), "min_keep": (0, 1),
+    "n_probs": (0,), "min_tokens": (0,), "length_penalty": (1,), "use_beam_search": (False,),
+}  # fmt: skip
+# These only tune a sampler that is off.
+_TUNING = (
+    "mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base",
+    "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers",
+)  # fmt: skip
+_BOOKKEEPING = (
+    "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key",
+    "prompt_cache_retention", "cache_prompt", "timings_per_token", "keep_alive",
+    "return_progress", "id_slot",
+)  # fmt: skip
+# How Ollama should load a model. Ours is loaded already, and a prompt that is too long gets 400.
+_LOADING = (
+    "num_ctx", "num_keep", "num_batch", "num_gpu", "num_thread", "main_gpu", "low_vram", "numa",
+    "use_mmap", "use_mlock", "f16_kv",
+)  # fmt: skip
+
+_ID = re.compile("-?[0-9]{1,20}")
+_FORMATS = ["text", "json_object", "json_schema"]
+_LABELS = ("name", "description", "strict")
+_BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "thinking_budget")
+# The kinds in vLLM's structured_outputs, each with its older name there and its name elsewhere.
+_CONSTRAINTS = {
+    "json": ("guided_json", "json_schema"),
+    "regex": ("guided_regex", "regex"),
+    "grammar": ("guided_grammar", "grammar"),
+    "choice": ("guided_choice",),
+}
+
+
+def sampling_of(body: Body, *limits: str) -> Json:
+    """Read the keywords that choose tokens. Of the `limits` on their number, the last one holds."""
+    renamed = dict.fromkeys(limits, "max_tokens") | dict.fromkeys(_BUDGETS, "thinking_budget")
+    options = body.options(*_SAMPLING, repeat_penalty="repetition_penalty", **renamed)
+    # In llama.cpp and vLLM, -1 means none. It is spelled out here, to beat the server's defaults.
+    unlimited = dict.fromkeys(("max_tokens", "thinking_budget"), sys.maxsize)
+    for name, none in (unlimited | {"top_k": 0, "seed": secrets.randbits(63)}).items():
+        if options.get(name) == -1:
+            options[name] = none
+    for name, values in _OFF.items():
+        body.off(name, *values)
+    body.options(*_TUNING)
+    return options
+
+
+def logit_bias_of(body: Body, codec: Codec) -> Json:
+    """llama.cpp also takes a list of pairs, a text for its tokens, and false to rule one out."""
+    given = body.raw("logit_bias", {})
+    if isinstance(given, dict):  # JSON spells the ids as strings.
+        given = [[int(k) if _ID.fullmatch(str(k)) else k, v] for k, v in given.items()]
+    if not isinstance(given, list) or not all(type(p) is list and len(p) == 2 for p in given):
+        raise InputError("logit_bias must map tokens to numbers, or list them in pairs.")
+    biases: dict[int, object] = {}
+    for target, bias in given:
+        if isinstance(target, str):
+            tokens = Tokenizer(codec).encode(target)
+        else:
+            tokens = [check_number("A logit_bias id", target, int, 0, codec.size - 1)]
+        biases |= dict.fromkeys(tokens, -MAX_BIAS if bias is False else bias)
+    return {"logit_bias": biases} if biases else {}
+
+
+def form_of(body: Body, own: Body) -> Json:
+    """Read what the reply is held to: the API's `own` format, or another server's field."""
+    structured = body.child("structured_outputs")
+    asked: list[tuple[str, Any]] = [("json", _schema_of(own))]
+    asked += [("json", {"type": "object"})] * structured.take("json_object", bool, False)
+    for kind, names in _CONSTRAINTS.items():
+        asked += [(kind, value) for value in (structured.raw(kind), *map(body.raw, names))]
+    structured.finish()
+    match [(kind, value) for kind, value in asked if value not in (None, "")]:
+        case []:
+            return {}
+        case [("json", schema)]:
+            return {"schema": parse_json(schema, "The schema") if type(schema) is str else schema}
+        case [("choice", choices)]:
+            if type(choices) is not list or set(map(type, choices)) != {str}:
+                raise InputError("A choice must be an array of one or more strings.")
+            return {"regex": "|".join(map(re.escape, choices))}
+        case [(kind, text)]:
+            return {kind: text}
+    raise InputError("A reply can be held to only one schema, regex, grammar or choice.")
+
+
+def _schema_of(form: Body) -> Schema | None:
+    """Read a response format. Chat completions have the schema one level deeper than the rest."""
+    kind = check_choice("The format's type", form.raw("type", "text"), _FORMATS)
+    schema = form.child("json_schema", *_LABELS).raw("schema", form.raw("schema"))
+    if kind == "json_schema" and schema is None:
+        raise InputError("A json_schema format needs a schema.")
+    if kind == "text" and schema is not None:
+        raise InputError("A format with a schema needs the type json_schema.")
+    form.finish(*_LABELS)
+    return None if kind == "text" else {"type": "object"} if schema is None else schema
+
+
+def one_or_many(prompt: object) -> list[Any]:
+    """OpenAI takes a text or its token ids, or a list of either."""
+    many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+    return cast(list[Any], prompt) if many else [prompt]
+
+
+def functions_in(tools: list[Any]) -> list[Json]:
+    """The model can call only functions, so it is not told of web_search and the like."""
+    return [
+        tool for tool in tools if Body(tool, "A tool").take("type", str, "function") == "function"
+    ]
+
+
+def function_name(mention: Json) -> str:
+    """The name by which the model knows the function in a tool, a tool choice or a call."""
+    function = Body(mention.get("function", mention), "A function")
+    name, namespace = function.take("name", str), function.take("namespace", str, "")
+    # Codex keeps its own tools in "functions", and its prompt calls them by their bare names.
+    return name if namespace in ("", "functions") else f"{namespace}__{name}"
+
+
+def tool_options(functions: list[Json], choice: Any) -> Json:
+    """Read OpenAI's tool_choice: a mode, one function, or a mode with the functions it allows."""
+    if not isinstance(choice, dict):
+        choice = check_choice("tool_choice", choice, ["auto", "none", "required"])
+    elif choice.get("type") == "allowed_tools":
+        allowed = Body(choice.get("allowed_tools", choice), "tool_choice")
+        names = set(map(function_name, functions_in(allowed.take("tools", list))))
+        functions = [function for function in functions if function_name(function) in names]
+        choice = check_choice("tool_choice's mode", allowed.raw("mode"), ["auto", "required"])
+    elif choice.get("type", "function") == "function":
+        choice = {"name": function_name(choice)}
+    else:
+        raise InputError(f"tool_choice can name only a function, not {choice['type']!r:.40}.")
+    return {"tools": functions, "tool_choice": choice}
+
+
+def thinking_of(effort: object, switch: object = None) -> Json:
+    """An effort turns thinking on, or off if it is none, unless a switch says otherwise."""
+    if effort is not None:
+        effort = check_choice("The reasoning effort", effort, EFFORTS)
+    implied = None if effort is None else effort != "none"
+    return {"think": implied if switch is None else switch, "reasoning_effort": effort}
+
+
+def accept_verbosity(body: Body) -> None:
+    """It is a hint, which no local model was trained to take."""
+    check_choice("verbosity", body.raw("verbosity", "medium"), ["low", "medium", "high"])
+
+
+def finish_openai(body: Body, *harmless: str) -> None:
+    """Accept the bookkeeping that any of OpenAI's routes may carry, and refuse the rest."""
+    body.child("prompt_cache_options", "mode", "ttl").only("prewarm", False)
+    body.finish(*_BOOKKEEPING, *_LOADING, *harmless)

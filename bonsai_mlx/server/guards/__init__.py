@@ -1,0 +1,1 @@
+"""The checks that a connection and a request pass before a route sees them."""

@@ -1,0 +1,94 @@
+"""What surrounds every request: its id, the checks on who is asking, its log line and its count."""
+
+import hmac
+import logging
+import re
+import time
+
+from fastapi import FastAPI
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from bonsai_mlx.protocols.protocol import new_id
+from bonsai_mlx.server import logs
+from bonsai_mlx.server.failures import error_response
+from bonsai_mlx.server.guards.access import Access
+from bonsai_mlx.server.metrics import Metrics
+from bonsai_mlx.server.page import routes as page
+from bonsai_mlx.server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CLIENT_LEFT = 499
+_KEYLESS = {"/health", *page.FILES}
+_QUIET = {*_KEYLESS, "/metrics", *page.FREQUENT}
+
+
+def guarded(app: FastAPI, metrics: Metrics, settings: Settings) -> ASGIApp:
+    access = Access(settings)
+    with_cors = CORSMiddleware(  # Outside the lock, or a page could not read its 401.
+        _locked(app, settings.api_key) if settings.api_key else app,
+        allow_origin_regex=access.origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=["x-request-id"],
+    )
+    routes = {getattr(route, "path", "") for route in app.routes}
+    return _Guard(with_cors, access, metrics, routes)
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, routes: set[str]) -> None:
+        self._app, self._access, self._metrics, self._routes = app, access, metrics, routes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, start = Headers(scope=scope), time.perf_counter()
+        given = headers.get("x-request-id", "")
+        request_id = given if re.fullmatch(r"[\w.:-]{1,128}", given, re.A) else new_id("req_")
+        # Strangers can make up any number of paths, so the metrics count those as one.
+        route = scope["path"] if scope["path"] in self._routes else "other"
+        fields = logs.line(scope)
+        fields |= {"id": request_id, "route": route, "status": _CLIENT_LEFT, "ms": 0}
+
+        async def stamped(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                fields["status"] = message["status"]
+                ids = [(name, request_id.encode()) for name in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message["headers"], *ids]
+            await send(message)
+
+        try:
+            self._access.check(headers)
+            await self._app(scope, receive, stamped)
+        except Exception as error:
+            if fields["status"] == _CLIENT_LEFT:  # Nothing has been sent.
+                await error_response(scope, error)(scope, receive, stamped)
+        finally:
+            self._metrics.requests.labels(route, fields["status"]).inc()
+            fields["ms"] = round(1e3 * (time.perf_counter() - start))
+            if fields["status"] in (404, 405):
+                fields |= {"method": scope["method"], "path": scope["path"]}
+            level = logging.DEBUG if scope["path"] in _QUIET else logging.INFO
+            log.log(level, "request", extra={"fields": fields})
+
+
+def _locked(app: ASGIApp, key: str) -> ASGIApp:
+    """Ask for the key on every route but /health and the chat page's files."""
+    secret = key.encode(errors="surrogateescape")  # A variable may hold bytes that are no text.
+
+    async def checked(scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        bearer = re.sub("(?i)^bearer +", "", headers.get("authorization", ""))
+        offered = [text.encode("latin-1") for text in (bearer, headers.get("x-api-key", ""))]
+        # A sum, so that the time taken does not tell which header matched.
+        matches = sum(hmac.compare_digest(given, secret) for given in offered)
+        if matches or scope["path"] in _KEYLESS:
+            await app(scope, receive, send)
+            return
+        challenge = {"WWW-Authenticate": "Bearer"}
+        error = HTTPException(401, "The API key is missing or wrong.", challenge)
+        await error_response(scope, error)(scope, receive, send)
+
+    return checked

@@ -1,0 +1,1 @@
+"""The chat page: its routes, its Markdown and its static files."""

@@ -1,0 +1,1 @@
+"""Tool calling: the tools' definitions, and how calls are parsed and constrained."""
