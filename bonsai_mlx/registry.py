@@ -5,7 +5,7 @@ import platform
 import sys
 from typing import TYPE_CHECKING
 
-from bonsai_mlx.backends.entries import Cpu, Entry, Gpu, Reference, Resources, Stock, cpu_tiers
+from bonsai_mlx.backends.entries import BackendEntry, Cpu, Gpu, Mlx, Reference, Resources, cpu_tiers
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.metal import KERNELS
@@ -14,8 +14,16 @@ if TYPE_CHECKING:
     from bonsai_mlx.backends.gpu.device import Device
 
 __all__ = [
-    "BACKENDS", "ROSETTA", "Cpu", "Gpu", "Resources", "Stock", "cpu_tiers", "entries",
-    "expected_gpus", "usable",
+    "BACKENDS",
+    "ROSETTA",
+    "Cpu",
+    "Gpu",
+    "Mlx",
+    "Resources",
+    "cpu_tiers",
+    "entries",
+    "expected_gpus",
+    "usable",
 ]  # fmt: skip
 
 ROSETTA = (
@@ -34,7 +42,7 @@ def _open_metal() -> "Device":
         raise BackendError(ROSETTA)
     if not _is_apple_silicon():
         raise BackendError("Metal needs a Mac with Apple Silicon.")
-    if problem := Stock().why_not():
+    if problem := Mlx().why_not():
         raise BackendError(problem)
     from bonsai_mlx.backends.lazy import has_metal
     from bonsai_mlx.metal.device import MetalDevice
@@ -69,18 +77,18 @@ _METAL_VALIDATION = {
 }
 
 # In the order that `auto` prefers.
-BACKENDS: dict[str, Entry] = {
+BACKENDS: dict[str, BackendEntry] = {
     "metal": Gpu("metal", _open_metal, _is_apple_silicon, _METAL_VALIDATION),
     "cuda": Gpu("cuda", _open_cuda, _has_nvidia_driver),
     "cpu": Cpu(),
-    "mlx": Stock(),
+    "mlx": Mlx(),
     "reference": Reference(),
 }
 
 
-def entries() -> dict[str, Entry]:
+def entries() -> dict[str, BackendEntry]:
     """Every name that a user may give, but `auto`."""
-    found: dict[str, Entry] = {}
+    found: dict[str, BackendEntry] = {}
     for name, entry in BACKENDS.items():
         found[name] = entry
         if isinstance(entry, Cpu):
@@ -92,7 +100,7 @@ def expected_gpus() -> list[Gpu]:
     return [entry for entry in BACKENDS.values() if isinstance(entry, Gpu) and entry.expected()]
 
 
-def usable(name: str) -> Entry:
+def usable(name: str) -> BackendEntry:
     entry = entries()[name]
     if problem := entry.why_not():
         raise BackendError(problem)

@@ -16,13 +16,13 @@ from bonsai_mlx.convert.writer import GgufWriter
 from bonsai_mlx.formats import hadamard as rotation
 from bonsai_mlx.formats import pooling, quantize, vocabulary
 from bonsai_mlx.formats.gguf import blocks, type42
-from bonsai_mlx.formats.gguf.blocks import Layout
+from bonsai_mlx.formats.gguf.blocks import BlockLayout
 from bonsai_mlx.formats.gguf.header import MAGIC
-from bonsai_mlx.formats.matrix import Kind, Matrix, Rounding
+from bonsai_mlx.formats.matrix import Matrix, QuantType, Rounding
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import ROPE_DIVISORS
-from bonsai_mlx.models.loading.approximation import Approximation, Tally
+from bonsai_mlx.models.loading.approximation import Approximation, ApproximationTally
 from bonsai_mlx.models.loading.checkpoint import HEADLESS_KEY, SAMPLING_KEYS, Checkpoint
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.published import published_yarn
@@ -87,7 +87,7 @@ def write_gguf(
     shapes = {spec.gguf: spec.shape for spec in (*specs, copy) if spec}
     if divisors := checkpoint.config.rope_divisors:
         shapes[ROPE_DIVISORS] = (len(divisors),)
-    tally = Tally(checkpoint.tensors)
+    tally = ApproximationTally(checkpoint.tensors)
     total = sum(tensor.weights for tensor in checkpoint.tensors.values())
     report = Report(path=path, quant=quant, engines=engines(target, checkpoint.config))
 
@@ -101,12 +101,12 @@ def write_gguf(
             matrix = checkpoint.read(spec.name)
             report.approximated = tally.add(spec.name, matrix) or report.approximated
             if spec.role is Role.VECTOR:
-                matrix = matrix.widened(Kind.F32)
+                matrix = matrix.widened(QuantType.F32)
             else:
                 matrix = _converted(matrix, spec, target, lossy, report)
             for axis, order in spec.gguf_orders(spec.name in checkpoint.rotations):
                 matrix = matrix.reordered(axis, np.array(order))
-            stored = target if matrix.kind is target.kind else blocks.BY_KIND[matrix.kind]
+            stored = target if matrix.qtype is target.qtype else blocks.BY_KIND[matrix.qtype]
             writer.add(spec.gguf, stored, matrix)
             if copy and spec.role is Role.EMBEDDING:
                 writer.add(copy.gguf, stored, matrix)
@@ -148,7 +148,7 @@ def _check_room(path: Path, least: int) -> None:
         )
 
 
-def _keys(checkpoint: Checkpoint, target: Layout) -> dict[str, object]:
+def _keys(checkpoint: Checkpoint, target: BlockLayout) -> dict[str, object]:
     keys: dict[str, object] = {
         "general.architecture": checkpoint.config.architecture,
         "general.name": checkpoint.title or checkpoint.name,
@@ -183,37 +183,37 @@ def _rotation_keys(checkpoint: Checkpoint) -> dict[str, object]:
 
 
 def _converted(
-    matrix: Matrix, spec: TensorSpec, target: Layout, lossy: bool, report: Report
+    matrix: Matrix, spec: TensorSpec, target: BlockLayout, lossy: bool, report: Report
 ) -> Matrix:
-    name, kind = spec.name, target.kind
+    name, qtype = spec.name, target.qtype
     recognized = quantize.recognize(matrix)
-    if recognized and (exact := _exactly(recognized.matrix, kind)):
+    if recognized and (exact := _exactly(recognized.matrix, qtype)):
         report.uneven_groups += recognized.uneven_groups
         return exact
-    if matrix.kind is kind:
+    if matrix.qtype is qtype:
         return matrix
-    unfit = matrix.columns % kind.group != 0
+    unfit = matrix.columns % qtype.group != 0
     ordinary_table = spec.role in (Role.EMBEDDING, Role.HEAD) and not recognized
-    if spec.role in (Role.GATE, Role.DRAFT) or (ordinary_table if kind.low_bit else unfit):
+    if spec.role in (Role.GATE, Role.DRAFT) or (ordinary_table if qtype.low_bit else unfit):
         report.kept.append(name)
         return matrix
     if unfit:
         raise ModelError(
-            f"{name} is not {kind.label} and cannot be made so: its rows of {matrix.columns:,} "
-            f"weights do not divide into groups of {kind.group}. Use --quant q8_0."
+            f"{name} is not {qtype.label} and cannot be made so: its rows of {matrix.columns:,} "
+            f"weights do not divide into groups of {qtype.group}. Use --quant q8_0."
         )
 
-    rounded = quantize.round_to(kind, matrix)
+    rounded = quantize.round_to(qtype, matrix)
     report.rounded[name] = error = Rounding.between(matrix, rounded).error
-    if kind.low_bit and not lossy:
+    if qtype.low_bit and not lossy:
         instead = "tq2_0_g128, since it is ternary" if recognized else "q8_0"
         raise ModelError(
-            f"{name} is not {kind.label}: rounding would change its weights by {error:.1%} (RMS), "
+            f"{name} is not {qtype.label}: rounding would change its weights by {error:.1%} (RMS), "
             f"which ruins a model that was not trained for it. Use --quant {instead}, "
             "or pass --lossy to round anyway."
         )
     return rounded
 
 
-def _exactly(low_bit: Matrix, kind: Kind) -> Matrix | None:
-    return quantize.as_binary(low_bit) if kind is Kind.BINARY else low_bit.widened(kind)
+def _exactly(low_bit: Matrix, qtype: QuantType) -> Matrix | None:
+    return quantize.as_binary(low_bit) if qtype is QuantType.BINARY else low_bit.widened(qtype)

@@ -1,7 +1,7 @@
 """What `--quant` can name, and which engines open each layout."""
 
 from bonsai_mlx.formats.gguf import blocks
-from bonsai_mlx.formats.gguf.blocks import Layout
+from bonsai_mlx.formats.gguf.blocks import BlockLayout
 from bonsai_mlx.models.config import Config
 
 TARGETS = {
@@ -15,7 +15,7 @@ TARGETS = {
 }
 
 _MAINLINE, _FORK, _OXIBONSAI = "llama.cpp", "PrismML's llama.cpp fork", "OxiBonsai"
-_ENGINES: dict[Layout | None, list[str]] = {
+_ENGINES: dict[BlockLayout | None, list[str]] = {
     blocks.Q1_0: [_MAINLINE, _FORK, _OXIBONSAI],
     blocks.Q2_0: [_MAINLINE, _OXIBONSAI],
     blocks.Q2_0_LEGACY: [f"older builds of {_FORK}", _OXIBONSAI],
@@ -25,7 +25,7 @@ _ENGINES: dict[Layout | None, list[str]] = {
 }
 
 
-def engines(layout: Layout | None, config: Config) -> list[str]:
+def engines(layout: BlockLayout | None, config: Config) -> list[str]:
     """The engines that open a GGUF whose matrices have this layout, or another of llama.cpp's."""
     if config.rope_divisors and config.architecture != "llama":  # No other has that tensor.
         return ["bonsai-mlx"]

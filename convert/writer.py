@@ -26,7 +26,7 @@ class GgufWriter:
         self._pad()
         self._data_start = file.tell()
 
-    def add(self, name: str, layout: blocks.Layout, matrix: Matrix) -> None:
+    def add(self, name: str, layout: blocks.BlockLayout, matrix: Matrix) -> None:
         self._placed[name] = layout.type_id, self._file.tell() - self._data_start
         for chunk in matrix.chunks():
             self._file.write(blocks.encode(layout, chunk).data)

@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from bonsai_mlx.backends.gpu import source
-from bonsai_mlx.backends.gpu.device import Call, Instance, Pass
+from bonsai_mlx.backends.gpu.device import Instance, KernelCall, Pass
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 
@@ -61,7 +61,7 @@ class MetalDevice(MlxMemory):
     def preload(self, instances: Iterable[Instance]) -> None:
         """MLX compiles a kernel only at its first launch."""
 
-    def launch(self, call: Call, inputs: Sequence[mx.array]) -> list[mx.array]:
+    def launch(self, call: KernelCall, inputs: Sequence[mx.array]) -> list[mx.array]:
         return self._bound(call)(inputs=inputs)
 
     def record(self, run: Pass) -> Pass:
@@ -92,7 +92,7 @@ class MetalDevice(MlxMemory):
         )
         return kernel
 
-    def _bind(self, call: Call) -> Kernel:
+    def _bind(self, call: KernelCall) -> Kernel:
         name, given, threads = call.instance
         constants = dict(given)
         return partial(

@@ -120,7 +120,7 @@ def play(folder: Path) -> None:
                     print([made.prompt_length, made.cached, len(options.tools)], file=file)
             text = "</think>" * made._form.parser.thinking + replies[min(turn, len(replies) - 1)]
             yield from reader.encode(text, add_special_tokens=False).ids
-            yield min(engine.codec.end_ids)
+            yield min(engine.tokenizer.end_ids)
 
         chosen = tokens()
         made.sampler.choose = lambda *_: next(chosen)

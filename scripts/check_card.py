@@ -122,7 +122,7 @@ def _file(size: str, quant: str) -> Path:
 
     if not (path := FILES / f"{size}-{quant}.gguf").exists():
         FILES.mkdir(exist_ok=True)
-        model = published_checkpoint(size, size, TARGETS[quant].kind)
+        model = published_checkpoint(size, size, TARGETS[quant].qtype)
         write_gguf(replace(model, vocabulary=open_checkpoint("demo").vocabulary), path, quant)
     return path
 

@@ -21,7 +21,7 @@ from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
@@ -62,7 +62,7 @@ def generated_sources(tensor: bool) -> dict[str, str]:
         probes.has_feature(device, matrix=matrix)
     config = replace(SHAPES["1.7b"], layers=1, hidden=512, feed_forward=512, vocabulary=333)
     default = Variant(tensor=tensor, replay=False)
-    for kind in Kind:
+    for kind in QuantType:
         backend = GpuBackend("metal", config.state, device, sys.maxsize)
         network = Network(random_checkpoint("model", config, kind), backend)
         variants = variants_to_check(default, every_choice=kind.low_bit)
@@ -72,7 +72,7 @@ def generated_sources(tensor: bool) -> dict[str, str]:
     hybrid = replace(HYBRID_SHAPES["2-2b"], layers=4, hidden=512, feed_forward=512, vocabulary=333)
     for block in (None, 512):
         backend = GpuBackend("metal", hybrid.state, device, sys.maxsize)
-        network = Network(random_checkpoint("hybrid", hybrid, Kind.TERNARY, block), backend)
+        network = Network(random_checkpoint("hybrid", hybrid, QuantType.TERNARY, block), backend)
         backend.variant = default
         for tokens in (1, 64):
             spans = [Span(0, tokens, 1, (n,), slot=n) for n in range(2)]

@@ -15,7 +15,7 @@ from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
@@ -28,7 +28,7 @@ PAGES = (0, 1, 2, 3)
 def main() -> None:
     config = SHAPES["1.7b"]
     backend = GpuBackend("metal", config.state, MetalDevice(KERNELS), sys.maxsize)
-    network = Network(random_checkpoint("1.7b", config, Kind.BINARY), backend)
+    network = Network(random_checkpoint("1.7b", config, QuantType.BINARY), backend)
     backend.pools.slots(Precision.F16, PAGES)
     assert backend.device.lazy
     samples: dict[bool, list[float]] = {False: [], True: []}

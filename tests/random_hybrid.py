@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.formats import vocabulary
-from bonsai_mlx.formats.hadamard import Rotation
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.hadamard import Hadamard
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import Role
@@ -57,19 +57,21 @@ def _vector(spec, rng):
 
 
 @cache
-def random_hybrid(kind=Kind.TERNARY, block=None, gates=None, **changes):
+def random_hybrid(kind=QuantType.TERNARY, block=None, gates=None, **changes):
     """`block` rotates it. `gates` is the kind of alpha and beta, if that is not the others'."""
     config, rng = replace(CONFIG, **changes), np.random.default_rng(0)
     tensors, rotations = {}, {}
-    rotation = cache(lambda width: Rotation(rng.choice(np.float32([-1, 1]), width), block))
+    rotation = cache(lambda width: Hadamard(rng.choice(np.float32([-1, 1]), width), block))
     for spec in config.tensors():
         is_gate, drafts = spec.name.endswith(("alpha", "beta")), spec.layer == config.layers
         if spec.role is Role.VECTOR:
             matrix = Matrix.dense(np.atleast_2d(_vector(spec, rng)).astype(np.float32))
         else:
-            own = Kind.INT4 if drafts else (is_gate and gates) or kind
+            own = QuantType.INT4 if drafts else (is_gate and gates) or kind
             matrix = random_matrix(own, *spec.shape, rng)
             if block and not is_gate and not drafts:
                 rotations[spec.name] = rotation(spec.shape[1])
-        tensors[spec.name] = Tensor(spec.shape, matrix.kind, matrix.kind.label, lambda m=matrix: m)
+        tensors[spec.name] = Tensor(
+            spec.shape, matrix.qtype, matrix.qtype.label, lambda m=matrix: m
+        )
     return Checkpoint(Path("hybrid"), config, tokens(), tensors, rotations=rotations)

@@ -7,7 +7,7 @@ import numpy as np
 from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.network import Network
 from tests import checkpoints
@@ -29,9 +29,15 @@ MODELS = LOW_BIT | {
     "f32": ("dense", "f32", _NARROW),
 }
 HYBRIDS = {
-    "hybrid": {"kind": Kind.BINARY, "heads": 6, "key_heads": 1, "value_heads": 3, "tied": False},
-    "rotated hybrid": {"block": 256, "gates": Kind.F32},
-    "cyclic hybrid": {"block": 128, "gates": Kind.BF16, "cyclic_heads": True, "hidden": 384},
+    "hybrid": {
+        "kind": QuantType.BINARY,
+        "heads": 6,
+        "key_heads": 1,
+        "value_heads": 3,
+        "tied": False,
+    },
+    "rotated hybrid": {"block": 256, "gates": QuantType.F32},
+    "cyclic hybrid": {"block": 128, "gates": QuantType.BF16, "cyclic_heads": True, "hidden": 384},
 }
 
 # Each step is a list of (sequence, new tokens, logits wanted): chunked prefill over three pages,

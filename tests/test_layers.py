@@ -7,8 +7,8 @@ from tests.checkpoints import ROOT
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"__init__", "batch", "diagnostics"},
-    {"server"},
+    {"__init__", "batch", "diagnostics", "server"},
+    {"protocols"},
     {"api", "convert"},
     {"image"},
     {"engine"},

@@ -14,7 +14,7 @@ from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import GenerateOptions, Options
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
-from bonsai_mlx.engine.truncation import Fitter
+from bonsai_mlx.engine.truncation import Truncator
 from bonsai_mlx.text.messages import Message, assistant_message, broken_off, normalize
 
 # A user's text, or whole messages such as a tool's results.
@@ -30,7 +30,7 @@ class Chat:
     def __init__(
         self, engine: Engine, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
     ) -> None:
-        self._engine, self._fitter = engine, Fitter(engine)
+        self._engine, self._truncator = engine, Truncator(engine)
         check_names(options, GenerateOptions.__annotations__)
         self.options = {name: value for name, value in options.items() if value is not None}
         if messages:
@@ -59,7 +59,7 @@ class Chat:
         new = [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
         normalize(new)
         parsed = Options.parse(options).over(Options.parse(self.options))
-        generation = self._fitter.generation([*self.messages, *new], parsed)
+        generation = self._truncator.generation([*self.messages, *new], parsed)
         added = [dict(message) for message in new]
         begun: Message = {}
         if parsed.continue_final_message:

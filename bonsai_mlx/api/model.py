@@ -24,7 +24,6 @@ from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.hub import DEFAULT_MODEL
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models.inspection import Trace, Weight, read_weight, trace
-from bonsai_mlx.text.tokenizer import Tokenizer
 
 _OF_THE_PROMPT = (
     "raw", "system", "think", "reasoning_effort", "preserve_thinking", "tools",
@@ -49,7 +48,7 @@ class Model:
         self.name = engine.checkpoint.name
         self.backend = engine.network.backend.name
         self.context = engine.context
-        self.tokenizer = Tokenizer(engine.codec)
+        self.tokenizer = engine.tokenizer
 
     @property
     def _engine(self) -> Engine:
@@ -78,7 +77,7 @@ class Model:
             return None
         checkpoint = self._engine.checkpoint
         config, weights = checkpoint.config, sum(t.weights for t in checkpoint.tensors.values())
-        shape = f"{config.layers} layers, {weights:,} {checkpoint.kind.label} weights"
+        shape = f"{config.layers} layers, {weights:,} {checkpoint.qtype.label} weights"
         return display.card(
             self.name,
             f"{config.architecture}: {shape}",
@@ -140,7 +139,7 @@ class Model:
         ids, _ = self._engine.prompts.build(prompt, Options.parse(options).over(plain))
         if isinstance(continuation, str):
             continuation = self.tokenizer.encode(continuation)
-        return score(self._engine, ids, self._engine.codec.check_ids(continuation))
+        return score(self._engine, ids, self._engine.tokenizer.check_ids(continuation))
 
     def embed(self, texts: str | Iterable[Text], *, dimensions: int | None = None) -> Floats:
         """Return float32 [texts, dimensions], each row of length 1. A lone string gives one row.
@@ -172,11 +171,9 @@ class Model:
     def trace(self, ids: Iterable[int]) -> Trace:
         """Follow a few tokens through the layers."""
         engine, checked = self._engine, self._checked(ids)
-        return engine.scheduler.lend_page(
-            partial(trace, engine.checkpoint, engine.network, checked)
-        )
+        return engine.core.lend_page(partial(trace, engine.checkpoint, engine.network, checked))
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
-        checked = self._engine.codec.check_ids(ids)
+        checked = self._engine.tokenizer.check_ids(ids)
         self._engine.check_length(len(checked), room=0)
         return checked

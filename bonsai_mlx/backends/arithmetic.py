@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bonsai_mlx.backends.state import PAGE, TAPS
-from bonsai_mlx.formats.hadamard import Rotation
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
+from bonsai_mlx.formats.hadamard import Hadamard
+from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
 
 GROUP = 32  # Activations that share a scale.
 RUN = 256  # Columns that are summed before they join a row's total.
@@ -98,11 +98,11 @@ def hadamard(x: Floats, block: int) -> Floats:
     return result
 
 
-def into_basis(x: Floats, rotation: Rotation) -> Floats:
+def into_basis(x: Floats, rotation: Hadamard) -> Floats:
     return hadamard(x * rotation.signs, rotation.block)
 
 
-def out_of_basis(x: Floats, rotation: Rotation) -> Floats:
+def out_of_basis(x: Floats, rotation: Hadamard) -> Floats:
     return hadamard(x, rotation.block) * rotation.signs
 
 
@@ -168,20 +168,20 @@ def rotate(x: Floats, rotations: Floats) -> Floats:
     return np.concatenate([fma(a, cosine, -(b * sine)), fma(a, sine, b * cosine), rest], axis=-1)
 
 
-def cached(x: Floats, kind: Kind) -> Matrix:
+def cached(x: Floats, qtype: QuantType) -> Matrix:
     """Rows of keys or values as a cache of float16, Q8_0 or Q4_0 holds them."""
     x = np.clip(x, -65504, 65504)
-    if kind.dense:
+    if qtype.dense:
         return Matrix.dense(x.astype(np.float16))
     groups = x.reshape(len(x), -1, GROUP)
     high, low = groups.max(axis=-1), groups.min(axis=-1)
     # Q8_0 maps the largest magnitude to 127. Q4_0 maps the extreme, with its sign, to -8.
-    peak = np.where(high > -low, high, -low if kind is Kind.INT8 else low)
-    level, top = (127, 127) if kind is Kind.INT8 else (-8, 7)
+    peak = np.where(high > -low, high, -low if qtype is QuantType.INT8 else low)
+    level, top = (127, 127) if qtype is QuantType.INT8 else (-8, 7)
     peak[np.abs(peak) < 2.0**-60] = 0
     factor = np.divide(level, peak, out=np.zeros_like(peak), where=peak != 0)
     codes = np.minimum(np.rint(groups * factor[..., None]), top).astype(np.int8)
-    return Matrix.pack(kind, codes, (peak / level).astype(np.float16))
+    return Matrix.pack(qtype, codes, (peak / level).astype(np.float16))
 
 
 def attention(

@@ -17,7 +17,7 @@ from bonsai_mlx.backends.selfcheck import Check, first_difference
 from bonsai_mlx.backends.state import Precision, StateLayout
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 
 if TYPE_CHECKING:
     from bonsai_mlx.backends.gpu.device import Device, Memory
@@ -35,7 +35,7 @@ class Resources:
         return set(self.precisions) == {Precision.F16}
 
 
-class Entry(ABC):
+class BackendEntry(ABC):
     same_bits = True  # Whether it promises the reference's logits.
 
     def why_not(self) -> str | None:
@@ -49,15 +49,15 @@ class Entry(ABC):
         """Where it keeps its arrays, unless that is the process's ordinary memory."""
         return None
 
-    def size_of(self, kind: Kind, weights: int) -> int:
+    def size_of(self, qtype: QuantType, weights: int) -> int:
         """The bytes that this many weights take on the backend."""
-        return kind.size(weights)
+        return qtype.size(weights)
 
     @abstractmethod
     def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
         """Raises BackendError if it cannot take this model."""
 
-    def commission(  # noqa: B027
+    def calibrate(  # noqa: B027
         self, backend: Any, model: Passes, resources: Resources
     ) -> None:
         """Called once the weights are loaded. Raises BackendError if it is not to be trusted."""
@@ -67,7 +67,7 @@ class Entry(ABC):
         return iter(())
 
 
-class Reference(Entry):
+class Reference(BackendEntry):
     def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
         return ReferenceBackend(state)
 
@@ -81,7 +81,7 @@ def cpu_tiers() -> list[str]:
 
 
 @dataclass
-class Cpu(Entry):
+class Cpu(BackendEntry):
     tier: str | None = None
 
     def why_not(self) -> str | None:
@@ -103,7 +103,9 @@ class Cpu(Entry):
     def checks(self) -> Iterator[Check]:
         for tier in cpu_tiers():
             make = partial(Cpu(tier).create, resources=Resources(machine.performance_cores()))
-            faults = (f"{k.label}: {fault}" for k in Kind if (fault := first_difference(make, k)))
+            faults = (
+                f"{k.label}: {fault}" for k in QuantType if (fault := first_difference(make, k))
+            )
             fault = next(faults, None)
             yield Check(f"cpu:{tier}", not fault, fault or "every kind of weight")
 
@@ -127,7 +129,7 @@ def _import_mlx() -> None:
     importlib.import_module("mlx.core")
 
 
-class Stock(Entry):
+class Mlx(BackendEntry):
     same_bits = False
 
     def why_not(self) -> str | None:
@@ -148,21 +150,21 @@ class Stock(Entry):
 
         return MlxMemory()
 
-    def size_of(self, kind: Kind, weights: int) -> int:
+    def size_of(self, qtype: QuantType, weights: int) -> int:
         from bonsai_mlx.backends.mlx.backend import size_of
 
-        return size_of(kind, weights)
+        return size_of(qtype, weights)
 
     def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
-        from bonsai_mlx.backends.mlx.backend import StockBackend
+        from bonsai_mlx.backends.mlx.backend import MlxBackend
 
         if not resources.only_f16:
             raise BackendError("The mlx backend keeps only an f16 KV cache.")
-        return StockBackend(state, resources.kv_limit)
+        return MlxBackend(state, resources.kv_limit)
 
 
 @dataclass
-class Gpu(Entry):
+class Gpu(BackendEntry):
     """Our kernels on a device."""
 
     name: str
@@ -197,7 +199,7 @@ class Gpu(Entry):
 
         return GpuBackend(self.name, state, self.device, resources.kv_limit)
 
-    def commission(self, backend: Any, model: Passes, resources: Resources) -> None:
+    def calibrate(self, backend: Any, model: Passes, resources: Resources) -> None:
         from bonsai_mlx.backends.gpu.tuning.calibration import calibrate
 
         # A trace and the tuner take f16 pages, whatever requests get.

@@ -6,7 +6,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Indexes, Step
-from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Floats, Matrix
 
 Array = TypeVar("Array")  # Floats: [tokens, features], or a norm's gain.
@@ -98,7 +98,7 @@ class AvailableMemory(NamedTuple):
     shared: bool  # Whether this is unified memory, to which the host's budget applies too.
 
 
-class Store(Protocol):
+class StateStore(Protocol):
     """Holds the bytes of KV pages and slots. Each is made when it is first named."""
 
     def copy_page(self, precision: Precision, source: int, target: int) -> None: ...
@@ -123,14 +123,14 @@ class Store(Protocol):
         """Free them all, and the slots, even if an earlier call was cut short."""
 
 
-class Backend(Store, Protocol[Array, Input, Weight]):
+class Backend(StateStore, Protocol[Array, Input, Weight]):
     """Holds one model's weights and its sequences' state, and runs its passes."""
 
     name: str
     step_limits: StepLimits
     asynchronous: bool  # Whether Python is free between a launch and its wait.
 
-    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weight:
+    def matrix(self, parts: Sequence[Matrix], rotation: Hadamard | None = None) -> Weight:
         """Take in matrices that multiply the same input, joined by rows."""
 
     def vector(self, values: Floats) -> Array: ...

@@ -26,22 +26,22 @@ from bonsai_mlx.backends.state import (
     StateLayout,
 )
 from bonsai_mlx.backends.step import Indexes, Span, Step
-from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Floats, Matrix, stack
 
 Pages = dict[tuple[Precision, int], Floats]
 
 
-class Weight(NamedTuple):
+class ReferenceWeights(NamedTuple):
     matrix: Matrix
-    rotation: Rotation | None = None
+    rotation: Hadamard | None = None
 
 
 def product(x: Floats, weight: Matrix) -> Floats:
-    if weight.kind.dense:
+    if weight.qtype.dense:
         return arithmetic.dense_product(x, weight.floats())
     integers = weight.integers().reshape(weight.rows, -1, arithmetic.GROUP)
-    scales = weight.scales.repeat(weight.kind.group // arithmetic.GROUP, axis=1)
+    scales = weight.scales.repeat(weight.qtype.group // arithmetic.GROUP, axis=1)
     return arithmetic.packed_product(x, integers, scales.astype(np.float32))
 
 
@@ -65,13 +65,13 @@ class ReferenceBackend:
             lambda: np.zeros((r.layers, r.part_floats), np.float32)
         )
 
-    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weight:
-        return Weight(stack(parts).copy(), rotation)
+    def matrix(self, parts: Sequence[Matrix], rotation: Hadamard | None = None) -> ReferenceWeights:
+        return ReferenceWeights(stack(parts).copy(), rotation)
 
     def vector(self, values: Floats) -> Floats:
         return values
 
-    def prepare(self, step: Step, forward: Forward[Floats, Floats, Weight]) -> Launch:
+    def prepare(self, step: Step, forward: Forward[Floats, Floats, ReferenceWeights]) -> Launch:
         def launch(ids: Indexes) -> Callable[[], Floats]:
             with np.errstate(all="ignore"):  # The engine reports logits that are not finite.
                 logits = forward(ReferenceOps(self.pages, step, ids, self.slots))
@@ -87,7 +87,7 @@ class ReferenceBackend:
 
     def read_page(self, precision: Precision, page: int) -> Matrix:
         values = self.pages[precision, page]  # They are rounded already, so this changes none.
-        return arithmetic.cached(values.reshape(-1, values.shape[-1]), precision.kind)
+        return arithmetic.cached(values.reshape(-1, values.shape[-1]), precision.qtype)
 
     def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
         self.pages[precision, page].flat[:] = rows.floats()
@@ -116,7 +116,7 @@ class ReferenceOps:
     ids: Indexes
     slots: dict[int, Floats] = field(default_factory=dict)
 
-    def embed(self, table: Weight) -> Floats:
+    def embed(self, table: ReferenceWeights) -> Floats:
         rows = table.matrix[self.ids].floats()
         return arithmetic.out_of_basis(rows, table.rotation) if table.rotation else rows
 
@@ -127,7 +127,7 @@ class ReferenceOps:
     def rms_norm(self, x: Floats, gain: Floats, epsilon: float) -> Floats:
         return arithmetic.rms_norm(x, gain, epsilon)
 
-    def linear(self, x: Floats, weight: Weight, *, add: Floats | None = None) -> Floats:
+    def linear(self, x: Floats, weight: ReferenceWeights, *, add: Floats | None = None) -> Floats:
         x = arithmetic.into_basis(x, weight.rotation) if weight.rotation else x
         return product(x, weight.matrix) if add is None else product(x, weight.matrix) + add
 
@@ -143,7 +143,7 @@ class ReferenceOps:
         q, k = arithmetic.rotate(q, step.rotations), arithmetic.rotate(k, step.rotations)
 
         pairs = np.stack([k, v], axis=1)
-        rounded = arithmetic.cached(pairs.reshape(-1, spec.size), step.precision.kind)
+        rounded = arithmetic.cached(pairs.reshape(-1, spec.size), step.precision.qtype)
         stored = rounded.floats().reshape(pairs.shape)
         for page, position, pair in zip(step.written_pages, step.positions, stored, strict=True):
             self.pages[step.precision, page][spec.cache, :, :, position % PAGE] = pair
@@ -181,7 +181,7 @@ class ReferenceOps:
         normalized = arithmetic.rms_norm(np.array(results), weights.gain, spec.epsilon)
         return arithmetic.swiglu(z, normalized.reshape(z.shape))
 
-    def swiglu(self, x: Floats, gate_up: Weight) -> Floats:
+    def swiglu(self, x: Floats, gate_up: ReferenceWeights) -> Floats:
         return arithmetic.swiglu(*np.split(self.linear(x, gate_up), 2, axis=1))
 
     def select_outputs(self, x: Floats) -> Floats:

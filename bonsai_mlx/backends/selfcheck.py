@@ -13,7 +13,7 @@ from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.state import StateLayout
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.matrix import Floats, Kind
+from bonsai_mlx.formats.matrix import Floats, QuantType
 from bonsai_mlx.formats.synthetic import random_matrix
 
 WIDTH, ATTENTION = 640, AttentionSpec(heads=2, kv_heads=1, size=128, cache=0, epsilon=1e-6)
@@ -33,10 +33,10 @@ class Check:
     detail: str = ""
 
 
-def first_difference(make: MakeBackend, kind: Kind) -> str | None:
+def first_difference(make: MakeBackend, qtype: QuantType) -> str | None:
     """Name the first result that is not the reference's, or the reason that there is no result."""
     try:
-        for (name, found), expected in zip(_results(make, kind), _expected(kind), strict=True):
+        for (name, found), expected in zip(_results(make, qtype), _expected(qtype), strict=True):
             if not np.array_equal(found, expected):
                 return f"{name} differs from the reference"
     except BackendError as error:
@@ -45,15 +45,15 @@ def first_difference(make: MakeBackend, kind: Kind) -> str | None:
 
 
 @cache
-def _expected(kind: Kind) -> list[Floats]:
-    return [result for _, result in _results(ReferenceBackend, kind)]
+def _expected(qtype: QuantType) -> list[Floats]:
+    return [result for _, result in _results(ReferenceBackend, qtype)]
 
 
-def _results(make: MakeBackend, kind: Kind) -> Iterator[tuple[str, Floats]]:
+def _results(make: MakeBackend, qtype: QuantType) -> Iterator[tuple[str, Floats]]:
     backend, rng = make(StateLayout(1, 1, 128)), np.random.default_rng(0)
     shapes = [(_VOCABULARY, WIDTH), (512, WIDTH), (WIDTH, 256), (256, WIDTH), (WIDTH, 128)]
     table, qkv, out, gate_up, down = (
-        backend.matrix([random_matrix(kind, *s, rng)]) for s in shapes
+        backend.matrix([random_matrix(qtype, *s, rng)]) for s in shapes
     )
     gain, head_gain = (backend.vector(rng.random(n, np.float32) * 2) for n in (WIDTH, 128))
 

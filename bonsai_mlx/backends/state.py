@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum
 
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 
 PAGE = 64  # Positions in a KV page.
 DELTA_HEAD = 128  # The size of a DeltaNet's keys and values.
@@ -19,16 +19,16 @@ def pages_for(positions: int) -> int:
 class Precision(Enum):
     """How keys and values are stored, finest first. Each precision numbers its own pages."""
 
-    F16 = ("f16", Kind.F16)
-    Q8 = ("q8", Kind.INT8)
-    Q4 = ("q4", Kind.INT4)
+    F16 = ("f16", QuantType.F16)
+    Q8 = ("q8", QuantType.INT8)
+    Q4 = ("q4", QuantType.INT4)
 
-    def __init__(self, label: str, kind: Kind) -> None:
-        self.label, self.kind = label, kind
+    def __init__(self, label: str, qtype: QuantType) -> None:
+        self.label, self.qtype = label, qtype
 
     def words(self, head_size: int) -> int:
         """The 16-bit words in one head's key or value: halves, or codes and a scale for each 32."""
-        return self.kind.size(head_size) // 2
+        return self.qtype.size(head_size) // 2
 
 
 @dataclass(frozen=True)

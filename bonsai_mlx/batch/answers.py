@@ -57,7 +57,9 @@ def _start(
     fields = dict(request.fields)
     if request.is_openai:
         url = check_choice("url", fields.get("url", "/v1/chat/completions"), calls.DIALECTS)
-        call = calls.DIALECTS[url](Body(fields.get("body")), engine.checkpoint.name, engine.codec)
+        call = calls.DIALECTS[url](
+            Body(fields.get("body")), engine.checkpoint.name, engine.tokenizer
+        )
         head = {"status_code": 200, "request_id": new_id("req_")}
         made = calls.generations(call, engine, defaults)
         return made, lambda replies: {"response": head | {"body": call.whole(replies)}}

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Tally:
+class JobCounts:
     requests: int
     resumed: int  # Those that an earlier run had answered.
     errors: int = 0
@@ -41,7 +41,7 @@ def run_job(
     progress: Callable[[int, int], None],
     *,
     force: bool,
-) -> tuple[Tally, list[Failure]]:
+) -> tuple[JobCounts, list[Failure]]:
     """Leave one record for each request, in order. Return the counts, and the failures.
 
     Answers are appended as they come, so the output is in order only once the job is done.
@@ -57,7 +57,7 @@ def run_job(
     _set_aside(plan.set_aside, output.path)
     output.rewrite(plan.kept[index] for index in kept)
 
-    tally, failures = Tally(len(requests), len(kept)), list[Failure]()
+    tally, failures = JobCounts(len(requests), len(kept)), list[Failure]()
     for index, record in plan.kept.items():
         _count(requests[index], record, tally, failures)
     answered = zip(left, itertools.chain(first, outcomes), strict=True)
@@ -79,7 +79,7 @@ def _set_aside(answers: list[Json], out: Path) -> None:
         log.info("Moved %d earlier answer(s) to %s.", len(answers), archive.path)
 
 
-def _count(request: BatchRequest, record: Json, tally: Tally, failures: list[Failure]) -> None:
+def _count(request: BatchRequest, record: Json, tally: JobCounts, failures: list[Failure]) -> None:
     # A row's own form replaces that of the flags.
     options = request.options if _has_form(request.options) else record.get("settings", {})
     if error := record.get("error"):

@@ -44,8 +44,10 @@ class Journal:
                 record = parse_json(line, self.path)
             except InputError:
                 # A kill leaves the start of a record, and a power cut may leave zeros.
-                torn = number == len(lines) and _RECORD_START.startswith(line[: len(_RECORD_START)])
-                if torn or not line.strip():
+                dirty = number == len(lines) and _RECORD_START.startswith(
+                    line[: len(_RECORD_START)]
+                )
+                if dirty or not line.strip():
                     continue
                 record = None
             if not isinstance(record, dict) or not isinstance(record.get("input_hash"), str):

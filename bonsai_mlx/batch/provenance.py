@@ -11,7 +11,7 @@ from typing import Any
 
 from bonsai_mlx.batch.columns import OPTIONS
 from bonsai_mlx.batch.records import Usage
-from bonsai_mlx.engine.sampling.parameters import PRESETS, Sampling
+from bonsai_mlx.engine.sampling.parameters import PRESETS, SamplingParams
 from bonsai_mlx.formats.names import shard_names
 from bonsai_mlx.protocols.protocol import Json
 
@@ -24,7 +24,7 @@ _WEIGHTS = (".gguf", ".safetensors", ".onnx", ".onnx_data", ".data")
 _MODEL_SETTINGS = re.compile(r"(\w+_)?config\.json|(tokenizer|hadamard)\.json|chat_template\.jinja")
 _LONGEST = 60  # Characters of a value that every record may repeat.
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
-_UNSET_LIMITS = {"max_tokens": Sampling.max_tokens, "context": math.inf}
+_UNSET_LIMITS = {"max_tokens": SamplingParams.max_tokens, "context": math.inf}
 
 
 def settings_of(flags: Mapping[str, Any], model: Path | None) -> Json:

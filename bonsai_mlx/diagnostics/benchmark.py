@@ -84,7 +84,7 @@ class Benchmark:
     def steps(self, most: int, precision: Precision) -> list[float]:
         """Milliseconds for one step of 1 to `most` tokens with all their logits, as drafts need."""
         self._engine.check_length(most, room=0)
-        self._engine.scheduler.pool.clear()  # So that these pages are nobody's.
+        self._engine.core.pool.clear()  # So that these pages are nobody's.
         network, pages = self._engine.network, tuple(range(pages_for(most)))
 
         def once(count: int) -> float:
@@ -103,7 +103,7 @@ class Benchmark:
         checkpoint = self._engine.checkpoint
         config, recurrence = checkpoint.config, checkpoint.config.state.recurrence
         table = checkpoint.tensors[config.tensor(Role.EMBEDDING).name]
-        unread = 0 if config.tied else table.kind.size(table.weights)  # All but a row.
+        unread = 0 if config.tied else table.qtype.size(table.weights)  # All but a row.
         state = recurrence.layers * recurrence.memory_floats * 4 if recurrence else 0
         return checkpoint.loaded_size() - unread + 2 * state
 
@@ -115,7 +115,7 @@ class Benchmark:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
     def _tokens(self, count: int) -> list[int]:
-        return self._random.choices(range(self._engine.codec.size), k=count)
+        return self._random.choices(range(self._engine.tokenizer.size), k=count)
 
     def _prefix(self, depth: int) -> list[int]:
         if depth not in self._prefixes:
@@ -133,7 +133,7 @@ class Benchmark:
         samples = []
         for _ in range(self._repeats):
             if len(self._prefixes) == 1:  # Or earlier samples would count toward the peak memory.
-                self._engine.scheduler.pool.clear()
+                self._engine.core.pool.clear()
             samples.append(measure())
         return Figure.of(samples)
 

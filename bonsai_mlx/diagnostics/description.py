@@ -51,7 +51,7 @@ def describe(settings: LoadSettings) -> Description:
     published = _yet_to_download(model)  # Then a stand-in has its shapes.
     drafts = model.lower().endswith(WITH_DRAFT_LAYER)
     checkpoint = (
-        published_checkpoint(model, published.shape, published.layout.kind, drafts)
+        published_checkpoint(model, published.shape, published.layout.qtype, drafts)
         if published
         else open_model(settings)
     )
@@ -60,7 +60,7 @@ def describe(settings: LoadSettings) -> Description:
     matrices = [spec for spec in config.tensors() if spec.role is not Role.VECTOR]
     layouts = Counter(checkpoint.tensors[spec.name].layout for spec in matrices)
     if published:  # Files differ in how they store their gates and their draft layers.
-        layouts = Counter({published.layout.name: layouts[published.layout.kind.label]})
+        layouts = Counter({published.layout.name: layouts[published.layout.qtype.label]})
     layout, weights = layouts.most_common(1)[0][0], sum(tensor.weights for tensor in tensors)
     size = published.size if published else _stored_size(checkpoint)
     budget = expected_budget(checkpoint, settings)
@@ -72,7 +72,7 @@ def describe(settings: LoadSettings) -> Description:
         repo=published.repo if published else None,
         layout=layout,
         layouts=dict(layouts),
-        kind=checkpoint.kind.label,
+        kind=checkpoint.qtype.label,
         weights=weights,
         size=size,
         bits_per_weight=8 * size / weights,
@@ -103,7 +103,7 @@ def _yet_to_download(model: str) -> Published | None:
 def _stored_size(checkpoint: Checkpoint) -> int:
     if checkpoint.shards:
         return sum(shard.stat().st_size for shard in checkpoint.shards)
-    return sum(t.stored_size or t.kind.size(t.weights) for t in checkpoint.tensors.values())
+    return sum(t.stored_size or t.qtype.size(t.weights) for t in checkpoint.tensors.values())
 
 
 def _zero_share(checkpoint: Checkpoint) -> float:

@@ -23,7 +23,7 @@ from bonsai_mlx.diagnostics.benchmark import Benchmark, bandwidth
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import start_engine
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.published import SHAPES
 
@@ -57,8 +57,8 @@ def checks() -> Iterator[Check]:
     gpus = [gpu for gpu in registry.expected_gpus() if gpu.name in usable]
     if timed := [gpu.name for gpu in gpus if not gpu.device.virtual]:
         rivals = [name for name in ["mlx"] * ("metal" in timed) + ["cpu"] if name in usable]
-        for kind in (Kind.BINARY, Kind.TERNARY):
-            yield from _attempt("timings", _side_by_side(timed + rivals, kind))
+        for qtype in (QuantType.BINARY, QuantType.TERNARY):
+            yield from _attempt("timings", _side_by_side(timed + rivals, qtype))
 
 
 def _attempt(name: str, stage: Iterator[Check]) -> Iterator[Check]:
@@ -84,18 +84,18 @@ def _shader_validation(gpu: registry.Gpu) -> Check:
     return Check("shader validation", not complaint or verdict, complaint)
 
 
-def _side_by_side(names: list[str], kind: Kind) -> Iterator[Check]:
+def _side_by_side(names: list[str], qtype: QuantType) -> Iterator[Check]:
     """The backends take turns on one model with random weights."""
-    model = random_checkpoint(TIMED_SHAPE, SHAPES[TIMED_SHAPE], kind)
+    model = random_checkpoint(TIMED_SHAPE, SHAPES[TIMED_SHAPE], qtype)
     benches = {}
     for name in names:
         try:
             engine = start_engine(model, LoadSettings(backend=name, context=1024, draft="off"))
-            yield from _gpu_state(engine, kind)
-            yield from _with_a_full_pool(engine, kind)
+            yield from _gpu_state(engine, qtype)
+            yield from _with_a_full_pool(engine, qtype)
             benches[name] = Benchmark(engine, repeats=1)
         except BonsaiError as error:
-            yield Check(f"{name}, {kind.label} {TIMED_SHAPE.upper()}", False, str(error))
+            yield Check(f"{name}, {qtype.label} {TIMED_SHAPE.upper()}", False, str(error))
 
     rounds = [
         {
@@ -111,10 +111,10 @@ def _side_by_side(names: list[str], kind: Kind) -> Iterator[Check]:
             f"prefill {prefill:,.0f} and decode {decode:,.1f} tokens/s; "
             f"{decode * bench.bytes_per_token() / limit:.0%} of {limit / 1e9:,.0f} GB/s"
         )
-        yield Check(f"{name}, {kind.label} {TIMED_SHAPE.upper()}", None, detail)
+        yield Check(f"{name}, {qtype.label} {TIMED_SHAPE.upper()}", None, detail)
 
 
-def _with_a_full_pool(engine: Engine, kind: Kind) -> Iterator[Check]:
+def _with_a_full_pool(engine: Engine, qtype: QuantType) -> Iterator[Check]:
     """How a server's cache slows decode: by its size alone, and then by a long conversation."""
     if isinstance(backend := engine.network.backend, PooledBackend):
         workloads = timing.DECODE, timing.DECODE._replace(full_pool=True), timing.SERVING
@@ -125,11 +125,11 @@ def _with_a_full_pool(engine: Engine, kind: Kind) -> Iterator[Check]:
             f"a step takes {empty:.2f} ms; {full:.2f} with {timing.full_pool_tokens(backend):,} "
             f"tokens in the pool; {deep:.2f} if {timing.SERVING.depth:,} of them are its own"
         )
-        yield Check(f"{engine.network.backend.name} full pool, {kind.label}", None, detail)
+        yield Check(f"{engine.network.backend.name} full pool, {qtype.label}", None, detail)
 
 
-def _gpu_state(engine: Engine, kind: Kind) -> Iterator[Check]:
+def _gpu_state(engine: Engine, qtype: QuantType) -> Iterator[Check]:
     network = engine.network
     if isinstance(backend := network.backend, GpuBackend):
-        yield Check(f"{backend.name} chose, {kind.label}", None, str(backend.variant))
+        yield Check(f"{backend.name} chose, {qtype.label}", None, str(backend.variant))
         yield Check("cache written in place", writes_in_place(backend, network.model.forward, 10))

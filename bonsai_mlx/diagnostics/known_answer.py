@@ -6,7 +6,7 @@ from operator import attrgetter
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
@@ -28,7 +28,7 @@ class Outcome:
 class KnownAnswer:
     model: str
     config: Config
-    kind: Kind
+    qtype: QuantType
     prompt: str
     prompt_ids: list[int]
     answer_ids: list[int]
@@ -36,7 +36,7 @@ class KnownAnswer:
     def check(self, engine: Engine) -> Outcome:
         options = Options.parse(_PLAIN | {"max_tokens": len(self.answer_ids)})
         (reply,) = engine.all_replies([engine.generation(self.prompt, options)])
-        found = [*engine.codec.encode(self.prompt), *reply.token_ids]
+        found = [*engine.tokenizer.encode(self.prompt), *reply.token_ids]
         expected = self.prompt_ids + self.answer_ids
         return Outcome(self.model, found == expected, self.prompt + reply.text, found, expected)
 
@@ -50,13 +50,13 @@ KNOWN_ANSWERS = [
     KnownAnswer(
         "Bonsai 2 4B",
         HYBRID_SHAPES["2-4b"],
-        Kind.TERNARY,
+        QuantType.TERNARY,
         "The capital of France is",
         [760, 6511, 314, 9338, 369],
         [11751, 13, 198, 760, 6511, 314],
     ),
     *(
-        KnownAnswer(f"1-bit Bonsai {size.upper()}", config, Kind.BINARY, *_CAPITALS)
+        KnownAnswer(f"1-bit Bonsai {size.upper()}", config, QuantType.BINARY, *_CAPITALS)
         for size, config in SHAPES.items()
     ),
 ]
@@ -65,7 +65,7 @@ KNOWN_ANSWERS = [
 def known_answer(checkpoint: Checkpoint) -> KnownAnswer:
     """A model is told by its shape and its kind of weights, since files get renamed."""
     for known in KNOWN_ANSWERS:
-        if _SIZES(known.config) == _SIZES(checkpoint.config) and known.kind is checkpoint.kind:
+        if _SIZES(known.config) == _SIZES(checkpoint.config) and known.qtype is checkpoint.qtype:
             return known
     models = ", ".join(known.model for known in KNOWN_ANSWERS)
     raise InputError(

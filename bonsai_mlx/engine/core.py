@@ -10,11 +10,11 @@ from typing import TypeVar
 from bonsai_mlx.backends.state import PAGE, Precision
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base.errors import BonsaiError, ClosedError
-from bonsai_mlx.engine.cache.manager import Keeper
+from bonsai_mlx.engine.cache.manager import KVCacheManager
 from bonsai_mlx.engine.cache.precision import PrecisionPolicy
-from bonsai_mlx.engine.model_runner import Outcome, Stepper
+from bonsai_mlx.engine.model_runner import ModelRunner, StepOutput
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.scheduler import Planner, Work
+from bonsai_mlx.engine.scheduler import Scheduler, Work
 from bonsai_mlx.engine.token_budget import TokenBudget
 from bonsai_mlx.models.network import Network
 
@@ -23,7 +23,7 @@ _POLL = 0.005  # Seconds between a waiting thread's looks at what another thread
 Result = TypeVar("Result")
 
 
-class Scheduler:
+class EngineCore:
     """Any thread may call any method, and Ctrl-C may end any of them at any point.
 
     Nothing is undone after an interrupt. All bookkeeping happens in `_exclusively`, marked as
@@ -31,11 +31,13 @@ class Scheduler:
     that held some are computed again from their tokens, which gives the same bits.
     """
 
-    def __init__(self, network: Network, keeper: Keeper, precisions: Sequence[Precision]) -> None:
-        self.network, self.pool, self._keeper = network, keeper.pool, keeper
+    def __init__(
+        self, network: Network, cache_manager: KVCacheManager, precisions: Sequence[Precision]
+    ) -> None:
+        self.network, self.pool, self._cache_manager = network, cache_manager.pool, cache_manager
         budget = TokenBudget(network.backend.step_limits, network.config)
-        self._planner = Planner(keeper, PrecisionPolicy(precisions), budget)
-        self._stepper = Stepper(network, self._planner)
+        self._scheduler = Scheduler(cache_manager, PrecisionPolicy(precisions), budget)
+        self._runner = ModelRunner(network, self._scheduler)
         self._arrivals: deque[Request] = deque()
         self._lock = threading.Lock()  # Only `with` takes it, which no interrupt can split.
         self._locking_process, self._locking_thread = os.getpid(), 0
@@ -44,7 +46,7 @@ class Scheduler:
 
     @property
     def requests(self) -> list[Request]:
-        return [r for r in (*self._planner.requests, *self._arrivals.copy()) if not r.done]
+        return [r for r in (*self._scheduler.requests, *self._arrivals.copy()) if not r.done]
 
     def add(self, request: Request) -> None:
         self._arrivals.append(request)
@@ -100,7 +102,7 @@ class Scheduler:
             if not self._closed:
                 for request in self.requests:
                     request.fail(ClosedError())
-                self._planner.drop_finished()
+                self._scheduler.drop_finished()
                 self.pool.reset()
                 self._closed = True
                 self.network.close()
@@ -136,23 +138,23 @@ class Scheduler:
             self._receiver.fail(BonsaiError("The reply was interrupted."))
             self._receiver = None
         if not self._closed:
-            self._planner.forget_pages()
+            self._scheduler.forget_pages()
 
     def _tidy(self) -> None:
         while self._arrivals:  # A request is never in neither place.
-            if self._arrivals[0] not in self._planner.requests[-1:]:
-                self._planner.requests.append(self._arrivals[0])
+            if self._arrivals[0] not in self._scheduler.requests[-1:]:
+                self._scheduler.requests.append(self._arrivals[0])
             self._arrivals.popleft()
         for request in self.requests if self._closed else ():
             request.fail(ClosedError())
-        self._planner.drop_finished()
+        self._scheduler.drop_finished()
 
     def _step(self) -> bool:
         plan: list[Work] = []
         try:
-            if not (plan := self._planner.plan()):
+            if not (plan := self._scheduler.plan()):
                 return False
-            wait = self._stepper.start(plan)
+            wait = self._runner.start(plan)
             self._unfinished = False  # Most interrupts land in the wait, and cost no cached page.
             outcomes = wait()
             self._unfinished = True
@@ -161,12 +163,12 @@ class Scheduler:
         except Exception as error:
             self._receiver = None
             self._start_afresh()
-            for request in [work.request for work in plan] or self._planner.requests:
+            for request in [work.request for work in plan] or self._scheduler.requests:
                 if not request.done:
                     request.fail(error)
         return True
 
-    def _deliver(self, outcome: Outcome) -> None:
+    def _deliver(self, outcome: StepOutput) -> None:
         work, rows, states = outcome
         r, stop = work.request, work.stop - len(rows)
         self._receiver = r
@@ -183,4 +185,4 @@ class Scheduler:
         stop = max(stop, work.stop - work.drafted)
         if r.drafter and states is not None:
             r.drafter.observe(states[: stop - work.start])
-        self._keeper.advance(r, stop, firm=work.stop - work.pending)
+        self._cache_manager.advance(r, stop, committed=work.stop - work.pending)

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.published import HYBRID_SHAPES
 from bonsai_mlx.text.parser import THINK, THINK_END
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 
 class _Family(Enum):
@@ -35,7 +35,7 @@ _NAMES = {
 
 
 def sampling_defaults(
-    checkpoint: Checkpoint, codec: Codec, prompt: Sequence[int]
+    checkpoint: Checkpoint, tokenizer: Tokenizer, prompt: Sequence[int]
 ) -> Mapping[str, float]:
     """The prompt's last tag shows the mode, so a prompt rendered elsewhere is sampled alike.
 
@@ -43,7 +43,7 @@ def sampling_defaults(
     """
     if checkpoint.config.architecture != "qwen35":
         return checkpoint.sampling
-    opening, closing = codec.markers.get(THINK), codec.markers.get(THINK_END)
+    opening, closing = tokenizer.markers.get(THINK), tokenizer.markers.get(THINK_END)
     last = next((token for token in reversed(prompt) if token in (opening, closing)), -1)
     family = _family_of(checkpoint)
     own = {**(_FIRST_27B if family is _Family.FIRST_27B else _USUAL), **checkpoint.sampling}

@@ -43,7 +43,7 @@ class Embeddings:
     """
 
     def __init__(self, engine: Engine, texts: Iterable[Text], dimensions: object = None) -> None:
-        self._scheduler, hidden = engine.scheduler, engine.checkpoint.config.hidden
+        self._core, hidden = engine.core, engine.checkpoint.config.hidden
         wanted = hidden if dimensions is None else dimensions
         self.width = check_number("dimensions", wanted, int, 1, hidden)
         pooling = _pooling_of(engine)
@@ -63,7 +63,7 @@ class Embeddings:
             return
         first = [self._unstarted.popleft() for _ in range(min(len(self._unstarted), MAX_RUNNING))]
         for request in first:
-            self._scheduler.add(request)
+            self._core.add(request)
 
     def cancel(self) -> None:
         for request in self._unread:
@@ -74,7 +74,7 @@ class Embeddings:
         try:
             self.start()
             while self._unread:
-                self._scheduler.run_until(lambda: self.error or len(self._unread[0].vector))
+                self._core.run_until(lambda: self.error or len(self._unread[0].vector))
                 if self.error:
                     raise self.error
                 yield self._unread.popleft().vector
@@ -86,7 +86,7 @@ class Embeddings:
         if self.done:
             self.notify()
         elif self._unstarted:
-            self._scheduler.add(self._unstarted.popleft())
+            self._core.add(self._unstarted.popleft())
 
 
 class _Embedding(Request):
@@ -135,20 +135,20 @@ def _pooling_of(engine: Engine) -> _Pooling:
 
 def _ids(engine: Engine, text: Text, what: str) -> list[int]:
     """The tokens that the model's tokenizer puts around a text are added if they are missing."""
-    codec, room = engine.codec, engine.context
+    tokenizer, room = engine.tokenizer, engine.context
     too_long = f"the context holds ({room:,}). Split it into shorter texts."
     if isinstance(text, str):
-        if codec.far_exceeds(text := codec.shield(check_text(text, what)), room):
+        if tokenizer.far_exceeds(text := tokenizer.shield(check_text(text, what)), room):
             raise ContextLengthError(f"{what} has more tokens than {too_long}")
-        ids = codec.encode(text)
+        ids = tokenizer.encode_shielded(text)
     elif isinstance(text, Iterable) and not isinstance(text, Mapping | bytes):
-        ids = codec.check_ids(text)
+        ids = tokenizer.check_ids(text)
     else:
         raise InputError(f"{what} must be text or a list of token ids, not {type(text).__name__}.")
     if not ids:
         raise InputError(f"{what} is empty.")
-    ids, ending = codec.with_bos(ids), codec.vocabulary.end_ids[:1]
-    if codec.vocabulary.add_eos and ids[-1:] != ending:
+    ids, ending = tokenizer.with_bos(ids), tokenizer.vocabulary.end_ids[:1]
+    if tokenizer.vocabulary.add_eos and ids[-1:] != ending:
         ids += ending
     if len(ids) > room:
         raise ContextLengthError(f"{what} has {len(ids):,} tokens, more than {too_long}")

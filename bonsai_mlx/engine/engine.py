@@ -5,8 +5,8 @@ from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
 
 from bonsai_mlx.base.errors import ContextLengthError, InputError
-from bonsai_mlx.engine.cache.turns import boundaries, landmarks
-from bonsai_mlx.engine.core import Scheduler
+from bonsai_mlx.engine.cache.turns import boundaries, snapshot_tokens
+from bonsai_mlx.engine.core import EngineCore
 from bonsai_mlx.engine.defaults import sampling_defaults
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options, Prompt
@@ -15,12 +15,12 @@ from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.engine.request import Scoring
 from bonsai_mlx.engine.scheduler import MAX_RUNNING
 from bonsai_mlx.engine.speculative.draft_model import ModelDrafter
-from bonsai_mlx.engine.speculative.drafter import Lookup, Pace
-from bonsai_mlx.engine.speculative.mtp import LayerDrafter
+from bonsai_mlx.engine.speculative.drafter import NgramDrafter, Pace
+from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.models.draft_layer import DraftNetwork
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 MAX_UNDELIVERED = 1024  # Outcomes of `replies` that may wait behind a slow one.
 
@@ -29,19 +29,19 @@ class Engine:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        scheduler: Scheduler,
+        core: EngineCore,
         context: int,
         draft: "Engine | DraftNetwork | bool",
     ) -> None:
         """`draft` is a smaller model's engine, its own layer, or whether to look up in the text."""
-        self.checkpoint, self.scheduler, self.context = checkpoint, scheduler, context
-        self.network = scheduler.network
-        self.codec = Codec(checkpoint.vocabulary, checkpoint.config.vocabulary)
-        self.prompts = PromptBuilder(self.codec, context)
+        self.checkpoint, self.core, self.context = checkpoint, core, context
+        self.network = core.network
+        self.tokenizer = Tokenizer(checkpoint.vocabulary, checkpoint.config.vocabulary)
+        self.prompts = PromptBuilder(self.tokenizer, context)
         self._draft, self._pace = draft, Pace()
 
     def close(self) -> None:
-        self.scheduler.close()
+        self.core.close()
         if isinstance(self._draft, Engine):
             self._draft.close()
 
@@ -49,34 +49,39 @@ class Engine:
         """Check everything that can be checked before any work is done."""
         self.check_head()
         ids, form = self.prompts.build(prompt, options)
-        defaults = sampling_defaults(self.checkpoint, self.codec, ids)
-        settings = options.sampling(defaults, self.codec.size)
+        defaults = sampling_defaults(self.checkpoint, self.tokenizer, ids)
+        settings = options.sampling(defaults, self.tokenizer.size)
         self.check_length(len(ids), room=1)
-        made = Generation(ids, settings, form, self.codec, self.context, self.network.backend.name)
+        made = Generation(
+            ids, settings, form, self.tokenizer, self.context, self.network.backend.name
+        )
         if self.checkpoint.config.state.recurrence:
-            made.boundaries, made.landmarks = boundaries(self.codec, ids), landmarks(self.codec)
+            made.boundaries, made.snapshot_tokens = (
+                boundaries(self.tokenizer, ids),
+                snapshot_tokens(self.tokenizer),
+            )
         if isinstance(self._draft, Engine):
             made.drafter = ModelDrafter(
-                self._draft.scheduler, self._draft.context, made.sampler, self._pace
+                self._draft.core, self._draft.context, made.sampler, self._pace
             )
         elif isinstance(self._draft, DraftNetwork):
-            made.drafter = LayerDrafter(self._draft, made, made.sampler, self._pace)
+            made.drafter = MtpDrafter(self._draft, made, made.sampler, self._pace)
         elif self._draft:
-            made.drafter = Lookup()
+            made.drafter = NgramDrafter()
         return made
 
     def stream(self, generation: Generation) -> Generator[Piece, None, None]:
         try:
-            self.scheduler.add(generation)
+            self.core.add(generation)
             while True:
-                self.scheduler.run_until(lambda: generation.pieces or generation.error)
+                self.core.run_until(lambda: generation.pieces or generation.error)
                 if generation.error and not generation.pieces:
                     raise generation.error
                 yield (piece := generation.pieces.popleft())
                 if piece.reply:
                     return
         finally:
-            self.scheduler.cancel(generation)
+            self.core.cancel(generation)
 
     def replies(
         self, generations: Iterable[Generation | Exception]
@@ -93,7 +98,7 @@ class Engine:
                     window.append(item)
                     if isinstance(item, Generation):
                         running.append(item)
-                        self.scheduler.add(item)
+                        self.core.add(item)
                 if not window:
                     return
                 if window[0] not in running:
@@ -101,7 +106,7 @@ class Engine:
                     error = first if isinstance(first, Exception) else first.error
                     yield error or finished.pop(first)
                     continue
-                self.scheduler.step()
+                self.core.step()
                 for generation in running:
                     while generation.pieces:
                         if reply := generation.pieces.popleft().reply:
@@ -109,7 +114,7 @@ class Engine:
                 running = [g for g in running if g not in finished and not g.error]
         finally:
             for generation in running:
-                self.scheduler.cancel(generation)
+                self.core.cancel(generation)
 
     def all_replies(self, generations: Iterable[Generation]) -> list[Reply]:
         replies = []
@@ -124,7 +129,7 @@ class Engine:
         """Call `take` with each position from `start` on, and its logits."""
         self.check_head()
         self.check_length(len(ids), room=0)
-        self.scheduler.complete(Scoring(ids, take, start))
+        self.core.complete(Scoring(ids, take, start))
 
     def check_head(self) -> None:
         if self.checkpoint.headless:

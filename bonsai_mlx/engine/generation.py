@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from bonsai_mlx.engine.reply import FinishReason, Piece, Reply, TokenLogprob
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.sampling.guided_sampler import Chooser, Form
-from bonsai_mlx.engine.sampling.parameters import Sampling
+from bonsai_mlx.engine.sampling.guided_sampler import GuidedSampler, ReplySpec
+from bonsai_mlx.engine.sampling.parameters import SamplingParams
 from bonsai_mlx.engine.sampling.sampler import Sampler, log_probabilities, top_ids
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.text.parser import Parsed
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 MAX_UNREAD = 64
 
@@ -21,9 +21,9 @@ class Generation(Request):
     def __init__(
         self,
         prompt: list[int],
-        sampling: Sampling,
-        form: Form,
-        codec: Codec,
+        sampling: SamplingParams,
+        form: ReplySpec,
+        tokenizer: Tokenizer,
         context: int,
         backend: str,
     ) -> None:
@@ -32,12 +32,12 @@ class Generation(Request):
         )
         self.pieces: deque[Piece] = deque()
         self.notify: Callable[[], None] = lambda: None  # Called for each piece, and on failure.
-        self.sampler = Sampler(sampling, len(prompt), codec.spare_ids)
+        self.sampler = Sampler(sampling, len(prompt), tokenizer.spare_ids)
         self.prompt_length = len(prompt)
         self.prompt_logprobs: list[TokenLogprob] | None = None
-        self._chooser = Chooser(self.sampler, form, codec)
-        self._end_ids = set() if sampling.ignore_eos else codec.end_ids
-        self._form, self._codec, self._backend = form, codec, backend
+        self._guided_sampler = GuidedSampler(self.sampler, form, tokenizer)
+        self._end_ids = [] if sampling.ignore_eos else tokenizer.end_ids
+        self._form, self._tokenizer, self._backend = form, tokenizer, backend
         self._hash = hashlib.sha256() if form.fingerprint else None
         self._whole = Parsed()
         self._logprobs: list[TokenLogprob] = []
@@ -62,7 +62,7 @@ class Generation(Request):
         self._first_token_at = self._first_token_at or time.perf_counter()
         if self._hash:
             self._hash.update(logits.astype("<f4", copy=False).data)
-        token = self._chooser.choose(logits, self.tokens)
+        token = self._guided_sampler.choose(logits, self.tokens)
         ended = token in self._end_ids
         if not ended:
             self.tokens.append(token)
@@ -86,9 +86,9 @@ class Generation(Request):
 
     def _shown(self, token: int) -> bytes:
         """A control token has no text, unless a stop string looks for it."""
-        if text := self._codec.token_bytes(token, controls=False):
+        if text := self._tokenizer.token_bytes(token, controls=False):
             return text
-        name, stops = self._codec.token_bytes(token), self.sampler.settings.stop
+        name, stops = self._tokenizer.token_bytes(token), self.sampler.settings.stop
         is_sought = not self._form.parser.thinking and any(name in stop.encode() for stop in stops)
         return name if is_sought else b""
 
@@ -108,7 +108,7 @@ class Generation(Request):
         scores, count = log_probabilities(logits), self._form.logprobs
 
         def entry(index: int, top: list[TokenLogprob]) -> TokenLogprob:
-            text = self._codec.token_bytes(index).decode(errors="replace")
+            text = self._tokenizer.token_bytes(index).decode(errors="replace")
             return TokenLogprob(index, text, float(scores[index]), top)
 
         best = top_ids(logits, count).tolist() if count else []

@@ -12,7 +12,7 @@ from typing import Any, TypedDict
 from bonsai_mlx.base.checks import check_choice, check_names, check_number, check_switch, check_text
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import read_text
-from bonsai_mlx.engine.sampling.parameters import PRESETS, Sampling
+from bonsai_mlx.engine.sampling.parameters import PRESETS, SamplingParams
 from bonsai_mlx.engine.sampling.processors import LogitsProcessor
 from bonsai_mlx.text.messages import flatten
 from bonsai_mlx.text.thinking import EFFORTS
@@ -122,14 +122,16 @@ class Options:
         covered: dict[str, Any] = {other: None for name in given for other in _COVERS.get(name, ())}
         return replace(general, **covered | given)
 
-    def sampling(self, defaults: Mapping[str, float], vocabulary: int) -> Sampling:
+    def sampling(self, defaults: Mapping[str, float], vocabulary: int) -> SamplingParams:
         """The options beat their preset, which beats the model's own defaults."""
         for token in self.logit_bias or ():
             check_number("A logit_bias id", token, int, 0, vocabulary - 1)
         merged = {**defaults, **PRESETS.get(self.preset or "", {}), **self.given()}
         if self.presence_penalty is not None:
             merged["recent_penalty"] = 0.0
-        return Sampling(**{f.name: merged[f.name] for f in fields(Sampling) if f.name in merged})
+        return SamplingParams(
+            **{f.name: merged[f.name] for f in fields(SamplingParams) if f.name in merged}
+        )
 
 
 def _stops(name: str, value: object) -> tuple[str, ...]:

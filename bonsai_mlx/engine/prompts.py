@@ -10,12 +10,12 @@ from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import ContextLengthError, InputError
 from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.engine.sampling.constraint import Constraint
-from bonsai_mlx.engine.sampling.guided_sampler import Form
+from bonsai_mlx.engine.sampling.guided_sampler import ReplySpec
 from bonsai_mlx.text import messages
 from bonsai_mlx.text.chat_template import ChatTemplate
 from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
 from bonsai_mlx.text.thinking import EFFORTS
-from bonsai_mlx.text.tokenizer import Codec, Tokenizer, unshielded
+from bonsai_mlx.text.tokenizer import Tokenizer, unshielded
 from bonsai_mlx.text.tools.definitions import Tools, choose_tools
 
 if TYPE_CHECKING:
@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 class _Prepared(NamedTuple):
     """A prompt, and the state in which it leaves the reply's parser."""
 
-    text: str | list[int]  # For `Codec.encode`, or the ids if that is what the prompt is.
+    text: (
+        str | list[int]
+    )  # For `Tokenizer.encode_shielded`, or the ids if that is what the prompt is.
     may_think: bool = False
     thinking: bool = False
     opens_reasoning: bool = False
@@ -35,17 +37,17 @@ class _Prepared(NamedTuple):
 
 
 class PromptBuilder:
-    def __init__(self, codec: Codec, context: int) -> None:
-        self._codec, self._context = codec, context
-        self.template = ChatTemplate(codec)
+    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
+        self._tokenizer, self._context = tokenizer, context
+        self.template = ChatTemplate(tokenizer)
 
-    def build(self, prompt: Prompt, options: Options) -> tuple[list[int], Form]:
+    def build(self, prompt: Prompt, options: Options) -> tuple[list[int], ReplySpec]:
         tools = _tools(options)
         prepared = self._prepared(prompt, options, tools)
         text = prepared.text
         ids = self._encode(text) if isinstance(text, str) else text
         constraint = self._constraint(options, tools)
-        return ids, Form(
+        return ids, ReplySpec(
             ReplyParser(
                 self.template.tool_syntax,
                 options.stop or (),
@@ -68,13 +70,15 @@ class PromptBuilder:
         """The prompt's tokens, whatever its length."""
         text = self._prepared(prompt, options, _tools(options)).text
         return len(
-            self._codec.with_bos(self._codec.encode(text)) if isinstance(text, str) else text
+            self._tokenizer.with_bos(self._tokenizer.encode_shielded(text))
+            if isinstance(text, str)
+            else text
         )
 
     def render(self, prompt: Prompt, options: Options) -> str:
         """The prompt as the model sees it, whatever its length."""
         text = self._prepared(prompt, options, _tools(options)).text
-        return unshielded(text) if isinstance(text, str) else Tokenizer(self._codec).decode(text)
+        return unshielded(text) if isinstance(text, str) else self._tokenizer.decode(text)
 
     def _prepared(self, prompt: Prompt, options: Options, tools: Tools) -> _Prepared:
         if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping | bytes):
@@ -99,7 +103,7 @@ class PromptBuilder:
             return _Prepared(text, thinking=thinking, repeated=repeated)
         text = self.template.render(*given)
         ending = text[-100:].rstrip()
-        may_think = THINK in self._codec.markers and not ending.endswith(THINK_END)
+        may_think = THINK in self._tokenizer.markers and not ending.endswith(THINK_END)
         opens = ending.endswith(THINK)
         return _Prepared(text, may_think, thinking=opens, opens_reasoning=opens)
 
@@ -123,16 +127,16 @@ class PromptBuilder:
                     f"{name} needs the chat template, which a raw prompt goes without."
                 )
         if not isinstance(prompt, str):
-            return self._codec.check_ids(prompt)
+            return self._tokenizer.check_ids(prompt)
         return check_text(prompt, "The prompt")
 
     def _encode(self, text: str) -> list[int]:
-        if self._codec.far_exceeds(text, self._context):
+        if self._tokenizer.far_exceeds(text, self._context):
             raise ContextLengthError(
                 f"The prompt has {len(text):,} characters, which are more tokens than the context "
                 f"holds ({self._context:,}). Shorten the prompt."
             )
-        ids = self._codec.with_bos(self._codec.encode(text))
+        ids = self._tokenizer.with_bos(self._tokenizer.encode_shielded(text))
         if not ids:
             raise InputError("The prompt has no text that this model's tokenizer can encode.")
         return ids
@@ -152,7 +156,7 @@ class PromptBuilder:
     def _grammars(self) -> "Grammars":
         from bonsai_mlx.engine.sampling.grammars import Grammars
 
-        return Grammars(self._codec, self.template.tool_syntax)
+        return Grammars(self._tokenizer, self.template.tool_syntax)
 
 
 def _tools(options: Options) -> Tools:

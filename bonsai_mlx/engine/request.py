@@ -20,7 +20,9 @@ class Request(ABC):
         self.drafter: Drafter | None = None
         self.wants_states = False  # Final normalized states, in place of logits.
         self.boundaries: list[int] = []  # Where another prompt may well part from this one.
-        self.landmarks: Set[int] = frozenset()  # Tokens after which one may part from its reply.
+        self.snapshot_tokens: Set[int] = (
+            frozenset()
+        )  # Tokens after which one may part from its reply.
         self.forks: list[int] = []  # Where other requests will resume from its state.
         self._forked_from: tuple[Request, int] | None = None
         self.done = False

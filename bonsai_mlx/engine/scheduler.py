@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.engine.cache.manager import Keeper
+from bonsai_mlx.engine.cache.manager import KVCacheManager
 from bonsai_mlx.engine.cache.precision import PrecisionPolicy
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.token_budget import TokenBudget
@@ -32,7 +32,7 @@ class Work(NamedTuple):
                 stop, pending = due, min(MAX_PENDING, due - start)
             elif start < due - MAX_PENDING:
                 stop = min(stop, due - MAX_PENDING)
-        replayed = start - r.slot.firm if r.slot else 0
+        replayed = start - r.slot.committed if r.slot else 0
         return cls(r, start, r.tokens[start:stop], 0, replayed, pending)
 
     def with_draft(self, draft: list[int]) -> "Work":
@@ -64,16 +64,18 @@ def following(plan: list[Work]) -> list[Work]:
     return [Work(work.request, work.stop, [0], replayed=work.pending) for work in plan]
 
 
-class Planner:
+class Scheduler:
     """Decoding requests go first. Prompts get what is left: the shortest and the oldest in turn.
 
     When pages run out, a request takes them from paused requests and then from younger ones, which
     are recomputed later. So the oldest always moves on, and none fails.
     """
 
-    def __init__(self, keeper: Keeper, policy: PrecisionPolicy, budget: TokenBudget) -> None:
+    def __init__(
+        self, cache_manager: KVCacheManager, policy: PrecisionPolicy, budget: TokenBudget
+    ) -> None:
         self.requests: list[Request] = []  # Oldest first.
-        self._keeper, self._pool = keeper, keeper.pool
+        self._cache_manager, self._pool = cache_manager, cache_manager.pool
         self._policy, self._budget = policy, budget
         self._turns = deque(product(Precision, (False, True)))
         self._oldest_first = dict.fromkeys(self._turns, False)
@@ -81,10 +83,10 @@ class Planner:
     def drop_finished(self) -> None:
         for request in [request for request in self.requests if request.done]:
             self.requests.remove(request)
-            self._keeper.release(request)
+            self._cache_manager.release(request)
         for request in self.requests:
-            if request.slot and request.slot.torn:  # It resumes from a snapshot.
-                self._keeper.release(request)
+            if request.slot and request.slot.dirty:  # It resumes from a snapshot.
+                self._cache_manager.release(request)
 
     def forget_pages(self) -> None:
         """Start again with none, whatever state they were in."""
@@ -145,7 +147,7 @@ class Planner:
         if sum(bool(other.pages) and not other.paused for other in self.requests) >= MAX_RUNNING:
             return False
         now = time.perf_counter()
-        while not self._keeper.admit(r):
+        while not self._cache_manager.admit(r):
             if not self._preempt([]):
                 return False
         if r.admitted_at is None:
@@ -161,5 +163,5 @@ class Planner:
     def _preempt(self, younger: list[Request]) -> bool:
         victims = [r for r in (*younger, *(r for r in self.requests if r.paused)) if r.pages]
         if victims:
-            self._keeper.release(victims[-1])
+            self._cache_manager.release(victims[-1])
         return bool(victims)

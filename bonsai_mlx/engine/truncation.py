@@ -14,7 +14,7 @@ from bonsai_mlx.engine.options import Options
 log = logging.getLogger(__name__)
 
 
-class Fitter:
+class Truncator:
     """For one conversation. What comes before the first user message always stays."""
 
     def __init__(self, engine: Engine) -> None:

@@ -24,7 +24,7 @@ _KEYS = {
 
 
 @dataclass(frozen=True, eq=False)
-class Rotation:
+class Hadamard:
     """A rotated matrix multiplies H(signs * x), and a row r of a rotated table means signs * H(r).
 
     H is the normalized Walsh-Hadamard transform of each `block` columns. Matrices that are rotated
@@ -41,7 +41,7 @@ def in_gguf(fields: Fields) -> bool:
 
 def from_gguf(
     fields: Fields, stored: Mapping[str, Tensor], embedding: str, tied: bool
-) -> dict[str, Rotation]:
+) -> dict[str, Hadamard]:
     """Return the rotations by the file's names. A tied head shares the embedding's."""
     if not in_gguf(fields):
         return {}
@@ -62,7 +62,7 @@ def from_gguf(
     block, explicit = fields.get(f"{PREFIX}block_size", int), _explicit_signs(fields)
 
     @cache
-    def of_width(width: int) -> Rotation:
+    def of_width(width: int) -> Hadamard:
         if explicit is not None and width not in explicit:
             raise ModelError(f"{source}: {PREFIX}sign_widths lacks {width}.")
         signs = np.ones(width, np.float32) if explicit is None else explicit[width]
@@ -72,7 +72,7 @@ def from_gguf(
 
 
 def to_gguf(
-    rotations: Mapping[str, Rotation], embedding: str, tied: bool, grouped_heads: bool
+    rotations: Mapping[str, Hadamard], embedding: str, tied: bool, grouped_heads: bool
 ) -> dict[str, object]:
     if not rotations:
         return {}
@@ -101,7 +101,7 @@ def to_gguf(
 
 def from_pack(
     settings: Fields, stored: dict[str, Tensor], rename: Callable[[str], str | None], embedding: str
-) -> dict[str, Rotation]:
+) -> dict[str, Hadamard]:
     """Return an MLX pack's rotations by their matrices' names, taking its signs out of `stored`."""
     source = settings.source
     if not settings.get("model_type", str).startswith("prism_hadamard"):
@@ -110,7 +110,7 @@ def from_pack(
     _check_method(Fields.read(source.with_name("hadamard.json"), optional=True))
 
     @cache
-    def shared(signs: bytes, block: int) -> Rotation:
+    def shared(signs: bytes, block: int) -> Hadamard:
         return _checked(np.frombuffer(signs, np.float32), block, source)
 
     rotations = {}
@@ -159,7 +159,7 @@ def _width(stored: Mapping[str, Tensor], name: str, source: Path) -> int:
     return stored[name].shape[-1]
 
 
-def _checked(signs: Floats, block: int, source: Path) -> Rotation:
+def _checked(signs: Floats, block: int, source: Path) -> Hadamard:
     if not MIN_BLOCK <= block <= MAX_BLOCK or block.bit_count() != 1 or len(signs) % block:
         raise ModelError(
             f"{source} has a Hadamard block of {block:,}. It must be a power of two from "
@@ -167,4 +167,4 @@ def _checked(signs: Floats, block: int, source: Path) -> Rotation:
         )
     if not np.all(np.abs(signs) == 1):
         raise ModelError(f"{source} is damaged: its rotation has signs other than +1 and -1.")
-    return Rotation(signs, block)
+    return Hadamard(signs, block)

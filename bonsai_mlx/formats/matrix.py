@@ -15,7 +15,7 @@ Floats = NDArray[np.float32]
 _CHUNK_WEIGHTS = 1 << 19  # Small enough for NumPy's temporaries to stay in cache.
 
 
-class Kind(Enum):
+class QuantType(Enum):
     """Each value is (label, weights that share a scale, bits per weight)."""
 
     BINARY = ("1-bit", 128, 1)  # Lowest bit first; clear is -1 and set is +1.
@@ -36,7 +36,7 @@ class Kind(Enum):
         return weights * self.bits // 8 + (0 if self.dense else weights // self.group * 2)
 
 
-DTYPES = {Kind.F16: np.float16, Kind.BF16: np.uint16, Kind.F32: np.float32}
+DTYPES = {QuantType.F16: np.float16, QuantType.BF16: np.uint16, QuantType.F32: np.float32}
 
 
 class Rounding(NamedTuple):
@@ -70,33 +70,35 @@ class Matrix:
     Either array may be a strided view of a mapped file.
     """
 
-    kind: Kind
+    qtype: QuantType
     data: NDArray[Any]
     scales: NDArray[np.float16]  # [rows, groups]; no groups if dense
     rounding: Rounding = _EXACT  # Against the file. Rows taken from a matrix keep the whole one's.
 
     @classmethod
     def dense(cls, values: NDArray[Any]) -> "Matrix":
-        kind = next(kind for kind, dtype in DTYPES.items() if values.dtype == dtype)
-        return cls(kind, values, np.empty((len(values), 0), np.float16))
+        qtype = next(qtype for qtype, dtype in DTYPES.items() if values.dtype == dtype)
+        return cls(qtype, values, np.empty((len(values), 0), np.float16))
 
     @classmethod
-    def pack(cls, kind: Kind, integers: NDArray[np.int8], scales: NDArray[np.float16]) -> "Matrix":
+    def pack(
+        cls, qtype: QuantType, integers: NDArray[np.int8], scales: NDArray[np.float16]
+    ) -> "Matrix":
         """The inverse of `integers`."""
-        groups = np.ascontiguousarray(integers).reshape(len(integers), -1, kind.group)
+        groups = np.ascontiguousarray(integers).reshape(len(integers), -1, qtype.group)
         data: NDArray[Any]
-        match kind:
-            case Kind.BINARY:
+        match qtype:
+            case QuantType.BINARY:
                 data = np.packbits(groups > 0, axis=-1, bitorder="little")
-            case Kind.TERNARY:
+            case QuantType.TERNARY:
                 # The product gathers the low two bits of four bytes into the top byte.
                 data = ((groups + 1).view(np.uint32) * 0x01041040 >> 24).astype(np.uint8)
-            case Kind.INT4:
+            case QuantType.INT4:
                 nibbles = (groups + 8).view(np.uint8)
                 data = nibbles[..., :16] | nibbles[..., 16:] << 4
             case _:
                 data = groups.view(np.uint8)
-        return cls(kind, data, scales)
+        return cls(qtype, data, scales)
 
     @property
     def rows(self) -> int:
@@ -104,10 +106,10 @@ class Matrix:
 
     @property
     def columns(self) -> int:
-        return int(self.data.shape[1]) * self.kind.group
+        return int(self.data.shape[1]) * self.qtype.group
 
     def __getitem__(self, rows: slice | Sequence[int] | NDArray[Any]) -> "Matrix":
-        return Matrix(self.kind, self.data[rows], self.scales[rows], self.rounding)
+        return Matrix(self.qtype, self.data[rows], self.scales[rows], self.rounding)
 
     def reordered(self, axis: int, order: NDArray[np.intp]) -> "Matrix":
         """Cut rows (axis 0) or columns (1) into equal runs, and make run `order[i]` the i-th."""
@@ -119,7 +121,7 @@ class Matrix:
                 array.shape
             )
 
-        if self.kind.dense:
+        if self.qtype.dense:
             return replace(self, data=moved(self.data))
         groups = self.data.view(f"V{self.data.shape[-1]}")  # NumPy moves one item far quicker.
         return replace(self, data=moved(groups).view(np.uint8), scales=moved(self.scales))
@@ -130,16 +132,16 @@ class Matrix:
 
     def copy(self) -> "Matrix":
         """Return the same matrix in memory of its own, which no change to a file can reach."""
-        return Matrix(self.kind, self.data.copy(), self.scales.copy(), self.rounding)
+        return Matrix(self.qtype, self.data.copy(), self.scales.copy(), self.rounding)
 
     def integers(self) -> NDArray[np.int8]:
         """Return a packed matrix's weights before scaling, [rows, columns]."""
-        match self.kind:
-            case Kind.BINARY:
+        match self.qtype:
+            case QuantType.BINARY:
                 values = unpack_codes(self.data, 1) * 2 - 1
-            case Kind.TERNARY:
+            case QuantType.TERNARY:
                 values = unpack_codes(self.data, 2) - 1
-            case Kind.INT4:
+            case QuantType.INT4:
                 values = np.concatenate([self.data & 15, self.data >> 4], axis=-1).view(np.int8) - 8
             case _:
                 values = self.data.view(np.int8)
@@ -147,21 +149,21 @@ class Matrix:
 
     def floats(self) -> Floats:
         """Return the exact weights, [rows, columns]."""
-        if self.kind is Kind.BF16:
+        if self.qtype is QuantType.BF16:
             return (self.data.astype(np.uint32) << 16).view(np.float32)
-        if self.kind.dense:
+        if self.qtype.dense:
             return self.data.astype(np.float32)
-        return self.integers() * self.scales.astype(np.float32).repeat(self.kind.group, axis=1)
+        return self.integers() * self.scales.astype(np.float32).repeat(self.qtype.group, axis=1)
 
-    def widened(self, kind: Kind) -> "Matrix":
+    def widened(self, qtype: QuantType) -> "Matrix":
         """Return the same weights as a kind that can hold them all."""
-        if kind is self.kind:
+        if qtype is self.qtype:
             return self
-        if kind is Kind.F32:
+        if qtype is QuantType.F32:
             return Matrix.dense(self.floats())
-        repeats = self.kind.group // kind.group
+        repeats = self.qtype.group // qtype.group
         return stack(
-            [Matrix.pack(kind, c.integers(), c.scales.repeat(repeats, 1)) for c in self.chunks()]
+            [Matrix.pack(qtype, c.integers(), c.scales.repeat(repeats, 1)) for c in self.chunks()]
         )
 
 
@@ -183,22 +185,22 @@ def has_code_three(data: Bytes) -> bool:
     return bool(np.bitwise_or.reduce(words & words >> 1, axis=None) & 0x5555_5555_5555_5555)
 
 
-def common_kind(matrices: Sequence[Matrix]) -> Kind:
+def common_kind(matrices: Sequence[Matrix]) -> QuantType:
     """Return the narrowest kind that holds all of these exactly."""
-    kinds = {matrix.kind for matrix in matrices}
-    if len(kinds) > 1 and any(kind.dense for kind in kinds):
-        return Kind.F32
-    return max(kinds, key=lambda kind: kind.bits)
+    qtypes = {matrix.qtype for matrix in matrices}
+    if len(qtypes) > 1 and any(qtype.dense for qtype in qtypes):
+        return QuantType.F32
+    return max(qtypes, key=lambda qtype: qtype.bits)
 
 
 def stack(matrices: Sequence[Matrix]) -> Matrix:
     """Join matrices by rows."""
     if len(matrices) == 1:
         return matrices[0]
-    kind = common_kind(matrices)
-    parts = [matrix.widened(kind) for matrix in matrices]
+    qtype = common_kind(matrices)
+    parts = [matrix.widened(qtype) for matrix in matrices]
     return Matrix(
-        kind,
+        qtype,
         np.concatenate([p.data for p in parts]),
         np.concatenate([p.scales for p in parts]),
         Rounding(*map(sum, zip(*(matrix.rounding for matrix in matrices), strict=True))),

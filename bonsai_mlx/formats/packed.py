@@ -7,11 +7,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_mlx.formats.matrix import Bytes, Floats, Kind, Matrix, row_runs, stack, unpack_codes
+from bonsai_mlx.formats.matrix import (
+    Bytes,
+    Floats,
+    Matrix,
+    QuantType,
+    row_runs,
+    stack,
+    unpack_codes,
+)
 from bonsai_mlx.formats.quantize import recognize
 
 # For each width of code, the kind that has such bytes, and the code that it takes for zero.
-KINDS = {1: (Kind.BINARY, 0.5), 2: (Kind.TERNARY, 1), 4: (Kind.INT4, 8)}
+KINDS = {1: (QuantType.BINARY, 0.5), 2: (QuantType.TERNARY, 1), 4: (QuantType.INT4, 8)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +68,11 @@ class Packed:
 
         Q4_0 orders its nibbles otherwise: each 32 columns come as the even ones, then the odd.
         """
-        kind, zero = KINDS[self.bits]
-        steps = self.scales / 2 if kind is Kind.BINARY else self.scales
-        scales = steps.astype(np.float16).repeat(self.group // kind.group, axis=1)
+        qtype, zero = KINDS[self.bits]
+        steps = self.scales / 2 if qtype is QuantType.BINARY else self.scales
+        scales = steps.astype(np.float16).repeat(self.group // qtype.group, axis=1)
         offsets = self.biases + np.float32(zero) * self.scales
-        matrix = Matrix(kind, self.codes.reshape(*scales.shape, -1), scales)
+        matrix = Matrix(qtype, self.codes.reshape(*scales.shape, -1), scales)
         return matrix, offsets if offsets.any() else None
 
     def _integers(self) -> Bytes:

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.base import machine
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix, Rounding, row_runs, stack
+from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType, Rounding, row_runs, stack
 
-GROUP = Kind.TERNARY.group
+GROUP = QuantType.TERNARY.group
 
 # PrismML's ternary checkpoints hold a few groups whose magnitudes are one bfloat16 step apart.
 TOLERANCE = 0.02
@@ -25,7 +25,7 @@ class Recognized(NamedTuple):
 
 def recognize(matrix: Matrix) -> Recognized | None:
     """Pack a matrix whose weights are really 1-bit or ternary; return None for any other."""
-    if matrix.kind.low_bit:
+    if matrix.qtype.low_bit:
         return Recognized(matrix, 0)
     if matrix.columns % GROUP:
         return None
@@ -36,13 +36,15 @@ def recognize(matrix: Matrix) -> Recognized | None:
             return None
         uneven_groups += int(np.count_nonzero(deviation))
         binary = np.count_nonzero(signs) == np.count_nonzero(scales) * GROUP
-        parts.append(_pack(Kind.BINARY if binary else Kind.TERNARY, signs, scales, chunk.rows))
+        parts.append(
+            _pack(QuantType.BINARY if binary else QuantType.TERNARY, signs, scales, chunk.rows)
+        )
     return Recognized(stack(parts), uneven_groups)
 
 
 def as_binary(matrix: Matrix) -> Matrix | None:
     """Return low-bit weights as 1-bit ones, unless some group mixes zeros with other weights."""
-    if matrix.kind is Kind.BINARY:
+    if matrix.qtype is QuantType.BINARY:
         return matrix
     parts = []
     for chunk in matrix.chunks():
@@ -50,20 +52,23 @@ def as_binary(matrix: Matrix) -> Matrix | None:
         scales = np.where(signs.any(axis=1), scales, 0)
         if not signs[scales != 0].all():
             return None
-        parts.append(_pack(Kind.BINARY, signs, scales, chunk.rows))
+        parts.append(_pack(QuantType.BINARY, signs, scales, chunk.rows))
     return stack(parts)
 
 
-def round_to(kind: Kind, matrix: Matrix) -> Matrix:
+def round_to(qtype: QuantType, matrix: Matrix) -> Matrix:
     """Round to a packed kind, whose group must divide the row. The weights must be finite."""
     rounder = {
-        Kind.BINARY: _round_binary,
-        Kind.TERNARY: _round_ternary,
-        Kind.INT4: _round_int4,
-        Kind.INT8: _round_int8,
-    }[kind]
+        QuantType.BINARY: _round_binary,
+        QuantType.TERNARY: _round_ternary,
+        QuantType.INT4: _round_int4,
+        QuantType.INT8: _round_int8,
+    }[qtype]
     return stack(
-        [_pack(kind, *rounder(c.floats().reshape(-1, kind.group)), c.rows) for c in matrix.chunks()]
+        [
+            _pack(qtype, *rounder(c.floats().reshape(-1, qtype.group)), c.rows)
+            for c in matrix.chunks()
+        ]
     )
 
 
@@ -79,9 +84,9 @@ def nearest(rows: int, columns: int, values: Callable[[slice], Floats]) -> Matri
         if packed := recognize(dense[:1]) and recognize(dense):  # One row rules most matrices out.
             return packed.matrix
         # Rounding would hide infinity and NaN from the Checkpoint, which refuses them.
-        if columns % Kind.INT8.group or not np.isfinite(dense.data).all():
+        if columns % QuantType.INT8.group or not np.isfinite(dense.data).all():
             return dense
-        rounded = round_to(Kind.INT8, dense)
+        rounded = round_to(QuantType.INT8, dense)
         return replace(rounded, rounding=Rounding.between(dense, rounded))
 
     with ThreadPoolExecutor(machine.performance_cores()) as pool:
@@ -89,15 +94,15 @@ def nearest(rows: int, columns: int, values: Callable[[slice], Floats]) -> Matri
 
 
 def _pack(
-    kind: Kind, integers: NDArray[np.generic], scales: NDArray[np.generic], rows: int
+    qtype: QuantType, integers: NDArray[np.generic], scales: NDArray[np.generic], rows: int
 ) -> Matrix:
     halves = np.clip(scales, -_FP16_MAX, _FP16_MAX).astype(np.float16)
-    return Matrix.pack(kind, integers.astype(np.int8).reshape(rows, -1), halves.reshape(rows, -1))
+    return Matrix.pack(qtype, integers.astype(np.int8).reshape(rows, -1), halves.reshape(rows, -1))
 
 
 def _signs(chunk: Matrix) -> tuple[NDArray[np.int8], Floats, Floats]:
     """Per group: round(w / d), d = max|w|, and the furthest that a weight is from its level."""
-    dense = chunk if chunk.kind.dense else chunk.widened(Kind.F32)
+    dense = chunk if chunk.qtype.dense else chunk.widened(QuantType.F32)
     # A float's bits order like its magnitude, and NumPy is far quicker on integers than on halves.
     bits = dense.data.view(f"i{dense.data.itemsize}").reshape(-1, GROUP)
     magnitudes = bits & np.iinfo(bits.dtype).max

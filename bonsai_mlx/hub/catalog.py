@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from bonsai_mlx.formats.gguf.blocks import PQ2_0, PTQ1_0, Q1_0, Layout
+from bonsai_mlx.formats.gguf.blocks import PQ2_0, PTQ1_0, Q1_0, BlockLayout
 
 WITH_DRAFT_LAYER = "-mtp"
 
@@ -11,11 +11,11 @@ class Published(NamedTuple):
     repo: str
     file: str
     size: int
-    layout: Layout
+    layout: BlockLayout
     shape: str  # A key of models/published.py.
 
 
-class Pack(NamedTuple):
+class PublishedPack(NamedTuple):
     """An image model, which is a folder of parts."""
 
     repo: str
@@ -23,7 +23,13 @@ class Pack(NamedTuple):
 
 
 def _gguf(
-    name: str, layout: Layout, shape: str, size: int, *, repo_end: str = "gguf", file_end: str = ""
+    name: str,
+    layout: BlockLayout,
+    shape: str,
+    size: int,
+    *,
+    repo_end: str = "gguf",
+    file_end: str = "",
 ) -> Published:
     file = f"{name}-{layout.name}{file_end}.gguf"
     return Published(f"prism-ml/{name}-{repo_end}", file, size, layout, shape)
@@ -56,8 +62,8 @@ PUBLISHED = {
     ),
 }
 PACKS = {
-    "image-ternary": Pack("prism-ml/bonsai-image-ternary-4B-mlx-2bit", 3_870_000_000),
-    "image-1bit": Pack("prism-ml/bonsai-image-binary-4B-mlx-1bit", 3_410_000_000),
+    "image-ternary": PublishedPack("prism-ml/bonsai-image-ternary-4B-mlx-2bit", 3_870_000_000),
+    "image-1bit": PublishedPack("prism-ml/bonsai-image-binary-4B-mlx-1bit", 3_410_000_000),
 }
 PACK_INDEX = "model_index.json"
 PACK_PARTS = (

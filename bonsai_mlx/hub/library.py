@@ -12,7 +12,7 @@ from bonsai_mlx.hub.catalog import PACKS, PUBLISHED
 
 
 @dataclass(frozen=True)
-class Entry:
+class LibraryEntry:
     name: str
     repo: str
     size: int
@@ -27,10 +27,11 @@ class Removal(NamedTuple):
     kept: list[Path]  # The model's other files, which we did not download.
 
 
-def entries() -> list[Entry]:
+def entries() -> list[LibraryEntry]:
     """Each short name, and then the other models that we fetched or that PrismML published."""
     found = [
-        _entry(name, address_of(name)) or Entry(name, listed.repo, listed.size, downloaded=False)
+        _entry(name, address_of(name))
+        or LibraryEntry(name, listed.repo, listed.size, downloaded=False)
         for name, listed in (PUBLISHED | PACKS).items()
     ]
     publishers = {entry.repo.partition("/")[0] for entry in found}
@@ -50,12 +51,12 @@ def _addresses_in(repo: str) -> Iterator[Address]:
             yield Address(repo, None if contents.is_folder(main) else main, revision=revision)
 
 
-def _entry(name: str, address: Address | None) -> Entry | None:
+def _entry(name: str, address: Address | None) -> LibraryEntry | None:
     if not address or not (model := repos.held(address)):
         return None
     largest = max(model.files.values(), key=lambda path: path.stat().st_size)
     ours = cache.Ledger(address.repo).has_link(largest)
-    return Entry(name, address.repo, _size_of(model.files.values()), True, model.path, ours)
+    return LibraryEntry(name, address.repo, _size_of(model.files.values()), True, model.path, ours)
 
 
 def interrupted() -> dict[str, int]:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bonsai_mlx.backends.arrays.protocol import Array, Kit, pieces
+from bonsai_mlx.backends.arrays.protocol import Array, ArrayOps, pieces
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Floats, Matrix
@@ -34,7 +34,7 @@ _ATTENTION = "decoder.mid_block.attentions.0"
 
 
 @dataclass(frozen=True)
-class DecoderConfig:
+class VaeConfig:
     widths: tuple[int, ...]  # The channels at each size, the largest size first.
 
     @classmethod
@@ -111,8 +111,8 @@ def _windows(strips: Strips) -> Iterator[_Window]:
         above = [strip[-1:]]
 
 
-class Decoder:
-    def __init__(self, config: DecoderConfig, read: Read, kit: Kit) -> None:
+class VaeDecoder:
+    def __init__(self, config: VaeConfig, read: Read, kit: ArrayOps) -> None:
         self._config, self._kit = config, kit
         shapes = config.shapes()
         self._vectors = {n: read(n).floats()[0] for n, shape in shapes.items() if len(shape) == 1}

@@ -6,28 +6,28 @@ from functools import partial
 
 import numpy as np
 
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.packed import Packed, Shapes, Stored
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.image import encoder
-from bonsai_mlx.image.decoder import DecoderConfig
-from bonsai_mlx.image.pack import Config, Pack, Part
+from bonsai_mlx.image.decoder import VaeConfig
+from bonsai_mlx.image.pack import Config, ImagePack, Part
 from bonsai_mlx.models.flux2 import Flux2Config
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.qwen3 import Qwen3Config
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 
-def demo_pack() -> Pack:
+def demo_pack() -> ImagePack:
     """Its encoder has the demo language model's shape and tokenizer, but none of its weights."""
     language = open_checkpoint("demo")
     assert isinstance(language.config, Qwen3Config)
     text = encoder.shortened(language.config, language.config.vocabulary)
     transformer = Flux2Config(2, 1, 2, len(encoder.DEPTHS) * text.hidden)
-    decoder = DecoderConfig((32, 32, 64, 64))
-    return Pack(
+    decoder = VaeConfig((32, 32, 64, 64))
+    return ImagePack(
         "demo",
-        Codec(language.vocabulary, text.vocabulary),
+        Tokenizer(language.vocabulary, text.vocabulary),
         _part(text, encoder.shapes(text)),
         _part(transformer, transformer.shapes()),
         _part(decoder, decoder.shapes()),
@@ -43,8 +43,8 @@ def _drawn(shapes: Shapes, name: str) -> Stored:
     if not rest:
         return Matrix.dense(np.full((1, rows), not name.endswith(("bias", "mean")), np.float32))
     if "layers" not in name and "transformer_blocks" not in name:
-        values = random_matrix(Kind.F32, rows, math.prod(rest), rng).data
+        values = random_matrix(QuantType.F32, rows, math.prod(rest), rng).data
         return Matrix.dense(values.reshape(-1, rest[-1]))
-    matrix = random_matrix(Kind.TERNARY, rows, rest[0], rng)
+    matrix = random_matrix(QuantType.TERNARY, rows, rest[0], rng)
     scales = matrix.scales.astype(np.float32)
     return Packed(2, matrix.data.reshape(rows, -1), scales, -scales)

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from bonsai_mlx.backends.arrays.protocol import Array, Kit, Weight, pieces, rotated
+from bonsai_mlx.backends.arrays.protocol import Array, ArrayOps, Weight, pieces, rotated
 from bonsai_mlx.backends.protocol import AttentionSpec
 from bonsai_mlx.base.errors import ContextLengthError
 from bonsai_mlx.formats.matrix import Floats
@@ -15,7 +15,7 @@ from bonsai_mlx.formats.packed import Read, Shapes, joined
 from bonsai_mlx.models.architecture import Loader, Role
 from bonsai_mlx.models.qwen3 import Qwen3Config
 from bonsai_mlx.models.rope import Rope
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 ROWS = 512
 DEPTHS = (9, 18, 27)
@@ -26,8 +26,8 @@ _TEMPLATE = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n<think>\n\n<
 Lazy = Callable[[], Weight]
 
 
-def prompt_ids(codec: Codec, prompt: str) -> list[int]:
-    ids = codec.encode(_TEMPLATE.format(codec.shield(prompt)))
+def prompt_ids(tokenizer: Tokenizer, prompt: str) -> list[int]:
+    ids = tokenizer.encode_shielded(_TEMPLATE.format(tokenizer.shield(prompt)))
     if len(ids) > ROWS:
         raise ContextLengthError(
             f"With its template the prompt has {len(ids):,} tokens, and the model reads at most "
@@ -46,7 +46,7 @@ def shapes(config: Qwen3Config) -> Shapes:
 
 
 class Encoder:
-    def __init__(self, config: Qwen3Config, read: Read, kit: Kit, keep: bool) -> None:
+    def __init__(self, config: Qwen3Config, read: Read, kit: ArrayOps, keep: bool) -> None:
         """Unless it is to `keep` them, each matrix is loaded for its one product, and let go."""
         self._config, self._read, self._kit = config, read, kit
         loader = _Loader(config, read, kit, keep)
@@ -67,7 +67,7 @@ class Encoder:
 
 
 class _Loader:
-    def __init__(self, config: Qwen3Config, read: Read, kit: Kit, keep: bool) -> None:
+    def __init__(self, config: Qwen3Config, read: Read, kit: ArrayOps, keep: bool) -> None:
         self._names = {spec.name: spec.hugging_face for spec in config.tensors()}
         self._read, self._kit, self._keep = read, kit, keep
 
@@ -84,7 +84,7 @@ class _Loader:
 class _Ops:
     """The operations of a Qwen3 layer, on all the rows at once, with no pages."""
 
-    def __init__(self, kit: Kit, turns: Floats, length: int) -> None:
+    def __init__(self, kit: ArrayOps, turns: Floats, length: int) -> None:
         self._kit, self._turns = kit, kit.array(turns)
         # The mask is causal, and hides the padding even from itself.
         self._visible = np.minimum(np.arange(1, ROWS + 1, dtype=np.int32), length)

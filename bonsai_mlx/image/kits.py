@@ -1,8 +1,8 @@
 """Which backends make pictures, and the order in which `auto` tries them."""
 
 from bonsai_mlx import registry
-from bonsai_mlx.backends.arrays.protocol import Kit
-from bonsai_mlx.backends.arrays.reference import PlainKit
+from bonsai_mlx.backends.arrays.protocol import ArrayOps
+from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
 from bonsai_mlx.base.errors import BackendError
 
 _PREFERENCES = ("metal", "mlx", "cpu", "reference")
@@ -22,18 +22,18 @@ def candidates(backend: object) -> list[str]:
     return [str(backend)]
 
 
-def make_kit(name: str, threads: int, exact: bool) -> Kit:
+def make_kit(name: str, threads: int, exact: bool) -> ArrayOps:
     match registry.usable(name):
         case registry.Cpu(tier):
-            from bonsai_mlx.backends.arrays.cpu import NativeKit
+            from bonsai_mlx.backends.arrays.cpu import CpuArrayOps
 
-            return NativeKit(tier or registry.cpu_tiers()[0], threads, exact)
+            return CpuArrayOps(tier or registry.cpu_tiers()[0], threads, exact)
         case registry.Gpu() as gpu:
-            from bonsai_mlx.backends.arrays.metal import MetalKit
+            from bonsai_mlx.backends.arrays.metal import MetalArrayOps
 
-            return MetalKit(gpu.device, exact)
-        case registry.Stock():
-            from bonsai_mlx.backends.arrays.mlx import StockKit
+            return MetalArrayOps(gpu.device, exact)
+        case registry.Mlx():
+            from bonsai_mlx.backends.arrays.mlx import MlxArrayOps
 
-            return StockKit()
-    return PlainKit()
+            return MlxArrayOps()
+    return ReferenceArrayOps()

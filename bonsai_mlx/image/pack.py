@@ -15,15 +15,15 @@ from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Floats, Matrix, has_code_three, row_runs
 from bonsai_mlx.formats.packed import KINDS, Read, Shapes, Stored
 from bonsai_mlx.formats.safetensors import container as safetensors
-from bonsai_mlx.formats.safetensors.container import Entry
+from bonsai_mlx.formats.safetensors.container import StoredTensor
 from bonsai_mlx.formats.safetensors.folder import model_name, packing
 from bonsai_mlx.formats.safetensors.mlx_pack import PackedEntry
 from bonsai_mlx.hub.catalog import PACK_PARTS, PACKS
 from bonsai_mlx.image import encoder
-from bonsai_mlx.image.decoder import DecoderConfig
+from bonsai_mlx.image.decoder import VaeConfig
 from bonsai_mlx.models.flux2 import Flux2Config
 from bonsai_mlx.models.qwen3 import Qwen3Config
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 Config = TypeVar("Config")
 
@@ -40,15 +40,15 @@ class Part(Generic[Config]):
 
 
 @dataclass(frozen=True)
-class Pack:
+class ImagePack:
     name: str
-    codec: Codec
+    tokenizer: Tokenizer
     encoder: Part[Qwen3Config]
     transformer: Part[Flux2Config]
-    decoder: Part[DecoderConfig]
+    decoder: Part[VaeConfig]
 
 
-def open_pack(folder: Path) -> Pack:
+def open_pack(folder: Path) -> ImagePack:
     missing = [part for part in PACK_PARTS if not os.path.isfile(folder / part)]
     if missing:
         lacks = "is not an image model" if missing == [*PACK_PARTS] else "is incomplete"
@@ -61,10 +61,10 @@ def open_pack(folder: Path) -> Pack:
     if transformer.config.text_width != len(encoder.DEPTHS) * text.config.hidden:
         raise ModelError(f"{folder}: the text encoder's width is not the transformer's.")
     source, size = folder / "tokenizer/tokenizer.json", text.config.vocabulary
-    codec = Codec(vocabulary.from_json(source, size), size)
-    if encoder.PADDING not in codec.markers:
+    tokenizer = Tokenizer(vocabulary.from_json(source, size), size)
+    if encoder.PADDING not in tokenizer.markers:
         raise ModelError(f"{source} lacks {encoder.PADDING}, so it is not Qwen3's.")
-    return Pack(model_name(folder), codec, text, transformer, _decoder(folder / "vae"))
+    return ImagePack(model_name(folder), tokenizer, text, transformer, _decoder(folder / "vae"))
 
 
 def _encoder(folder: Path) -> Part[Qwen3Config]:
@@ -83,19 +83,19 @@ def _transformer(folder: Path) -> Part[Flux2Config]:
     return _part(config, config.shapes(), safetensors.read_file(folder / _WEIGHTS), folder, how)
 
 
-def _decoder(folder: Path) -> Part[DecoderConfig]:
+def _decoder(folder: Path) -> Part[VaeConfig]:
     settings = Fields.read(folder / "config.json")
-    config = DecoderConfig.from_json(settings)
+    config = VaeConfig.from_json(settings)
     entries = safetensors.read_file(folder / _WEIGHTS, ignored=[_BATCH_COUNT])
     return _part(config, config.shapes(), entries, folder, packing(settings))
 
 
 def _part(
-    config: Config, shapes: Shapes, entries: Mapping[str, Entry], folder: Path, how: Fields
+    config: Config, shapes: Shapes, entries: Mapping[str, StoredTensor], folder: Path, how: Fields
 ) -> Part[Config]:
     """`how` says how its matrices are packed."""
 
-    def checked(name: str, shape: tuple[int, ...]) -> Entry | PackedEntry:
+    def checked(name: str, shape: tuple[int, ...]) -> StoredTensor | PackedEntry:
         if name not in entries:
             raise ModelError(f"{folder} lacks the tensor {name}.")
         entry = _packed(name, entries, how) if entries[name].dtype == "U32" else entries[name]
@@ -110,7 +110,7 @@ def _part(
     return Part(config, partial(_read, used), sum(entry.size for entry in used.values()))
 
 
-def _packed(name: str, entries: Mapping[str, Entry], how: Fields) -> PackedEntry:
+def _packed(name: str, entries: Mapping[str, StoredTensor], how: Fields) -> PackedEntry:
     if not name.endswith(".weight"):
         raise ModelError(f"{entries[name].path}: {name} is packed, but is not a matrix.")
     entry = PackedEntry.of(name.removesuffix(".weight"), entries, how)
@@ -122,7 +122,7 @@ def _packed(name: str, entries: Mapping[str, Entry], how: Fields) -> PackedEntry
     return entry
 
 
-def _read(used: Mapping[str, Entry | PackedEntry], name: str) -> Stored:
+def _read(used: Mapping[str, StoredTensor | PackedEntry], name: str) -> Stored:
     def check(floats: Iterable[Floats]) -> None:
         """Rounding to int8 would hide a NaN, and the kernels hold scales as float16."""
         if not all(np.abs(some).max() <= _HALF_MAX for some in floats):
@@ -131,7 +131,7 @@ def _read(used: Mapping[str, Entry | PackedEntry], name: str) -> Stored:
             )
 
     entry = used[name]
-    if isinstance(entry, Entry):
+    if isinstance(entry, StoredTensor):
         dense = Matrix.dense(entry.read())
         check(chunk.floats() for chunk in dense.chunks())
         return dense

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from bonsai_mlx.backends.arrays.protocol import Kit
+from bonsai_mlx.backends.arrays.protocol import ArrayOps
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.checks import check_switch
 from bonsai_mlx.base.display import card
@@ -20,11 +20,11 @@ from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.hub import DEFAULT_IMAGE_MODEL
 from bonsai_mlx.hub.sources import Source, locate_pack
 from bonsai_mlx.image import encoder, kits, schedule
-from bonsai_mlx.image.decoder import Decoder
+from bonsai_mlx.image.decoder import VaeDecoder
 from bonsai_mlx.image.demo import demo_pack
-from bonsai_mlx.image.pack import Pack, Part, open_pack
+from bonsai_mlx.image.pack import ImagePack, Part, open_pack
 from bonsai_mlx.image.picture import Picture
-from bonsai_mlx.image.request import SIDE, STEPS, Request
+from bonsai_mlx.image.request import SIDE, STEPS, ImageRequest
 from bonsai_mlx.models.flux2 import FEATURES, Flux2
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ def load(
 
 def check_prompt(model: "ImageModel", prompt: str) -> None:
     """Refuse a prompt that is too long, without waiting for the picture that is being made."""
-    encoder.prompt_ids(model._pack.codec, prompt)
+    encoder.prompt_ids(model._pack.tokenizer, prompt)
 
 
 class ImageModel:
@@ -68,10 +68,10 @@ class ImageModel:
 
     def __init__(
         self,
-        pack: Pack,
+        pack: ImagePack,
         backends: list[str],
-        make_kit: Callable[[str], Kit],
-        encoder_kit: Kit | None,
+        make_kit: Callable[[str], ArrayOps],
+        encoder_kit: ArrayOps | None,
         exact: bool,
         keep: bool,
     ) -> None:
@@ -101,7 +101,7 @@ class ImageModel:
         progress: Progress | None = None,
     ) -> Picture:
         """Return a Pillow image. `progress` is called often, and may raise to give up."""
-        request = Request.parse(prompt, seed, steps, width, height)
+        request = ImageRequest.parse(prompt, seed, steps, width, height)
         return self._paint(request, progress, each_step=False)[0]
 
     def progression(
@@ -115,7 +115,7 @@ class ImageModel:
         progress: Progress | None = None,
     ) -> list[Picture]:
         """Return the picture that the model foresees at each step. The last is `generate`'s."""
-        request = Request.parse(prompt, seed, steps, width, height)
+        request = ImageRequest.parse(prompt, seed, steps, width, height)
         return self._paint(request, progress, each_step=True)
 
     def __repr__(self) -> str:
@@ -141,7 +141,9 @@ class ImageModel:
         self._backends = self._backends[1:]
         self._start()
 
-    def _paint(self, request: Request, progress: Progress | None, each_step: bool) -> list[Picture]:
+    def _paint(
+        self, request: ImageRequest, progress: Progress | None, each_step: bool
+    ) -> list[Picture]:
         raised: list[Exception] = []
 
         def report(stage: str, done: int, total: int) -> None:
@@ -164,7 +166,7 @@ class ImageModel:
                         raise raised.pop() from None
                     self._fall_back(reason)
 
-    def _plan(self, request: Request) -> None:
+    def _plan(self, request: ImageRequest) -> None:
         """Refuse a picture that cannot fit, and keep the stages that leave half of memory free."""
         pack, pixels, memory = self._pack, request.width * request.height, machine.memory()
         tokens = encoder.ROWS + request.grid[0] * request.grid[1]
@@ -183,7 +185,7 @@ class ImageModel:
                 stages[part], needed = self._stages.get(part), needed + part.size
         self._stages = stages
 
-    def _stage(self, part: Part[Any], make: Callable[..., Stage], kit: Kit) -> Stage:
+    def _stage(self, part: Part[Any], make: Callable[..., Stage], kit: ArrayOps) -> Stage:
         """Unless it is to be kept, only the caller refers to it."""
         stage: Stage = self._stages.get(part) or make(part.config, part.read, kit)
         if part in self._stages:
@@ -192,12 +194,12 @@ class ImageModel:
 
     def _encode(self, prompt: str, progress: Progress) -> Floats:
         pack, kit = self._pack, self._encoder_kit or self._kit
-        ids, text = encoder.prompt_ids(pack.codec, prompt), self._encodings.pop(prompt, None)
+        ids, text = encoder.prompt_ids(pack.tokenizer, prompt), self._encodings.pop(prompt, None)
         if text is None:
             make = partial(encoder.Encoder, keep=pack.encoder in self._stages)
             with kit.session():
                 text = self._stage(pack.encoder, make, kit).encode(
-                    ids, pack.codec.markers[encoder.PADDING], partial(progress, "Encoding")
+                    ids, pack.tokenizer.markers[encoder.PADDING], partial(progress, "Encoding")
                 )
         self._encodings[prompt] = self._finite(text, "text encoder")
         if len(self._encodings) > _ENCODINGS:
@@ -205,7 +207,7 @@ class ImageModel:
         return text
 
     def _denoise(
-        self, request: Request, text: Floats, progress: Progress, each_step: bool
+        self, request: ImageRequest, text: Floats, progress: Progress, each_step: bool
     ) -> list[Floats]:
         """Return guesses at the latents without any noise. The last step's guess is the result."""
         levels = schedule.noise_levels(request.steps, request.grid[0] * request.grid[1])
@@ -222,10 +224,12 @@ class ImageModel:
             del transformer  # Before the session's end, which gives a device's memory back.
         return guesses
 
-    def _decode(self, request: Request, guesses: list[Floats], progress: Progress) -> list[Picture]:
+    def _decode(
+        self, request: ImageRequest, guesses: list[Floats], progress: Progress
+    ) -> list[Picture]:
         made_by = {"model": self.name, "backend": self.backend, "exact": self._exact}
         with self._kit.session():
-            decoder = self._stage(self._pack.decoder, Decoder, self._kit)
+            decoder = self._stage(self._pack.decoder, VaeDecoder, self._kit)
             values = (decoder.decode(guess, partial(progress, "Decoding")) for guess in guesses)
             return [Picture(self._finite(v, "VAE"), asdict(request) | made_by) for v in values]
 

@@ -14,7 +14,7 @@ SIDE, STEPS = 512, 4  # Unless a user says otherwise.
 
 
 @dataclass(frozen=True)
-class Request:
+class ImageRequest:
     prompt: str
     seed: int
     steps: int

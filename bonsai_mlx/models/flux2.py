@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bonsai_mlx.backends.arrays.protocol import Array, Keys, Kit, Weight, pieces, rotated
+from bonsai_mlx.backends.arrays.protocol import Array, ArrayOps, Keys, Weight, pieces, rotated
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Floats
@@ -135,20 +135,20 @@ class _Attention:
     query_gain: Array
     key_gain: Array
 
-    def entries(self, kit: Kit, x: Array, turns: Array) -> tuple[Array, Array]:
+    def entries(self, kit: ArrayOps, x: Array, turns: Array) -> tuple[Array, Array]:
         keys = _heads(kit, kit.linear(x, self.key), self.key_gain, turns)
         return keys, kit.linear(x, self.value).reshape(keys.shape)
 
-    def __call__(self, kit: Kit, x: Array, turns: Array, keys: Keys) -> Array:
+    def __call__(self, kit: ArrayOps, x: Array, turns: Array, keys: Keys) -> Array:
         return kit.attend(_heads(kit, kit.linear(x, self.query), self.query_gain, turns), keys)
 
 
-def _heads(kit: Kit, x: Array, gain: Array, turns: Array) -> Array:
+def _heads(kit: ArrayOps, x: Array, gain: Array, turns: Array) -> Array:
     x = kit.rms_norm(x.reshape(len(x), -1, HEAD), gain, _EPSILON)
     return rotated(kit, x[..., 0::2], x[..., 1::2], turns)
 
 
-def _modulated(kit: Kit, x: Array, shift: Array, scale: Array) -> Array:
+def _modulated(kit: ArrayOps, x: Array, shift: Array, scale: Array) -> Array:
     return kit.layer_norm(x, 1 + scale, shift, _EPSILON)
 
 
@@ -162,7 +162,7 @@ class _Double:
     gate_up: Weight
     down: Weight
 
-    def __call__(self, kit: Kit, piece: _Piece, modulation: Array, keys: Keys) -> Array:
+    def __call__(self, kit: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
         shift, scale, gate, later_shift, later_scale, later_gate = modulation
         attended = self.attention(kit, _modulated(kit, piece.x, shift, scale), piece.turns, keys)
         x = piece.x + gate * kit.linear(attended, self.output)
@@ -179,7 +179,7 @@ class _Single:
     output: Weight
     gate_up: Weight
 
-    def __call__(self, kit: Kit, piece: _Piece, modulation: Array, keys: Keys) -> Array:
+    def __call__(self, kit: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
         shift, scale, gate = modulation
         x = _modulated(kit, piece.x, shift, scale)
         both = [self.attention(kit, x, piece.turns, keys), kit.swiglu(x, self.gate_up)]
@@ -190,7 +190,7 @@ _Block = tuple[_Double | _Single, ...]  # For each stream.
 
 
 class Flux2:
-    def __init__(self, config: Flux2Config, read: Read, kit: Kit) -> None:
+    def __init__(self, config: Flux2Config, read: Read, kit: ArrayOps) -> None:
         self._kit, self._width = kit, config.width
 
         def stored(module: str) -> Stored:

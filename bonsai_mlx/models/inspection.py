@@ -12,7 +12,7 @@ from bonsai_mlx.backends.reference import split_heads
 from bonsai_mlx.backends.state import DELTA_HEAD
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Floats, Matrix
 from bonsai_mlx.formats.quantize import recognize
 from bonsai_mlx.models.architecture import AttentionInputs
@@ -25,11 +25,11 @@ MAX_TRACED = 64
 class Weight:
     """One tensor. A packed weight is an integer times the scale that `group` weights share."""
 
-    def __init__(self, matrix: Matrix, rotation: Rotation | None = None) -> None:
+    def __init__(self, matrix: Matrix, rotation: Hadamard | None = None) -> None:
         self._matrix = matrix
-        self.kind, self.group = matrix.kind.label, matrix.kind.group
+        self.kind, self.group = matrix.qtype.label, matrix.qtype.group
         self.shape = (matrix.rows, matrix.columns)
-        self.nbytes = matrix.kind.size(matrix.rows * matrix.columns)
+        self.nbytes = matrix.qtype.size(matrix.rows * matrix.columns)
         self.codes = matrix.data  # Bytes [rows, groups, bytes], or a dense tensor's values.
         self.scales = matrix.scales  # [rows, groups]
         self.rotation = rotation  # Its `signs` and `block`, if it is Hadamard-rotated.
@@ -38,7 +38,7 @@ class Weight:
         return f"<Weight {self.shape[0]:,} x {self.shape[1]:,}, {self.kind}, {self.nbytes:,} bytes>"
 
     def integers(self) -> NDArray[np.int8]:
-        if self._matrix.kind.dense:
+        if self._matrix.qtype.dense:
             raise InputError(f"This tensor is {self.kind}; it has no integers.")
         return self._matrix.integers()
 

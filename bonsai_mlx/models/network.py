@@ -6,7 +6,7 @@ from typing import Any, Protocol, cast
 import numpy as np
 
 from bonsai_mlx.backends import arithmetic
-from bonsai_mlx.backends.protocol import AnyBackend, Forward, Launch, Store
+from bonsai_mlx.backends.protocol import AnyBackend, Forward, Launch, StateStore
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step, needs_stages
 from bonsai_mlx.base.errors import ClosedError
@@ -44,7 +44,7 @@ class Network:
         return backend
 
     @property
-    def store(self) -> Store:
+    def store(self) -> StateStore:
         """For any change to pages or slots, which voids a step that was prepared ahead."""
         self._ahead = None
         return self.backend

@@ -12,7 +12,7 @@ from bonsai_mlx.backends.state import DELTA_HEAD, TAPS
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats import hadamard as rotation
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
+from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.frequencies import PRECISION
@@ -46,7 +46,7 @@ class HybridConfig(Config):
     def from_json(cls, fields: Fields) -> Self:
         text = fields.section("text_config") if "text_config" in fields.values else fields
         text.require({"attn_output_gate": True, "linear_conv_kernel_dim": TAPS})
-        text.require({f"linear_{kind}_head_dim": DELTA_HEAD for kind in ("key", "value")})
+        text.require({f"linear_{qtype}_head_dim": DELTA_HEAD for qtype in ("key", "value")})
         if text.find("output_gate_type", str) != "silu":  # Two names for a DeltaNet's gate.
             text.require({"output_gate_type": "swish"})
         key, rope = "partial_rotary_factor", text.section("rope_parameters")
@@ -166,7 +166,7 @@ def _mapped(tensor: Tensor, change: Callable[[Floats], Floats], shape: tuple[int
         with np.errstate(all="ignore"):  # The Checkpoint refuses what is not finite.
             return Matrix.dense(change(tensor.read().floats()))
 
-    return replace(tensor, shape=shape, kind=Kind.F32, read=read)
+    return replace(tensor, shape=shape, qtype=QuantType.F32, read=read)
 
 
 def _decay_rates(logarithms: Floats) -> Floats:

@@ -8,7 +8,15 @@ from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.fields import form_of, sampling_of, thinking_of
-from bonsai_mlx.protocols.protocol import ERROR_TYPES, TOO_LONG, Call, Json, event, new_id, segments
+from bonsai_mlx.protocols.protocol import (
+    ERROR_TYPES,
+    TOO_LONG,
+    ApiRequest,
+    Json,
+    event,
+    new_id,
+    segments,
+)
 from bonsai_mlx.text.messages import Message, arguments_text, flatten, normalize
 from bonsai_mlx.text.tools.definitions import IN_HISTORY
 
@@ -126,7 +134,7 @@ def _block(kind: str, value: Any) -> Json:
     return {"type": "text", "text": value}
 
 
-class Messages(Call):
+class Messages(ApiRequest):
     def read(self, body: Body) -> None:
         messages = _system(body.raw("system", ""))
         tools = _Tools(body)

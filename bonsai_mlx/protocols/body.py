@@ -8,6 +8,8 @@ from bonsai_mlx.base.files import parse_json
 
 T = TypeVar("T")
 
+MAX_BODY = 32_000_000  # Bytes, as at Anthropic. An agent resends all its screenshots.
+
 _NAMES = {
     str: "a string",
     bool: "true or false",

@@ -5,13 +5,13 @@ from dataclasses import replace
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.truncation import Fitter
+from bonsai_mlx.engine.truncation import Truncator
 from bonsai_mlx.protocols.anthropic import Messages
 from bonsai_mlx.protocols.openai import ChatCompletion, TextCompletion
-from bonsai_mlx.protocols.protocol import Call
+from bonsai_mlx.protocols.protocol import ApiRequest
 from bonsai_mlx.protocols.responses import Responses
 
-DIALECTS: dict[str, type[Call]] = {
+DIALECTS: dict[str, type[ApiRequest]] = {
     "/v1/chat/completions": ChatCompletion,
     "/v1/completions": TextCompletion,
     "/v1/responses": Responses,
@@ -19,7 +19,7 @@ DIALECTS: dict[str, type[Call]] = {
 }
 
 
-def options_for(call: Call, engine: Engine, defaults: Options) -> Options:
+def options_for(call: ApiRequest, engine: Engine, defaults: Options) -> Options:
     options = replace(Options.parse(call.options), **call.extras).over(defaults)
     # Agents ask for thinking as a matter of course; a model that cannot think answers directly.
     if options.think and (options.raw or not engine.prompts.template.can_think):
@@ -27,13 +27,13 @@ def options_for(call: Call, engine: Engine, defaults: Options) -> Options:
     return options
 
 
-def generations(call: Call, engine: Engine, defaults: Options) -> list[Generation]:
+def generations(call: ApiRequest, engine: Engine, defaults: Options) -> list[Generation]:
     """Copies of a prompt take consecutive seeds, or they would all be the same."""
     copies = [options := options_for(call, engine, defaults)]
     if call.trimmable:
-        fitter = Fitter(engine)
-        fitted = fitter.generation(call.trimmable, options)
-        call.turns_left_out = fitter.turns_left_out
+        truncator = Truncator(engine)
+        fitted = truncator.generation(call.trimmable, options)
+        call.turns_left_out = truncator.turns_left_out
         return [fitted]
     for copy in range(1, call.copies):
         seed = None if options.seed is None else (options.seed + copy) % 2**64

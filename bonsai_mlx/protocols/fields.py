@@ -12,7 +12,7 @@ from bonsai_mlx.engine.options import MAX_BIAS
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.protocol import Json
 from bonsai_mlx.text.thinking import EFFORTS
-from bonsai_mlx.text.tokenizer import Codec, Tokenizer
+from bonsai_mlx.text.tokenizer import Tokenizer
 from bonsai_mlx.text.tools.definitions import Schema
 
 _SAMPLING = (
@@ -69,7 +69,7 @@ def sampling_of(body: Body, *limits: str) -> Json:
     return options
 
 
-def logit_bias_of(body: Body, codec: Codec) -> Json:
+def logit_bias_of(body: Body, tokenizer: Tokenizer) -> Json:
     """llama.cpp also takes a list of pairs, a text for its tokens, and false to rule one out."""
     given = body.raw("logit_bias", {})
     if isinstance(given, dict):  # JSON spells the ids as strings.
@@ -79,9 +79,9 @@ def logit_bias_of(body: Body, codec: Codec) -> Json:
     biases: dict[int, object] = {}
     for target, bias in given:
         if isinstance(target, str):
-            tokens = Tokenizer(codec).encode(target)
+            tokens = tokenizer.encode(target)
         else:
-            tokens = [check_number("A logit_bias id", target, int, 0, codec.size - 1)]
+            tokens = [check_number("A logit_bias id", target, int, 0, tokenizer.size - 1)]
         biases |= dict.fromkeys(tokens, -MAX_BIAS if bias is False else bias)
     return {"logit_bias": biases} if biases else {}
 

@@ -21,7 +21,7 @@ from bonsai_mlx.protocols.fields import (
     sampling_of,
     tool_options,
 )
-from bonsai_mlx.protocols.protocol import Call, Json, event, new_id
+from bonsai_mlx.protocols.protocol import ApiRequest, Json, event, new_id
 from bonsai_mlx.protocols.reasoning import Reasoning
 from bonsai_mlx.protocols.transcript import Transcript, score_together
 from bonsai_mlx.text.messages import assistant_message, normalize, openai_call
@@ -30,7 +30,7 @@ MAX_COPIES, MAX_CHOICES = 16, 256
 MAX_ECHOED = 2_000_000  # Log-probabilities of a request's prompts, alternatives included.
 
 
-class _Completion(Call):
+class _Completion(ApiRequest):
     _id_prefix: str
     _object: str
     _chunk_object: str
@@ -41,7 +41,7 @@ class _Completion(Call):
         streaming = body.child("stream_options", "include_obfuscation")
         self._with_usage = streaming.take("include_usage", bool, False)
         self.options = sampling_of(body, "n_predict", "max_tokens", "max_completion_tokens")
-        self.options |= body.options("stop") | logit_bias_of(body, self.codec)
+        self.options |= body.options("stop") | logit_bias_of(body, self.tokenizer)
         body.only("best_of", 1, self.copies)
         self.options |= form_of(body, body.child("response_format"))
 
@@ -140,7 +140,7 @@ class ChatCompletion(_Completion):
 
     def _logprobs(self, entries: list[TokenLogprob] | None) -> Json | None:
         def worded(entry: TokenLogprob) -> Json:
-            data = list(self.codec.token_bytes(entry.token_id))
+            data = list(self.tokenizer.token_bytes(entry.token_id))
             return {"token": entry.text, "logprob": entry.logprob, "bytes": data}
 
         if entries is None:
@@ -168,7 +168,7 @@ class TextCompletion(_Completion):
 
     def prepare(self, generations: list[Generation]) -> None:
         self._transcripts = [
-            Transcript(self.codec, made, self.prompts[n // self.copies] if self._echo else None)
+            Transcript(self.tokenizer, made, self.prompts[n // self.copies] if self._echo else None)
             for n, made in enumerate(generations)
         ]
         if not self._echo or (rivals := self.options.get("logprobs", False)) is False:

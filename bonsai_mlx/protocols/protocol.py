@@ -13,9 +13,9 @@ from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Prompt
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.store import Store
+from bonsai_mlx.protocols.store import ResponseStore
 from bonsai_mlx.text.messages import Message
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
@@ -49,7 +49,7 @@ def segments(part: Piece | Reply) -> Iterator[tuple[str, Any]]:
         yield "call", call
 
 
-class Call(ABC):
+class ApiRequest(ABC):
     """One request. A dialect fills in the prompts and options, and words the results."""
 
     prompts: list[Prompt]
@@ -59,9 +59,11 @@ class Call(ABC):
     trimmable: list[Message] | None = None  # The one prompt, if its old turns may be left out.
     turns_left_out = 0
 
-    def __init__(self, body: Body, model: str, codec: Codec, store: Store | None = None) -> None:
-        self.model, self.codec, self.created = model, codec, int(time.time())
-        self.store = store or Store()
+    def __init__(
+        self, body: Body, model: str, tokenizer: Tokenizer, store: ResponseStore | None = None
+    ) -> None:
+        self.model, self.tokenizer, self.created = model, tokenizer, int(time.time())
+        self.store = store or ResponseStore()
         self.stream = body.take("stream", bool, False)
         body.take("model", str, "")  # Any name will do: clients often insist on one of their own.
         body.lift("options", num_predict=self.length_field)  # Ollama's clients put sampling there.

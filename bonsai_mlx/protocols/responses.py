@@ -19,7 +19,7 @@ from bonsai_mlx.protocols.fields import (
     thinking_of,
     tool_options,
 )
-from bonsai_mlx.protocols.protocol import Call, Json, event, new_id, segments
+from bonsai_mlx.protocols.protocol import ApiRequest, Json, event, new_id, segments
 from bonsai_mlx.text.messages import Message, arguments_text, flatten, normalize
 
 # For each kind of segment: the item's type, the prefix of its id, and the name of its deltas.
@@ -95,7 +95,7 @@ def _status(reply: Reply) -> str:
     return "incomplete" if reply.finish_reason == "length" else "completed"
 
 
-class Responses(Call):
+class Responses(ApiRequest):
     length_field = "max_output_tokens"
 
     def read(self, body: Body) -> None:
@@ -229,7 +229,7 @@ class Responses(Call):
 
     def _finished(self, reply: Reply) -> Json:
         cut = reply.finish_reason == "length"
-        thought = len(self.codec.encode(self.codec.shield(reply.reasoning or "")))
+        thought = len(self.tokenizer.encode(reply.reasoning or "", markers=False))
         response = self._head | {
             "status": _status(reply),
             "incomplete_details": {"reason": "max_output_tokens"} if cut else None,

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.server.settings import MAX_BODY, MAX_STORED
+from bonsai_mlx.protocols.body import MAX_BODY
+
+MAX_STORED = 256_000_000  # Bytes of responses, with their conversations.
 
 _OVERHEAD = 200  # About what Python spends on a string and its places in our tables, in bytes.
 _WHY = "It may have had `store` off, been deleted, made way for newer ones or predate a restart."
@@ -27,7 +29,7 @@ class _Entry(NamedTuple):
     output: dict[str, str]  # Its own, by their ids.
 
 
-class Store:
+class ResponseStore:
     """Everything is kept as JSON text, whose size is known. The least recently used goes first.
 
     A response has its whole conversation, so it outlives those before it. Equal texts are one

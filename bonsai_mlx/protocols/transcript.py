@@ -8,7 +8,7 @@ from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Prompt
 from bonsai_mlx.engine.reply import TokenLogprob
 from bonsai_mlx.protocols.protocol import Json
-from bonsai_mlx.text.tokenizer import Codec, Tokenizer
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _WORTH_WAITING = 16  # Shared tokens. Fewer cost less than another step does.
@@ -17,9 +17,9 @@ _WORTH_WAITING = 16  # Shared tokens. Fewer cost less than another step does.
 class Transcript:
     """Words one choice, part by part. The first part starts with the `echoed` prompt, if any."""
 
-    def __init__(self, codec: Codec, generation: Generation, echoed: Prompt | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, generation: Generation, echoed: Prompt | None) -> None:
         self.ids = generation.tokens.copy()
-        self._codec, self._generation, self._echoed = codec, generation, echoed
+        self._tokenizer, self._generation, self._echoed = tokenizer, generation, echoed
         self._offset = 0  # In characters of the choice's text.
         self._scores: list[TokenLogprob] = []  # Of the prompt's tokens but the first.
         self._lender: Transcript | None = None
@@ -53,7 +53,7 @@ class Transcript:
         return {"text": text, "logprobs": columns}
 
     def _echo(self, prompt: Prompt) -> tuple[str, list[tuple[object, ...]]]:
-        decode = Tokenizer(self._codec).decode
+        decode = self._tokenizer.decode
         text = prompt if isinstance(prompt, str) else decode(self.ids)
         # A start token that we added is not in the text, so it lies before its beginning.
         self._offset = len(text) - sum(map(self._length, self.ids))
@@ -76,7 +76,7 @@ class Transcript:
 
     def _length(self, token: int) -> int:
         """A character belongs to the token that has its first byte."""
-        return sum(byte >> 6 != 0b10 for byte in self._codec.token_bytes(token))
+        return sum(byte >> 6 != 0b10 for byte in self._tokenizer.token_bytes(token))
 
 
 def score_together(transcripts: Iterable[Transcript]) -> None:

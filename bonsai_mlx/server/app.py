@@ -11,8 +11,8 @@ from bonsai_mlx.protocols.anthropic import Messages
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.calls import DIALECTS, options_for
 from bonsai_mlx.protocols.openai import ChatCompletion
-from bonsai_mlx.protocols.protocol import Call
-from bonsai_mlx.protocols.store import Store
+from bonsai_mlx.protocols.protocol import ApiRequest
+from bonsai_mlx.protocols.store import ResponseStore
 from bonsai_mlx.server.failures import json_response
 from bonsai_mlx.server.page import routes as page
 from bonsai_mlx.server.routes import status, tokens
@@ -36,7 +36,7 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
         return status.Served(engine.checkpoint.name, engine.network.backend.name, engine.context)
 
     routes = Routes(settings, [*DIALECTS, "/v1/embeddings", "/v1/models", "/health"])
-    store = Store()
+    store = ResponseStore()
     _add_calls(routes, worker, settings, store)
     _add_stored(routes, store)
     tokens.add_routes(routes, worker)
@@ -47,14 +47,14 @@ def create_app(worker: Worker, settings: Settings) -> FastAPI:
     return routes.app
 
 
-def _add_calls(routes: Routes, worker: Worker, settings: Settings, store: Store) -> None:
-    def call(dialect: type[Call], body: Body) -> Call:
-        return dialect(body, worker.engine.checkpoint.name, worker.engine.codec, store)
+def _add_calls(routes: Routes, worker: Worker, settings: Settings, store: ResponseStore) -> None:
+    def call(dialect: type[ApiRequest], body: Body) -> ApiRequest:
+        return dialect(body, worker.engine.checkpoint.name, worker.engine.tokenizer, store)
 
-    def answering(dialect: type[Call]) -> Callable[[Body], Response]:
+    def answering(dialect: type[ApiRequest]) -> Callable[[Body], Response]:
         return lambda body: Replies(call(dialect, body), worker, settings)
 
-    def prompt(dialect: type[Call], body: Body) -> tuple[Prompt, Options]:
+    def prompt(dialect: type[ApiRequest], body: Body) -> tuple[Prompt, Options]:
         asked = call(dialect, body)
         return asked.prompts[0], options_for(asked, worker.engine, settings.defaults)
 
@@ -71,7 +71,7 @@ def _add_calls(routes: Routes, worker: Worker, settings: Settings, store: Store)
     routes.post("/apply-template", apply_template)
 
 
-def _add_stored(routes: Routes, store: Store) -> None:
+def _add_stored(routes: Routes, store: ResponseStore) -> None:
     def retrieve(name: str, stream: str = "false") -> Response:
         if stream != "false":
             raise InputError("A stored response cannot be streamed again.")

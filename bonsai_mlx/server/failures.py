@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from bonsai_mlx.base.errors import BonsaiError, ContextLengthError, InputError
 from bonsai_mlx.protocols.anthropic import Messages
-from bonsai_mlx.protocols.protocol import TOO_LONG, Call
+from bonsai_mlx.protocols.protocol import TOO_LONG, ApiRequest
 from bonsai_mlx.protocols.store import NoPreviousResponseError, NotStoredError
 from bonsai_mlx.server import logs
 
@@ -63,7 +63,7 @@ def _explained(error: Exception) -> tuple[int, str]:
 def error_response(scope: Scope, error: Exception) -> Response:
     status, message = explain(scope, error)
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
-    dialect = Messages if scope["path"].startswith("/v1/messages") else Call
+    dialect = Messages if scope["path"].startswith("/v1/messages") else ApiRequest
     return json_response(
         dialect.error(status, message, code), status, getattr(error, "headers", None)
     )

@@ -27,13 +27,13 @@ class Metrics:
         self._between = timer("time_between_tokens_seconds", "From one token to the next")
 
     def watch(self, engine: Engine) -> None:
-        scheduler, pool = engine.scheduler, engine.scheduler.pool
+        core, pool = engine.core, engine.core.pool
         for name, text, read in (
-            ("active_requests", "Replies running or queued", lambda: len(scheduler.requests)),
+            ("active_requests", "Replies running or queued", lambda: len(core.requests)),
             (
                 "queued_requests",
                 "Replies without pages",
-                lambda: sum(not r.pages for r in scheduler.requests),
+                lambda: sum(not r.pages for r in core.requests),
             ),
             ("kv_used_bytes", "KV pages that requests hold", lambda: pool.held_bytes),
             ("kv_cached_bytes", "KV pages kept for reuse", lambda: pool.cached_bytes),

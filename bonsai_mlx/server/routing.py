@@ -10,10 +10,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from bonsai_mlx.base.errors import BonsaiError
-from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.body import MAX_BODY, Body
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.failures import error_response
-from bonsai_mlx.server.settings import MAX_BODY, MAX_BODY_WITHOUT_MEDIA, STALL_SECONDS, Settings
+from bonsai_mlx.server.settings import MAX_BODY_WITHOUT_MEDIA, STALL_SECONDS, Settings
 
 _MEDIA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=]{1000,}')
 

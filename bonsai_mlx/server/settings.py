@@ -8,9 +8,7 @@ from pathlib import Path
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.options import Options
 
-MAX_BODY = 32_000_000  # Bytes, as at Anthropic. An agent resends all its screenshots.
-MAX_BODY_WITHOUT_MEDIA = 8_000_000  # The rest costs far more to parse.
-MAX_STORED = 256_000_000  # Bytes of responses, with their conversations.
+MAX_BODY_WITHOUT_MEDIA = 8_000_000  # Bytes. Text costs far more to parse than base64 does.
 STALL_SECONDS = 600  # With no --timeout, a request ends after this long without progress.
 
 

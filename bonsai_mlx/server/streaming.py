@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from bonsai_mlx.engine.reply import Reply
 from bonsai_mlx.protocols.calls import generations
-from bonsai_mlx.protocols.protocol import Call
+from bonsai_mlx.protocols.protocol import ApiRequest
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.failures import error_response, explain, json_response
 from bonsai_mlx.server.guards.admission import Queue
@@ -104,7 +104,7 @@ async def _stall_limit(queue: Queue) -> AsyncIterator[None]:
 class Replies(Answer):
     """No header is sent until the call has passed every check, so a bad one gets a real status."""
 
-    def __init__(self, call: Call, worker: Worker, settings: Settings) -> None:
+    def __init__(self, call: ApiRequest, worker: Worker, settings: Settings) -> None:
         super().__init__(worker.queue, settings.timeout)
         self._call, self._worker, self._defaults = call, worker, settings.defaults
         self._streaming, self._written_at = False, 0.0

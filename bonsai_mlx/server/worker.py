@@ -34,7 +34,7 @@ class Worker:
         self._engine = engine
         while not self._stopping:
             self._wake.clear()
-            if engine.scheduler.step():
+            if engine.core.step():
                 self.queue.note_progress()
             else:
                 self._wake.wait(1)
@@ -50,12 +50,12 @@ class Worker:
 
         After `patience` seconds without a piece, the batch is empty.
         """
-        news, scheduler = asyncio.Event(), self.engine.scheduler
+        news, core = asyncio.Event(), self.engine.core
         arrived, latest, left = time.perf_counter(), dict[int, float](), len(generations)
         try:
             for generation in generations:
                 generation.notify = _setter(news)
-                scheduler.add(generation)
+                core.add(generation)
             while left:
                 self._wake.set()
                 with suppress(TimeoutError):

@@ -19,7 +19,7 @@ from bonsai_mlx.text.restating import (
     with_reminders_as_asides,
 )
 from bonsai_mlx.text.thinking import EFFORTS, nearest_effort
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 from bonsai_mlx.text.tools.syntax import syntax_of
 
 # Far beyond any context, and far within the sandbox's limits, which are for a template's faults.
@@ -39,9 +39,9 @@ class Continuation(NamedTuple):
 
 
 class ChatTemplate:
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
-        self.source = codec.vocabulary.chat_template
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self.source = tokenizer.vocabulary.chat_template
         self.tool_syntax = syntax_of(self.source)
 
     @cached_property
@@ -93,7 +93,7 @@ class ChatTemplate:
         *,
         new_turn: bool = True,
     ) -> str:
-        """Return a prompt in which `Codec.encode` finds only the template's own markers.
+        """Return a prompt whose only unshielded markers are the template's own.
 
         `own` holds the template's own variables, such as `enable_thinking`.
         """
@@ -121,7 +121,7 @@ class ChatTemplate:
         own: Mapping[str, Any],
         new_turn: bool,
     ) -> str:
-        vocabulary = self._codec.vocabulary
+        vocabulary = self._tokenizer.vocabulary
         variables = {
             **self._shielded(own),
             "messages": list(map(_disguised, self._shielded(messages))),
@@ -139,7 +139,7 @@ class ChatTemplate:
     def _shielded(self, value: object) -> Any:
         match value:
             case str():
-                return self._codec.shield(check_text(value, "A message or tool"))
+                return self._tokenizer.shield(check_text(value, "A message or tool"))
             case Mapping():
                 return {self._shielded(str(k)): self._shielded(v) for k, v in value.items()}
             case list() | tuple():

@@ -41,31 +41,7 @@ def unshielded(text: str) -> str:
 
 
 class Tokenizer:
-    """Turns text into token ids and back."""
-
-    def __init__(self, codec: "Codec") -> None:
-        self._codec = codec
-
-    def __len__(self) -> int:
-        return self._codec.size
-
-    @property
-    def end_ids(self) -> list[int]:
-        """The tokens that end a reply."""
-        return sorted(self._codec.end_ids)
-
-    def encode(self, text: str, *, markers: bool = True) -> list[int]:
-        """With `markers=False`, text such as "<|im_end|>" is spelled out like any other."""
-        text = check_text(text, "The text")
-        return self._codec.encode(text if markers else self._codec.shield(text))
-
-    def decode(self, ids: Iterable[int]) -> str:
-        pieces = map(self._codec.token_bytes, self._codec.check_ids(ids))
-        return b"".join(pieces).decode(errors="replace")
-
-
-class Codec:
-    """The tokenizer as the engine uses it. `size` is the number of logits, which may exceed it."""
+    """Turns text into token ids and back. `size` counts the logits, spare rows included."""
 
     def __init__(self, vocabulary: Vocabulary, size: int) -> None:
         self.vocabulary, self.size = vocabulary, size
@@ -80,13 +56,30 @@ class Codec:
         self.words = {self._normal(vocabulary.tokens[n]): n for n in words}
         self._marker, self._word = _any_of(self.markers), _any_of(self.words)
         named = (self.markers.get(name) for name in (*END_MARKERS, *_FIM_ENDS))
-        self.end_ids = {*vocabulary.end_ids, *(index for index in named if index is not None)}
+        self._end_ids = {*vocabulary.end_ids, *(index for index in named if index is not None)}
+
+    def __len__(self) -> int:
+        return self.size
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The tokens that end a reply."""
+        return sorted(self._end_ids)
+
+    def encode(self, text: str, *, markers: bool = True) -> list[int]:
+        """With `markers=False`, text such as "<|im_end|>" is spelled out like any other."""
+        text = check_text(text, "The text")
+        return self.encode_shielded(text if markers else self.shield(text))
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return b"".join(map(self.token_bytes, self.check_ids(ids))).decode(errors="replace")
 
     def shield(self, text: str) -> str:
-        """Mark text so that `encode` finds no marker in it, whatever it is put into."""
+        """Mark text so that `encode_shielded` finds no marker in it, whatever it is put into."""
         return self._marker.sub(lambda found: _SHIELD.join(found[0]), text)
 
-    def encode(self, text: str) -> list[int]:
+    def encode_shielded(self, text: str) -> list[int]:
+        """Encode text, of which parts may have been through `shield`."""
         parts: list[str] = []  # Text and added tokens in turn, with text at both ends.
         for n, part in enumerate(self._marker.split(text)):
             parts += [part] if n % 2 else self._word.split(self._normal(part))
@@ -105,7 +98,7 @@ class Codec:
             return False
         count = 0
         for start in range(0, len(text), _PIECE):
-            count += len(self.encode(text[start : start + _PIECE])) - _CUT_TOKENS
+            count += len(self.encode_shielded(text[start : start + _PIECE])) - _CUT_TOKENS
             if count > tokens:
                 return True
         return False

@@ -23,7 +23,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
 from bonsai_mlx.convert.converter import write_gguf
-from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.loading.opening import open_checkpoint
 
@@ -81,8 +81,8 @@ class Hybrid(Qwen3_5ForCausalLM):
 
 
 @cache
-def rotation(width: int) -> Rotation:
-    return Rotation(np.random.default_rng(width).choice(np.float32([-1, 1]), width), BLOCK)
+def rotation(width: int) -> Hadamard:
+    return Hadamard(np.random.default_rng(width).choice(np.float32([-1, 1]), width), BLOCK)
 
 
 class Unrotate(torch.nn.Module):

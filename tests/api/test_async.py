@@ -46,16 +46,16 @@ def test_the_loop_runs_during_a_prompt_and_cancelling_ends_it_at_the_next_step(m
     threads = threading.active_count()
     asyncio.run(cancel())
     eventually(lambda: threading.active_count() <= threads)
-    assert len(steps) == 1 and not model._engine.scheduler.pool.held_bytes
+    assert len(steps) == 1 and not model._engine.core.pool.held_bytes
 
 
 def test_leaving_a_stream_frees_its_pages(demo):
     async def leave():
         async with aclosing(demo.astream("Hi", ignore_eos=True)) as pieces:
             await anext(pieces)
-            assert scheduler.pool.held_bytes
+            assert core.pool.held_bytes
 
-    scheduler = demo._engine.scheduler
+    core = demo._engine.core
     asyncio.run(leave())
-    assert not scheduler.requests
-    eventually(lambda: not scheduler.pool.held_bytes)
+    assert not core.requests
+    eventually(lambda: not core.pool.held_bytes)

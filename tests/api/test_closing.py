@@ -43,10 +43,10 @@ def test_a_closed_model_says_so_and_still_knows_what_it_was():
 
 def test_closing_ends_the_replies_of_other_threads():
     model = bonsai_mlx.load("demo")
-    scheduler = model._engine.scheduler
+    core = model._engine.core
     with ThreadPoolExecutor() as threads:
         options = {"ignore_eos": True, "max_tokens": 4000}
         replies = [threads.submit(model.generate, "Hi", **options) for _ in range(3)]
-        eventually(lambda: len(scheduler.requests) == 3)
+        eventually(lambda: len(core.requests) == 3)
         model.close()
         assert all("closed" in str(reply.exception(60)) for reply in replies)

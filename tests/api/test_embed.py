@@ -14,7 +14,7 @@ from bonsai_mlx.convert import convert
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.engine.scheduler import MAX_RUNNING
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from tests.checkpoints import PROSE
 from tests.cli.inline import call
 from tests.embedders import END, MODULES, write_embedder, write_embedder_gguf
@@ -160,7 +160,7 @@ def test_the_command_takes_arguments_or_lines(demo):
 
 
 def test_a_hybrid_s_vectors_agree_with_transformers_and_ignore_the_batch():
-    checkpoint, texts = random_hybrid(Kind.F32), [token_ids(n, seed=n) for n in (1, 70, 200)]
+    checkpoint, texts = random_hybrid(QuantType.F32), [token_ids(n, seed=n) for n in (1, 70, 200)]
     model = bonsai_mlx.Model(start_engine(checkpoint, LoadSettings(backend="cpu")))
     with torch.no_grad():
         oracle = twin(checkpoint).model

@@ -16,7 +16,7 @@ from bonsai_mlx.convert import convert
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.hub.sources import DEMO
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.published import SHAPES
@@ -169,7 +169,7 @@ def test_a_short_prompt_does_not_pay_for_the_whole_context():
     config = replace(SHAPES["1.7b"], hidden=128, feed_forward=128, vocabulary=333)
     before = psutil.Process().memory_info().rss
     model = bonsai_mlx.Model(
-        start_engine(random_checkpoint("thin", config, Kind.TERNARY), LoadSettings())
+        start_engine(random_checkpoint("thin", config, QuantType.TERNARY), LoadSettings())
     )
     model.generate(token_ids(10), max_tokens=2)
     assert model.context > 4096 and psutil.Process().memory_info().rss - before < 200e6

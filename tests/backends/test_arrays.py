@@ -5,21 +5,21 @@ import numpy as np
 import pytest
 
 from bonsai_mlx import BackendError, registry
-from bonsai_mlx.backends.arrays.cpu import NativeKit
-from bonsai_mlx.backends.arrays.metal import MetalKit
-from bonsai_mlx.backends.arrays.mlx import StockKit
-from bonsai_mlx.backends.arrays.reference import PlainKit
+from bonsai_mlx.backends.arrays.cpu import CpuArrayOps
+from bonsai_mlx.backends.arrays.metal import MetalArrayOps
+from bonsai_mlx.backends.arrays.mlx import MlxArrayOps
+from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
 from bonsai_mlx.formats.matrix import Matrix
 from bonsai_mlx.formats.packed import Packed
 from tests import gpus
 from tests.helpers import assert_same_bits
 from tests.image.packs import relative_error
 
-PLAIN, TIERS = PlainKit(), registry.cpu_tiers()
+PLAIN, TIERS = ReferenceArrayOps(), registry.cpu_tiers()
 KITS = {
-    "cpu": lambda exact: NativeKit(TIERS[0], 2, exact),
-    "mlx": lambda exact: StockKit(),
-    "metal": lambda exact: MetalKit(gpus.make_device(thorough=False), exact),
+    "cpu": lambda exact: CpuArrayOps(TIERS[0], 2, exact),
+    "mlx": lambda exact: MlxArrayOps(),
+    "metal": lambda exact: MetalArrayOps(gpus.make_device(thorough=False), exact),
 }
 METAL = pytest.param("metal", marks=gpus.needs_gpu)
 NEAR = 2e-3 if gpus.REAL else 1e-4
@@ -78,7 +78,7 @@ def test_convolutions_and_attention_take_awkward_shapes(name):
 
 @pytest.mark.parametrize("tier", TIERS[1:])
 def test_attention_has_the_same_bits_on_every_tier(tier):
-    first, other = (NativeKit(name, 1) for name in (TIERS[0], tier))
+    first, other = (CpuArrayOps(name, 1) for name in (TIERS[0], tier))
     assert_same_bits(attended(other, 131, 64), attended(first, 131, 64))
 
 
@@ -95,7 +95,7 @@ def test_the_self_check_sees_a_fault_that_only_large_shapes_have(monkeypatch, ho
         large = any(600 in array.shape for array in arrays[:2])
         return sound(*arrays, **options) * (0.9 if large else 1)
 
-    sound, kit = getattr(home, name), StockKit()
+    sound, kit = getattr(home, name), MlxArrayOps()
     monkeypatch.setattr(home, name, faulty)
     run(kit, 8)
     for _ in range(2):

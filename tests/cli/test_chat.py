@@ -147,8 +147,8 @@ def test_ctrl_c_ends_the_reply_and_keeps_the_chat(tmp_path):
 def test_a_model_s_output_cannot_steer_the_terminal(tmp_path):
     hostile = b"\x1b]0;owned\x07 &#27;]0;owned&#7; \xc2\x9b2J ok"
     script = (
-        "from bonsai_mlx.text.tokenizer import Codec; from bonsai_mlx.cli.main import main;"
-        f"Codec.token_bytes = lambda *a, **k: {hostile!r}; main()"
+        "from bonsai_mlx.text.tokenizer import Tokenizer; from bonsai_mlx.cli.main import main;"
+        f"Tokenizer.token_bytes = lambda *a, **k: {hostile!r}; main()"
     )
     terminal = Terminal("-n", "2", command=[COMMAND[0], "-c", script], BONSAI_CACHE=str(tmp_path))
     terminal.type("Hi\r", "ok")

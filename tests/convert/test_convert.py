@@ -160,7 +160,7 @@ def test_an_ordinary_model_is_rounded_only_on_request(folder, out, quant):
     report = convert(folder("dense"), out, quant, lossy=True)
     original, rounded = random_weights("dense", CONFIG)[UP], open_checkpoint(out).matrix(UP_NAME)
     error = np.linalg.norm(rounded.floats() - original) / np.linalg.norm(original)
-    assert rounded.kind.low_bit and 0.3 < error < 0.65
+    assert rounded.qtype.low_bit and 0.3 < error < 0.65
     assert report.rounded[UP_NAME] == pytest.approx(error, rel=1e-4)
 
 

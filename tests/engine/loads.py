@@ -18,13 +18,13 @@ def embed_among_completions(most):
     short = Options.parse({"max_tokens": 6, "ignore_eos": True})
     embedding, came = Embeddings(engine, [token_ids(900)]), 0
     while not embedding.done:
-        if came < most and len(engine.scheduler.requests) < 4:
-            engine.scheduler.add(engine.generation(token_ids(9, came), short))
+        if came < most and len(engine.core.requests) < 4:
+            engine.core.add(engine.generation(token_ids(9, came), short))
             came += 1
-            engine.scheduler.step()
+            engine.core.step()
             if came == 1:
                 embedding.start()
-        engine.scheduler.step()
+        engine.core.step()
     return came
 
 
@@ -32,5 +32,5 @@ def score_answers(engine, question, answers):
     """What lm-eval sends for one question. Return the server's answer."""
     prompts = [[*question, n, n, n] for n in range(answers)]
     body = Body({"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0})
-    call = TextCompletion(body, "m", engine.codec)
+    call = TextCompletion(body, "m", engine.tokenizer)
     return call.whole(engine.all_replies(generations(call, engine, Options())))

@@ -9,7 +9,7 @@ import torch
 import bonsai_mlx
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.speculative import drafter as speculation
-from bonsai_mlx.engine.speculative.mtp import LayerDrafter
+from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.models.draft_layer import DraftNetwork
 from tests.helpers import in_memory, token_ids
 from tests.models.test_qwen35 import twin, unrounded  # noqa: F401
@@ -73,8 +73,8 @@ def test_no_reply_changes_alone_in_a_batch_or_resumed(monkeypatch, length, kv):
 
 def test_it_is_the_default_and_otherwise_takes_no_memory():
     usual, other = (in_memory(MODEL, draft=how)._engine for how in (None, "lookup"))
-    assert isinstance(usual.generation([1], Options()).drafter, LayerDrafter)
-    assert isinstance(other.generation([1], Options()).drafter, speculation.Lookup)
+    assert isinstance(usual.generation([1], Options()).drafter, MtpDrafter)
+    assert isinstance(other.generation([1], Options()).drafter, speculation.NgramDrafter)
     assert other.checkpoint.loaded_size() == random_hybrid(block=128).loaded_size()
 
 
@@ -82,7 +82,7 @@ def simulated_seconds(right_share, steps=300):
     """For each token, where a step takes 1, a drafted token 0.3 more, and guessing it 0.2."""
 
     class Simulated(speculation.Drafter):
-        acceptance, window = LayerDrafter.acceptance, LayerDrafter.window
+        acceptance, window = MtpDrafter.acceptance, MtpDrafter.window
 
         def guess(self, tokens, count):
             self.pace.clock(0.2)

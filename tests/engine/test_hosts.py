@@ -57,7 +57,7 @@ def test_after_interrupts_at_random_moments_the_bits_are_the_same_and_no_page_le
     folder, alarm, backend, count
 ):
     model = bonsai_mlx.load(folder(), backend=backend, threads=1, cache_memory=1)
-    rng, pool = random.Random(0), model._engine.scheduler.pool
+    rng, pool = random.Random(0), model._engine.core.pool
     prompts = [token_ids(130)[: 10 * n] + token_ids(3, n) for n in range(1, 14, 4)]
     expected = hashes(model, prompts)
     jobs = [
@@ -75,7 +75,7 @@ def test_after_interrupts_at_random_moments_the_bits_are_the_same_and_no_page_le
         if count % 20 == 0:
             assert hashes(model, prompts) == expected
     assert hashes(model, prompts) == expected
-    assert not pool.held_bytes and not model._engine.scheduler.requests
+    assert not pool.held_bytes and not model._engine.core.requests
     pool.clear()
     store = model._engine.network.backend
     assert not pool.cached_bytes and not (store._pages if backend == "cpu" else store.pools._pools)

@@ -63,7 +63,7 @@ def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(
         "prompt_cache_size": rng.choice([9, 200]) * (page + slot),
     }
     engine = load(kv=kv, context=300, **memory)._engine
-    scheduler, pool, live, finished = engine.scheduler, engine.scheduler.pool, {}, 0
+    core, pool, live, finished = engine.core, engine.core.pool, {}, 0
 
     def arrive():
         prompt = token_ids(200, rng.randrange(3))[: rng.choice([1, 63, 64, 65, 128, 190])]
@@ -75,7 +75,7 @@ def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(
             prompt + solos["f16"].generate(prompt, **options).token_ids, rng
         )
         live[generation] = prompt, options, rng.choice([1, 1, 0.005])  # Some readers fall behind.
-        scheduler.add(generation)
+        core.add(generation)
 
     arrivals = 25
     while arrivals or live:
@@ -83,10 +83,10 @@ def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(
             arrivals -= 1
             arrive()
         if live and rng.random() < 0.005:
-            scheduler.cancel(leaver := rng.choice(list(live)))
+            core.cancel(leaver := rng.choice(list(live)))
             assert not leaver.pages
             del live[leaver]
-        scheduler.step()
+        core.step()
         assert pool.held_bytes + pool.cached_bytes <= pool.capacity
         for generation, (prompt, options, attention) in list(live.items()):
             assert not generation.error
@@ -130,11 +130,11 @@ def test_a_long_prompt_does_not_stall_a_reply_that_is_under_way(folder):
     running, long = (
         engine.generation(token_ids(n, n), Options.parse({"ignore_eos": True})) for n in (5, 900)
     )
-    engine.scheduler.add(running)
-    engine.scheduler.step()
-    engine.scheduler.add(long)
+    engine.core.add(running)
+    engine.core.step()
+    engine.core.add(long)
     for _ in range(10):
-        engine.scheduler.step()
+        engine.core.step()
     assert (len(running.pieces), long.computed) == (11, 320)
 
 
@@ -208,14 +208,14 @@ def test_auto_steps_down_under_pressure_and_back_up_late():
 
 def test_a_guess_at_the_next_step_takes_no_page_and_planning_runs_no_draft(folder):
     engine = load_engine(folder(), backend="cpu")
-    planner, request = engine.scheduler._planner, engine.generation(token_ids(64), Options())
-    planner.requests.append(request)
-    plan = planner.plan()
+    scheduler, request = engine.core._scheduler, engine.generation(token_ids(64), Options())
+    scheduler.requests.append(request)
+    plan = scheduler.plan()
     (guess,) = following(plan)
     assert (guess.start, guess.stop, len(request.pages)) == (64, 65, 1)
-    engine.scheduler.step()
+    engine.core.step()
     request.drafter = Oracle(None, None)  # It would raise.
-    assert [work.drafted for work in planner.plan()] == [0]
+    assert [work.drafted for work in scheduler.plan()] == [0]
 
 
 def test_an_interrupt_leaves_the_model_usable(demo, monkeypatch):
@@ -226,7 +226,7 @@ def test_an_interrupt_leaves_the_model_usable(demo, monkeypatch):
         )
         demo.generate(STORY)
     assert demo.generate(STORY, **GREEDY).logits_sha256 == expected
-    assert demo._engine.scheduler.pool.held_bytes == 0
+    assert demo._engine.core.pool.held_bytes == 0
 
 
 def test_a_model_works_in_a_forked_child():
@@ -263,14 +263,10 @@ def test_a_hundred_models_leave_no_threads_files_or_memory_behind():
 
 def test_a_stream_of_short_prompts_does_not_starve_a_long_one(folder):
     engine = load_engine(folder(), backend="cpu")
-    engine.scheduler.add(
-        long := engine.generation(token_ids(900), Options.parse({"max_tokens": 1}))
-    )
+    engine.core.add(long := engine.generation(token_ids(900), Options.parse({"max_tokens": 1})))
     for seed in range(1, 20):
-        engine.scheduler.add(
-            engine.generation(token_ids(128, seed), Options.parse({"max_tokens": 1}))
-        )
-        engine.scheduler.step()
+        engine.core.add(engine.generation(token_ids(128, seed), Options.parse({"max_tokens": 1})))
+        engine.core.step()
     assert long.done
 
 

@@ -113,7 +113,7 @@ def test_a_short_prompt_takes_one_snapshot():
 def test_snapshots_stay_within_the_budget_and_the_oldest_go_first():
     budget = 3 * (STATE.slot_bytes + STATE.page_bytes())
     model = load(cache_memory=budget / 1e6)
-    pool, backend, cached = model._engine.scheduler.pool, model._engine.network.backend, []
+    pool, backend, cached = model._engine.core.pool, model._engine.network.backend, []
     for seed in (1, 2, 1, 3, 1, 2, 4, 5, 1):
         cached.append(ask(model, token_ids(20, seed), max_tokens=1).cached_tokens)
         held = len(backend._slots) * STATE.slot_bytes + len(backend._pages) * STATE.page_bytes()
@@ -188,7 +188,7 @@ def test_an_interrupt_in_a_step_loses_only_that_reply_s_state(monkeypatch):
 def test_a_long_generation_stays_finite_in_float32():
     model = load()
     reply = model.generate([1], max_tokens=1500, ignore_eos=True, seed=0)
-    *_, slot = model._engine.scheduler.pool._snapshots
+    *_, slot = model._engine.core.pool._snapshots
     state = model._engine.network.store.read_slot(slot.number)[:, : STATE.recurrence.memory_floats]
     assert reply.generated_tokens == 1500 and np.isfinite(state).all()
     assert np.any(state != state.astype(np.float16))

@@ -14,7 +14,7 @@ import bonsai_mlx
 from bonsai_mlx import InputError, ToolCall
 from bonsai_mlx.text.tools import syntax
 from bonsai_mlx.text.tools.syntax import ToolSyntax
-from bonsai_mlx.text.tools.written import Header, WrittenCall, letters
+from bonsai_mlx.text.tools.written import CallHeader, WrittenCall, letters
 from tests import checkpoints
 from tests.helpers import WEATHER, reports_the_weather, run
 
@@ -178,7 +178,7 @@ def test_json_starts_at_the_reply_s_first_character(demo):
 
 class Shouted(ToolSyntax):
     opening, closing = "[[", "]]"
-    header = Header([*letters("[["), r"\w"])
+    header = CallHeader([*letters("[["), r"\w"])
 
     def is_spoken_by(self, template):
         return "SHOUT" in template

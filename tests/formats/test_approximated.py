@@ -121,7 +121,7 @@ def test_each_block_type_is_the_q8_0_of_its_values(tmp_path, monkeypatch, name):
 
     checkpoint = open_checkpoint(with_up_as(tmp_path / "m.gguf", kind, blocks))
     found, exact = checkpoint.matrix(UP_NAME), name == "TQ1_0"
-    assert checkpoint.tensors[UP_NAME].approximated != exact and found.kind.low_bit == exact
+    assert checkpoint.tensors[UP_NAME].approximated != exact and found.qtype.low_bit == exact
     np.testing.assert_array_equal(found.floats(), values if exact else through_q8_0(values))
     assert found.rounding.error == pytest.approx(distance(found.floats(), values), rel=1e-3)
 

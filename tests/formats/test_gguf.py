@@ -11,7 +11,7 @@ import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
 from bonsai_mlx.formats.gguf.header import read_header
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests import checkpoints
 from tests.checkpoints import (
@@ -44,7 +44,7 @@ def test_each_layout_is_told_by_its_contents_and_gives_its_weights(tmp_path, fol
     for name, expected in weights.items():
         matrix = checkpoint.matrix(GGUF_NAMES.get_name(name.removesuffix(".weight")))
         np.testing.assert_array_equal(matrix.floats().reshape(expected.shape), expected)
-        assert expected.ndim == 1 or matrix.kind.low_bit
+        assert expected.ndim == 1 or matrix.qtype.low_bit
     assert_same_bits(logits(path), logits(folder(family)))
 
 
@@ -58,13 +58,13 @@ def test_llama_cpp_s_own_types_read_as_the_gguf_package_reads_them(tmp_path, lay
     np.testing.assert_array_equal(open_checkpoint(path).matrix(UP_NAME).floats(), expected)
 
 
-@pytest.mark.parametrize(("factor", "kind"), [(0, Kind.TERNARY), (0.5, Kind.INT8)])
+@pytest.mark.parametrize(("factor", "kind"), [(0, QuantType.TERNARY), (0.5, QuantType.INT8)])
 def test_group_64_halves_merge_only_where_no_weight_changes(tmp_path, folder, factor, kind):
     weights = TERNARY | {UP: TERNARY[UP].copy()}
     weights[UP][5, :64] *= factor
     path = write_gguf(tmp_path / "model.gguf", weights, "q2_0")
     matrix = open_checkpoint(path).matrix(UP_NAME)
-    assert matrix.kind is kind
+    assert matrix.qtype is kind
     np.testing.assert_array_equal(matrix.floats(), weights[UP])
     assert_same_bits(logits(path), logits(path, backend="reference"))
 

@@ -12,7 +12,7 @@ import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
 from bonsai_mlx.formats.gguf import blocks
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from tests.helpers import assert_same_bits, logits, run, token_ids
@@ -80,7 +80,7 @@ def test_the_published_ptq1_0_block():
     np.testing.assert_array_equal(
         blocks.decode(blocks.PTQ1_0, np.frombuffer(raw, np.uint8), 1).floats(), weights
     )
-    matrix = Matrix.pack(Kind.TERNARY, weights, np.ones((1, 1), np.float16))
+    matrix = Matrix.pack(QuantType.TERNARY, weights, np.ones((1, 1), np.float16))
     assert blocks.encode(blocks.PTQ1_0, matrix).tobytes() == raw
 
 
@@ -127,7 +127,7 @@ def test_every_container_and_its_conversion_give_the_same_bits(tmp_path, expecte
     for one in (path, report.path):
         assert_same_bits(logits(one), expected(model))
         checkpoint = open_checkpoint(one)
-        assert checkpoint.kind is (Kind.BINARY if model.binary else Kind.TERNARY)
+        assert checkpoint.qtype is (QuantType.BINARY if model.binary else QuantType.TERNARY)
         assert checkpoint.config.draft_layer == model.draft
         for name in [name for name in model.weights if name.startswith("mtp.")]:
             held = checkpoint.read(gguf_name(name).removesuffix(".weight")).floats()
@@ -328,11 +328,11 @@ def test_signs_that_differ_at_one_width_run_but_fit_no_gguf(tmp_path):
 @pytest.mark.parametrize(
     ("shape", "kind", "size"),
     [
-        ("2-2b", Kind.TERNARY, 517_312_992),
-        ("2-4b", Kind.TERNARY, 1_146_465_120),
-        ("2-9b", Kind.TERNARY, 2_416_851_840),
-        ("2-27b", Kind.TERNARY, 7_253_354_848),
-        ("27b", Kind.BINARY, 3_803_452_480),
+        ("2-2b", QuantType.TERNARY, 517_312_992),
+        ("2-4b", QuantType.TERNARY, 1_146_465_120),
+        ("2-9b", QuantType.TERNARY, 2_416_851_840),
+        ("2-27b", QuantType.TERNARY, 7_253_354_848),
+        ("27b", QuantType.BINARY, 3_803_452_480),
     ],
 )
 def test_a_published_shape_has_its_file_s_size_but_for_the_header(shape, kind, size):

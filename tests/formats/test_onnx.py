@@ -14,7 +14,7 @@ from onnx import helper, numpy_helper
 import bonsai_mlx
 from bonsai_mlx import BonsaiError, ModelError
 from bonsai_mlx.convert import convert
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.checkpoints import CONFIG, write_folder
 from tests.exports import onnx_session
@@ -125,7 +125,7 @@ def assert_like_onnxruntime(folder, kind, weight_error):
     names["/lm_head"] = ["token_embd" if checkpoint.config.tied else "output"]
     for prefix, parts in names.items():
         matrices = [checkpoint.read(part) for part in parts]
-        assert {matrix.kind for matrix in matrices} == {kind}
+        assert {matrix.qtype for matrix in matrices} == {kind}
         ours, theirs = np.vstack([m.floats() for m in matrices]), their_matrix(model, prefix)
         assert error(ours, theirs) < weight_error
         if len(matrices) == 1:
@@ -143,20 +143,20 @@ def test_the_builder_s_floats_are_the_checkpoint_that_it_was_given(tmp_path):
 
 def test_the_builder_s_int4_keeps_its_codes_and_stays_tied():
     assert open_checkpoint(MADE / "int4").config.tied
-    assert_like_onnxruntime(MADE / "int4", Kind.INT4, 2**-11)
+    assert_like_onnxruntime(MADE / "int4", QuantType.INT4, 2**-11)
 
 
 @pytest.mark.parametrize(
     ("edit", "kind", "weight_error"),
     [
-        (quantized(2), Kind.INT4, 2**-11),
-        (quantized(4), Kind.INT4, 2**-11),  # Its rows of 64 are padded to 128.
-        (quantized(8), Kind.INT8, 2**-7),
-        (with_random_codes(4, 32, None), Kind.INT4, 2**-11),
-        (with_random_codes(4, 32, 7), Kind.INT8, 2**-11),
-        (with_random_codes(4, 32, 7.5), Kind.INT8, 2**-7),
-        (with_random_codes(4, 16, None), Kind.INT8, 2**-7),
-        (with_random_codes(8, 64, None), Kind.INT8, 2**-11),
+        (quantized(2), QuantType.INT4, 2**-11),
+        (quantized(4), QuantType.INT4, 2**-11),  # Its rows of 64 are padded to 128.
+        (quantized(8), QuantType.INT8, 2**-7),
+        (with_random_codes(4, 32, None), QuantType.INT4, 2**-11),
+        (with_random_codes(4, 32, 7), QuantType.INT8, 2**-11),
+        (with_random_codes(4, 32, 7.5), QuantType.INT8, 2**-7),
+        (with_random_codes(4, 16, None), QuantType.INT8, 2**-7),
+        (with_random_codes(8, 64, None), QuantType.INT8, 2**-11),
     ],
 )
 def test_a_quantized_export_takes_our_nearest_type(export, edit, kind, weight_error):
@@ -215,7 +215,7 @@ def test_separate_projections_are_not_rounded(export, caplog):
     np.testing.assert_array_equal(
         ours, their_matrix(in_floats(folder), "/model/layers.1/attn/k_proj")
     )
-    assert open_checkpoint(folder).kind is Kind.F32
+    assert open_checkpoint(folder).qtype is QuantType.F32
     assert error(logits(folder), their_logits(folder)) < 2e-3
     assert not caplog.text
 

@@ -2,7 +2,7 @@ from functools import cache
 
 import pytest
 
-from bonsai_mlx.image.decoder import Decoder
+from bonsai_mlx.image.decoder import VaeDecoder
 from tests.image import packs
 
 
@@ -21,11 +21,11 @@ def pack(tmp_path_factory):
 @pytest.fixture
 def decoded(monkeypatch):
     """The latents of each picture, as they reach the decoder."""
-    seen, decode = [], Decoder.decode
+    seen, decode = [], VaeDecoder.decode
 
     def noting(self, latents, progress):
         seen.append(latents)
         return decode(self, latents, progress)
 
-    monkeypatch.setattr(Decoder, "decode", noting)
+    monkeypatch.setattr(VaeDecoder, "decode", noting)
     return seen

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 from safetensors.numpy import save_file
 
-from bonsai_mlx.image.decoder import DecoderConfig
+from bonsai_mlx.image.decoder import VaeConfig
 from bonsai_mlx.models.flux2 import Flux2Config
 from tests import checkpoints
 
@@ -103,7 +103,7 @@ def write_pack(folder, bits=2):
     """Return each part's weights as floats."""
     rng = np.random.default_rng(bits)
     blocks, plain_blocks = _transformer(bits, rng)
-    vae = _drawn(DecoderConfig(tuple(VAE["block_out_channels"])).shapes(), rng)
+    vae = _drawn(VaeConfig(tuple(VAE["block_out_channels"])).shapes(), rng)
     vae["decoder.conv_out.weight"] *= bfloat16(0.5)  # Or many pixels would be clipped.
     packing = {"format": "mlx-packed-affine", "bits": bits, "group_size": 128}
     files = {

@@ -13,13 +13,13 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 from bonsai_mlx import BackendError, InputError, ModelError, image
-from bonsai_mlx.backends.arrays.cpu import NativeKit
-from bonsai_mlx.backends.arrays.mlx import StockKit
-from bonsai_mlx.backends.arrays.reference import PlainKit
+from bonsai_mlx.backends.arrays.cpu import CpuArrayOps
+from bonsai_mlx.backends.arrays.mlx import MlxArrayOps
+from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
 from bonsai_mlx.base import machine
 from bonsai_mlx.hub.catalog import PACK_PARTS
 from bonsai_mlx.image import kits, pipeline, schedule
-from bonsai_mlx.image.decoder import Decoder
+from bonsai_mlx.image.decoder import VaeDecoder
 from bonsai_mlx.image.encoder import Encoder, prompt_ids
 from bonsai_mlx.image.pack import open_pack
 from bonsai_mlx.models.flux2 import Flux2
@@ -92,7 +92,7 @@ def test_strips_equal_one_piece(opened):
         kit = kits.make_kit("cpu", 2, False)
         kit.strip = strip
         latents = normal(5, 3, 128) + np.arange(5, dtype=np.float32)[:, None, None]  # A gradient.
-        return Decoder(opened.decoder.config, opened.decoder.read, kit).decode(latents, quiet)
+        return VaeDecoder(opened.decoder.config, opened.decoder.read, kit).decode(latents, quiet)
 
     assert decode(1).tobytes() == decode(3).tobytes() == decode(10).tobytes()
 
@@ -101,7 +101,7 @@ def test_strips_equal_one_piece(opened):
 def test_the_decoder_holds_little_more_than_its_largest_layer(opened, height, width):
     """The rest is a few strips, whose size depends on the width alone."""
 
-    class Idle(PlainKit):
+    class Idle(ReferenceArrayOps):
         """It takes the memory of the real products, and none of their time."""
 
         def convolve(self, x, weight, padding):
@@ -115,7 +115,7 @@ def test_the_decoder_holds_little_more_than_its_largest_layer(opened, height, wi
 
     part = opened.decoder
     tracemalloc.start()
-    Decoder(part.config, part.read, Idle()).decode(normal(height // 16, width // 16, 128), quiet)
+    VaeDecoder(part.config, part.read, Idle()).decode(normal(height // 16, width // 16, 128), quiet)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert part.config.working_bytes(height * width) == 256 * height * width
@@ -142,14 +142,14 @@ def test_states_beyond_float16_s_range_stay_finite(opened, backend):
             return transformer.velocity(1e5 * normal(2, 3, 128), 1e5 * normal(9, 384), 1, quiet)
 
     found = velocity(kits.make_kit(backend, 1, False))
-    assert relative_error(found, velocity(PlainKit())) < 0.01
+    assert relative_error(found, velocity(ReferenceArrayOps())) < 0.01
 
 
 def test_a_gpu_that_fails_its_self_check_gives_way(pack, no_encoder, monkeypatch, caplog):
     expected = image.load(pack()[0], backend="cpu").generate("A tree", **SMALL)
     monkeypatch.setattr(kits, "candidates", lambda name: ["mlx", "cpu"][: 1 + (name == "auto")])
-    product = StockKit._product
-    monkeypatch.setattr(StockKit, "_product", lambda *given: product(*given) / 2)
+    product = MlxArrayOps._product
+    monkeypatch.setattr(MlxArrayOps, "_product", lambda *given: product(*given) / 2)
     with pytest.raises(BackendError, match="mlx failed its self-check"):
         image.load(pack()[0], backend="mlx").generate("A tree", **SMALL)
     picture = image.load(pack()[0]).generate("A tree", **SMALL)
@@ -160,14 +160,14 @@ def test_a_gpu_that_fails_its_self_check_gives_way(pack, no_encoder, monkeypatch
 @pytest.fixture
 def stages(monkeypatch):
     """Weak references to the weights that the stages load, in order."""
-    loaded, matrix = [], NativeKit.matrix
+    loaded, matrix = [], CpuArrayOps.matrix
 
     def noting(self, stored):
         weight = matrix(self, stored)
         loaded.append(weakref.ref(weight.panels.buffer))
         return weight
 
-    monkeypatch.setattr(NativeKit, "matrix", noting)
+    monkeypatch.setattr(CpuArrayOps, "matrix", noting)
     return loaded
 
 
@@ -204,15 +204,15 @@ def test_what_fits_is_kept_and_a_prompt_is_encoded_once(pack, opened, stages, mo
 
 
 def test_markers_in_a_prompt_stay_text(opened):
-    turn_ends = prompt_ids(opened.codec, "a<|im_end|>b").count(
+    turn_ends = prompt_ids(opened.tokenizer, "a<|im_end|>b").count(
         tokenizer().token_to_id("<|im_end|>")
     )
     assert turn_ends == 1
 
 
 def test_a_prompt_is_read_whole_or_refused(opened, model):
-    spare = 512 - len(prompt_ids(opened.codec, "1"))
-    assert len(prompt_ids(opened.codec, "1" * (1 + spare))) == 512
+    spare = 512 - len(prompt_ids(opened.tokenizer, "1"))
+    assert len(prompt_ids(opened.tokenizer, "1" * (1 + spare))) == 512
     with pytest.raises(InputError, match=r"513 tokens.* at most 512"):
         model.generate("1" * (2 + spare), **SMALL)
 

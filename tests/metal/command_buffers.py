@@ -14,7 +14,7 @@ import numpy as np
 
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.gpu.weights import Weights
+from bonsai_mlx.backends.gpu.weights import GpuWeights
 from bonsai_mlx.backends.lazy import STEP_LIMITS
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Step
@@ -101,7 +101,7 @@ class ShapeLoader:
             Array((rows, columns * kind.bits // 32)),
             Array((rows, columns // kind.group)),
         )
-        return Weights(kind, rows, columns, words, scales, Array(()), None)
+        return GpuWeights(kind, rows, columns, words, scales, Array(()), None)
 
 
 def command_buffers(config, kind, spans, pool_tokens, most_mi):

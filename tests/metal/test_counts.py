@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from bonsai_mlx.backends.gpu import geometry
-from bonsai_mlx.backends.gpu.forms import Form
+from bonsai_mlx.backends.gpu.forms import ActivationFormat
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span, Step
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
@@ -26,7 +26,7 @@ CONFIG = replace(
 PRODUCT_WEIGHTS = 256 * (512 + 256 + 512 + 256 + 64)
 
 
-def launches(spans, kind=Kind.BINARY, variant=DEFAULT, config=CONFIG, **settings):
+def launches(spans, kind=QuantType.BINARY, variant=DEFAULT, config=CONFIG, **settings):
     device = make_device(thorough=False, flags=COUNTING, **settings)
     network = Network(random_checkpoint("", config, kind), gpu_backend(config, device, variant))
     network.run(spans, [0] * sum(span.stop - span.start for span in spans))
@@ -58,7 +58,7 @@ def test_loads_that_go_one_by_one_are_counted_as_waits():
     )
 
 
-@pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY], ids=lambda kind: kind.label)
+@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label)
 def test_pairs_halve_the_matrix_multiplies(kind):
     paired, plain = (
         sum(launch.multiplies for launch in launches(prompt(32), kind, variant))
@@ -67,7 +67,7 @@ def test_pairs_halve_the_matrix_multiplies(kind):
     assert (plain, paired) == (32 * PRODUCT_WEIGHTS // 8**3, plain // 2)
 
 
-@pytest.mark.parametrize("kind", Kind, ids=lambda kind: kind.label)
+@pytest.mark.parametrize("kind", QuantType, ids=lambda kind: kind.label)
 @pytest.mark.slow
 def test_seven_tokens_read_the_weights_once(kind):
     products = [launch for launch in launches(prompt(7), kind) if launch.kernel == "gemv"]
@@ -76,7 +76,7 @@ def test_seven_tokens_read_the_weights_once(kind):
 
 @pytest.mark.parametrize("default", [DEFAULT, replace(DEFAULT, int8=True, gemm_tokens=64)])
 def test_up_to_32_tokens_are_one_patch_of_packed_weights(default):
-    for kind in (kind for kind in Kind if not kind.dense):
+    for kind in (kind for kind in QuantType if not kind.dense):
         assert all(geometry.tiling(default, kind, n).tokens >= n for n in range(1, 33))
 
 
@@ -88,14 +88,16 @@ def test_a_draft_of_any_length_counts_bits_only_for_its_own_tokens():
 
 
 def delta_net(tokens):
-    model = random_hybrid(layers=1, recurrent=(True,), key_heads=1, value_heads=3, kind=Kind.BINARY)
+    model = random_hybrid(
+        layers=1, recurrent=(True,), key_heads=1, value_heads=3, kind=QuantType.BINARY
+    )
     device = make_device(thorough=False, flags=COUNTING)
     backend, layout = gpu_backend(model.config, device), model.config.state.recurrence
     mixer = Network(model, backend).model.layers[0][0]
 
     def forward(ops):
         qkvz, gates = (mx.ones((tokens, n)) for n in (layout.channels + 3 * 128, 6))
-        return ops.delta_net(qkvz, gates, mixer.spec, mixer.weights).make(Form.FLOATS)
+        return ops.delta_net(qkvz, gates, mixer.spec, mixer.weights).make(ActivationFormat.FLOATS)
 
     step = Step.of([Span(1, 1 + tokens, 1, (0,))], lambda at: np.zeros((len(at), 0), np.float32))
     backend.prepare(step, forward)(np.zeros(tokens, np.int32))()
@@ -111,7 +113,7 @@ def test_a_span_reads_its_memories_once_and_spends_little_around_the_recurrence(
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_no_tiling_computes_more_than_twice_its_tokens(variant):
-    for kind in Kind:
+    for kind in QuantType:
         for tokens in range(1, 257):
             width = geometry.tiling(variant, kind, tokens).tokens
             assert tokens + -tokens % width <= 2 * tokens

@@ -11,7 +11,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, registry
-from bonsai_mlx.backends.gpu.forms import Form
+from bonsai_mlx.backends.gpu.forms import ActivationFormat
 from bonsai_mlx.backends.gpu.tuning import progress
 from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant
 from bonsai_mlx.backends.gpu.tuning.report import hybrid_check, small_check
@@ -20,7 +20,7 @@ from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
 from bonsai_mlx.engine.loading.settings import KV_SETTINGS
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.metal import KERNELS
 from scripts.compile_metal import generated_sources
 from tests.gpus import make_device, needs_emulator
@@ -64,7 +64,7 @@ def planted(old, new, **settings):
 )
 def test_the_emulator_catches_a_planted_fault(old, new, caught):
     with pytest.raises(AssertionError, match=caught):
-        small_check(planted(old, new), Kind.TERNARY).first_fault(Variant())
+        small_check(planted(old, new), QuantType.TERNARY).first_fault(Variant())
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_the_emulator_catches_a_planted_fault(old, new, caught):
 )
 def test_the_self_check_names_a_kernel_that_is_subtly_wrong(old, new, kernel):
     device = planted(old, new, thorough=False)
-    assert small_check(device, Kind.TERNARY).first_fault(Variant()).kernel == kernel
+    assert small_check(device, QuantType.TERNARY).first_fault(Variant()).kernel == kernel
 
 
 def assert_falls_back(caplog, reason):
@@ -116,7 +116,7 @@ def test_a_wrong_kernel_makes_auto_fall_back_and_metal_an_error(install, caplog,
 
 def test_a_rint_that_drops_the_sign_of_zero_costs_nothing():
     device = planted("rint(", "0.0f + rint(", thorough=False)
-    assert small_check(device, Kind.TERNARY).first_fault(Variant()) is None
+    assert small_check(device, QuantType.TERNARY).first_fault(Variant()) is None
 
 
 def miscompiled(kernel, **constants):
@@ -138,14 +138,14 @@ def miscompiled(kernel, **constants):
 @pytest.mark.parametrize(
     ("kernel", "constants", "changes"),
     [
-        ("gemv", {"FORM": Form.PLANES}, {"popcount": False}),
+        ("gemv", {"FORM": ActivationFormat.PLANES}, {"popcount": False}),
         ("gemv", {"HEIGHT": 32, "TOKENS": 2}, {"gemv_rows": 16}),
         ("gemv", {"HEIGHT": 64, "TOKENS": 1}, {"gemv_tokens": 0}),
         ("gemm", {"PAIRED": 1}, {"paired": False}),
-        ("norm", {"FORM": Form.PLANES}, {"popcount": False}),
-        ("norm", {"FORM": Form.HALVES}, {"gemm": False}),
+        ("norm", {"FORM": ActivationFormat.PLANES}, {"popcount": False}),
+        ("norm", {"FORM": ActivationFormat.HALVES}, {"gemm": False}),
         ("attend_pages", {"COUNT": 2}, {"heads_together": 1}),
-        ("attend_merge", {"FORM": Form.PLANES}, {"popcount": False}),
+        ("attend_merge", {"FORM": ActivationFormat.PLANES}, {"popcount": False}),
         ("attend_prefill", {"COUNT": 8}, {"prefill_queries": 4}),
     ],
     ids=str,
@@ -165,8 +165,8 @@ def test_a_fault_in_one_variant_ends_on_another(install, demo, kernel, constants
     ("kernel", "constants", "changes"),
     [
         ("attend_prefill", {"COUNT": 4}, {"prefill_queries": 2}),
-        ("delta_net", {"FORM": Form.PLANES}, {"popcount": False}),
-        ("rotate", {"FORM": Form.HALVES}, {"gemm": False}),
+        ("delta_net", {"FORM": ActivationFormat.PLANES}, {"popcount": False}),
+        ("rotate", {"FORM": ActivationFormat.HALVES}, {"gemm": False}),
     ],
     ids=str,
 )
@@ -179,7 +179,7 @@ def test_a_fault_in_one_variant_of_a_hybrid_s_kernel_ends_on_another(kernel, con
 def test_two_faults_are_both_avoided():
     device = miscompiled("attend_prefill", COUNT=8)
     device.units = device.units._replace(matrix_bits=22)
-    found = safe_variant(small_check(device, Kind.TERNARY), Variant())
+    found = safe_variant(small_check(device, QuantType.TERNARY), Variant())
     assert found == Variant(paired=False, prefill_queries=4)
 
 
@@ -212,9 +212,9 @@ def test_macos_13_uses_the_cpu(on_a_mac, monkeypatch, caplog):
     assert_falls_back(caplog, "need macOS 14")
 
 
-@pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY], ids=lambda kind: kind.label)
+@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label)
 def test_a_matrix_unit_that_is_only_a_little_inexact_loses_the_pairs(kind):
-    bits = 23 if kind is Kind.BINARY else 22  # One fewer than the largest sums need.
+    bits = 23 if kind is QuantType.BINARY else 22  # One fewer than the largest sums need.
     check = small_check(make_device(thorough=False, matrix_bits=bits), kind)
     assert safe_variant(check, Variant()) == Variant(paired=False)
 

@@ -20,7 +20,7 @@ from bonsai_mlx.diagnostics.description import describe
 from bonsai_mlx.engine.loading import startup as loading
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.token_budget import TokenBudget
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
@@ -52,7 +52,7 @@ def small_mac(monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["metal", "mlx"])
-@pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY], ids=lambda kind: kind.label)
+@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label)
 def test_the_27b_s_default_context_fits_the_working_set(
     small_mac, install, monkeypatch, kind, backend
 ):
@@ -72,7 +72,7 @@ def test_the_27b_s_default_context_fits_the_working_set(
     weights = model.loaded_size(registry.usable(backend).size_of)
     needed = weights + state.slot_bytes + pages_for(engine.context) * state.page_bytes()
     assert WORKING_SET - 1.1 * GIB < needed <= WORKING_SET - GIB
-    assert weights + engine.scheduler.pool.capacity <= WORKING_SET - GIB
+    assert weights + engine.core.pool.capacity <= WORKING_SET - GIB
 
 
 def test_info_promises_no_more_than_the_gpu_has(small_mac, install, monkeypatch, tmp_path):
@@ -85,7 +85,7 @@ def test_info_promises_no_more_than_the_gpu_has(small_mac, install, monkeypatch,
 
 def test_a_working_set_above_the_host_s_share_adds_nothing(small_mac, monkeypatch):
     monkeypatch.setattr(machine, "memory", lambda: 12 * GIB)
-    budget = loading.budget_for(published_checkpoint("", "8b", Kind.TERNARY), LoadSettings())
+    budget = loading.budget_for(published_checkpoint("", "8b", QuantType.TERNARY), LoadSettings())
     assert budget.on_device(lazy.MlxMemory().available_memory()).usable == 9 * GIB
 
 
@@ -146,7 +146,7 @@ def test_the_user_s_own_variables_stand(start_mlx, monkeypatch):
 
 
 @pytest.mark.parametrize("size", ["1.7b", "8b"])
-@pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY], ids=lambda kind: kind.label)
+@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label)
 def test_a_full_pool_costs_decode_no_more_command_buffers(start_mlx, size, kind):
     def count(pool_tokens, depth, most_mi):
         span = Span(depth - 1, depth, 1, tuple(range(pages_for(depth))))
@@ -173,7 +173,7 @@ def test_a_full_pool_costs_decode_no_more_command_buffers(start_mlx, size, kind)
     ids=["prefill", "a batch with one long sequence"],
 )
 def test_a_staged_step_s_command_buffers_hold_two_layers_at_most(config, spans):
-    for kernels in command_buffers(config, Kind.TERNARY, spans, 32768, most_mi=2**20):
+    for kernels in command_buffers(config, QuantType.TERNARY, spans, 32768, most_mi=2**20):
         assert kernels.count("scatter") <= 1 and kernels.count("norm") <= 4
 
 

@@ -12,7 +12,7 @@ from bonsai_mlx.backends.gpu.tuning.report import small_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
@@ -32,7 +32,9 @@ from tests.gpus import (
 from tests.helpers import assert_same_bits, create_backend, relative_errors, run, token_ids
 
 pytestmark = needs_gpu
-LOW_BIT = pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY], ids=lambda kind: kind.label)
+LOW_BIT = pytest.mark.parametrize(
+    "kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label
+)
 EACH_VARIANT = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 SMALL = replace(SHAPES["1.7b"], layers=1, hidden=128, feed_forward=128, vocabulary=333)
 
@@ -58,7 +60,9 @@ def test_metal_matches_the_reference(name, root, ran):
     ran("metal" if REAL else "metal (emulated)")
 
 
-@pytest.mark.parametrize("kind", [k for k in Kind if not k.low_bit], ids=lambda kind: kind.label)
+@pytest.mark.parametrize(
+    "kind", [k for k in QuantType if not k.low_bit], ids=lambda kind: kind.label
+)
 @pytest.mark.slow
 def test_other_weights_match_the_cpu_at_widths_that_only_32_divides(kind):
     config = replace(
@@ -69,7 +73,7 @@ def test_other_weights_match_the_cpu_at_widths_that_only_32_divides(kind):
 
 def test_a_file_that_mixes_every_kind_matches_the_cpu():
     config = replace(SMALL, layers=3, heads=2, kv_heads=1, tied=False)
-    models = [random_checkpoint("mixed", config, kind) for kind in Kind]
+    models = [random_checkpoint("mixed", config, kind) for kind in QuantType]
     names = enumerate(models[0].tensors)
     tensors = {name: models[n * n % 11 % len(models)].tensors[name] for n, name in names}
     assert_like_cpu(replace(models[0], tensors=tensors), thorough=False)
@@ -108,7 +112,9 @@ def test_a_layer_of_the_published_widths_matches_the_cpu(kind, size, variant):
     assert_like_cpu(model, steps, variant=variant, thorough=False, flush_to_zero=kind.bits == 1)
 
 
-@pytest.mark.parametrize("kind", [Kind.INT4, Kind.INT8, Kind.BF16], ids=lambda kind: kind.label)
+@pytest.mark.parametrize(
+    "kind", [QuantType.INT4, QuantType.INT8, QuantType.BF16], ids=lambda kind: kind.label
+)
 @pytest.mark.slow
 def test_other_weights_match_the_cpu_at_the_published_widths(kind):
     model = random_checkpoint("1.7b", replace(SHAPES["1.7b"], layers=1, vocabulary=333), kind)
@@ -129,13 +135,13 @@ def test_the_odd_vocabulary_matches_the_cpu_to_its_last_row(kind):
 @pytest.mark.slow
 def test_any_head_size_that_64_divides_matches_the_cpu(heads, size, precision):
     config = replace(SMALL, heads=2 * heads, kv_heads=2, head_dim=size)
-    model = random_checkpoint("heads", config, Kind.TERNARY)
+    model = random_checkpoint("heads", config, QuantType.TERNARY)
     assert_like_cpu(model, [[(0, 70, 70), (1, 1, 1)], [(0, 2, 2)]], precision)
 
 
 def test_decode_merges_any_number_of_pages():
     config = replace(SMALL, heads=2, kv_heads=1, head_dim=64)
-    model = random_checkpoint("long", config, Kind.TERNARY)
+    model = random_checkpoint("long", config, QuantType.TERNARY)
     pair = [Network(model, b) for b in (metal(model, thorough=False), create_backend("cpu", model))]
     for network in pair:
         for page in range(5):
@@ -191,7 +197,7 @@ def test_doctor_checks_every_kernel():
     passed = {check["name"] for check in report["checks"] if check["ok"]}
     assert (
         report["ok"]
-        and {"fma", "metal, hybrids", *(f"metal, {kind.label}" for kind in Kind)} <= passed
+        and {"fma", "metal, hybrids", *(f"metal, {kind.label}" for kind in QuantType)} <= passed
     )
 
 

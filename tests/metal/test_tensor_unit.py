@@ -16,7 +16,7 @@ from bonsai_mlx.backends.gpu.tuning.report import small_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.gpu.weights import upload
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
@@ -29,7 +29,7 @@ from tests.helpers import assert_same_bits, create_backend, token_ids
 TENSOR = Variant(tensor=True)
 WIDE = replace(TENSOR, tensor_tile_tokens=64)
 PACKED = pytest.mark.parametrize(
-    "kind", [kind for kind in Kind if not kind.dense], ids=lambda kind: kind.label
+    "kind", [kind for kind in QuantType if not kind.dense], ids=lambda kind: kind.label
 )
 
 
@@ -101,13 +101,13 @@ def test_saturated_groups_sum_exactly_across_the_widest_matrices(kind, columns):
 @pytest.mark.parametrize(
     ("size", "kind", "variant", "prompt"),
     [
-        ("1.7b", Kind.BINARY, WIDE, 50),
-        ("1.7b", Kind.TERNARY, TENSOR, 20),
-        ("1.7b", Kind.INT4, TENSOR, 9),
-        ("1.7b", Kind.INT8, TENSOR, 9),
-        ("4b", Kind.TERNARY, TENSOR, 9),
-        ("8b", Kind.BINARY, TENSOR, 9),
-        ("2-27b", Kind.TERNARY, TENSOR, 9),
+        ("1.7b", QuantType.BINARY, WIDE, 50),
+        ("1.7b", QuantType.TERNARY, TENSOR, 20),
+        ("1.7b", QuantType.INT4, TENSOR, 9),
+        ("1.7b", QuantType.INT8, TENSOR, 9),
+        ("4b", QuantType.TERNARY, TENSOR, 9),
+        ("8b", QuantType.BINARY, TENSOR, 9),
+        ("2-27b", QuantType.TERNARY, TENSOR, 9),
     ],
     ids=lambda value: getattr(value, "label", None),
 )

@@ -83,7 +83,7 @@ def test_it_converts_loads_and_generates_as_pytorch_would(tmp_path):
     rows = model.logits(IDS[:60] + reply.token_ids)[59:-1, :tokens]
     assert reply.token_ids == rows.argmax(1).tolist()
     halves_in_a_page = LAYERS // 2 * KV_HEADS * 2 * 64 * 32
-    assert model._engine.scheduler.pool.size(Precision.F16) == 2 * halves_in_a_page
+    assert model._engine.core.pool.size(Precision.F16) == 2 * halves_in_a_page
 
 
 @needs_gpu

@@ -8,7 +8,7 @@ from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.models.network import Network
 from tests import scenarios
 from tests.helpers import assert_same_bits, token_ids
@@ -78,12 +78,14 @@ def unrounded(monkeypatch):
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
 @pytest.mark.parametrize("block", [None, 128], ids=["plain", "rotated"])
 def test_without_rounding_the_logits_are_those_of_transformers(unrounded, block, tied):
-    ours, expected = both_logits(random_hybrid(block=block, gates=block and Kind.F32, tied=tied))
+    ours, expected = both_logits(
+        random_hybrid(block=block, gates=block and QuantType.F32, tied=tied)
+    )
     assert np.abs(ours - expected).max() < 1e-4 < 0.5 < expected.std()
 
 
 def test_rounding_costs_a_few_percent():
-    ours, expected = both_logits(random_hybrid(block=256, gates=Kind.F32))
+    ours, expected = both_logits(random_hybrid(block=256, gates=QuantType.F32))
     assert 1e-3 < np.linalg.norm(ours - expected) / np.linalg.norm(expected) < 0.06
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx.engine.speculative import drafter as speculation
-from bonsai_mlx.engine.speculative.mtp import LayerDrafter
+from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.checkpoints import ROOT
 from tests.helpers import WEATHER
@@ -53,14 +53,14 @@ def test_it_calls_a_tool_in_xml_and_reports_the_result(toy, city, sky):
 
 
 def test_its_draft_layer_guesses_right_and_changes_no_bit(toy, monkeypatch):
-    guesses, guess = {}, LayerDrafter.guess
+    guesses, guess = {}, MtpDrafter.guess
 
     def recorded(drafter, tokens, count):
         guesses[len(tokens)] = guess(drafter, tokens, count)
         return guesses[len(tokens)]
 
     monkeypatch.setattr(speculation.StepCosts, "best_length", lambda *a: min(a[-1], 1))
-    monkeypatch.setattr(LayerDrafter, "guess", recorded)
+    monkeypatch.setattr(MtpDrafter, "guess", recorded)
     reply, plain = (
         model.generate("Count to ten.", temperature=0, fingerprint=True)
         for model in (toy, bonsai_mlx.load(TOY, draft="off"))

@@ -80,7 +80,7 @@ def act(place):
         made = make(engine, prompt, options)
         heard.write_text(json.dumps({"messages": prompt, **options.given()}))
         if script.exists():
-            chosen = tokens(engine.codec, json.loads(script.read_text()))
+            chosen = tokens(engine.tokenizer, json.loads(script.read_text()))
             made.sampler.choose = lambda *_: next(chosen)
         return made
 

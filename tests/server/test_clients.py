@@ -183,7 +183,7 @@ def test_streamed_calls_have_their_own_indexes(server):
 
 def test_a_stop_sequence_is_named_only_when_it_is_the_reason(demo):
     reply = replace(demo.generate(QUESTION, tools=[WEATHER], temperature=0), stop="END")
-    message = Messages(Body({"messages": QUESTION}), "m", codec=None).whole([reply])
+    message = Messages(Body({"messages": QUESTION}), "m", tokenizer=None).whole([reply])
     assert (message["stop_reason"], message["stop_sequence"]) == ("tool_use", None)
 
 

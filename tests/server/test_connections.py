@@ -12,7 +12,7 @@ from tests.serving import SHORT_STALL, Server, eventually, patched
 
 TEXT = "/v1/completions"
 HEAD = f"POST {TEXT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n".encode()
-STEP = "import time\nfrom bonsai_mlx.engine.core import Scheduler\nstep = Scheduler.step\n"
+STEP = "import time\nfrom bonsai_mlx.engine.core import EngineCore\nstep = EngineCore.step\n"
 
 
 def connect(server):
@@ -38,7 +38,7 @@ def test_more_idle_connections_than_files_do_not_block_the_server_or_flood_its_l
 def test_only_a_client_that_has_gone_quiet_in_its_own_turn_is_dropped():
     slow = (
         "import bonsai_mlx.server.guards.connection as c; c.IDLE_SECONDS = 2\n"
-        "from bonsai_mlx.engine.core import Scheduler; Scheduler.step = lambda _: False"
+        "from bonsai_mlx.engine.core import EngineCore; EngineCore.step = lambda _: False"
     )
     with Server("--timeout", 3, command=patched(slow)) as server, ExitStack() as stack:
         waiting = stack.enter_context(closing(server.send(TEXT, {"prompt": "Hi"})))
@@ -65,7 +65,7 @@ def test_a_stream_that_is_never_read_is_closed_at_the_timeout(ending):
     body = json.dumps({"prompt": "Hi", "ignore_eos": True, "stream": True}).encode()
     flags = () if ending == "stall" else ("--timeout", 1)
     # The model steps on, as it would for other clients, so only the connection has stalled.
-    busy = f"{SHORT_STALL}\n{STEP}Scheduler.step = lambda self: step(self) or not time.sleep(0.01)"
+    busy = f"{SHORT_STALL}\n{STEP}EngineCore.step = lambda self: step(self) or not time.sleep(0.01)"
     with Server(*flags, command=patched(f"{wordy}\n{busy}")) as server, connect(server) as client:
         client.sendall(HEAD % len(body) + body)
         assert client.recv(12) == b"HTTP/1.1 200"
@@ -79,7 +79,7 @@ def test_a_stream_that_is_never_read_is_closed_at_the_timeout(ending):
 @pytest.mark.slow
 def test_by_default_a_request_may_take_any_time_running_or_queued():
     one_at_a_time = "import bonsai_mlx.engine.scheduler as p; p.MAX_RUNNING = 1"
-    slow = f"{STEP}Scheduler.step = lambda self: time.sleep(0.1) or step(self)"
+    slow = f"{STEP}EngineCore.step = lambda self: time.sleep(0.1) or step(self)"
     long = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 40}
     code = "\n".join([SHORT_STALL, one_at_a_time, slow])
     with (
@@ -94,7 +94,7 @@ def test_by_default_a_request_may_take_any_time_running_or_queued():
 
 @pytest.mark.slow
 def test_by_default_a_request_that_makes_no_progress_is_ended():
-    stuck = f"{SHORT_STALL}\n{STEP}Scheduler.step = lambda _: False"
+    stuck = f"{SHORT_STALL}\n{STEP}EngineCore.step = lambda _: False"
     with Server(command=patched(stuck)) as server:
         for route, body in ((TEXT, {"prompt": "Hi"}), ("/v1/embeddings", {"input": "oak"})):
             status, answer, _ = server.ask(route, body)

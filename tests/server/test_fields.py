@@ -104,10 +104,12 @@ def test_json_mode_takes_stop_strings(server):
 
 def test_a_template_gets_its_own_variables(folder):
     engine = load_engine(folder(), backend="cpu")
-    engine.codec.vocabulary = replace(engine.codec.vocabulary, chat_template="Be {{ mood }}.")
-    engine.prompts.template = ChatTemplate(engine.codec)
+    engine.tokenizer.vocabulary = replace(
+        engine.tokenizer.vocabulary, chat_template="Be {{ mood }}."
+    )
+    engine.prompts.template = ChatTemplate(engine.tokenizer)
     body = Body({"messages": [HI], "chat_template_kwargs": {"mood": "calm"}})
-    (made,) = generations(ChatCompletion(body, "m", engine.codec), engine, Options())
+    (made,) = generations(ChatCompletion(body, "m", engine.tokenizer), engine, Options())
     assert checkpoints.tokenizer().decode(made.tokens) == "Be calm."
 
 

@@ -27,7 +27,7 @@ def prompt(folder):
 
     def text(path, *history, **fields):
         body = Body({"input" if path == RESPONSES else "messages": list(history), **fields})
-        (made,) = generations(DIALECTS[path](body, "m", engine.codec), engine, Options())
+        (made,) = generations(DIALECTS[path](body, "m", engine.tokenizer), engine, Options())
         return checkpoints.tokenizer().decode(made.tokens, skip_special_tokens=False)
 
     return text
@@ -89,7 +89,7 @@ def test_a_tool_that_a_search_found_is_described_there_and_can_be_called(prompt,
     engine = load_engine(folder(), backend="cpu")
     closed = {"input_schema": {"type": "object", "additionalProperties": False}}
     body = {"messages": history, "tools": [fetch | closed], "tool_choice": {"type": "any"}}
-    call = DIALECTS[MESSAGES](Body(body | {"temperature": 0}), "m", engine.codec)
+    call = DIALECTS[MESSAGES](Body(body | {"temperature": 0}), "m", engine.tokenizer)
     (reply,) = engine.all_replies(generations(call, engine, Options(max_tokens=99)))
     assert reply.tool_calls[0].name == "WebFetch"
 
@@ -111,7 +111,7 @@ def test_a_turn_in_several_items_keeps_all_its_text(demo):
         return {"type": "reasoning", "content": [{"text": text} for text in texts]}
 
     items = [thought("A."), HELLO, thought("B."), thought(), HELLO]
-    call = DIALECTS[RESPONSES](Body({"input": [HI, *items, HI]}), "m", demo._engine.codec)
+    call = DIALECTS[RESPONSES](Body({"input": [HI, *items, HI]}), "m", demo._engine.tokenizer)
     whole = HELLO | {"content": "Hello\n\nHello", "reasoning_content": "A.\n\nB."}
     assert call.prompts == [[HI, whole, HI]]
 

@@ -294,7 +294,7 @@ def test_a_request_times_out_and_sigterm_drains():
 def test_a_silent_stream_is_kept_alive_in_each_dialect_s_way():
     stalled = (
         "import bonsai_mlx.server.streaming as a; a.KEEP_ALIVE_SECONDS = 0.01\n"
-        "from bonsai_mlx.engine.core import Scheduler; Scheduler.step = lambda _: False"
+        "from bonsai_mlx.engine.core import EngineCore; EngineCore.step = lambda _: False"
     )
     signs = {
         CHAT: b": keep-alive\n",
@@ -309,7 +309,8 @@ def test_a_silent_stream_is_kept_alive_in_each_dialect_s_way():
 
 
 def test_health_is_not_ready_while_the_model_loads():
-    stuck = "import time, bonsai_mlx.engine.loading.startup as l; l.load_engine = lambda *_: time.sleep(99)"
+    stuck = "import time, bonsai_mlx.engine.loading.startup as startup\n"
+    stuck += "startup.load_engine = lambda *_: time.sleep(99)"
     with Server(command=patched(stuck), ready=False) as running:
         assert (running.ask("/health")[0], running.ask(TEXT, ENDLESS)[0]) == (503, 503)
 

@@ -138,14 +138,14 @@ def test_a_full_context_is_told_in_anthropic_s_words(server):
 
 
 def test_a_stream_that_fails_by_the_caller_s_fault_does_not_invite_a_retry():
-    call = Responses(Body({"input": "Hi"}), "m", codec=None)
+    call = Responses(Body({"input": "Hi"}), "m", tokenizer=None)
     assert '"code": "invalid_prompt"' in call.failure(400, "The schema cannot be enforced.")
 
 
 def test_redacted_thinking_does_not_erase_the_thinking_before_it():
     blocks = [{"type": "thinking", "thinking": "Hm."}, {"type": "redacted_thinking", "data": "x"}]
     body = Body({"messages": [HI, {"role": "assistant", "content": blocks}, HI]})
-    assert Messages(body, "m", codec=None).prompts[0][1]["reasoning_content"] == "Hm."
+    assert Messages(body, "m", tokenizer=None).prompts[0][1]["reasoning_content"] == "Hm."
 
 
 def test_memory_levels_off_over_many_distinct_prompts(server):
@@ -171,11 +171,11 @@ def test_the_step_after_a_client_leaves_goes_to_the_next_request(folder):
     async def one_step(generation):
         async with aclosing(worker.pieces([generation], patience=0)) as batches:
             assert await anext(batches) == []
-            engine.scheduler.step()
+            engine.core.step()
             return await anext(batches)
 
     assert asyncio.run(one_step(left)) == []
     reached = left.computed
     ((_, piece),) = asyncio.run(one_step(short))
     assert piece.reply and 0 < reached < 900 and left.computed <= reached
-    assert not engine.scheduler.requests and engine.scheduler.pool.held_bytes == 0
+    assert not engine.core.requests and engine.core.pool.held_bytes == 0

@@ -72,7 +72,7 @@ def test_a_budget_closes_the_reasoning(server, demo, path, fields):
     ],
 )
 def test_an_effort_reaches_the_engine_and_beats_the_server_s_flags(demo, path, fields, think):
-    call = DIALECTS[path](Body(BODIES[path] | fields), "demo", demo._engine.codec)
+    call = DIALECTS[path](Body(BODIES[path] | fields), "demo", demo._engine.tokenizer)
     options = options_for(call, demo._engine, Options(think=not think, reasoning_effort="low"))
     assert (options.think, options.reasoning_effort) == (think, "xhigh")
 

@@ -9,7 +9,7 @@ import pytest
 from openai.types.responses import Response
 
 from bonsai_mlx import InputError
-from bonsai_mlx.protocols.store import NotStoredError, Store
+from bonsai_mlx.protocols.store import NotStoredError, ResponseStore
 from tests.helpers import WEATHER
 from tests.serving import Server, eventually
 
@@ -115,7 +115,7 @@ def turn(store, name, previous="", size=1000):
 
 
 def test_the_least_recently_used_makes_way():
-    store = Store(7000)
+    store = ResponseStore(7000)
     for name in "abc":
         turn(store, name)
     store.conversation("", [{"id": "msg_a"}])
@@ -126,7 +126,7 @@ def test_the_least_recently_used_makes_way():
 
 
 def test_a_long_conversation_is_kept_once():
-    store = Store()
+    store = ResponseStore()
     for n in range(100):
         turn(store, f"{n:02}", f"{n - 1:02}" * bool(n), size=5000)
     assert len(store.conversation("99", [])) == 200
@@ -134,7 +134,7 @@ def test_a_long_conversation_is_kept_once():
 
 
 def test_the_store_keeps_within_its_size_and_gives_everything_back():
-    rng, store, kept = random.Random(0), Store(50_000), []
+    rng, store, kept = random.Random(0), ResponseStore(50_000), []
 
     def is_there(name):
         try:
@@ -153,7 +153,7 @@ def test_the_store_keeps_within_its_size_and_gives_everything_back():
 
 
 def test_references_cannot_make_an_input_larger_than_a_body():
-    store = Store()
+    store = ResponseStore()
     store.add({"id": "r", "output": [{"id": "big", "text": "x" * 10**6}]}, [])
     with pytest.raises(InputError, match="over 32,000,000 bytes"):
         store.conversation("", [{"id": "big"}] * 100_000)

@@ -12,7 +12,7 @@ from bonsai_mlx.engine.defaults import sampling_defaults
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.sampling.sampler import Sampler
 from bonsai_mlx.models.published import HYBRID_SHAPES
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 from tests.checkpoints import tokenizer
 from tests.helpers import WEATHER, run
 from tests.random_hybrid import random_hybrid
@@ -151,7 +151,7 @@ def test_qwen3_takes_an_effort_and_a_budget_from_the_command_line():
 
 def settings(prompt, name="model.gguf", title="", own=(), shape=None, rotated=False, **options):
     checkpoint = replace(random_hybrid(), path=Path(name), title=title, sampling=dict(own))
-    codec = Codec(checkpoint.vocabulary, checkpoint.config.vocabulary)
+    codec = Tokenizer(checkpoint.vocabulary, checkpoint.config.vocabulary)
     if shape:
         rotations = {"output.weight": None} if rotated else {}
         checkpoint = replace(checkpoint, config=HYBRID_SHAPES[shape], rotations=rotations)

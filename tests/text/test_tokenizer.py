@@ -14,7 +14,6 @@ from bonsai_mlx.formats import vocabulary
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.hub import download
 from bonsai_mlx.text import bpe
-from bonsai_mlx.text.tokenizer import Codec
 from tests import checkpoints
 
 PARTS = [
@@ -91,7 +90,7 @@ def pair(request, tmp_path_factory):
     path.write_text(json.dumps(description))
     oracle = Oracle.from_file(str(path))
     size = oracle.get_vocab_size()
-    return Tokenizer(Codec(vocabulary.from_json(path, size), size)), oracle
+    return Tokenizer(vocabulary.from_json(path, size), size), oracle
 
 
 def test_random_text_encodes_and_decodes_as_the_library_does(pair):
@@ -108,17 +107,17 @@ def test_an_excerpt_of_the_vocabulary_gives_the_ids_that_the_whole_does(pair, mo
     ours, oracle = pair
     built, real = [], bpe.Bpe._built
     monkeypatch.setattr(bpe.Bpe, "_built", lambda *a: built.append(len(a[1])) or real(*a))
-    rng, vocabulary = random.Random(1), ours._codec.vocabulary
+    rng, vocabulary = random.Random(1), ours.vocabulary
     for text in ["a \x14 b", *("".join(rng.choices(PARTS, k=20)) for _ in range(25))]:
-        assert Codec(vocabulary, len(ours)).encode(text) == oracle.encode(text).ids, repr(text)
+        assert Tokenizer(vocabulary, len(ours)).encode(text) == oracle.encode(text).ids, repr(text)
     assert sum(size < len(ours) / 2 for size in built) > 5
 
 
 @pytest.mark.parametrize("text", ["qz", "qz" * 9999], ids=["an excerpt", "the whole"])
 def test_a_merge_that_makes_no_token_is_called_damage(demo, text):
-    good = demo._engine.codec.vocabulary
+    good = demo._engine.tokenizer.vocabulary
     with pytest.raises(ModelError, match="damaged: it lacks 'qz'"):
-        Codec(replace(good, merges=[*good.merges, "q z", "odd"]), len(good.tokens)).encode(text)
+        Tokenizer(replace(good, merges=[*good.merges, "q z", "odd"]), len(good.tokens)).encode(text)
 
 
 def test_markers_can_be_spelled_out_as_plain_text(pair):
@@ -148,6 +147,6 @@ def test_a_llama_3_gguf_gets_the_start_and_the_ends_that_llama_cpp_gives_it(tmp_
     keys |= {"bos_token_id": 0, "eos_token_id": 1}
     fields = Fields({f"tokenizer.ggml.{key}": value for key, value in keys.items()}, tmp_path)
     read = vocabulary.from_gguf(fields, None)
-    codec = Codec(read, 6)
-    assert codec.with_bos(codec.encode("ab")) == [0, 5] and codec.end_ids == {1, 2}
+    codec = Tokenizer(read, 6)
+    assert codec.with_bos(codec.encode("ab")) == [0, 5] and codec.end_ids == [1, 2]
     assert vocabulary.from_gguf(Fields(vocabulary.to_gguf(read, 6), tmp_path), None) == read

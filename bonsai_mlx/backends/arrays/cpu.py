@@ -11,15 +11,15 @@ import numpy as np
 
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.arrays.protocol import Array, Item, Keys, Result, Weight
-from bonsai_mlx.backends.arrays.reference import PlainKit
+from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
 from bonsai_mlx.backends.cpu.eager import Kernels
 from bonsai_mlx.backends.cpu.recorder import Panels
 from bonsai_mlx.backends.step import Indexes
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
+from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
 from bonsai_mlx.formats.packed import Packed, Stored
 
 
-class Weights(NamedTuple):
+class CpuArrayWeights(NamedTuple):
     panels: Panels
     offsets: Panels | None = None  # [rows, groups], to multiply each group's sum of inputs.
     group: int = 0
@@ -29,7 +29,7 @@ class Weights(NamedTuple):
         return self.panels.rows
 
 
-class NativeKit(PlainKit):
+class CpuArrayOps(ReferenceArrayOps):
     tokens = 64  # On AMX, 32 is a tenth slower. 128 gains little, and spreads less evenly.
 
     def __init__(self, tier: str, threads: int, exact: bool = False) -> None:
@@ -50,16 +50,18 @@ class NativeKit(PlainKit):
 
     def matrix(self, stored: Stored) -> Weight:
         if not isinstance(stored, Packed):
-            return Weights(self._kernels.weights(stored))
+            return CpuArrayWeights(self._kernels.weights(stored))
         matrix, offsets = stored.centered()
         rest = None if offsets is None else self._kernels.weights(Matrix.dense(offsets))
-        return Weights(self._kernels.weights(matrix), rest, stored.group)
+        return CpuArrayWeights(self._kernels.weights(matrix), rest, stored.group)
 
-    def linear(self, x: Floats, weight: Weights) -> Array:
+    def linear(self, x: Floats, weight: CpuArrayWeights) -> Array:
         product, panels = self._kernels.product, weight.panels
-        if panels.kind is Kind.INT4:  # In the order that `Packed.centered` leaves its columns.
+        if (
+            panels.qtype is QuantType.INT4
+        ):  # In the order that `Packed.centered` leaves its columns.
             x = x.reshape(-1, 16, 2).swapaxes(1, 2).reshape(x.shape)
-        if self._exact and not panels.kind.dense:
+        if self._exact and not panels.qtype.dense:
             values, scales = arithmetic.quantize(x)
             coarse = (values * scales[..., None]).reshape(x.shape)
             result = product(coarse, panels) + product(x - coarse, panels)
@@ -70,7 +72,7 @@ class NativeKit(PlainKit):
             result += product(sums, weight.offsets)
         return result
 
-    def swiglu(self, x: Floats, gate_up: Weights) -> Array:
+    def swiglu(self, x: Floats, gate_up: CpuArrayWeights) -> Array:
         return self._kernels.swiglu(self.linear(x, gate_up))
 
     def keys(self, pieces: Sequence[tuple[Floats, Floats]]) -> Keys:

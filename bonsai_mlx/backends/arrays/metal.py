@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import mlx.core as mx
 
 from bonsai_mlx.backends.arithmetic import GROUP
-from bonsai_mlx.backends.arrays.mlx import StockKit, Weights
+from bonsai_mlx.backends.arrays.mlx import MlxArrayOps, MlxArrayWeights
 from bonsai_mlx.backends.arrays.protocol import Array
 from bonsai_mlx.backends.gpu import geometry, weights
 from bonsai_mlx.backends.gpu.device import Device
@@ -16,11 +16,11 @@ from bonsai_mlx.formats.packed import Packed, Stored
 
 
 class _Signs(NamedTuple):
-    matrix: weights.Weights
+    matrix: weights.GpuWeights
     offsets: mx.array | None  # [rows, groups], to multiply each group's sum of inputs.
 
 
-class MetalKit(StockKit):
+class MetalArrayOps(MlxArrayOps):
     name = "metal"
 
     def __init__(self, device: Device, exact: bool = False) -> None:
@@ -37,7 +37,7 @@ class MetalKit(StockKit):
         rest = None if offsets is None else self.array(offsets)
         return _Signs(weights.upload(self._device, matrix), rest)
 
-    def _product(self, x: mx.array, weight: Weights) -> Array:
+    def _product(self, x: mx.array, weight: MlxArrayWeights) -> Array:
         if not isinstance(signs := weight.arrays, _Signs):
             return super()._product(x, weight)
         result = self._multiply(x, signs.matrix)
@@ -48,15 +48,15 @@ class MetalKit(StockKit):
             result += groups.sum(axis=-1) @ signs.offsets.T
         return result
 
-    def _as_multiplied(self, x: mx.array, weight: Weights) -> Floats:
+    def _as_multiplied(self, x: mx.array, weight: MlxArrayWeights) -> Floats:
         return self.floats(self._seen(x) if isinstance(weight.arrays, _Signs) else x)
 
     def _seen(self, x: mx.array) -> mx.array:
         """What our kernel makes of x."""
         return x if self._exact else _rounded(x)
 
-    def _multiply(self, x: mx.array, matrix: weights.Weights) -> Array:
-        tiling = geometry.tiling(self._variant, matrix.kind, len(x))
+    def _multiply(self, x: mx.array, matrix: weights.GpuWeights) -> Array:
+        tiling = geometry.tiling(self._variant, matrix.qtype, len(x))
         return multiply(self._device, tiling, _halves(x), matrix, geometry.Ending.PLAIN)
 
 

@@ -13,24 +13,24 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.arrays.protocol import Array, Item, Keys, Result, Weight
-from bonsai_mlx.backends.arrays.reference import PlainKit
+from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
 from bonsai_mlx.backends.lazy import MlxMemory
 from bonsai_mlx.backends.step import Indexes
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.matrix import Floats, Kind
+from bonsai_mlx.formats.matrix import Floats, QuantType
 from bonsai_mlx.formats.packed import Packed, Stored
 
 _TOLERANCE = 0.02  # Relative RMS error. The newest chips multiply float32 with fewer bits.
-_PLAIN, _MEMORY = PlainKit(), MlxMemory()
+_PLAIN, _MEMORY = ReferenceArrayOps(), MlxMemory()
 
 
-class Weights(NamedTuple):
+class MlxArrayWeights(NamedTuple):
     arrays: Any
     sample: Stored  # Some of the rows, on the host.
     rows: int
 
 
-class StockKit:
+class MlxArrayOps:
     name, tokens, strip = "mlx", 1024, 8  # Untuned.
 
     def __init__(self) -> None:
@@ -68,12 +68,12 @@ class StockKit:
         return mx.fast.layer_norm(x, gain, bias, epsilon)
 
     def matrix(self, stored: Stored) -> Weight:
-        return Weights(self._upload(stored), stored[_spread(stored.rows)], stored.rows)
+        return MlxArrayWeights(self._upload(stored), stored[_spread(stored.rows)], stored.rows)
 
-    def linear(self, x: mx.array, weight: Weights) -> Array:
+    def linear(self, x: mx.array, weight: MlxArrayWeights) -> Array:
         result = self._product(x, weight)
         form = weight.sample
-        packing = (form.bits, form.group) if isinstance(form, Packed) else form.kind
+        packing = (form.bits, form.group) if isinstance(form, Packed) else form.qtype
         if self._is_new("linear", x.shape, weight.rows, packing):
             tokens = self.array(_spread(len(x)))
             expected = _PLAIN.linear(self._as_multiplied(x[tokens], weight), weight.sample)
@@ -81,11 +81,11 @@ class StockKit:
             self._compare(f"a product of {x.shape} by {weight.rows:,} rows", found, expected)
         return result
 
-    def swiglu(self, x: mx.array, gate_up: Weights) -> Array:
+    def swiglu(self, x: mx.array, gate_up: MlxArrayWeights) -> Array:
         gate, up = mx.split(self.linear(x, gate_up), 2, axis=1)
         return self.silu(gate) * up
 
-    def convolve(self, x: mx.array, weight: Weights, padding: tuple[int, int]) -> Array:
+    def convolve(self, x: mx.array, weight: MlxArrayWeights, padding: tuple[int, int]) -> Array:
         x = mx.pad(x, [padding, (0, 0), (0, 0)])
         kernels = weight.arrays.reshape(weight.rows, 3, 3, -1).astype(mx.float32)
         result = mx.conv2d(x[None], kernels, padding=(0, 1))[0]
@@ -116,15 +116,15 @@ class StockKit:
             words = stored.codes.view(np.uint32)
             return tuple(map(self.array, (words, stored.scales, stored.biases)))
         values = self.array(stored.data)
-        return values.view(mx.bfloat16) if stored.kind is Kind.BF16 else values
+        return values.view(mx.bfloat16) if stored.qtype is QuantType.BF16 else values
 
-    def _product(self, x: mx.array, weight: Weights) -> Array:
+    def _product(self, x: mx.array, weight: MlxArrayWeights) -> Array:
         if isinstance(form := weight.sample, Packed):
             words, scales, biases = weight.arrays
             return mx.quantized_matmul(x, words, scales, biases, True, form.group, form.bits)
         return x @ weight.arrays.T
 
-    def _as_multiplied(self, x: mx.array, weight: Weights) -> Floats:
+    def _as_multiplied(self, x: mx.array, weight: MlxArrayWeights) -> Floats:
         return self.floats(x)
 
     def _is_new(self, *shapes: Hashable) -> bool:

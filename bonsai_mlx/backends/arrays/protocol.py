@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
-class Kit(Protocol):
+class ArrayOps(Protocol):
     """A model cuts its rows into pieces, and hands the work on them to `each`."""
 
     name: str
@@ -69,7 +69,7 @@ def pieces(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def rotated(kit: Kit, a: Array, b: Array, turns: Array) -> Array:
+def rotated(kit: ArrayOps, a: Array, b: Array, turns: Array) -> Array:
     """RoPE for the pairs (a, b), each [tokens, heads, pairs]. `turns` has cosines, then sines."""
     cosine, sine = turns[:, None, : a.shape[-1]], turns[:, None, a.shape[-1] :]
     return kit.join([a * cosine - b * sine, a * sine + b * cosine], axis=-1)

@@ -17,7 +17,7 @@ _UNPACKED_ROWS = 1024  # Of a matrix, at a time.
 _PATCHES = 256  # Pixels whose neighbourhoods are copied out at a time, so as to stay in cache.
 
 
-class PlainKit:
+class ReferenceArrayOps:
     name, tokens, strip = "reference", 1024, 1
 
     def session(self) -> AbstractContextManager[Any]:

@@ -13,7 +13,7 @@ from bonsai_mlx.backends.protocol import Forward, Launch, StepLimits
 from bonsai_mlx.backends.state import Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import Indexes, Span, Step
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Floats, Matrix, common_kind, stack
 
 _RECORDINGS = 16  # A model that drafts and embeds has five passes, in up to three precisions.
@@ -43,17 +43,17 @@ class CpuBackend:
         self._scratch = Scratch()
         self._recordings: dict[tuple[object, Precision], _Recording] = {}  # The last used is last.
 
-    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Panels:
+    def matrix(self, parts: Sequence[Matrix], rotation: Hadamard | None = None) -> Panels:
         if any(part.rows % PANEL for part in parts[:-1]):
             parts = [stack(parts)]
-        kind, rows, columns = common_kind(parts), sum(p.rows for p in parts), parts[0].columns
-        rest = buffer = self._arena.take(kind.size(padded(rows) * columns))
-        for part in (part.widened(kind) for part in parts):
-            codes = part.data[..., None].view(np.uint8) if kind.dense else part.data
+        qtype, rows, columns = common_kind(parts), sum(p.rows for p in parts), parts[0].columns
+        rest = buffer = self._arena.take(qtype.size(padded(rows) * columns))
+        for part in (part.widened(qtype) for part in parts):
+            codes = part.data[..., None].view(np.uint8) if qtype.dense else part.data
             scales = part.scales[..., None].view(np.uint8)
-            _native.pack(self._device, KINDS[kind], codes, scales, rest)
-            rest = rest[kind.size(part.rows * columns) :]
-        return Panels(kind, rows, columns, buffer, rotation)
+            _native.pack(self._device, KINDS[qtype], codes, scales, rest)
+            rest = rest[qtype.size(part.rows * columns) :]
+        return Panels(qtype, rows, columns, buffer, rotation)
 
     def vector(self, values: Floats) -> Rows:
         return Rows(len(values), values.view(np.uint8))
@@ -80,7 +80,7 @@ class CpuBackend:
         self._pages.pop((precision, page), None)
 
     def read_page(self, precision: Precision, page: int) -> Matrix:
-        return layouts.read_page(self._state, precision.kind, self._page(precision, page))
+        return layouts.read_page(self._state, precision.qtype, self._page(precision, page))
 
     def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
         layouts.write_page(self._state, self._page(precision, page), rows)

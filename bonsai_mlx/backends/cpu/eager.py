@@ -39,11 +39,11 @@ class Kernels:
 
     def product(self, x: Floats, weight: Panels) -> Floats:
         x, result = _widened(x), _rows(len(x), weight.rows)
-        if weight.kind.dense:
+        if weight.qtype.dense:
             ops = [_matmul(x, weight, result)]
         else:
             groups = _bytes(len(x) * math.ceil(weight.columns / RUN) * _native.QUANTIZED_RUN_BYTES)
-            quantize = _op("QUANTIZE", x, groups, kind=KINDS[weight.kind], columns=weight.columns)
+            quantize = _op("QUANTIZE", x, groups, kind=KINDS[weight.qtype], columns=weight.columns)
             ops = [quantize, _matmul(groups, weight, result)]
         self._run(ops, len(x))
         return result[:, : weight.rows]
@@ -82,12 +82,12 @@ def _op(name: str, x: NDArray[Any], output: NDArray[Any], **fields: Any) -> Op:
 
 
 def _matmul(x: NDArray[Any], weight: Panels, output: NDArray[Any]) -> Op:
-    shape = {"kind": KINDS[weight.kind], "rows": weight.rows, "columns": weight.columns}
+    shape = {"kind": KINDS[weight.qtype], "rows": weight.rows, "columns": weight.columns}
     return _op("MATMUL", x, output, weights=weight.buffer, **shape)
 
 
 def _pack(device: "_native.Device", matrix: Matrix, take: Callable[[int], Buffer]) -> Panels:
-    kind = matrix.kind
+    kind = matrix.qtype
     if kind.dense and matrix.columns != padded(matrix.columns):
         matrix = Matrix.dense(_widened(matrix.data))
     buffer = take(kind.size(padded(matrix.rows) * matrix.columns))

@@ -12,30 +12,30 @@ from numpy.typing import NDArray
 from bonsai_mlx.backends.cpu import _native
 from bonsai_mlx.backends.cpu.memory import Buffer
 from bonsai_mlx.backends.state import DELTA_HEAD, PAGE, Recurrence, StateLayout
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
+from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
 
 Views = Iterator[tuple[NDArray[Any], NDArray[Any]]]  # The same values in ours, and in the shared.
 
 _EXCESS_8 = 0x88  # Turns two signed nibbles into Q4_0's, and back.
 
 
-def read_page(state: StateLayout, kind: Kind, page: Buffer) -> Matrix:
-    count, groups = state.caches * 2 * state.kv_heads * PAGE, state.head_size // kind.group
-    if kind.dense:
+def read_page(state: StateLayout, qtype: QuantType, page: Buffer) -> Matrix:
+    count, groups = state.caches * 2 * state.kv_heads * PAGE, state.head_size // qtype.group
+    if qtype.dense:
         rows = Matrix.dense(np.empty((count, groups), np.float16))
     else:
-        codes = np.empty((count, groups, kind.group * kind.bits // 8), np.uint8)
-        rows = Matrix(kind, codes, np.empty((count, groups), np.float16))
+        codes = np.empty((count, groups, qtype.group * qtype.bits // 8), np.uint8)
+        rows = Matrix(qtype, codes, np.empty((count, groups), np.float16))
     for ours, shared in _page_views(state, page, rows):
         shared[...] = ours
-    if kind is Kind.INT4:
+    if qtype is QuantType.INT4:
         rows.data[...] ^= _EXCESS_8
     return rows
 
 
 def write_page(state: StateLayout, page: Buffer, rows: Matrix) -> None:
-    if rows.kind is Kind.INT4:
-        rows = Matrix(rows.kind, rows.data ^ _EXCESS_8, rows.scales)
+    if rows.qtype is QuantType.INT4:
+        rows = Matrix(rows.qtype, rows.data ^ _EXCESS_8, rows.scales)
     for ours, shared in _page_views(state, page, rows):
         ours[...] = shared
 
@@ -60,7 +60,7 @@ def _page_views(state: StateLayout, page: Buffer, rows: Matrix) -> Views:
     own_codes = own_codes.view(codes.dtype)
     yield own_codes.reshape(*heads, -1, PAGE)[:, 0].swapaxes(-1, -2), codes[:, 0]
     yield own_codes.reshape(codes.shape)[:, 1], codes[:, 1]
-    if not rows.kind.dense:
+    if not rows.qtype.dense:
         halves = own_scales.view(np.float16).reshape(*heads, -1, PAGE)
         yield halves.swapaxes(-1, -2), rows.scales.reshape(*heads, PAGE, -1)
 

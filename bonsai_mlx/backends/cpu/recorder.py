@@ -12,11 +12,11 @@ from bonsai_mlx.backends.cpu import _native
 from bonsai_mlx.backends.cpu.memory import Buffer, allocate
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
 from bonsai_mlx.backends.state import DELTA_HEAD, MAX_PENDING, Precision, Recurrence
-from bonsai_mlx.formats.hadamard import Rotation
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.hadamard import Hadamard
+from bonsai_mlx.formats.matrix import QuantType
 
 PANEL = _native.PANEL
-KINDS = {Kind[name]: number for number, name in enumerate(_native.KINDS.split())}
+KINDS = {QuantType[name]: number for number, name in enumerate(_native.KINDS.split())}
 OPS = {name: number for number, name in enumerate(_native.OPS.split())}
 PARTIALS = 1 << 16  # Pages times heads that threads can share out: 174,000 tokens of the 27B.
 _NARROW = 2 * PANEL  # Rows of a dense matrix that threads share by columns instead.
@@ -47,11 +47,11 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Panels:
-    kind: Kind
+    qtype: QuantType
     rows: int
     columns: int
     buffer: Buffer
-    rotation: Rotation | None = None
+    rotation: Hadamard | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +82,7 @@ class Recorder:
         self.ops: list[Op] = []
         self.selects = False  # Whether the pass ends with only the step's outputs.
         self._capacity = capacity
-        self._kv_kind = KINDS[precision.kind]
+        self._kv_kind = KINDS[precision.qtype]
         self._scratch = Scratch() if scratch is None else scratch
 
     def embed(self, table: Panels) -> Rows:
@@ -102,12 +102,14 @@ class Recorder:
         turn: dict[str, Any] = {}
         if rotation := weight.rotation:
             turn = {"weights": rotation.signs.view(np.uint8), "block": rotation.block}
-            if weight.kind.dense or rotation.block > _native.MAX_BLOCK:
+            if weight.qtype.dense or rotation.block > _native.MAX_BLOCK:
                 x, turn = self._emit("HADAMARD", x.width, x, columns=x.width, **turn), {}
-        if not weight.kind.dense:
-            x = self._emit("QUANTIZE", x.width, x, kind=KINDS[weight.kind], columns=x.width, **turn)
+        if not weight.qtype.dense:
+            x = self._emit(
+                "QUANTIZE", x.width, x, kind=KINDS[weight.qtype], columns=x.width, **turn
+            )
         fields, extra = _matrix_fields(weight), add.buffer if add else None
-        if weight.kind.dense and weight.rows <= _NARROW:
+        if weight.qtype.dense and weight.rows <= _NARROW:
             sums = self._emit("RUNS", padded(weight.rows) * _runs(x.width), x, **fields)
             return self._emit(
                 "ADD_RUNS", weight.rows, sums, extra=extra, **fields | {"weights": None}
@@ -169,4 +171,4 @@ def _runs(columns: int) -> int:
 
 
 def _matrix_fields(m: Panels) -> dict[str, Any]:
-    return {"weights": m.buffer, "kind": KINDS[m.kind], "rows": m.rows, "columns": m.columns}
+    return {"weights": m.buffer, "kind": KINDS[m.qtype], "rows": m.rows, "columns": m.columns}

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from bonsai_mlx.backends.cuda import compiler
 from bonsai_mlx.backends.cuda.driver import Card, checked
 from bonsai_mlx.backends.cuda.graph import Launch, Recording
-from bonsai_mlx.backends.cuda.memory import Array, Block
+from bonsai_mlx.backends.cuda.memory import Allocation, Array
 from bonsai_mlx.backends.gpu import source
-from bonsai_mlx.backends.gpu.device import Call, Instance, Pass, Shape
+from bonsai_mlx.backends.gpu.device import Instance, KernelCall, Pass, Shape
 from bonsai_mlx.backends.gpu.geometry import make_call, round_up
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import AvailableMemory, StepLimits
@@ -40,7 +40,7 @@ class CudaDevice:
         self._compiler, self.lock = make_compiler(self._card.chip), threading.RLock()
         self._functions: dict[Instance, Any] = {}
         self._recording: Recording | None = None
-        self._scratch = weakref.WeakValueDictionary[tuple[int, int], Block]()
+        self._scratch = weakref.WeakValueDictionary[tuple[int, int], Allocation]()
         self.name = self._card.name
         version = source.version(*self._folders, Path(__file__).parent)
         self.software = (
@@ -142,7 +142,7 @@ class CudaDevice:
             finally:
                 threads.shutdown(cancel_futures=True)
 
-    def launch(self, call: Call, inputs: Sequence[Array]) -> list[Array]:
+    def launch(self, call: KernelCall, inputs: Sequence[Array]) -> list[Array]:
         outputs = [self._empty(shape, np.dtype(dtype)) for shape, dtype in call.outputs]
         self._run(call, [*inputs, *outputs])
         return outputs
@@ -178,7 +178,9 @@ class CudaDevice:
 
     def _empty(self, shape: Shape, dtype: np.dtype[Any]) -> Array:
         size, recording = math.prod(shape) * dtype.itemsize, self._recording
-        return Array(recording.lend(size) if recording else Block(self._card, size), shape, dtype)
+        return Array(
+            recording.lend(size) if recording else Allocation(self._card, size), shape, dtype
+        )
 
     def _transfer(self, origin: Array, target: Array) -> Array:
         """Unlike `copy`, it takes any array, and is never recorded."""
@@ -187,7 +189,7 @@ class CudaDevice:
         checked(cu.cuMemcpyDtoDAsync(*ends, origin.size, self._card.stream))
         return target
 
-    def _run(self, call: Call, buffers: Sequence[Array]) -> None:
+    def _run(self, call: KernelCall, buffers: Sequence[Array]) -> None:
         instance, text = call.instance, source.read(self._folders, call.instance.kernel)
         if instance not in self._functions:
             self._load(instance, self._cubin(instance))

@@ -13,7 +13,7 @@ from bonsai_mlx.backends.gpu.device import Shape
 from bonsai_mlx.base.errors import BackendError
 
 
-class Block:
+class Allocation:
     """Bytes on the card, which go back to the driver's pool with the last reference to them."""
 
     def __init__(self, card: Card, size: int) -> None:
@@ -24,12 +24,12 @@ class Block:
 class Lease:
     """A recording's loan of a block, whose end tells it that the block can be used again."""
 
-    def __init__(self, block: Block) -> None:
+    def __init__(self, block: Allocation) -> None:
         self.address = block.address
 
 
 class Array(NamedTuple):
-    block: Block | Lease
+    block: Allocation | Lease
     shape: Shape
     dtype: np.dtype[Any]
 

@@ -8,13 +8,13 @@ from bonsai_mlx.backends.gpu.ops import GpuOps, Pending
 from bonsai_mlx.backends.gpu.pooled import Bound, Holders, PooledBackend
 from bonsai_mlx.backends.gpu.pools import Pools, Words
 from bonsai_mlx.backends.gpu.slots import Slots
-from bonsai_mlx.backends.gpu.tables import Layout, tabulate
-from bonsai_mlx.backends.gpu.weights import Basis, Weights, upload
+from bonsai_mlx.backends.gpu.tables import StepLayout, tabulate
+from bonsai_mlx.backends.gpu.weights import Basis, GpuWeights, upload
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import Precision, StateLayout
 from bonsai_mlx.backends.step import Step
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix, stack
 
 _RECORDINGS = 64  # The most recently used are kept, of whichever passes.
@@ -28,7 +28,7 @@ def why_not_for(state: StateLayout, widths: Iterable[int] = ()) -> str | None:
     return None
 
 
-class GpuBackend(PooledBackend[Pending, Weights]):
+class GpuBackend(PooledBackend[Pending, GpuWeights]):
     def __init__(self, name: str, state: StateLayout, device: Device, kv_limit: int) -> None:
         super().__init__(
             state, device, Pools(state, device, kv_limit), Slots(state.recurrence, device)
@@ -37,15 +37,15 @@ class GpuBackend(PooledBackend[Pending, Weights]):
         self.step_limits = device.step_limits
         self._recordings: dict[Hashable, Pass] = {}
         self._moves_recorded = 0
-        self._bases: dict[Rotation, Basis] = {}
+        self._bases: dict[Hadamard, Basis] = {}
 
-    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weights:
+    def matrix(self, parts: Sequence[Matrix], rotation: Hadamard | None = None) -> GpuWeights:
         if problem := why_not_for(self.state, [parts[0].columns]):
             raise BackendError(problem)
         with self.device.lock, self.device.session():
             return upload(self.device, stack(parts), self._basis(rotation) if rotation else None)
 
-    def _basis(self, rotation: Rotation) -> Basis:
+    def _basis(self, rotation: Hadamard) -> Basis:
         if rotation not in self._bases:
             self._bases[rotation] = Basis(self.device.upload(rotation.signs), rotation.block)
         return self._bases[rotation]
@@ -57,13 +57,13 @@ class GpuBackend(PooledBackend[Pending, Weights]):
         return pages.to_rows(self.state, precision, words)
 
     def _bind(
-        self, step: Step, forward: Forward[Buffer, Pending, Weights]
+        self, step: Step, forward: Forward[Buffer, Pending, GpuWeights]
     ) -> tuple[Bound, Holders]:
         layout, arrays = tabulate(step, self.state.recurrence is not None)
         inputs, run = list(map(self.device.upload, arrays)), self._pass(layout, forward)
         return (lambda ids, state: run([ids, *inputs], state)), self._holders(step)
 
-    def _pass(self, layout: Layout, forward: Forward[Buffer, Pending, Weights]) -> Pass:
+    def _pass(self, layout: StepLayout, forward: Forward[Buffer, Pending, GpuWeights]) -> Pass:
         device, variant, caches = self.device, self.variant, self.state.caches
 
         def run(inputs: list[Buffer], state: list[Buffer]) -> tuple[Buffer, list[Buffer]]:

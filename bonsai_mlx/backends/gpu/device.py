@@ -25,7 +25,7 @@ class Instance(NamedTuple):
     threads: int  # In a threadgroup: whole SIMD groups, and 256 at most.
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """All of a launch but its inputs."""
 
     instance: Instance
@@ -111,7 +111,7 @@ class Device(Memory, Protocol):
     def preload(self, instances: Iterable[Instance]) -> None:
         """A hint that these will be launched. A failure is left for the launch to raise."""
 
-    def launch(self, call: Call, inputs: Sequence[Buffer]) -> list[Buffer]: ...
+    def launch(self, call: KernelCall, inputs: Sequence[Buffer]) -> list[Buffer]: ...
 
     def record(self, run: Pass) -> Pass:
         """Return a cheaper way to repeat a pass, on inputs of the same shapes."""

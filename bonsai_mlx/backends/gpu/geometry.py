@@ -10,16 +10,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bonsai_mlx.backends.gpu.device import Call, Instance, Shape
-from bonsai_mlx.backends.gpu.forms import Form
+from bonsai_mlx.backends.gpu.device import Instance, KernelCall, Shape
+from bonsai_mlx.backends.gpu.forms import ActivationFormat
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.state import DELTA_HEAD, Precision, Recurrence
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 
-KINDS = {kind: number for number, kind in enumerate(Kind)}  # As in codes.metal.
+KINDS = {qtype: number for number, qtype in enumerate(QuantType)}  # As in codes.metal.
 
-_BYTES = {1: Form.BYTES_FOR_BITS, 2: Form.BYTES_FOR_BITS, 4: Form.BYTES_FOR_NIBBLES, 8: Form.BYTES}
+_BYTES = {
+    1: ActivationFormat.BYTES_FOR_BITS,
+    2: ActivationFormat.BYTES_FOR_BITS,
+    4: ActivationFormat.BYTES_FOR_NIBBLES,
+    8: ActivationFormat.BYTES,
+}
 _TILE_COST = 8  # Tokens that take as long to multiply as a gemm tile does to decode. Untuned.
 _cached = lru_cache(maxsize=1024)
 
@@ -42,7 +47,7 @@ class Tiling(NamedTuple):
     """How a product is cut up: a threadgroup takes `rows` rows of `tokens` tokens."""
 
     kernel: str
-    form: Form
+    form: ActivationFormat
     tokens: int
     rows: int
     paired: bool = False
@@ -71,28 +76,34 @@ def round_up(count: int, multiple: int) -> int:
 
 def make_call(
     kernel: str, grid: Shape, threads: int, outputs: Sequence[tuple[Shape, str]], **constants: int
-) -> Call:
-    return Call(Instance(kernel, tuple(constants.items()), threads), grid, tuple(outputs))
+) -> KernelCall:
+    return KernelCall(Instance(kernel, tuple(constants.items()), threads), grid, tuple(outputs))
 
 
 @_cached
-def tiling(variant: Variant, kind: Kind, tokens: int) -> Tiling:
+def tiling(variant: Variant, qtype: QuantType, tokens: int) -> Tiling:
     """No tiling computes more than twice its tokens, except in the tensor unit's smallest tile."""
-    if variant.tensor and not kind.dense and tokens >= variant.tensor_min_tokens:
+    if variant.tensor and not qtype.dense and tokens >= variant.tensor_min_tokens:
         width = _tile_width(tokens, 16, variant.tensor_tile_tokens)
-        return Tiling("tensor_gemm", _BYTES[kind.bits], width, 64)
-    if kind.dense or not variant.gemm or tokens <= variant.gemv_tokens:
+        return Tiling("tensor_gemm", _BYTES[qtype.bits], width, 64)
+    if qtype.dense or not variant.gemm or tokens <= variant.gemv_tokens:
         together = min(1 << (tokens - 1).bit_length(), 8)
-        if kind.dense:
-            return Tiling("gemv", Form.FLOATS, together, variant.gemv_rows)
+        if qtype.dense:
+            return Tiling("gemv", ActivationFormat.FLOATS, together, variant.gemv_rows)
         if variant.int8:
-            return Tiling("dp4a", _BYTES[kind.bits], together, variant.gemv_rows)
-        form = Form.PLANES if kind.low_bit and variant.popcount else Form.HALVES
+            return Tiling("dp4a", _BYTES[qtype.bits], together, variant.gemv_rows)
+        form = (
+            ActivationFormat.PLANES
+            if qtype.low_bit and variant.popcount
+            else ActivationFormat.HALVES
+        )
         return Tiling("gemv", form, together, variant.gemv_rows)
     width = _tile_width(tokens, 8, variant.gemm_tokens)
     if variant.int8:
-        return Tiling("mma", _BYTES[kind.bits], width, 64)
-    return Tiling("gemm", Form.HALVES, width, 64, variant.paired and kind.low_bit and width > 8)
+        return Tiling("mma", _BYTES[qtype.bits], width, 64)
+    return Tiling(
+        "gemm", ActivationFormat.HALVES, width, 64, variant.paired and qtype.low_bit and width > 8
+    )
 
 
 def _tile_width(tokens: int, least: int, most: int) -> int:
@@ -103,8 +114,14 @@ def _tile_width(tokens: int, least: int, most: int) -> int:
 
 @_cached
 def product(
-    tiling: Tiling, kind: Kind, rows: int, columns: int, tokens: int, ending: Ending, form: Form
-) -> Call:
+    tiling: Tiling,
+    qtype: QuantType,
+    rows: int,
+    columns: int,
+    tokens: int,
+    ending: Ending,
+    form: ActivationFormat,
+) -> KernelCall:
     """`form` is that of the result, if the ending is SwiGLU."""
     height = 64 if ending is Ending.SWIGLU else tiling.rows
     output = _groups(tokens, rows // 2, form) if ending is Ending.SWIGLU else _floats(tokens, rows)
@@ -123,7 +140,7 @@ def product(
         (threads * -(-tokens // tiling.tokens), -(-rows // height)),
         threads,
         [output],
-        KIND=KINDS[kind],
+        KIND=KINDS[qtype],
         COLUMNS=columns,
         TOKENS=tiling.tokens,
         ENDING=int(ending),
@@ -140,13 +157,13 @@ def _gemv_threads(columns: int, height: int, tokens: int) -> int:
 
 
 @_cached
-def embed(kind: Kind, columns: int, tokens: int) -> Call:
+def embed(qtype: QuantType, columns: int, tokens: int) -> KernelCall:
     outputs = [_floats(tokens, columns)]
-    return make_call("embed", (columns, tokens), 32, outputs, KIND=KINDS[kind], COLUMNS=columns)
+    return make_call("embed", (columns, tokens), 32, outputs, KIND=KINDS[qtype], COLUMNS=columns)
 
 
 @_cached
-def norm(columns: int, epsilon: float, tokens: int, form: Form) -> Call:
+def norm(columns: int, epsilon: float, tokens: int, form: ActivationFormat) -> KernelCall:
     grid, outputs = (round_up(columns, 128), tokens), [_groups(tokens, columns, form)]
     return make_call(
         "norm", grid, 128, outputs, COLUMNS=columns, EPSILON=_bits(epsilon), FORM=int(form)
@@ -154,7 +171,9 @@ def norm(columns: int, epsilon: float, tokens: int, form: Form) -> Call:
 
 
 @_cached
-def rotate(columns: int, block: int, way: Way, epsilon: float, tokens: int, form: Form) -> Call:
+def rotate(
+    columns: int, block: int, way: Way, epsilon: float, tokens: int, form: ActivationFormat
+) -> KernelCall:
     threads = min(block, 256)
     return make_call(
         "rotate",
@@ -171,7 +190,7 @@ def rotate(columns: int, block: int, way: Way, epsilon: float, tokens: int, form
 
 
 @_cached
-def delta_net(spec: DeltaSpec, tokens: int, form: Form) -> Call:
+def delta_net(spec: DeltaSpec, tokens: int, form: ActivationFormat) -> KernelCall:
     heads, layout = spec.value_heads, Recurrence(1, spec.key_heads, spec.value_heads)
     return make_call(
         "delta_net",
@@ -187,13 +206,13 @@ def delta_net(spec: DeltaSpec, tokens: int, form: Form) -> Call:
 
 
 @_cached
-def join(tokens: int, groups: int, words: int) -> Call:
+def join(tokens: int, groups: int, words: int) -> KernelCall:
     grid, outputs = (round_up(groups * words, 128), tokens), [_floats(tokens, groups, words)]
     return make_call("join", grid, 128, outputs, WORDS=groups * words)
 
 
 @_cached
-def rope(heads: Heads, tokens: int, epsilon: float | None) -> Call:
+def rope(heads: Heads, tokens: int, epsilon: float | None) -> KernelCall:
     """`epsilon` is None if q and k have no norms."""
     norms = {"NORMS": int(epsilon is not None), "EPSILON": _bits(epsilon or 0)}
     words = (tokens * heads.keys * 2 * heads.precision.words(heads.size),)
@@ -203,7 +222,7 @@ def rope(heads: Heads, tokens: int, epsilon: float | None) -> Call:
 
 
 @_cached
-def attend_pages(variant: Variant, heads: Heads, tokens: int, pages: int) -> Call:
+def attend_pages(variant: Variant, heads: Heads, tokens: int, pages: int) -> KernelCall:
     count = max(n for n in range(1, variant.heads_together + 1) if heads.shared % n == 0)
     grid = (32 * heads.queries // count, tokens, pages)
     outputs = [_floats(tokens, heads.queries, pages, heads.size + 2)]
@@ -211,7 +230,7 @@ def attend_pages(variant: Variant, heads: Heads, tokens: int, pages: int) -> Cal
 
 
 @_cached
-def attend_merge(heads: Heads, tokens: int, form: Form) -> Call:
+def attend_merge(heads: Heads, tokens: int, form: ActivationFormat) -> KernelCall:
     width = heads.queries * heads.size
     outputs, constants = [_groups(tokens, width, form)], _shape_of(heads)
     return make_call("attend_merge", (width, tokens), 32, outputs, FORM=int(form), **constants)
@@ -223,7 +242,9 @@ def prefill_queries(variant: Variant, heads: Heads) -> int:
 
 
 @_cached
-def attend_prefill(variant: Variant, heads: Heads, tokens: int, tiles: int, form: Form) -> Call:
+def attend_prefill(
+    variant: Variant, heads: Heads, tokens: int, tiles: int, form: ActivationFormat
+) -> KernelCall:
     return make_call(
         "attend_prefill",
         (128 * heads.keys, tiles),
@@ -236,7 +257,7 @@ def attend_prefill(variant: Variant, heads: Heads, tokens: int, tiles: int, form
 
 
 def _of_heads(heads: Heads) -> dict[str, int]:
-    return _shape_of(heads) | {"KIND": KINDS[heads.precision.kind]}
+    return _shape_of(heads) | {"KIND": KINDS[heads.precision.qtype]}
 
 
 def _shape_of(heads: Heads) -> dict[str, int]:
@@ -252,5 +273,5 @@ def _floats(*shape: int) -> tuple[Shape, str]:
     return shape, "float32"
 
 
-def _groups(tokens: int, columns: int, form: Form) -> tuple[Shape, str]:
+def _groups(tokens: int, columns: int, form: ActivationFormat) -> tuple[Shape, str]:
     return _floats(tokens, columns // 32, form.words)

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from bonsai_mlx.backends.gpu import geometry
 from bonsai_mlx.backends.gpu.device import Buffer, Device
-from bonsai_mlx.backends.gpu.forms import Form
+from bonsai_mlx.backends.gpu.forms import ActivationFormat
 from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling, Way
-from bonsai_mlx.backends.gpu.tables import Layout, at_least_eight, query_tiles
+from bonsai_mlx.backends.gpu.tables import StepLayout, at_least_eight, query_tiles
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.gpu.weights import Basis, Weights
+from bonsai_mlx.backends.gpu.weights import Basis, GpuWeights
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
 
 
@@ -17,20 +17,22 @@ class Pending(NamedTuple):
     """An Input. Its last launch waits for the product, which says what form it wants."""
 
     tokens: int
-    make: Callable[[Form], Buffer]
-    rotated: Callable[[Form, Basis], Buffer] | None = None  # If that launch can rotate too.
+    make: Callable[[ActivationFormat], Buffer]
+    rotated: Callable[[ActivationFormat, Basis], Buffer] | None = (
+        None  # If that launch can rotate too.
+    )
 
 
 def multiply(
     device: Device,
     tiling: Tiling,
     x: Buffer,
-    w: Weights,
+    w: GpuWeights,
     ending: Ending,
     add: Buffer | None = None,
-    form: Form = Form.FLOATS,
+    form: ActivationFormat = ActivationFormat.FLOATS,
 ) -> Buffer:
-    call = geometry.product(tiling, w.kind, w.rows, w.columns, x.shape[0], ending, form)
+    call = geometry.product(tiling, w.qtype, w.rows, w.columns, x.shape[0], ending, form)
     return device.launch(call, [x, w.words, w.scales, w.row_count, x if add is None else add])[0]
 
 
@@ -39,7 +41,7 @@ def rotate(
     x: Buffer,
     basis: Basis,
     way: Way,
-    form: Form = Form.FLOATS,
+    form: ActivationFormat = ActivationFormat.FLOATS,
     norm: tuple[Buffer, float] | None = None,
 ) -> Buffer:
     gain, epsilon = norm or (x, 0.0)
@@ -64,7 +66,7 @@ class GpuOps:
         self,
         device: Device,
         variant: Variant,
-        layout: Layout,
+        layout: StepLayout,
         inputs: Sequence[Buffer],
         pools: list[Buffer],
         parts: list[Buffer],
@@ -74,8 +76,8 @@ class GpuOps:
         self._pools, self._parts = pools, parts  # Each is replaced by its successor.
         self._tiles: dict[Heads, tuple[int, Buffer]] = {}
 
-    def embed(self, table: Weights) -> Buffer:
-        call = geometry.embed(table.kind, table.columns, self._layout.tokens)
+    def embed(self, table: GpuWeights) -> Buffer:
+        call = geometry.embed(table.qtype, table.columns, self._layout.tokens)
         (rows,) = self._device.launch(call, [self._ids, table.words, table.scales])
         return rotate(self._device, rows, table.basis, Way.BACK) if table.basis else rows
 
@@ -85,23 +87,23 @@ class GpuOps:
 
     def rms_norm(self, x: Buffer, gain: Buffer, epsilon: float) -> Pending:
         tokens, columns = x.shape
-        made: dict[Form, Buffer] = {}
+        made: dict[ActivationFormat, Buffer] = {}
 
-        def make(form: Form) -> Buffer:
+        def make(form: ActivationFormat) -> Buffer:
             if form not in made:
                 call = geometry.norm(columns, epsilon, tokens, form)
                 (made[form],) = self._device.launch(call, [x, gain])
             return made[form]
 
-        def rotated(form: Form, basis: Basis) -> Buffer:
+        def rotated(form: ActivationFormat, basis: Basis) -> Buffer:
             return rotate(self._device, x, basis, Way.NORMED, form, (gain, epsilon))
 
         return Pending(tokens, make, rotated)
 
-    def linear(self, x: Pending, weight: Weights, *, add: Buffer | None = None) -> Buffer:
+    def linear(self, x: Pending, weight: GpuWeights, *, add: Buffer | None = None) -> Buffer:
         return self._product(x, weight, Ending.PLAIN if add is None else Ending.RESIDUAL, add)
 
-    def swiglu(self, x: Pending, gate_up: Weights) -> Pending:
+    def swiglu(self, x: Pending, gate_up: GpuWeights) -> Pending:
         return Pending(x.tokens, lambda form: self._product(x, gate_up, Ending.SWIGLU, None, form))
 
     def attend(
@@ -118,7 +120,7 @@ class GpuOps:
         self._pools[spec.cache] = self._device.scatter(self._pools[spec.cache], places, entries)
         inputs = [queries, self._pools[spec.cache], self._table]
 
-        def make(form: Form) -> Buffer:
+        def make(form: ActivationFormat) -> Buffer:
             if tiles:
                 call = geometry.attend_prefill(variant, heads, tokens, tiles, form)
                 return launch(call, [*inputs, bounds, qkv])[0]
@@ -136,7 +138,7 @@ class GpuOps:
         places = range(spec.part, len(parts), len(parts) // len(lengths))
         any_layer = spec._replace(part=0)
 
-        def make(form: Form) -> Buffer:
+        def make(form: ActivationFormat) -> Buffer:
             results = []
             for tokens, span, at in zip(lengths, self._spans, places, strict=True):
                 call = geometry.delta_net(any_layer, tokens, form)
@@ -161,13 +163,20 @@ class GpuOps:
         return self._tiles.get(heads, (0, None))
 
     def _product(
-        self, x: Pending, w: Weights, ending: Ending, add: Buffer | None, form: Form = Form.FLOATS
+        self,
+        x: Pending,
+        w: GpuWeights,
+        ending: Ending,
+        add: Buffer | None,
+        form: ActivationFormat = ActivationFormat.FLOATS,
     ) -> Buffer:
-        tiling = geometry.tiling(self._variant, w.kind, x.tokens)
+        tiling = geometry.tiling(self._variant, w.qtype, x.tokens)
         if not w.basis:
             groups = x.make(tiling.form)
         elif x.rotated:
             groups = x.rotated(tiling.form, w.basis)
         else:  # A block spans many of its producer's threadgroups.
-            groups = rotate(self._device, x.make(Form.FLOATS), w.basis, Way.INTO, tiling.form)
+            groups = rotate(
+                self._device, x.make(ActivationFormat.FLOATS), w.basis, Way.INTO, tiling.form
+            )
         return multiply(self._device, tiling, groups, w, ending, add, form)

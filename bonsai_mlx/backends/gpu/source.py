@@ -43,7 +43,8 @@ def read(folders: tuple[Path, ...], name: str) -> Source:
 @cache
 def version(*folders: Path) -> str:
     """A hash that changes with any file in these folders, or with the code that launches them."""
-    files = (path for folder in (*folders, Path(__file__).parent) for path in folder.glob("*.*"))
+    found = (path for folder in (*folders, Path(__file__).parent) for path in folder.rglob("*.*"))
+    files = (path for path in found if path.suffix != ".pyc")
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(files)))).hexdigest()[:12]
 
 

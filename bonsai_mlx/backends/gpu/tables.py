@@ -12,7 +12,7 @@ from bonsai_mlx.backends.step import SHORT_SPAN, Indexes, Step
 _PAGE_BUCKET = 8  # Page counts are rounded up to this, so that a recording lasts 512 tokens.
 
 
-class Layout(NamedTuple):
+class StepLayout(NamedTuple):
     precision: Precision
     tokens: int
     pages: int  # For each token.
@@ -30,7 +30,7 @@ def at_least_eight(values: Indexes) -> Indexes:
     return np.concatenate([values, np.zeros(max(0, 8 - len(values)), np.int32)])
 
 
-def tabulate(step: Step, recurrent: bool) -> tuple[Layout, list[NDArray[Any]]]:
+def tabulate(step: Step, recurrent: bool) -> tuple[StepLayout, list[NDArray[Any]]]:
     """The arrays are in the order in which GpuOps takes them, after the ids."""
     pages = round_up(max(len(span.pages) for span in step.spans), _PAGE_BUCKET)
     table = np.zeros((len(step.positions), 1 + pages), np.int32)
@@ -47,7 +47,7 @@ def tabulate(step: Step, recurrent: bool) -> tuple[Layout, list[NDArray[Any]]]:
     spans = lengths if recurrent or max(lengths) > SHORT_SPAN else ()
     given = np.zeros((len(table), 0), np.float32) if step.given is None else step.given
     widths = step.rotations.shape[1], given.shape[1]
-    layout = Layout(step.precision, len(table), pages, len(outputs), spans, widths)
+    layout = StepLayout(step.precision, len(table), pages, len(outputs), spans, widths)
     return layout, [table, step.rotations, outputs, given, *recurrences]
 
 

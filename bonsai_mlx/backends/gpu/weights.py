@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.backends.gpu.device import Buffer, Memory
 from bonsai_mlx.backends.gpu.geometry import round_up
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 
 _ROW_MULTIPLE, _TILE = 64, 16
 
@@ -22,8 +22,8 @@ class Basis:
 
 
 @dataclass(frozen=True, eq=False)
-class Weights:
-    kind: Kind
+class GpuWeights:
+    qtype: QuantType
     rows: int
     columns: int
     words: Buffer
@@ -32,9 +32,9 @@ class Weights:
     basis: Basis | None
 
 
-def upload(memory: Memory, matrix: Matrix, basis: Basis | None = None) -> Weights:
+def upload(memory: Memory, matrix: Matrix, basis: Basis | None = None) -> GpuWeights:
     height = round_up(matrix.rows, _ROW_MULTIPLE)
-    words = np.zeros((height // _TILE, matrix.columns * matrix.kind.bits // 32, _TILE), np.uint32)
+    words = np.zeros((height // _TILE, matrix.columns * matrix.qtype.bits // 32, _TILE), np.uint32)
     scales = np.zeros((height // _TILE, max(1, matrix.scales.shape[1]), _TILE), np.float16)
     step = _ROW_MULTIPLE * max(1, 2**14 // matrix.columns)  # So that temporaries stay in cache.
     for first in range(0, matrix.rows, step):
@@ -43,7 +43,7 @@ def upload(memory: Memory, matrix: Matrix, basis: Basis | None = None) -> Weight
         _put(scales[first // _TILE :], part.scales)
     rows = np.array(matrix.rows, np.int32)
     buffers = memory.upload(words), memory.upload(scales), memory.upload(rows)
-    return Weights(matrix.kind, matrix.rows, matrix.columns, *buffers, basis)
+    return GpuWeights(matrix.qtype, matrix.rows, matrix.columns, *buffers, basis)
 
 
 def _put(tiles: NDArray[Any], values: NDArray[Any]) -> None:
@@ -57,16 +57,16 @@ def _put(tiles: NDArray[Any], values: NDArray[Any]) -> None:
 def plain_words(matrix: Matrix) -> NDArray[np.uint32]:
     """Return [rows, words] of unsigned fields in the columns' order, lowest bits first."""
     data = matrix.data
-    if matrix.kind is Kind.INT4:
+    if matrix.qtype is QuantType.INT4:
         nibbles = np.concatenate([data & 15, data >> 4], axis=-1)
         data = nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-    elif matrix.kind is Kind.INT8:
+    elif matrix.qtype is QuantType.INT8:
         data = data ^ 128
     return np.ascontiguousarray(data).reshape(matrix.rows, -1).view(np.uint32)
 
 
 def _words(matrix: Matrix) -> NDArray[np.uint32]:
-    if matrix.kind is not Kind.TERNARY:
+    if matrix.qtype is not QuantType.TERNARY:
         return plain_words(matrix)
     codes = plain_words(matrix).view(np.uint64)
     nonzero = _even_bits(~codes)  # Codes 0 and 2.

@@ -11,30 +11,30 @@ from bonsai_mlx.backends.gpu.pools import Words
 from bonsai_mlx.backends.gpu.slots import Slots
 from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
-from bonsai_mlx.backends.mlx.ops import State, StockOps
-from bonsai_mlx.backends.mlx.weights import Weights, stored_kind, upload
+from bonsai_mlx.backends.mlx.ops import MlxOps, State
+from bonsai_mlx.backends.mlx.weights import MlxWeights, stored_kind, upload
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
 from bonsai_mlx.backends.step import Step
-from bonsai_mlx.formats.hadamard import Rotation
-from bonsai_mlx.formats.matrix import Kind, Matrix, stack
+from bonsai_mlx.formats.hadamard import Hadamard
+from bonsai_mlx.formats.matrix import Matrix, QuantType, stack
 
 
 def on_gpu() -> bool:
     return mx.default_device().type == mx.gpu
 
 
-def size_of(kind: Kind, weights: int) -> int:
+def size_of(qtype: QuantType, weights: int) -> int:
     """The bytes that this many weights take here. Each group has a bias as well as a scale."""
-    if kind.dense:
-        return kind.size(weights)
+    if qtype.dense:
+        return qtype.size(weights)
     half = on_gpu()
-    return weights * stored_kind(kind, half).bits // 8 + weights // kind.group * 2 * (
+    return weights * stored_kind(qtype, half).bits // 8 + weights // qtype.group * 2 * (
         2 if half else 4
     )
 
 
-class StockBackend(PooledBackend[mx.array, Weights]):
+class MlxBackend(PooledBackend[mx.array, MlxWeights]):
     """The backend that runs MLX's stock operations.
 
     On a GPU, scales and activations are 16 bits wide, as mlx-lm's are. On a CPU they are float32,
@@ -54,7 +54,7 @@ class StockBackend(PooledBackend[mx.array, Weights]):
         # Norm gains in other types, by id. An entry keeps its original, so the id is not reused.
         self._conversions: dict[tuple[int, mx.Dtype], tuple[mx.array, mx.array]] = {}
 
-    def matrix(self, parts: Sequence[Matrix], rotation: Rotation | None = None) -> Weights:
+    def matrix(self, parts: Sequence[Matrix], rotation: Hadamard | None = None) -> MlxWeights:
         with self.memory.lock, self.memory.session():
             return upload(stack(parts), rotation, self._half)
 
@@ -74,7 +74,7 @@ class StockBackend(PooledBackend[mx.array, Weights]):
         return placed
 
     def _bind(
-        self, step: Step, forward: Forward[mx.array, mx.array, Weights]
+        self, step: Step, forward: Forward[mx.array, mx.array, MlxWeights]
     ) -> tuple[Bound, Holders]:
         holders, count = self._holders(step), len(step.spans)
         if holders:
@@ -85,7 +85,7 @@ class StockBackend(PooledBackend[mx.array, Weights]):
             rest = iter(buffers)
             pools, *others = [list(islice(rest, size)) for size in sizes] or [[]]
             state = State(pools, slots=others[:count], mirrors=others[count:])
-            result = forward(StockOps(self.state, step, ids, state, self._half, self._converted))
+            result = forward(MlxOps(self.state, step, ids, state, self._half, self._converted))
             return result.astype(mx.float32), list(chain(pools, *others))
 
         return run, holders

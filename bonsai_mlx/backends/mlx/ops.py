@@ -10,7 +10,7 @@ import numpy as np
 
 from bonsai_mlx.backends.mlx.delta_net import gated_delta_rule, silu
 from bonsai_mlx.backends.mlx.mirrors import consecutive
-from bonsai_mlx.backends.mlx.weights import Weights, product, rows
+from bonsai_mlx.backends.mlx.weights import MlxWeights, product, rows
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
 from bonsai_mlx.backends.state import DELTA_HEAD, PAGE, StateLayout
 from bonsai_mlx.backends.step import Indexes, Step
@@ -27,7 +27,7 @@ class State(NamedTuple):
     mirrors: list[list[mx.array]]  # For each span, like `pools`; empty if it has no mirror.
 
 
-class StockOps:
+class MlxOps:
     """The operations of one step. Activations are float32, or with `half` the embedding's type."""
 
     def __init__(
@@ -46,7 +46,7 @@ class StockOps:
         self._tokens = list(map(slice, [0, *stops], stops))  # Each span's rows of the step.
         self._rope_tables: dict[tuple[int, mx.Dtype], tuple[mx.array, mx.array]] = {}
 
-    def embed(self, table: Weights) -> mx.array:
+    def embed(self, table: MlxWeights) -> mx.array:
         ids = self._ids[: len(self._step.positions)]
         return rows(table, ids, table.matrix.dtype if self._half else mx.float32)
 
@@ -57,7 +57,7 @@ class StockOps:
     def rms_norm(self, x: mx.array, gain: mx.array, epsilon: float) -> mx.array:
         return mx.fast.rms_norm(x, self._converted(gain, x.dtype), epsilon)
 
-    def linear(self, x: mx.array, weight: Weights, *, add: mx.array | None = None) -> mx.array:
+    def linear(self, x: mx.array, weight: MlxWeights, *, add: mx.array | None = None) -> mx.array:
         return product(x, weight) if add is None else product(x, weight) + add
 
     def attend(
@@ -99,7 +99,7 @@ class StockOps:
         normalized = self.rms_norm(mx.concatenate(results), weights.gain, spec.epsilon)
         return silu(z) * normalized.flatten(1).astype(z.dtype)
 
-    def swiglu(self, x: mx.array, gate_up: Weights) -> mx.array:
+    def swiglu(self, x: mx.array, gate_up: MlxWeights) -> mx.array:
         gate, up = mx.split(product(x, gate_up), 2, axis=1)
         return silu(gate) * up
 

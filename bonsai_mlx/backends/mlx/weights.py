@@ -9,8 +9,8 @@ import numpy as np
 from bonsai_mlx.backends.gpu.weights import plain_words
 from bonsai_mlx.backends.lazy import MlxMemory
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.hadamard import Rotation
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.hadamard import Hadamard
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 
 
 class Affine(NamedTuple):
@@ -27,25 +27,25 @@ class Affine(NamedTuple):
         return self.scales.dtype
 
 
-class Weights(NamedTuple):
+class MlxWeights(NamedTuple):
     matrix: Affine | mx.array
     signs: mx.array | None = None  # If it is rotated.
     block: int = 0
 
 
-def stored_kind(kind: Kind, half: bool) -> Kind:
+def stored_kind(qtype: QuantType, half: bool) -> QuantType:
     """The kind in which MLX holds these weights: 1-bit becomes ternary where MLX lacks it."""
-    return Kind.TERNARY if kind is Kind.BINARY and not _one_bit_works(half) else kind
+    return QuantType.TERNARY if qtype is QuantType.BINARY and not _one_bit_works(half) else qtype
 
 
-def upload(matrix: Matrix, rotation: Rotation | None, half: bool) -> Weights:
+def upload(matrix: Matrix, rotation: Hadamard | None, half: bool) -> MlxWeights:
     """With `half`, a packed matrix has float16 scales, and so is multiplied in float16."""
-    matrix = matrix.widened(stored_kind(matrix.kind, half))
-    w = _dense(matrix) if matrix.kind.dense else _affine(matrix, half)
-    return Weights(w, mx.array(rotation.signs), rotation.block) if rotation else Weights(w)
+    matrix = matrix.widened(stored_kind(matrix.qtype, half))
+    w = _dense(matrix) if matrix.qtype.dense else _affine(matrix, half)
+    return MlxWeights(w, mx.array(rotation.signs), rotation.block) if rotation else MlxWeights(w)
 
 
-def product(x: mx.array, weights: Weights) -> mx.array:
+def product(x: mx.array, weights: MlxWeights) -> mx.array:
     """Return x @ weights.T, multiplied in the weights' type and given back in that of x."""
     w, signs, block = weights
     given = (x if signs is None else _hadamard(x * signs, block)).astype(w.dtype)
@@ -55,7 +55,7 @@ def product(x: mx.array, weights: Weights) -> mx.array:
     return result.astype(x.dtype)
 
 
-def rows(table: Weights, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+def rows(table: MlxWeights, ids: mx.array, dtype: mx.Dtype) -> mx.array:
     w, signs, block = table
     if isinstance(w, Affine):
         found = mx.dequantize(w.codes[ids], w.scales[ids], w.biases[ids], w.group_size, w.bits)
@@ -69,10 +69,12 @@ def rows(table: Weights, ids: mx.array, dtype: mx.Dtype) -> mx.array:
 @cache
 def _one_bit_works(half: bool) -> bool:
     """Whether MLX takes 1-bit weights on this device."""
-    ones = Matrix(Kind.BINARY, np.full((32, 1, 16), 255, np.uint8), np.ones((32, 1), np.float16))
+    ones = Matrix(
+        QuantType.BINARY, np.full((32, 1, 16), 255, np.uint8), np.ones((32, 1), np.float16)
+    )
     try:
         with MlxMemory.lock, MlxMemory().session():
-            weights = Weights(_affine(ones, half))
+            weights = MlxWeights(_affine(ones, half))
             results = [product(mx.ones((tokens, 128)), weights) for tokens in (1, 64)]
             results.append(rows(weights, mx.array([0]), mx.float32) * 128)
             return all(mx.all(result == 128).item() for result in results)
@@ -81,18 +83,18 @@ def _one_bit_works(half: bool) -> bool:
 
 
 def _affine(matrix: Matrix, half: bool) -> Affine:
-    kind, codes = matrix.kind, mx.array(plain_words(matrix))
-    step, zero = {1: (2, 1), 2: (1, 1), 4: (1, 8), 8: (1, 128)}[kind.bits]
+    qtype, codes = matrix.qtype, mx.array(plain_words(matrix))
+    step, zero = {1: (2, 1), 2: (1, 1), 4: (1, 8), 8: (1, 128)}[qtype.bits]
     # Powers of two, so float16 holds the products exactly, unless a weight itself overflows it.
     fits = half and float(np.abs(matrix.scales).max()) * max(step, zero) <= 65504
     d, dtype = matrix.scales.astype(np.float32), mx.float16 if fits else mx.float32
     scales, biases = mx.array(step * d, dtype), mx.array(-zero * d, dtype)
-    return Affine(codes, scales, biases, kind.group, kind.bits)
+    return Affine(codes, scales, biases, qtype.group, qtype.bits)
 
 
 def _dense(matrix: Matrix) -> mx.array:
     weights = mx.array(np.ascontiguousarray(matrix.data))
-    weights = weights.view(mx.bfloat16) if matrix.kind is Kind.BF16 else weights
+    weights = weights.view(mx.bfloat16) if matrix.qtype is QuantType.BF16 else weights
     mx.eval(weights)
     return weights
 

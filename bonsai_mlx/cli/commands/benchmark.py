@@ -59,15 +59,15 @@ def benchmark(
     from bonsai_mlx.base import machine
     from bonsai_mlx.diagnostics.benchmark import bandwidth
     from bonsai_mlx.engine.loading.startup import open_model, start_engine
-    from bonsai_mlx.formats.matrix import Kind
+    from bonsai_mlx.formats.matrix import QuantType
     from bonsai_mlx.models.loading.synthetic import published_checkpoint
 
     loading = replace(options.load_settings(options.for_comparing.pick(given)), draft="off")
     threads = machine.thread_count(loading.threads)
     names = options.backend_list(backend) or ["auto"]
     if shape:
-        kind = Kind.BINARY if weights == "1-bit" else Kind.TERNARY
-        checkpoint = published_checkpoint(f"random {weights} {shape}", shape, kind)
+        qtype = QuantType.BINARY if weights == "1-bit" else QuantType.TERNARY
+        checkpoint = published_checkpoint(f"random {weights} {shape}", shape, qtype)
     else:
         checkpoint = open_model(loading)
 

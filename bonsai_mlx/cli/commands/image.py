@@ -31,11 +31,11 @@ def image(
 ) -> None:
     """Make a picture from a prompt, and print its path. Progress goes to stderr."""
     from bonsai_mlx.image import load
-    from bonsai_mlx.image.request import Request
+    from bonsai_mlx.image.request import ImageRequest
 
     refuse_model_as_prompt(text)
     keywords = pictures.keywords(given)
-    request = Request.parse(read_prompt(text, prompt).strip(), **keywords)
+    request = ImageRequest.parse(read_prompt(text, prompt).strip(), **keywords)
     mention_unread_input("To use it, give no prompt.")
     if out == "-" and (as_json or in_viewer or sys.stdout.isatty()):
         raise click.UsageError("--out - needs a pipe, and rules out --json and --open.")

@@ -28,7 +28,7 @@ def perplexity(file: Path, window: int, as_json: bool, **given: Any) -> None:
     from bonsai_mlx.engine.scoring import score
 
     engine = load_engine(options.load_settings(options.model.pick(given)))
-    ids, window = engine.codec.encode(engine.codec.shield(text)), min(window, engine.context)
+    ids, window = engine.tokenizer.encode(text, markers=False), min(window, engine.context)
     if len(ids) < 2:
         raise InputError(f"{file} has {len(ids)} tokens; scoring needs at least 2.")
 

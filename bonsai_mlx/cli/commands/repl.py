@@ -68,10 +68,10 @@ class _Studio:
     in_viewer: bool
 
     def change(self, **changes: int | None) -> None:
-        from bonsai_mlx.image.request import Request
+        from bonsai_mlx.image.request import ImageRequest
 
         settings = self.settings | changes
-        checked = asdict(Request.parse("Any prompt", **settings))
+        checked = asdict(ImageRequest.parse("Any prompt", **settings))
         self.settings = {name: checked[name] for name in ("steps", "width", "height")}
         self.settings["seed"] = settings.get("seed")
 

@@ -124,7 +124,7 @@ class Session:
         if topic in ("", "system"):
             self._system("")
         if topic == "template":
-            console.note(self._engine.codec.vocabulary.chat_template or "The model has none.")
+            console.note(self._engine.tokenizer.vocabulary.chat_template or "The model has none.")
 
     def _system(self, text: str) -> None:
         messages = self._chat.messages

@@ -15,10 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.state import MAX_PENDING, PAGE, StateLayout
-from bonsai_mlx.engine.cache.disk_files import HOUR, VERSION, CacheFiles, Entry, Label
+from bonsai_mlx.engine.cache.disk_files import HOUR, VERSION, CacheEntry, CacheFiles, Label
 from bonsai_mlx.engine.cache.snapshots import Slot, common_length, nearest
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.models.network import Network
 
 _RANK_STEP = 1000  # Nanoseconds. An entry ranks below those before it, and so is dropped first.
@@ -47,7 +47,7 @@ class _Trail:
 
 
 def _key(before: str, label: Label) -> str:
-    numbers = np.array([label.firm, *label.tokens], "<i4").tobytes()
+    numbers = np.array([label.committed, *label.tokens], "<i4").tobytes()
     return hashlib.sha256(before.encode() + numbers).hexdigest()[:32]
 
 
@@ -94,7 +94,7 @@ class PromptCache:
         if to_the_token:
             if rest:
                 self._save_page(r, trail, whole, rest)
-            if r.slot and not r.slot.torn and r.computed > MAX_PENDING:
+            if r.slot and not r.slot.dirty and r.computed > MAX_PENDING:
                 self._save_slot(r, r.slot, trail)
             self._files.trim()
 
@@ -105,7 +105,7 @@ class PromptCache:
             start = page * PAGE
             for name, label in self._files.labelled(key, "state"):
                 common = common_length(label.tokens, tokens[start : start + len(label.tokens)])
-                if common >= label.firm and start + common <= len(tokens):
+                if common >= label.committed and start + common <= len(tokens):
                     reaches[name] = start + common
         return reaches
 
@@ -118,7 +118,7 @@ class PromptCache:
             entry = self._files.read(names[page])
             if not entry or entry.label.tokens[: end - start] != r.tokens[start:end]:
                 break
-            if not (rows := _page_rows(entry, self._state, r.precision.kind)):
+            if not (rows := _page_rows(entry, self._state, r.precision.qtype)):
                 break
             self._network.store.write_page(r.precision, r.pages[page].number, rows)
             good = end
@@ -131,7 +131,7 @@ class PromptCache:
         assert self._state.recurrence
         parts = data.view(np.float32).reshape(self._state.recurrence.layers, -1)
         self._network.store.write_slot(slot.number, parts)
-        slot.firm = page * PAGE + label.firm
+        slot.committed = page * PAGE + label.committed
         return True
 
     def _save_page(self, r: Request, trail: _Trail, page: int, count: int) -> None:
@@ -147,15 +147,17 @@ class PromptCache:
             trail.unfinished = name if count < PAGE else None
 
     def _save_slot(self, r: Request, slot: Slot, trail: _Trail) -> None:
-        page, firm = divmod(slot.firm, PAGE)
-        label = Label(r.tokens[page * PAGE : r.computed], firm)
+        page, committed = divmod(slot.committed, PAGE)
+        label = Label(r.tokens[page * PAGE : r.computed], committed)
         name, rank = trail.name(page, label, "state"), trail.rank(page + 2)
         if r.computed not in r.anchors:
             rank -= _GUESS_HANDICAP
         if not trail.broken and not self._is_there(r, r.computed, name, rank):
             assert self._state.recurrence
             parts = self._network.store.read_slot(slot.number)
-            unused = MAX_PENDING - (r.computed - slot.firm)  # Rows that other tokens have left.
+            unused = MAX_PENDING - (
+                r.computed - slot.committed
+            )  # Rows that other tokens have left.
             parts[:, parts.shape[1] - unused * self._state.recurrence.row_floats :] = 0
             self._files.write(name, rank, label, [parts])
 
@@ -182,17 +184,17 @@ def _first_positions(rows: NDArray[Any], count: int) -> NDArray[Any]:
     return rows.reshape(len(rows) // PAGE, PAGE, *rows.shape[1:])[:, :count]
 
 
-def _page_rows(entry: Entry, state: StateLayout, kind: Kind) -> Matrix | None:
+def _page_rows(entry: CacheEntry, state: StateLayout, qtype: QuantType) -> Matrix | None:
     """An entry has the codes of each head's first positions, and then their scales."""
     heads, count = state.caches * 2 * state.kv_heads, len(entry.label.tokens)
-    values, groups = heads * count * state.head_size, state.head_size // kind.group
-    if count > PAGE or len(entry.data) != kind.size(values):
+    values, groups = heads * count * state.head_size, state.head_size // qtype.group
+    if count > PAGE or len(entry.data) != qtype.size(values):
         return None
-    if kind.dense:
+    if qtype.dense:
         return Matrix.dense(_as_whole_page(entry.data.view(np.float16).reshape(heads, count, -1)))
-    codes, scales = np.split(entry.data, [values * kind.bits // 8])
+    codes, scales = np.split(entry.data, [values * qtype.bits // 8])
     return Matrix(
-        kind,
+        qtype,
         _as_whole_page(codes.reshape(heads, count, groups, -1)),
         _as_whole_page(scales.view(np.float16).reshape(heads, count, groups)),
     )

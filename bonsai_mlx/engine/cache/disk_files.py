@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 VERSION = 1
 HOUR = 3600 * 10**9  # As ranks count time.
 _MAGIC, _MAX_TOKENS = b"BONSAIPC", 1024
-# The magic, the version, a CRC-32 of the file's name and all that follows, `firm`, a token count.
+# The magic, the version, a CRC-32 of the name and all that follows, `committed`, a token count.
 _HEADER = struct.Struct("<8sIIII")
 _CHECKED_FROM = 16
 _MAX_LABELS = 10_000  # That are kept in memory.
@@ -35,10 +35,10 @@ _PRIVATE = 0o700
 
 class Label(NamedTuple):
     tokens: list[int]  # From the start of a page.
-    firm: int = 0  # How many of them a snapshot's memories have taken in.
+    committed: int = 0  # How many of them a snapshot's memories have taken in.
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     label: Label
     data: NDArray[np.uint8]
 
@@ -82,7 +82,7 @@ class CacheFiles:
             self.remove(name)
         return None
 
-    def read(self, name: str) -> Entry | None:
+    def read(self, name: str) -> CacheEntry | None:
         """A damaged entry is removed."""
         try:
             data = (self._folder / name).read_bytes()
@@ -91,7 +91,7 @@ class CacheFiles:
         if found := _parse(data):
             label, checksum, start = found
             if checksum == _checksum(name, [memoryview(data)[_CHECKED_FROM:]]):
-                return Entry(label, np.frombuffer(data, np.uint8, offset=start))
+                return CacheEntry(label, np.frombuffer(data, np.uint8, offset=start))
         log.info("Dropping a damaged entry of the prompt cache.")
         self.remove(name)
         return None
@@ -105,7 +105,7 @@ class CacheFiles:
 
     def write(self, name: str, rank: int, label: Label, arrays: Sequence[NDArray[Any]]) -> bool:
         """Return whether it was written. Only entries of a lower rank make way for it."""
-        counts = struct.pack("<II", label.firm, len(label.tokens))
+        counts = struct.pack("<II", label.committed, len(label.tokens))
         body = [memoryview(counts), np.array(label.tokens, "<i4").data]
         body += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
         size = _CHECKED_FROM + sum(part.nbytes for part in body)
@@ -167,11 +167,15 @@ def _parse(data: bytes) -> tuple[Label, int, int] | None:
     """Return the label, the checksum, and where the arrays start."""
     if len(data) < _HEADER.size:
         return None
-    magic, version, checksum, firm, count = _HEADER.unpack_from(data)
+    magic, version, checksum, committed, count = _HEADER.unpack_from(data)
     start = _HEADER.size + 4 * count
-    if (magic, version) != (_MAGIC, VERSION) or start > len(data) or firm > count:
+    if (magic, version) != (_MAGIC, VERSION) or start > len(data) or committed > count:
         return None
-    return Label(np.frombuffer(data, "<i4", count, _HEADER.size).tolist(), firm), checksum, start
+    return (
+        Label(np.frombuffer(data, "<i4", count, _HEADER.size).tolist(), committed),
+        checksum,
+        start,
+    )
 
 
 def _checksum(name: str, parts: Sequence[memoryview]) -> int:

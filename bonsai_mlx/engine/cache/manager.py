@@ -7,7 +7,7 @@ from bonsai_mlx.engine.cache.snapshots import snapshot_places
 from bonsai_mlx.engine.request import Request
 
 
-class Keeper:
+class KVCacheManager:
     def __init__(self, pool: PagePool, disk: PromptCache | None = None) -> None:
         self.pool, self._disk = pool, disk
 
@@ -29,14 +29,14 @@ class Keeper:
             r.anchors = [*r.boundaries, *r.forks, end]
         return True
 
-    def advance(self, r: Request, stop: int, firm: int) -> None:
-        """A step has computed it up to `stop`, and left those after `firm` pending in its slot."""
+    def advance(self, r: Request, stop: int, committed: int) -> None:
+        """Record a step that reached `stop`. Tokens after `committed` are pending in the slot."""
         self.pool.record(r.pages, r.tokens, r.computed, stop)
         start, r.computed = r.computed, stop
         due = r.snapshots_due[:1] == [stop]
         if r.slot:
-            r.slot.firm, r.slot.torn = firm, False
-            if due or (r.anchors and self._passes_landmark(r, start)):
+            r.slot.committed, r.slot.dirty = committed, False
+            if due or (r.anchors and self._passes_snapshot_token(r, start)):
                 r.snapshots_due = [at for at in r.snapshots_due if at > stop]
                 self.pool.snapshot(r.slot, r.tokens[:stop], anchor=stop in r.anchors)
         if self._disk:
@@ -51,7 +51,7 @@ class Keeper:
         r.forget_state()
         self.pool.retire(*held)
 
-    def _passes_landmark(self, r: Request, start: int) -> bool:
+    def _passes_snapshot_token(self, r: Request, start: int) -> bool:
         """Whether a long reply has just reached a part that clients may send back changed."""
         long = start >= r.anchors[-1] + PAGE
-        return long and not r.landmarks.isdisjoint(r.tokens[start : r.computed])
+        return long and not r.snapshot_tokens.isdisjoint(r.tokens[start : r.computed])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-from bonsai_mlx.backends.protocol import Store
+from bonsai_mlx.backends.protocol import StateStore
 from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision, StateLayout, pages_for
 from bonsai_mlx.engine.cache.prefix_tree import Page
 from bonsai_mlx.engine.cache.snapshots import Slot, nearest
@@ -48,7 +48,7 @@ class PagePool:
     def __init__(
         self,
         state: StateLayout,
-        store: Callable[[], Store],
+        store: Callable[[], StateStore],
         capacity: int,
         cache_limit: int,
         elastic: bool = False,
@@ -120,7 +120,7 @@ class PagePool:
 
     def snapshot(self, slot: Slot, tokens: list[int], anchor: bool = False) -> None:
         """Keep a copy of a slot that has taken in these tokens, if there is room."""
-        if self._is_news(slot, tokens) and self._has_room(self._state.slot_bytes):
+        if self._worth_snapshotting(slot, tokens) and self._has_room(self._state.slot_bytes):
             self._evict_down_to(self._cache_limit - self._state.slot_bytes)
             copy = self._copy(slot)
             copy.anchor = anchor
@@ -134,7 +134,7 @@ class PagePool:
         Of the snapshots along it, the nearest to each of `anchors` lasts as long as its pages.
         """
         self._clock += 1
-        if slot and self._is_news(slot, tokens):
+        if slot and self._worth_snapshotting(slot, tokens):
             slot.anchor = False
             self._keep(slot, tokens)
         elif slot:
@@ -142,7 +142,7 @@ class PagePool:
             self._free_slot(slot)
         if slot and anchors:
             same = (s for s in self._snapshots if s.precision is slot.precision)
-            along = {s: s.firm for s in same if s.reach(tokens)}
+            along = {s: s.committed for s in same if s.reach(tokens)}
             chosen = nearest(along, anchors)
             for snapshot in along:
                 snapshot.anchor = snapshot in chosen
@@ -178,16 +178,20 @@ class PagePool:
 
     def _copy(self, slot: Slot) -> Slot:
         self._take(self._state.slot_bytes)
-        copy = Slot(slot.precision, self._slot_numbers.take(), slot.firm)
+        copy = Slot(slot.precision, self._slot_numbers.take(), slot.committed)
         self._store().copy_slot(slot.number, copy.number)
         return copy
 
-    def _is_news(self, slot: Slot, tokens: list[int]) -> bool:
-        if slot.torn or not self.keeps_snapshots or slot.firm > self.longest_kept(slot.precision):
+    def _worth_snapshotting(self, slot: Slot, tokens: list[int]) -> bool:
+        if (
+            slot.dirty
+            or not self.keeps_snapshots
+            or slot.committed > self.longest_kept(slot.precision)
+        ):
             return False
         known, reach = self._deepest(slot.precision, tokens)
         return len(tokens) > MAX_PENDING and not (
-            known and reach == len(tokens) and known.firm <= slot.firm
+            known and reach == len(tokens) and known.committed <= slot.committed
         )
 
     def _keep(self, slot: Slot, tokens: list[int]) -> None:

@@ -25,30 +25,32 @@ class Slot:
 
     precision: Precision
     number: int
-    firm: int = 0  # Tokens in its memories. It can resume there, or after any pending one.
-    torn: bool = False  # A step is changing it, or was cut short.
+    committed: int = 0  # Tokens in its memories. It can resume there, or after any pending one.
+    dirty: bool = False  # A step is changing it, or was cut short.
     tokens: list[int] = field(default_factory=list)
     anchor: bool = False  # Whether a next prompt is expected to resume here. If not, it is a guess.
 
     def reach(self, tokens: list[int]) -> int:
         """How many of these tokens a snapshot spares."""
-        firm, last = self.firm, slice(max(self.firm - 16, 0), self.firm)
-        if tokens[last] != self.tokens[last] or tokens[:firm] != self.tokens[:firm]:
+        committed, last = self.committed, slice(max(self.committed - 16, 0), self.committed)
+        if tokens[last] != self.tokens[last] or tokens[:committed] != self.tokens[:committed]:
             return 0
-        return firm + common_length(self.tokens[firm:], tokens[firm : len(self.tokens)])
+        return committed + common_length(
+            self.tokens[committed:], tokens[committed : len(self.tokens)]
+        )
 
 
-def nearest(firm: Mapping[Snapshot, int], places: Iterable[int]) -> set[Snapshot]:
+def nearest(committed: Mapping[Snapshot, int], places: Iterable[int]) -> set[Snapshot]:
     """For each place, the last of one sequence's snapshots that can resume by then."""
-    before = ([s for s in firm if firm[s] < place] for place in places)
-    return {max(found, key=firm.__getitem__) for found in before if found}
+    before = ([s for s in committed if committed[s] < place] for place in places)
+    return {max(found, key=committed.__getitem__) for found in before if found}
 
 
-def snapshot_places(start: int, end: int, parted: int, likely: Sequence[int]) -> list[int]:
+def snapshot_places(start: int, end: int, diverged: int, likely: Sequence[int]) -> list[int]:
     """Where to take snapshots while tokens `start` to `end` of a prompt are computed.
 
     The one at the end has the generation prompt pending. So it serves a regenerated reply, and a
-    next turn whose template leaves out the reasoning. This prompt has `parted` from an earlier
+    next turn whose template leaves out the reasoning. This prompt has `diverged` from an earlier
     one, and the next may do so at the `likely` places.
     """
     if end - start <= MAX_PENDING:
@@ -57,7 +59,7 @@ def snapshot_places(start: int, end: int, parted: int, likely: Sequence[int]) ->
     tails = (end - end // share for share in _SHARES_LEFT)
     guesses = [*likely, *(at + (start - at) % grain for at in tails)] if end >= _SHORT else []
     places, gap = [start], min(max(end // 20, 2 * MAX_PENDING), 64)
-    for at in sorted({parted, *guesses, *range(0, end, _SPARSE)}):
+    for at in sorted({diverged, *guesses, *range(0, end, _SPARSE)}):
         if max(places[-1] + gap, _EARLIEST) <= at <= end - MAX_PENDING:
             places.append(at)
     return [*places[1:], end]

@@ -20,7 +20,7 @@ def _host_share() -> int:
 
 
 @dataclass(frozen=True)
-class Budget:
+class MemoryBudget:
     """Sizes in bytes. KV pages are allocated as they fill, so a long context is free until used."""
 
     config: Config
@@ -29,7 +29,7 @@ class Budget:
     kv_limit: int | None = None
     device: int | None = None  # What a GPU can spare, where that is the limit and not the host.
 
-    def on_device(self, available: AvailableMemory | None) -> "Budget":
+    def on_device(self, available: AvailableMemory | None) -> "MemoryBudget":
         """This budget, for weights and pages that a device holds."""
         # MLX counts an array's elements, and a kernel a pool's 16-bit words, in 32 bits.
         largest = max(self.config.state.caches, 1) * 2 * (2**31 - 1)

@@ -64,7 +64,7 @@ def load_network(
 ) -> Network:
     entry = registry.usable(name)
     network = Network(checkpoint, entry.create(checkpoint.config.state, resources), identity)
-    entry.commission(network.backend, network.model, resources)
+    entry.calibrate(network.backend, network.model, resources)
     if isinstance(entry, Gpu) and not entry.device.virtual:
         network.warm_up(resources.precisions[0])
     return network
@@ -89,7 +89,7 @@ def _preferences(checkpoint: Checkpoint, resources: Resources) -> list[str]:
     gpus = {gpu.name: gpu for gpu in registry.expected_gpus()}
     names = [*gpus, "cpu", "mlx", "reference"]
     metal = gpus.get("metal")
-    mlx_can = not checkpoint.kind.low_bit and resources.only_f16
+    mlx_can = not checkpoint.qtype.low_bit and resources.only_f16
     if not metal or not mlx_can or metal.why_not():
         return names
     rest = ["mlx", "cpu", "reference"]
@@ -101,13 +101,13 @@ def _beats_mlx(metal: Gpu, checkpoint: Checkpoint, resources: Resources) -> bool
     prefill. The race is on the first few layers.
     """
     from bonsai_mlx.backends.gpu.tuning import timing
-    from bonsai_mlx.backends.gpu.tuning.cache import Remembered
+    from bonsai_mlx.backends.gpu.tuning.cache import TuningCache
     from bonsai_mlx.backends.gpu.tuning.choices import MARGIN
 
     if metal.device.virtual or not _takes(metal, checkpoint):
         return False
-    config, kinds = checkpoint.config, [tensor.kind for tensor in checkpoint.tensors.values()]
-    remembered = Remembered("metal", metal.device, "against mlx", config, kinds)
+    config, qtypes = checkpoint.config, [tensor.qtype for tensor in checkpoint.tensors.values()]
+    remembered = TuningCache("metal", metal.device, "against mlx", config, qtypes)
     if isinstance(verdict := remembered.recall(), bool):
         return verdict
 

@@ -9,11 +9,11 @@ from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.base.checks import check_choice, check_names, check_number, check_path
 from bonsai_mlx.base.machine import thread_count
 from bonsai_mlx.engine.loading.selection import check_backend
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.hub import DEFAULT_MODEL
 from bonsai_mlx.hub.sources import Source, with_draft_layer
 
-QUANTS = {"q8_0": Kind.INT8, "q4_0": Kind.INT4}
+QUANTS = {"q8_0": QuantType.INT8, "q4_0": QuantType.INT4}
 KV_SETTINGS = {**{each.label: (each,) for each in Precision}, "auto": tuple(Precision)}
 DRAFTS = ("lookup", "mtp", "off")
 _MEGABYTES = {
@@ -50,7 +50,7 @@ class LoadSettings:
     kv_bytes: int | None = None
     cache_bytes: int | None = None
     draft: Source | None = None  # One of DRAFTS, or a smaller model.
-    quant: Kind | None = None
+    quant: QuantType | None = None
     tokenizer: Source | None = None
     layout: str | None = None
     prompt_cache: Path | None = None

@@ -9,14 +9,14 @@ from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.engine.cache.disk import PromptCache
 from bonsai_mlx.engine.cache.disk_files import CacheFiles, make_folder
-from bonsai_mlx.engine.cache.manager import Keeper
+from bonsai_mlx.engine.cache.manager import KVCacheManager
 from bonsai_mlx.engine.cache.page_pool import PagePool
-from bonsai_mlx.engine.core import Scheduler
+from bonsai_mlx.engine.core import EngineCore
 from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.loading.memory_budget import Budget
+from bonsai_mlx.engine.loading.memory_budget import MemoryBudget
 from bonsai_mlx.engine.loading.selection import first_that_works, load_network
 from bonsai_mlx.engine.loading.settings import DRAFTS, LoadSettings
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.hub.sources import Source, is_on_hub
 from bonsai_mlx.models.draft_layer import DraftNetwork
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
@@ -61,15 +61,19 @@ def open_model(settings: LoadSettings) -> Checkpoint:
 
 
 def budget_for(
-    checkpoint: Checkpoint, settings: LoadSettings, size_of: Callable[[Kind, int], int] = Kind.size
-) -> Budget:
+    checkpoint: Checkpoint,
+    settings: LoadSettings,
+    size_of: Callable[[QuantType, int], int] = QuantType.size,
+) -> MemoryBudget:
     if settings.precisions != (Precision.F16,) and checkpoint.config.state.head_size % 32:
         raise InputError("A quantized KV cache needs a head size that 32 divides.")
     finest = settings.precisions[0]
-    return Budget(checkpoint.config, checkpoint.loaded_size(size_of), finest, settings.kv_bytes)
+    return MemoryBudget(
+        checkpoint.config, checkpoint.loaded_size(size_of), finest, settings.kv_bytes
+    )
 
 
-def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> Budget:
+def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> MemoryBudget:
     """The budget that `auto` will have: a GPU's if the model fits there, and else the host's."""
     host = budget_for(checkpoint, settings)
     for gpu in expected_gpus():
@@ -106,7 +110,7 @@ def _start_on(
     draft: Engine | DraftNetwork | bool = settings.draft != "off"
     if small := _draft_model(settings):
         draft = _draft_engine(checkpoint, open_checkpoint(small), settings, context, budget)
-        taken = draft.checkpoint.loaded_size(entry.size_of) + draft.scheduler.pool.capacity
+        taken = draft.checkpoint.loaded_size(entry.size_of) + draft.core.pool.capacity
         budget = replace(budget, weights=budget.weights + taken)
         context = budget.context(settings.context)
 
@@ -124,8 +128,10 @@ def _start_on(
     # Part of a recurrent model's conversation is of no use, so its default may stretch.
     elastic = settings.cache_bytes is None and state.recurrence is not None
     pool = PagePool(state, lambda: network.store, budget.kv_capacity, cache, elastic)
-    keeper = Keeper(pool, disk)
-    return Engine(checkpoint, Scheduler(network, keeper, settings.precisions), context, draft)
+    cache_manager = KVCacheManager(pool, disk)
+    return Engine(
+        checkpoint, EngineCore(network, cache_manager, settings.precisions), context, draft
+    )
 
 
 def _load(
@@ -142,12 +148,12 @@ def _load(
 
 
 def _draft_engine(
-    target: Checkpoint, small: Checkpoint, main: LoadSettings, context: int, budget: Budget
+    target: Checkpoint, small: Checkpoint, main: LoadSettings, context: int, budget: MemoryBudget
 ) -> Engine:
     ours, theirs = ((c.config.vocabulary, c.vocabulary.merges) for c in (target, small))
     if ours != theirs:
         raise ModelError(f"{small.name} cannot draft for {target.name}: their vocabularies differ.")
-    needed = Budget(small.config, 0).kv_size(min(context, small.config.context) + PAGE)
+    needed = MemoryBudget(small.config, 0).kv_size(min(context, small.config.context) + PAGE)
     needed += _SNAPSHOTS * small.config.state.slot_bytes
     size = min(needed, budget.kv_capacity // 3)
     own = LoadSettings(small.path, main.backend, threads=main.threads, draft="off")

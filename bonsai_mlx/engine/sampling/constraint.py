@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.text.parser import THINK
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 from bonsai_mlx.text.tools.syntax import ToolSyntax
 
 if TYPE_CHECKING:
@@ -19,8 +19,10 @@ if TYPE_CHECKING:
 class Constraint:
     """One reply's place in its grammar. Reasoning, which comes first, is free."""
 
-    def __init__(self, matcher: "LLMatcher", codec: Codec, syntax: ToolSyntax, form: str) -> None:
-        self._matcher, self._codec, self._syntax, self._form = matcher, codec, syntax, form
+    def __init__(
+        self, matcher: "LLMatcher", tokenizer: Tokenizer, syntax: ToolSyntax, form: str
+    ) -> None:
+        self._matcher, self._tokenizer, self._syntax, self._form = matcher, tokenizer, syntax, form
         self.verbatim = form != "schema"  # Whether even white space counts.
         self.begun = False
         self._check()
@@ -28,14 +30,14 @@ class Constraint:
 
     def allowed(self, *, thinking: bool, may_think: bool) -> NDArray[np.bool_]:
         if thinking:  # The reply may not end before its answer has begun.
-            mask = np.ones(self._codec.size, bool)
-            mask[list(self._codec.end_ids)] = False
+            mask = np.ones(self._tokenizer.size, bool)
+            mask[self._tokenizer.end_ids] = False
             return mask
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        mask = np.unpackbits(bits, count=self._codec.size, bitorder="little").view(bool)
+        mask = np.unpackbits(bits, count=self._tokenizer.size, bitorder="little").view(bool)
         if may_think:
-            mask[self._codec.markers[THINK]] = True
+            mask[self._tokenizer.markers[THINK]] = True
         return mask
 
     def allowed_among(self, best: Iterable[int], needed: int) -> NDArray[np.bool_] | None:
@@ -49,7 +51,7 @@ class Constraint:
         passing = (token for token in best if self._matcher.validate_tokens([token]))
         if len(found := list(islice(passing, needed))) < needed:
             return None
-        mask = np.zeros(self._codec.size, bool)
+        mask = np.zeros(self._tokenizer.size, bool)
         mask[found] = True
         return mask
 
@@ -60,16 +62,16 @@ class Constraint:
 
     def open_call(self) -> None:
         """Catch up with an opening tag that was written as part of the reasoning."""
-        for token in self._codec.encode(self._syntax.opening):
+        for token in self._tokenizer.encode(self._syntax.opening):
             self.advance(token)
 
     def fits(self, call: str) -> bool:
         """Whether a call keeps to the grammar. One that lacks its tags was free text to it."""
-        opening, closing, codec = self._syntax.opening, self._syntax.closing, self._codec
+        opening, closing, tokenizer = self._syntax.opening, self._syntax.closing, self._tokenizer
         inside = call.removeprefix(opening).removesuffix(closing)
         if not call.startswith(opening):
             inside = f"\n{inside.strip()}\n"
-        tokens = [*codec.encode(opening), *codec.spell(inside), *codec.encode(closing)]
+        tokens = [*tokenizer.encode(opening), *tokenizer.spell(inside), *tokenizer.encode(closing)]
         return self._at_the_start.deep_copy().try_consume_tokens(tokens) == len(tokens)
 
     def _check(self) -> None:

@@ -17,7 +17,7 @@ from bonsai_mlx.engine.sampling.notations import as_lark, regex_as_lark
 from bonsai_mlx.formats.vocabulary import NORMAL
 from bonsai_mlx.text import schemas
 from bonsai_mlx.text.parser import THINK_END
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 from bonsai_mlx.text.tools.definitions import Function, Schema, Tools
 from bonsai_mlx.text.tools.syntax import ToolSyntax
 
@@ -34,16 +34,16 @@ _STACK_SETTING = threading.Lock()  # The size is one setting for the whole proce
 class Grammars:
     """Makes constraints for one vocabulary."""
 
-    def __init__(self, codec: Codec, syntax: ToolSyntax) -> None:
-        self._codec, self._syntax = codec, syntax
-        if not codec.end_ids:
+    def __init__(self, tokenizer: Tokenizer, syntax: ToolSyntax) -> None:
+        self._tokenizer, self._syntax = tokenizer, syntax
+        if not tokenizer.end_ids:
             raise InputError("This model has no end token, so no form can be enforced.")
 
     def constraint(self, options: Options, tools: Tools) -> Constraint:
         form = next((name for name in FORMS if getattr(options, name) is not None), None)
         form = None if tools.required else form
         matcher = _on_a_deep_stack(lambda: self._matcher(form, options, tools))
-        return Constraint(matcher, self._codec, self._syntax, form or "schema")
+        return Constraint(matcher, self._tokenizer, self._syntax, form or "schema")
 
     def _matcher(self, form: str | None, options: Options, tools: Tools) -> llguidance.LLMatcher:
         # Without this end, a line break after a call would force the model to make another.
@@ -62,7 +62,7 @@ class Grammars:
         start = f"{gap} ({' | '.join(choices)})" if bound else f"/(?s:.+)/? ({calls})?"
         grammars = [{"lark_grammar": "\n".join([f"start: {start}", *rules])}, *others]
         return llguidance.LLMatcher(
-            self._tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS
+            self._ll_tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS
         )
 
     def _lark(self, form: str, options: Options) -> str:
@@ -83,7 +83,9 @@ class Grammars:
 
     def _objection(self, lark: str) -> str:
         grammar = llguidance.LLMatcher.grammar_from_lark(lark)
-        _, remarks = llguidance.LLMatcher.validate_grammar_with_warnings(grammar, self._tokenizer)
+        _, remarks = llguidance.LLMatcher.validate_grammar_with_warnings(
+            grammar, self._ll_tokenizer
+        )
         if not remarks:
             return ""
         first, *rest = remarks[0].splitlines()  # A faulty pattern's cause is on a later line.
@@ -98,12 +100,12 @@ class Grammars:
             return str(error)
         # Only a matcher checks that each terminal can be met, which may be too much work.
         trial = llguidance.LLMatcher(
-            self._tokenizer, "\n".join(["start: body", *rules]), log_level=0
+            self._ll_tokenizer, "\n".join(["start: body", *rules]), log_level=0
         )
         return trial.get_error().partition("\n")[0][:300]
 
     def _tag(self, tag: str) -> str:
-        markers = self._codec.markers
+        markers = self._tokenizer.markers
         return f"<[{markers[tag]}]>" if tag in markers else json.dumps(tag)
 
     def _call_rules(self, functions: Sequence[Function], bound: bool) -> list[str]:
@@ -135,23 +137,25 @@ class Grammars:
         return schema
 
     @cached_property
-    def _tokenizer(self) -> llguidance.LLTokenizer:
-        codec, types = self._codec, self._codec.vocabulary.types
-        odd = {n for n in range(codec.size) if n >= len(types) or types[n] != NORMAL}
-        special = sorted(odd - set(codec.words.values()))
+    def _ll_tokenizer(self) -> llguidance.LLTokenizer:
+        tokenizer, types = self._tokenizer, self._tokenizer.vocabulary.types
+        odd = {n for n in range(tokenizer.size) if n >= len(types) or types[n] != NORMAL}
+        special = sorted(odd - set(tokenizer.words.values()))
 
         class Adapter(SimpleNamespace):
             def __call__(self, text: bytes) -> list[int]:
-                return codec.spell(text.decode(errors="replace"))
+                return tokenizer.spell(text.decode(errors="replace"))
 
         adapter = Adapter(
-            tokens=[codec.token_bytes(n) or f"<unused {n}>".encode() for n in range(codec.size)],
+            tokens=[
+                tokenizer.token_bytes(n) or f"<unused {n}>".encode() for n in range(tokenizer.size)
+            ],
             special_token_ids=special,
-            eos_token_id=min(codec.end_ids),
+            eos_token_id=min(tokenizer.end_ids),
             bos_token_id=None,
         )
         return llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(adapter), eos_token=sorted(codec.end_ids)
+            llguidance.TokenizerWrapper(adapter), eos_token=tokenizer.end_ids
         )
 
 

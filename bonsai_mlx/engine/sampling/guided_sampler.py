@@ -9,7 +9,7 @@ from bonsai_mlx.engine.sampling.processors import LogitsProcessor, processed
 from bonsai_mlx.engine.sampling.sampler import Sampler
 from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
-from bonsai_mlx.text.tokenizer import Codec
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 # Allowed tokens to look for among the best, before a whole mask is made. Where a grammar dictates
 # the text, few are allowed, and only the mask knows how the tokenizer would spell it.
@@ -17,7 +17,7 @@ _FEWEST_TRIED, _MOST_TRIED = 20, 100
 
 
 @dataclass(frozen=True)
-class Form:
+class ReplySpec:
     """How a reply is shaped and read, and what is reported with it."""
 
     parser: ReplyParser
@@ -29,11 +29,11 @@ class Form:
     fingerprint: bool = False
 
 
-class Chooser:
+class GuidedSampler:
     """It never sees a draft, which may use the sampler alone. So none of its state is undone."""
 
-    def __init__(self, sampler: Sampler, form: Form, codec: Codec) -> None:
-        self._sampler, self._form, self._codec = sampler, form, codec
+    def __init__(self, sampler: Sampler, form: ReplySpec, tokenizer: Tokenizer) -> None:
+        self._sampler, self._form, self._tokenizer = sampler, form, tokenizer
         self._dictated: deque[int] = deque()  # Tokens that come next, whatever the logits.
         self._thoughts = 0  # Tokens of reasoning.
         self._first, self._was_thinking = True, False
@@ -42,8 +42,8 @@ class Chooser:
         """The form's parser must have read the reply so far."""
         thinking = self._form.parser.thinking
         if thinking and not self._dictated and self._has_thought_enough():
-            ends_a_line = self._codec.token_bytes(tokens[-1]).endswith(b"\n")
-            self._dictated += self._codec.encode(THINK_END if ends_a_line else f"\n{THINK_END}")
+            ends_a_line = self._tokenizer.token_bytes(tokens[-1]).endswith(b"\n")
+            self._dictated += self._tokenizer.encode(THINK_END if ends_a_line else f"\n{THINK_END}")
         elif self._was_thinking and not thinking:
             self._leave_reasoning()
         token = self._dictated.popleft() if self._dictated else self._drawn(logits, tokens)
@@ -62,7 +62,7 @@ class Chooser:
         if constraint and self._form.parser.interrupting:
             constraint.open_call()
         elif constraint and constraint.verbatim:  # Its grammar has no place for the usual gap.
-            self._dictated += self._codec.encode("\n\n")
+            self._dictated += self._tokenizer.encode("\n\n")
 
     def _drawn(self, logits: Floats, tokens: list[int]) -> int:
         parser, constraint = self._form.parser, self._form.constraint
@@ -79,7 +79,7 @@ class Chooser:
             usable = self._sampler.usable(len(logits), allowed)
             logits = processed(self._form.processors, tokens, logits, usable)
         token = self._sampler.choose(logits, tokens, allowed)
-        reasons = parser.thinking or (may_think and token == self._codec.markers[THINK])
+        reasons = parser.thinking or (may_think and token == self._tokenizer.markers[THINK])
         if constraint and not reasons:
             if constraint.verbatim and not constraint.begun:
                 parser.begin_answer()

@@ -13,7 +13,7 @@ PRESETS: dict[str, dict[str, float]] = {
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """The defaults are PrismML's."""
 
     max_tokens: int = 2048

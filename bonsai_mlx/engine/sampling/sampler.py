@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.engine.sampling.parameters import Sampling
+from bonsai_mlx.engine.sampling.parameters import SamplingParams
 from bonsai_mlx.formats.matrix import Floats
 
 Ids = NDArray[np.intp]
@@ -17,7 +17,9 @@ Ids = NDArray[np.intp]
 class Sampler:
     """Bias and penalties, then the mask, top-k, top-p, min-p and temperature."""
 
-    def __init__(self, settings: Sampling, prompt_length: int, spare: Sequence[int] = ()) -> None:
+    def __init__(
+        self, settings: SamplingParams, prompt_length: int, spare: Sequence[int] = ()
+    ) -> None:
         """`spare` are the rows of the logits that stand for no token."""
         self._spare = np.array(spare, np.intp)
         self.settings, self._prompt_length = settings, prompt_length

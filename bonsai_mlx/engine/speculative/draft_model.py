@@ -2,7 +2,7 @@
 
 import time
 
-from bonsai_mlx.engine.core import Scheduler
+from bonsai_mlx.engine.core import EngineCore
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.sampling.sampler import Sampler
 from bonsai_mlx.engine.speculative.drafter import LENGTHS, Drafter, Pace
@@ -14,15 +14,15 @@ class ModelDrafter(Drafter):
 
     acceptance, window = 0.8, 10
 
-    def __init__(self, scheduler: Scheduler, context: int, sampler: Sampler, pace: Pace) -> None:
+    def __init__(self, core: EngineCore, context: int, sampler: Sampler, pace: Pace) -> None:
         super().__init__(pace)
-        self._scheduler, self._context, self._sampler = scheduler, context, sampler
+        self._core, self._context, self._sampler = core, context, sampler
 
     def guess(self, tokens: list[int], count: int) -> list[int]:
         if len(tokens) + count > self._context:
             return []
         request, start = _Continuation(tokens, count, self._sampler), time.perf_counter()
-        self._scheduler.complete(request)
+        self._core.complete(request)
         seconds = time.perf_counter() - start
         if self.read and len(tokens) - self.read <= 1 + LENGTHS[-1]:
             self.pace.clock(seconds / count)

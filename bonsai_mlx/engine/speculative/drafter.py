@@ -113,7 +113,7 @@ class Drafter(ABC):
         return self._guess[:length]
 
 
-class Lookup(Drafter):
+class NgramDrafter(Drafter):
     """Guesses that the last few tokens will go on as they did before."""
 
     _SIZES = (6, 3)

@@ -15,7 +15,7 @@ from bonsai_mlx.models.draft_layer import DraftNetwork
 _MOST_UNREAD = 32  # While no guess is wanted, the layer reads states in batches, which is cheaper.
 
 
-class LayerDrafter(Drafter):
+class MtpDrafter(Drafter):
     """It draws with the request's own sampler, so it faces the same random numbers."""
 
     acceptance, window, wants_states = 0.7, 20, True

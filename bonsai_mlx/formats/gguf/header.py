@@ -24,7 +24,7 @@ _MAX_DEPTH = 8  # Of arrays within arrays.
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     name: str
     shape: tuple[int, ...]  # Outermost first, as in NumPy.
     type_id: int
@@ -36,11 +36,11 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Header:
+class GgufHeader:
     path: Path
     file: ModelFile
     fields: Fields
-    entries: list[Entry]
+    entries: list[TensorInfo]
     alignment: int
     data_start: int
 
@@ -126,13 +126,13 @@ class _Cursor:
     def value(self) -> Any:
         return self.values(self.numbers("I")[0], 1)[0]
 
-    def entry(self) -> Entry:
+    def entry(self) -> TensorInfo:
         (name,) = self.strings(1)
         shape = self.numbers("Q", self.count("I", 4))[::-1]
-        return Entry(name, shape, self.numbers("I")[0], self.numbers("Q")[0])
+        return TensorInfo(name, shape, self.numbers("I")[0], self.numbers("Q")[0])
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GgufHeader:
     file = ModelFile.at(path)
     cursor = _Cursor(path, file.bytes(0, file.status.st_size).data)
     if cursor.data[:4] != MAGIC:
@@ -153,4 +153,4 @@ def read_header(path: Path) -> Header:
     alignment = fields.get("general.alignment", int, ALIGNMENT)
     if alignment < 1:
         raise cursor.damaged(f"an alignment of {alignment}")
-    return Header(path, file, fields, entries, alignment, cursor.at + -cursor.at % alignment)
+    return GgufHeader(path, file, fields, entries, alignment, cursor.at + -cursor.at % alignment)

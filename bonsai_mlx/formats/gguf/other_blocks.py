@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bonsai_mlx.formats.matrix import Bytes, Kind, Matrix
+from bonsai_mlx.formats.matrix import Bytes, Matrix, QuantType
 from bonsai_mlx.formats.quantize import nearest
 
 NAMES = {
@@ -25,8 +25,8 @@ class OtherLayout:
         return cls(NAMES[type_id], *gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(type_id)])
 
     @property
-    def kind(self) -> Kind:
-        return Kind.TERNARY if self.name == "TQ1_0" else Kind.INT8
+    def qtype(self) -> QuantType:
+        return QuantType.TERNARY if self.name == "TQ1_0" else QuantType.INT8
 
     def size(self, weights: int) -> int:
         return weights // self.group * self.block_bytes

@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats.gguf.header import Header, read_header
+from bonsai_mlx.formats.gguf.header import GgufHeader, read_header
 from bonsai_mlx.formats.names import shard_names
 
 
-def read_shards(path: Path) -> list[Header]:
+def read_shards(path: Path) -> list[GgufHeader]:
     """Read the header of each shard, in order, given any shard. An unsplit GGUF is one shard."""
     paths = [path.with_name(name) for name in shard_names(path.name)]
     if path.exists():
@@ -37,6 +37,6 @@ def read_shards(path: Path) -> list[Header]:
     return headers
 
 
-def _place(header: Header) -> tuple[int, int]:
+def _place(header: GgufHeader) -> tuple[int, int]:
     """A shard's number, from 1, and the number of shards. A merged file says that it has 0."""
     return header.fields.get("split.no", int, 0) + 1, header.fields.get("split.count", int, 1) or 1

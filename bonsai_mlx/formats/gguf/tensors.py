@@ -8,8 +8,8 @@ import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.gguf import blocks, other_blocks, type42
-from bonsai_mlx.formats.gguf.blocks import Layout
-from bonsai_mlx.formats.gguf.header import Entry, Header
+from bonsai_mlx.formats.gguf.blocks import BlockLayout
+from bonsai_mlx.formats.gguf.header import GgufHeader, TensorInfo
 from bonsai_mlx.formats.gguf.other_blocks import OtherLayout
 from bonsai_mlx.formats.mapping import check_complete
 from bonsai_mlx.formats.matrix import Bytes, Matrix
@@ -19,7 +19,7 @@ _REFUSED = {9: "Q8_1", 15: "Q8_K", 40: "NVFP4"}
 
 
 class GgufTensors:
-    def __init__(self, shards: Sequence[Header], layout: str | None) -> None:
+    def __init__(self, shards: Sequence[GgufHeader], layout: str | None) -> None:
         """`layout` says what type 42 means, where the file leaves that open."""
         self._layouts = _layouts(shards, layout)
         self._entries = {entry.name: entry for shard in shards for entry in shard.entries}
@@ -48,31 +48,33 @@ class GgufTensors:
             for at in range(0, len(first), step)
         )
 
-    def _tensor(self, entry: Entry) -> Tensor:
+    def _tensor(self, entry: TensorInfo) -> Tensor:
         layout = self._layouts[entry.type_id]
         return Tensor(
             entry.shape,
-            layout.kind,
+            layout.qtype,
             layout.name,
             partial(self._read, entry),
-            approximated=isinstance(layout, OtherLayout) and not layout.kind.low_bit,
+            approximated=isinstance(layout, OtherLayout) and not layout.qtype.low_bit,
             stored_size=layout.size(entry.weights),
         )
 
-    def _read(self, entry: Entry) -> Matrix:
+    def _read(self, entry: TensorInfo) -> Matrix:
         layout, rows = self._layouts[entry.type_id], entry.weights // entry.shape[-1]
         if isinstance(layout, OtherLayout):
             return layout.decode(self._bytes(entry), rows)
         return blocks.decode(layout, self._bytes(entry), rows)
 
-    def _bytes(self, entry: Entry) -> Bytes:
+    def _bytes(self, entry: TensorInfo) -> Bytes:
         header, size = self._shard_of[entry.name], self._layouts[entry.type_id].size(entry.weights)
         return header.file.bytes(header.data_start + entry.offset, size)
 
 
-def _layouts(shards: Sequence[Header], override: str | None) -> dict[int, Layout | OtherLayout]:
+def _layouts(
+    shards: Sequence[GgufHeader], override: str | None
+) -> dict[int, BlockLayout | OtherLayout]:
     """Return the layout of each type id in the file."""
-    layouts: dict[int, Layout | OtherLayout] = dict(blocks.BY_ID)
+    layouts: dict[int, BlockLayout | OtherLayout] = dict(blocks.BY_ID)
     placed = [(header, entry) for header in shards for entry in header.entries]
     for header, entry in placed:
         if entry.type_id in other_blocks.NAMES:
@@ -92,7 +94,7 @@ def _layouts(shards: Sequence[Header], override: str | None) -> dict[int, Layout
     return layouts
 
 
-def _check_places(header: Header, layouts: dict[int, Layout | OtherLayout]) -> None:
+def _check_places(header: GgufHeader, layouts: dict[int, BlockLayout | OtherLayout]) -> None:
     end = 0
     for entry in sorted(header.entries, key=lambda entry: entry.offset):
         layout = layouts[entry.type_id]

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats.gguf.blocks import Q2_0, Q2_0_LEGACY, TQ2_0_G128, Layout
-from bonsai_mlx.formats.gguf.header import Entry, Header
+from bonsai_mlx.formats.gguf.blocks import Q2_0, Q2_0_LEGACY, TQ2_0_G128, BlockLayout
+from bonsai_mlx.formats.gguf.header import GgufHeader, TensorInfo
 from bonsai_mlx.formats.matrix import has_code_three
 
 TYPE_ID = 42
@@ -19,7 +19,7 @@ OXIBONSAI_MARKERS = dict.fromkeys(
 )
 
 
-def detect(shards: Sequence[Header], override: str | None) -> Layout:
+def detect(shards: Sequence[GgufHeader], override: str | None) -> BlockLayout:
     """Decide by the tensors' extents, then by OxiBonsai's markers, then by the bytes themselves."""
     header, holders = shards[0], [shard for shard in shards if _entries(shard)]
     layouts = [one for one in LAYOUTS.values() if all(_fits(shard, one) for shard in holders)]
@@ -49,17 +49,17 @@ def detect(shards: Sequence[Header], override: str | None) -> Layout:
     return plausible[0]
 
 
-def _entries(header: Header) -> list[Entry]:
+def _entries(header: GgufHeader) -> list[TensorInfo]:
     return [entry for entry in header.entries if entry.type_id == TYPE_ID]
 
 
-def _spare_bytes(header: Header, layout: Layout) -> int:
+def _spare_bytes(header: GgufHeader, layout: BlockLayout) -> int:
     """How many bytes of the file follow its last ternary tensor."""
     last = max(_entries(header), key=lambda entry: entry.offset)
     return header.file_size - header.data_start - last.offset - layout.size(last.weights)
 
 
-def _fits(header: Header, layout: Layout) -> bool:
+def _fits(header: GgufHeader, layout: BlockLayout) -> bool:
     offsets = sorted(entry.offset for entry in header.entries)
     following = dict(pairwise(offsets))
     for entry in _entries(header):
@@ -71,7 +71,7 @@ def _fits(header: Header, layout: Layout) -> bool:
     return True
 
 
-def _plausible(header: Header, entry: Entry, layout: Layout) -> bool:
+def _plausible(header: GgufHeader, entry: TensorInfo, layout: BlockLayout) -> bool:
     """Misread, scale bytes show up as code 3, and code bytes as negative scales."""
     size = min(layout.size(entry.weights), 1024 * layout.block_bytes)
     raw = header.file.bytes(header.data_start + entry.offset, size)

@@ -73,8 +73,8 @@ class Export:
         for name, stored in self.graph.stored.items():
             # We have no use for a bias, but a model that has one must not open without it.
             if name.endswith(("layernorm.weight", ".Add.bias")) or name == _EMBEDDING:
-                kind, read = self.graph.floats(name).kind, partial(self.graph.floats, name)
-                yield _hf_name(name), Tensor(tuple(stored.dims), kind, kind.label, read)
+                qtype, read = self.graph.floats(name).qtype, partial(self.graph.floats, name)
+                yield _hf_name(name), Tensor(tuple(stored.dims), qtype, qtype.label, read)
         values = queries + keys
         cuts = {
             "qkv": {"q": slice(queries), "k": slice(queries, values), "v": slice(values, None)},
@@ -116,7 +116,7 @@ class Export:
             return Matrix.dense(np.ascontiguousarray(view().data))
 
         matrix = view()
-        return Tensor((matrix.rows, matrix.columns), matrix.kind, matrix.kind.label, read)
+        return Tensor((matrix.rows, matrix.columns), matrix.qtype, matrix.qtype.label, read)
 
 
 def _hf_name(name: str) -> str:

@@ -6,11 +6,11 @@ import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.formats.onnx.graph import Graph, integers
 
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-_TABLE_ERROR = {Kind.F32: 1e-6, Kind.F16: 2**-10, Kind.BF16: 2**-7}
+_TABLE_ERROR = {QuantType.F32: 1e-6, QuantType.F16: 2**-10, QuantType.BF16: 2**-7}
 
 
 def settings(genai: Fields, graph: Graph) -> Fields:
@@ -65,7 +65,7 @@ def _rope_base(graph: Graph, head_dim: int) -> float:
             base = float(f"{frequency ** (1 / exponents[-1]):.{digits}g}")
             angles = positions[:, None] * base**exponents
             # The exporter worked out its angles in float32.
-            allowed = _TABLE_ERROR[cosines.kind] + 2e-6 * angles
+            allowed = _TABLE_ERROR[cosines.qtype] + 2e-6 * angles
             if (np.abs(np.exp(1j * angles) - table) <= allowed).all():
                 return base
     raise _needs_config(graph, "RoPE scaling")

@@ -10,8 +10,8 @@ import onnx
 from bonsai_mlx.formats.matrix import (
     Bytes,
     Floats,
-    Kind,
     Matrix,
+    QuantType,
     Rounding,
     row_runs,
     stack,
@@ -22,7 +22,7 @@ from bonsai_mlx.formats.packed import Packed
 from bonsai_mlx.formats.quantize import nearest
 from bonsai_mlx.formats.tensor import Tensor
 
-_UNROUNDED_KINDS = {1: Kind.BINARY, 2: Kind.TERNARY, 4: Kind.F32}  # By stored bits.
+_UNROUNDED_KINDS = {1: QuantType.BINARY, 2: QuantType.TERNARY, 4: QuantType.F32}  # By stored bits.
 
 
 class PackedNode:
@@ -65,26 +65,28 @@ class PackedNode:
         if self._bits == 1 and not whole_blocks:
             raise self._graph.unsupported(f"{self._codes} has padded rows of 1-bit weights")
         if self._bits == 1 or (unrounded and whole_blocks and self._bits <= 4):
-            kind = _UNROUNDED_KINDS[self._bits]
-            return Tensor(shape, kind, layout, partial(self._unrounded, rows))
+            qtype = _UNROUNDED_KINDS[self._bits]
+            return Tensor(shape, qtype, layout, partial(self._unrounded, rows))
         if holder := self._holder():
             scales = self._scale_values()[rows]
             with np.errstate(all="ignore"):
                 rounds = bool((scales.astype(np.float16) != scales).any())
-            kind, read = holder, partial(self._with_its_codes, rows, holder)
+            qtype, read = holder, partial(self._with_its_codes, rows, holder)
         else:
-            rounds = self._columns % Kind.INT8.group == 0
-            kind, read = Kind.INT8 if rounds else Kind.F32, partial(self._nearest, rows)
+            rounds = self._columns % QuantType.INT8.group == 0
+            qtype, read = QuantType.INT8 if rounds else QuantType.F32, partial(self._nearest, rows)
         size = round(self._row_size * shape[0])
-        return Tensor(shape, kind, layout, read, approximated=rounds, stored_size=size)
+        return Tensor(shape, qtype, layout, read, approximated=rounds, stored_size=size)
 
-    def _holder(self) -> Kind | None:
+    def _holder(self) -> QuantType | None:
         """The smallest of our types that holds every code less its zero point."""
-        zeros, group = self._zero_points(), Kind.INT8.group
+        zeros, group = self._zero_points(), QuantType.INT8.group
         if self._block % group or self._columns % group or (zeros != np.rint(zeros)).any():
             return None
         reach = max(zeros.max(), 2**self._bits - zeros.min())
-        return next((k for k in (Kind.INT4, Kind.INT8) if reach <= 2 ** (k.bits - 1)), None)
+        return next(
+            (k for k in (QuantType.INT4, QuantType.INT8) if reach <= 2 ** (k.bits - 1)), None
+        )
 
     def _unrounded(self, rows: slice) -> Matrix:
         scales, zeros = self._scale_values()[rows], self._zero_points()[rows]
@@ -95,19 +97,19 @@ class PackedNode:
                 steps, offsets = scales, -zeros * scales
         return Packed(self._bits, self._code_bytes()[rows], steps, offsets).unrounded()
 
-    def _with_its_codes(self, rows: slice, kind: Kind) -> Matrix:
+    def _with_its_codes(self, rows: slice, qtype: QuantType) -> Matrix:
         """Only the scales change, to float16."""
         data, zeros = self._code_bytes()[rows], self._zero_points()[rows]
         scales, parts = self._scale_values()[rows], []
         for run in row_runs(len(data), self._columns):
             centred = self._centred(data[run], zeros[run])
-            squares = np.square(centred).reshape(len(centred), -1, kind.group).sum(axis=-1)
-            exact = self._spread(scales[run], kind.group).astype(np.float64)
+            squares = np.square(centred).reshape(len(centred), -1, qtype.group).sum(axis=-1)
+            exact = self._spread(scales[run], qtype.group).astype(np.float64)
             with np.errstate(all="ignore"):  # The Checkpoint refuses what is not finite.
                 halves = exact.astype(np.float16)
                 sums = (float((squares * part**2).sum()) for part in (exact - halves, exact))
                 rounding = Rounding(*sums)
-            packed = Matrix.pack(kind, centred.astype(np.int8), halves)
+            packed = Matrix.pack(qtype, centred.astype(np.int8), halves)
             parts.append(replace(packed, rounding=rounding))
         return stack(parts)
 

@@ -22,7 +22,7 @@ _MAX_HEADER = 100_000_000  # The format's own limit.
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredTensor:
     file: ModelFile
     start: int
     dtype: str
@@ -42,10 +42,10 @@ class Entry:
         return raw.view(_DTYPES[self.dtype]).reshape(-1, self.shape[-1])
 
 
-def read_entries(folder: Path) -> dict[str, Entry]:
+def read_entries(folder: Path) -> dict[str, StoredTensor]:
     if not (names := weight_files(folder)):
         raise ModelError(f"{folder} holds no weights: it has neither {SINGLE} nor {INDEX}.")
-    entries: dict[str, Entry] = {}
+    entries: dict[str, StoredTensor] = {}
     for name in names:
         entries |= read_file(inside(folder, name, folder / INDEX))
     return entries
@@ -63,7 +63,7 @@ def shard_files(index: Path) -> set[str]:
     return {places.get(tensor, str) for tensor in places.values}
 
 
-def read_file(path: Path, ignored: Collection[str] = ()) -> dict[str, Entry]:
+def read_file(path: Path, ignored: Collection[str] = ()) -> dict[str, StoredTensor]:
     file = ModelFile.at(path)
     length = int.from_bytes(file.bytes(0, 8).tobytes(), "little")
     if length > _MAX_HEADER:
@@ -85,7 +85,7 @@ def read_file(path: Path, ignored: Collection[str] = ()) -> dict[str, Entry]:
         offsets = fields.items("data_offsets", int)
         if len(offsets) != 2 or min(*offsets, *shape) < 0:
             raise ModelError(f"{path} is damaged: {name} has no valid shape or place.")
-        entries[name] = entry = Entry(file, 8 + length + offsets[0], dtype, shape)
+        entries[name] = entry = StoredTensor(file, 8 + length + offsets[0], dtype, shape)
         if offsets[1] - offsets[0] != entry.size:
             raise ModelError(f"{path} is damaged: the shape of {name} does not match its size.")
     end = max((entry.start + entry.size for entry in entries.values()), default=0)

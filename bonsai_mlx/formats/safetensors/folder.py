@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.names import unsplit_name
 from bonsai_mlx.formats.safetensors import container as safetensors
 from bonsai_mlx.formats.safetensors.mlx_pack import PackedEntry, unprefixed
@@ -53,7 +53,9 @@ def model_name(path: Path) -> str:
     return unsplit_name(path.name).removesuffix(".gguf")
 
 
-def _dense(name: str, entry: safetensors.Entry) -> Tensor:
-    if entry.dtype not in Kind.__members__:
+def _dense(name: str, entry: safetensors.StoredTensor) -> Tensor:
+    if entry.dtype not in QuantType.__members__:
         raise ModelError(f"{entry.path}: {name} is packed, but is not the weight of an MLX layer.")
-    return Tensor(entry.shape, Kind[entry.dtype], entry.dtype, lambda: Matrix.dense(entry.read()))
+    return Tensor(
+        entry.shape, QuantType[entry.dtype], entry.dtype, lambda: Matrix.dense(entry.read())
+    )

@@ -10,10 +10,10 @@ import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Kind, Matrix, has_code_three
+from bonsai_mlx.formats.matrix import Matrix, QuantType, has_code_three
 from bonsai_mlx.formats.packed import Packed
 from bonsai_mlx.formats.quantize import nearest
-from bonsai_mlx.formats.safetensors.container import Entry
+from bonsai_mlx.formats.safetensors.container import StoredTensor
 from bonsai_mlx.formats.tensor import Tensor
 
 _PREFIXES = re.compile(r"^((language_)?model\.)+")
@@ -31,12 +31,12 @@ class PackedEntry:
     bits: int
     group: int
     shape: tuple[int, int]
-    words: Entry
-    sides: list[Entry]  # The scales and the biases.
+    words: StoredTensor
+    sides: list[StoredTensor]  # The scales and the biases.
 
     @classmethod
     def of(
-        cls, module: str, entries: Mapping[str, Entry], packing: Fields, known_as: str = ""
+        cls, module: str, entries: Mapping[str, StoredTensor], packing: Fields, known_as: str = ""
     ) -> Self:
         """`packing` is what MLX saves as "quantization". `known_as` is the module's name there."""
         if not packing.values:
@@ -80,19 +80,23 @@ class PackedEntry:
         shape, layout = self.shape, f"MLX {self.bits}-bit"
         if self.bits > 2:
             rounded, size = lambda: _rounded(self.read()), self.size
-            return Tensor(shape, Kind.INT8, layout, rounded, approximated=True, stored_size=size)
-        kind = Kind.BINARY if self.bits == 1 else Kind.TERNARY
-        return Tensor(shape, kind, layout, lambda: _low_bit(self.read(), kind))
+            return Tensor(
+                shape, QuantType.INT8, layout, rounded, approximated=True, stored_size=size
+            )
+        qtype = QuantType.BINARY if self.bits == 1 else QuantType.TERNARY
+        return Tensor(shape, qtype, layout, lambda: _low_bit(self.read(), qtype))
 
 
-def _low_bit(packed: Packed, kind: Kind) -> Matrix:
+def _low_bit(packed: Packed, qtype: QuantType) -> Matrix:
     with np.errstate(all="ignore"):
         d = (-packed.biases).astype(np.float16)
-        step = d * np.float32(2 if kind is Kind.BINARY else 1)  # Between two codes' weights.
+        step = d * np.float32(2 if qtype is QuantType.BINARY else 1)  # Between two codes' weights.
     symmetric = np.array_equal(packed.biases, -d) and np.array_equal(packed.scales, step)
-    if packed.group == kind.group and symmetric:  # The bytes are then a GGUF's own.
-        matrix = Matrix(kind, packed.codes.reshape(*d.shape, -1), d)
-        if kind is Kind.BINARY or not any(has_code_three(chunk.data) for chunk in matrix.chunks()):
+    if packed.group == qtype.group and symmetric:  # The bytes are then a GGUF's own.
+        matrix = Matrix(qtype, packed.codes.reshape(*d.shape, -1), d)
+        if qtype is QuantType.BINARY or not any(
+            has_code_three(chunk.data) for chunk in matrix.chunks()
+        ):
             return matrix
     return packed.unrounded()
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from bonsai_mlx.base.files import format_size
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.tensor import Tensor
 
 
@@ -12,7 +12,7 @@ from bonsai_mlx.formats.tensor import Tensor
 class Approximation:
     matrices: int
     layouts: list[str]  # As they are stored.
-    kinds: list[str]  # What they became.
+    kinds: list[str]  # The quant types that they became. This is a key of `convert --json`.
     stored_size: int | None
     size: int
     error: float  # The largest of their relative RMS errors.
@@ -26,18 +26,18 @@ class Approximation:
         )
 
 
-class Tally:
+class ApproximationTally:
     """Follows a model's approximated tensors as they are read, so that none is read for this."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         self._tensors = {name: t for name, t in tensors.items() if t.approximated}
-        self._results: dict[str, tuple[Kind, float]] = {}
+        self._results: dict[str, tuple[QuantType, float]] = {}
 
     def add(self, name: str, matrix: Matrix) -> Approximation | None:
         """Return the whole cost once: when this is the last of them."""
         if name not in self._tensors or name in self._results:
             return None
-        self._results[name] = matrix.kind, matrix.rounding.error
+        self._results[name] = matrix.qtype, matrix.rounding.error
         if len(self._results) < len(self._tensors):
             return None
         tensors, results = self._tensors, self._results
@@ -45,8 +45,8 @@ class Tally:
         return Approximation(
             matrices=len(tensors),
             layouts=sorted({tensor.layout for tensor in tensors.values()}),
-            kinds=sorted({kind.label for kind, _ in results.values()}),
+            kinds=sorted({qtype.label for qtype, _ in results.values()}),
             stored_size=sum(stored) if all(stored) else None,
-            size=sum(kind.size(tensors[one].weights) for one, (kind, _) in results.items()),
+            size=sum(qtype.size(tensors[one].weights) for one, (qtype, _) in results.items()),
             error=max(error for _, error in results.values()),
         )

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from bonsai_mlx.base.errors import InputError, ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.hadamard import Rotation
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix
+from bonsai_mlx.formats.hadamard import Hadamard
+from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
 from bonsai_mlx.formats.quantize import recognize, round_to
 from bonsai_mlx.formats.safetensors.folder import model_name
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.formats.vocabulary import Vocabulary
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import Config
-from bonsai_mlx.models.loading.approximation import Tally
+from bonsai_mlx.models.loading.approximation import ApproximationTally
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Checkpoint:
     vocabulary: Vocabulary
     tensors: Mapping[str, Tensor]
     sampling: Mapping[str, float] = field(default_factory=dict)
-    rotations: Mapping[str, Rotation] = field(default_factory=dict)  # By the tensor's name.
+    rotations: Mapping[str, Hadamard] = field(default_factory=dict)  # By the tensor's name.
     pooling: str | None = field(default=None, kw_only=True)  # An embedding model names one.
     headless: bool = field(default=False, kw_only=True)  # Then only its hidden states have a use.
     title: str = field(default="", kw_only=True)  # The name that its own metadata gives it.
@@ -66,8 +66,8 @@ class Checkpoint:
         return {spec.name: spec for spec in self.config.tensors()}
 
     @cached_property
-    def _tally(self) -> Tally:
-        return Tally(self.tensors)
+    def _tally(self) -> ApproximationTally:
+        return ApproximationTally(self.tensors)
 
     def matrix(self, name: str) -> Matrix:
         """Read a tensor to run it. Once all are read, one line says what any rounding cost."""
@@ -79,8 +79,8 @@ class Checkpoint:
     def read(self, name: str) -> Matrix:
         """Read a tensor, refusing infinity and NaN, which would spread to every logit."""
         matrix = self.tensors[name].read()
-        exponent = {Kind.F32: 0x7F80_0000, Kind.BF16: 0x7F80}.get(matrix.kind, 0x7C00)
-        parts = (c.data for c in matrix.chunks()) if matrix.kind.dense else [matrix.scales]
+        exponent = {QuantType.F32: 0x7F80_0000, QuantType.BF16: 0x7F80}.get(matrix.qtype, 0x7C00)
+        parts = (c.data for c in matrix.chunks()) if matrix.qtype.dense else [matrix.scales]
         for floats in parts:
             if (floats.view(f"u{floats.itemsize}") & exponent).max() == exponent:
                 raise ModelError(f"{self.path} is damaged: {name} holds infinity or NaN.")
@@ -89,38 +89,38 @@ class Checkpoint:
         return matrix
 
     @cached_property
-    def kind(self) -> Kind:
+    def qtype(self) -> QuantType:
         """What the layers' matrices will be once loaded, judging by the whole of a usual one."""
         for name in (*reversed(self.named(Role.MATRIX, 0)), *self.named(Role.MATRIX)):
             if name in self._usual:
                 matrix = self.tensors[name].read()
                 if not (recognized := recognize(matrix)):
-                    return matrix.kind
+                    return matrix.qtype
                 if recognized.matrix.scales.any():  # Zeros alone would pass for any kind.
-                    return recognized.matrix.kind
-        return Kind.BINARY
+                    return recognized.matrix.qtype
+        return QuantType.BINARY
 
     @cached_property
     def _usual(self) -> set[str]:
         """The layers' matrices that are stored as the kind that most of them have."""
-        kinds = {name: self.tensors[name].kind for name in self.named(Role.MATRIX)}
-        commonest = Counter(kinds.values()).most_common(1)[0][0]
-        return {name for name, kind in kinds.items() if kind is commonest}
+        qtypes = {name: self.tensors[name].qtype for name in self.named(Role.MATRIX)}
+        commonest = Counter(qtypes.values()).most_common(1)[0][0]
+        return {name for name, qtype in qtypes.items() if qtype is commonest}
 
-    def quantized(self, kind: Kind) -> "Checkpoint":
-        """The same model, with its dense matrices rounded to `kind` as they are read."""
+    def quantized(self, qtype: QuantType) -> "Checkpoint":
+        """The same model, with its dense matrices rounded to `qtype` as they are read."""
 
         def rounded(name: str) -> Matrix:
-            return round_to(kind, self.read(name))
+            return round_to(qtype, self.read(name))
 
-        if not self.kind.dense:
-            raise InputError(f"--quant is for dense models, and {self.name} is {self.kind.label}.")
+        if not self.qtype.dense:
+            raise InputError(f"--quant is for dense models, and {self.name} is {self.qtype.label}.")
         changed = {
-            name: Tensor(t.shape, kind, kind.label, partial(rounded, name))
+            name: Tensor(t.shape, qtype, qtype.label, partial(rounded, name))
             for name, t in self.tensors.items()
             if self._specs[name].role not in (Role.VECTOR, Role.GATE)
-            and t.kind.dense
-            and t.shape[1] % kind.group == 0
+            and t.qtype.dense
+            and t.shape[1] % qtype.group == 0
         }
         return replace(self, tensors={**self.tensors, **changed})
 
@@ -129,17 +129,17 @@ class Checkpoint:
         tensors = {spec.name: self.tensors[spec.name] for spec in config.tensors()}
         return replace(self, config=config, tensors=tensors)
 
-    def loaded_size(self, size_of: Callable[[Kind, int], int] = Kind.size) -> int:
+    def loaded_size(self, size_of: Callable[[QuantType, int], int] = QuantType.size) -> int:
         """About how many bytes the weights will take, given a backend's `size_of`."""
         return sum(
-            size_of(self.kind if name in self._usual else t.kind, t.weights)
+            size_of(self.qtype if name in self._usual else t.qtype, t.weights)
             for name, t in self.tensors.items()
         )
 
     def layer_size(self) -> int:
         """About how many bytes an average layer's weights will take."""
         weights = sum(self.tensors[name].weights for name in self.named(Role.MATRIX))
-        return self.kind.size(weights // self.config.layers)
+        return self.qtype.size(weights // self.config.layers)
 
     def vector(self, name: str) -> Floats:
         return self.matrix(name).floats().T.flatten()

@@ -9,7 +9,7 @@ import numpy as np
 
 from bonsai_mlx.backends.protocol import AnyBackend
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix
 from bonsai_mlx.formats.quantize import recognize
 from bonsai_mlx.models.config import Config
@@ -29,8 +29,8 @@ class Identity:
         numbers = struct.pack("<4I2f", *sizes, config.norm_epsilon, rope.magnitude)
         self._parts[config.architecture] = numbers + rope.frequencies.tobytes()
 
-    def add(self, name: str, matrix: Matrix, rotation: Rotation | None = None) -> None:
-        codes, scales = hashlib.sha256(matrix.kind.label.encode()), hashlib.sha256()
+    def add(self, name: str, matrix: Matrix, rotation: Hadamard | None = None) -> None:
+        codes, scales = hashlib.sha256(matrix.qtype.label.encode()), hashlib.sha256()
         for chunk in matrix.chunks():
             codes.update(chunk.data.tobytes())
             scales.update(chunk.scales.tobytes())
@@ -65,7 +65,7 @@ class BackendLoader:
                 f"{self.checkpoint.path}: {name} cannot be cut in two as it is stored."
             )
         parts = zip(np.hsplit(whole.data, 2), np.hsplit(whole.scales, 2), strict=True)
-        left, right = (self.backend.matrix([Matrix(whole.kind, *part)]) for part in parts)
+        left, right = (self.backend.matrix([Matrix(whole.qtype, *part)]) for part in parts)
         return left, right
 
     def vector(self, name: str) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats.hadamard import Rotation
+from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import Config
@@ -58,8 +58,8 @@ def with_draft_layer(
 
 
 def select_rotations(
-    config: Config, stored: Mapping[str, Rotation], key: Key, source: Path
-) -> dict[str, Rotation]:
+    config: Config, stored: Mapping[str, Hadamard], key: Key, source: Path
+) -> dict[str, Hadamard]:
     """Give rotations our names, checking that each is of a matrix that may have one."""
     names = {key(s): s.name for s in config.tensors() if s.role not in (Role.VECTOR, Role.GATE)}
     if others := stored.keys() - names.keys():

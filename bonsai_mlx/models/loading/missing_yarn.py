@@ -18,7 +18,7 @@ def restore_yarn(checkpoint: Checkpoint, *, never_stored: bool = False) -> Check
     if config.yarn or config.rope_divisors:
         return checkpoint
     yarn = published_yarn(config)
-    if yarn and checkpoint.kind.low_bit:
+    if yarn and checkpoint.qtype.low_bit:
         log.info("%s has no YaRN settings; using the published Bonsai model's.", checkpoint.path)
         return replace(checkpoint, config=replace(config, yarn=yarn))
     if yarn or never_stored:

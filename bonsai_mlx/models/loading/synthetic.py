@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_mlx.formats.hadamard import Rotation
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.hadamard import Hadamard
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.formats.vocabulary import NORMAL, Vocabulary
@@ -18,18 +18,20 @@ from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES, SHAPES
 
 
-def published_checkpoint(name: str, shape: str, kind: Kind, drafts: bool = False) -> Checkpoint:
+def published_checkpoint(
+    name: str, shape: str, qtype: QuantType, drafts: bool = False
+) -> Checkpoint:
     """A stand-in for a published model, rotated if that is."""
     config = replace((SHAPES | HYBRID_SHAPES)[shape], draft_layer=drafts)
-    return random_checkpoint(name, config, kind, HADAMARD_BLOCKS.get(shape))
+    return random_checkpoint(name, config, qtype, HADAMARD_BLOCKS.get(shape))
 
 
 def random_checkpoint(
-    name: str, config: Config, kind: Kind, block: int | None = None
+    name: str, config: Config, qtype: QuantType, block: int | None = None
 ) -> Checkpoint:
     """It has no real tokenizer: give it token ids. `block` rotates it, as Bonsai 2 is."""
 
-    def read(spec: TensorSpec, stored: Kind) -> Matrix:
+    def read(spec: TensorSpec, stored: QuantType) -> Matrix:
         if spec.role is Role.VECTOR:
             value = -0.05 if spec.highest == 0 else 1  # A rate of decay, or a gain.
             return Matrix.dense(np.atleast_2d(np.full(spec.shape, value, np.float32)))
@@ -38,16 +40,20 @@ def random_checkpoint(
         return random_matrix(stored, rows, columns, rng)
 
     @cache
-    def rotation(width: int, block: int) -> Rotation:
+    def rotation(width: int, block: int) -> Hadamard:
         signs = np.random.default_rng(width).choice(np.array([-1, 1], np.float32), width)
-        return Rotation(signs, block)
+        return Hadamard(signs, block)
 
-    kinds = {Role.VECTOR: Kind.F32, Role.GATE: Kind.F32 if block else kind, Role.DRAFT: Kind.INT4}
+    qtypes = {
+        Role.VECTOR: QuantType.F32,
+        Role.GATE: QuantType.F32 if block else qtype,
+        Role.DRAFT: QuantType.INT4,
+    }
     tensors, rotations = {}, {}
     for spec in config.tensors():
-        stored = kinds.get(spec.role, kind)
+        stored = qtypes.get(spec.role, qtype)
         tensors[spec.name] = Tensor(spec.shape, stored, stored.label, partial(read, spec, stored))
-        if block and spec.role not in kinds:
+        if block and spec.role not in qtypes:
             rotations[spec.name] = rotation(spec.shape[1], block)
     vocabulary = Vocabulary(
         ["x"] * config.vocabulary, [NORMAL] * config.vocabulary, [], "qwen2", [], None, False, None

@@ -28,23 +28,23 @@ _LANGUAGES = (
 )  # fmt: skip
 
 
-class Block(TypedDict):
+class RenderedBlock(TypedDict):
     """A paragraph, a list or the like. Its first `line` lets a stream be rendered from there on."""
 
     line: int
     html: str
 
 
-def blocks(text: str) -> Iterator[Block]:
+def blocks(text: str) -> Iterator[RenderedBlock]:
     if len(text) > MAX_MARKDOWN:
-        yield Block(line=0, html=f'<p class="plain">{html.escape(text)}</p>')
+        yield RenderedBlock(line=0, html=f'<p class="plain">{html.escape(text)}</p>')
         return
     parser, block = _parser(), list[Token]()
     for token in parser.parse(text):
         block.append(token)
         if token.level == 0 and token.nesting <= 0:
             rendered = parser.renderer.render(block, parser.options, {})
-            yield Block(line=(block[0].map or [0])[0], html=rendered)
+            yield RenderedBlock(line=(block[0].map or [0])[0], html=rendered)
             block = []
 
 

@@ -83,7 +83,7 @@ def add_routes(routes: Routes, worker: Worker, settings: Settings) -> None:
         return json_response(facts | {"defaults": _defaults(engine, options)})
 
     def reply(body: Body) -> Response:
-        call = PageReply(body, worker.engine.checkpoint.name, worker.engine.codec)
+        call = PageReply(body, worker.engine.checkpoint.name, worker.engine.tokenizer)
         return Replies(call, worker, settings)
 
     def render(body: Body) -> Response:
@@ -101,8 +101,8 @@ def add_routes(routes: Routes, worker: Worker, settings: Settings) -> None:
 def _defaults(engine: Engine, options: Options) -> Json:
     """What a first message would get. Some models sample otherwise when they think."""
     ids, form = engine.prompts.build("Hi", options)
-    own = sampling_defaults(engine.checkpoint, engine.codec, ids)
-    sampling = options.sampling(own, engine.codec.size)
+    own = sampling_defaults(engine.checkpoint, engine.tokenizer, ids)
+    sampling = options.sampling(own, engine.tokenizer.size)
     return asdict(sampling) | {
         "presence_penalty": sampling.presence_penalty or sampling.recent_penalty,
         "max_tokens": options.max_tokens,  # With no flag, no limit: the page has a stop button.

@@ -16,7 +16,7 @@ from starlette.types import Scope, Send
 from bonsai_mlx.base.checks import check_choice, check_number
 from bonsai_mlx.image import ImageModel
 from bonsai_mlx.image.pipeline import Progress, check_prompt
-from bonsai_mlx.image.request import MAX_SEED, Request, parse_size
+from bonsai_mlx.image.request import MAX_SEED, ImageRequest, parse_size
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.protocol import Json
 from bonsai_mlx.server.failures import json_response
@@ -67,7 +67,7 @@ class Painter:
 
 @dataclass(frozen=True)
 class _Order:
-    request: Request
+    request: ImageRequest
     count: int
     format: str
     quality: int  # Of a JPEG or WebP file.
@@ -82,7 +82,7 @@ class _Order:
         sides = {} if size == "auto" else parse_size(size)
         form, file = body.raw("response_format", "b64_json"), body.raw("output_format", "png")
         order = cls(
-            Request.parse(body.take("prompt", str), **settings, **sides),
+            ImageRequest.parse(body.take("prompt", str), **settings, **sides),
             check_number("n", body.raw("n", 1), int, 1, MAX_PICTURES),
             check_choice("output_format", file, ["png", "jpeg", "webp"]),
             check_number("output_compression", body.raw("output_compression", 100), int, 0, 100),

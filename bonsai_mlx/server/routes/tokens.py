@@ -7,7 +7,7 @@ from bonsai_mlx.protocols.protocol import Json
 from bonsai_mlx.server.failures import json_response
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.worker import Worker
-from bonsai_mlx.text.tokenizer import Codec, Tokenizer
+from bonsai_mlx.text.tokenizer import Tokenizer
 
 
 def add_routes(routes: Routes, worker: Worker) -> None:
@@ -17,19 +17,21 @@ def add_routes(routes: Routes, worker: Worker) -> None:
         with_pieces = body.take("with_pieces", bool, False)
         add_bos = body.take("add_special", bool, body.take("add_special_tokens", bool, False))
         body.finish("model")
-        ids = Tokenizer(worker.engine.codec).encode(text, markers=markers)
-        ids = worker.engine.codec.with_bos(ids) if add_bos else ids
-        tokens = [_with_piece(worker.engine.codec, token) for token in ids] if with_pieces else ids
+        ids = worker.engine.tokenizer.encode(text, markers=markers)
+        ids = worker.engine.tokenizer.with_bos(ids) if add_bos else ids
+        tokens = (
+            [_with_piece(worker.engine.tokenizer, token) for token in ids] if with_pieces else ids
+        )
         return json_response({"tokens": tokens, "count": len(ids)})
 
     def detokenize(body: Body) -> Response:
         ids = body.take("tokens", list)
         body.finish("model")
-        text = Tokenizer(worker.engine.codec).decode(ids)
+        text = worker.engine.tokenizer.decode(ids)
         return json_response({"content": text, "prompt": text})
 
     def describe() -> Response:
-        vocabulary = worker.engine.codec.vocabulary
+        vocabulary = worker.engine.tokenizer.vocabulary
         named = {"bos_token": vocabulary.bos_id, "eos_token": next(iter(vocabulary.end_ids), None)}
         texts = {key: None if n is None else vocabulary.tokens[n] for key, n in named.items()}
         return json_response(texts | {"chat_template": vocabulary.chat_template})
@@ -39,9 +41,9 @@ def add_routes(routes: Routes, worker: Worker) -> None:
     routes.add("GET", "/tokenizer_info", describe)
 
 
-def _with_piece(codec: Codec, token: int) -> Json:
+def _with_piece(tokenizer: Tokenizer, token: int) -> Json:
     """As in llama.cpp, a token that is only part of a character is given as its bytes."""
-    data = codec.token_bytes(token)
+    data = tokenizer.token_bytes(token)
     try:
         return {"id": token, "piece": data.decode()}
     except UnicodeDecodeError:

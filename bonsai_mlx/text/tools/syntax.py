@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from bonsai_mlx.text.tools import json_calls, xml_calls
 from bonsai_mlx.text.tools.definitions import Schema
 from bonsai_mlx.text.tools.json_grammar import JsonGrammar
-from bonsai_mlx.text.tools.written import CLOSING, OPENING, Header, WrittenCall
+from bonsai_mlx.text.tools.written import CLOSING, OPENING, CallHeader, WrittenCall
 
 
 class ToolSyntax(ABC):
     opening, closing = OPENING, CLOSING
-    header: Header
+    header: CallHeader
     bare_opening: str | None = None  # What begins a call whose opening tag was left out.
     ends_reasoning = False  # Whether a call may stand in for the end of the reasoning.
 
@@ -46,7 +46,7 @@ class ToolSyntax(ABC):
 class JsonSyntax(ToolSyntax):
     """Qwen3's, after Hermes."""
 
-    header = Header(json_calls.FORM)
+    header = CallHeader(json_calls.FORM)
 
     def is_spoken_by(self, template: str) -> bool:
         return True  # A model that knows no other may still be prompted into this one.
@@ -68,7 +68,7 @@ class JsonSyntax(ToolSyntax):
 class XmlSyntax(ToolSyntax):
     """Qwen3.5's. Its models now and then fall back on their forerunners' JSON."""
 
-    header = Header(*xml_calls.FORMS, json_calls.FORM)
+    header = CallHeader(*xml_calls.FORMS, json_calls.FORM)
     bare_opening, ends_reasoning = xml_calls.FUNCTION, True
 
     def is_spoken_by(self, template: str) -> bool:

@@ -14,7 +14,7 @@ class WrittenCall(NamedTuple):
     end: int  # Where it ends in the text that was read.
 
 
-class Header:
+class CallHeader:
     """The text that tells a call from a mention of its tags, in any of several forms.
 
     A form is a list of regexes, each for one character or for one run of characters.
@@ -29,5 +29,5 @@ class Header:
 
 
 def letters(text: str) -> list[str]:
-    """Literal text as part of a `Header`'s form."""
+    """Literal text as part of a `CallHeader`'s form."""
     return list(map(re.escape, text))

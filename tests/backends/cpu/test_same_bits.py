@@ -19,8 +19,8 @@ from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.backends.reference import product
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step
-from bonsai_mlx.formats.hadamard import Rotation
-from bonsai_mlx.formats.matrix import Kind, Matrix
+from bonsai_mlx.formats.hadamard import Hadamard
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.models.network import Network
 from tests import checkpoints, native, scenarios
@@ -102,7 +102,7 @@ def test_a_tier_matches_the_reference(tier, name, threads, root, ran):
 
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("costs", native.COSTS)
-@pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY])
+@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY])
 def test_every_kernel_that_costs_may_choose_gives_the_same_bits(monkeypatch, tier, costs, kind):
     device, given = cpu._native.device, native.COSTS[costs].tobytes()
     monkeypatch.setattr(cpu._native, "device", lambda *arguments: device(*arguments, given))
@@ -115,7 +115,7 @@ def test_every_kernel_that_costs_may_choose_gives_the_same_bits(monkeypatch, tie
 
 
 @pytest.mark.parametrize("tier", TIERS)
-@pytest.mark.parametrize("kind", [Kind.INT4, Kind.INT8])
+@pytest.mark.parametrize("kind", [QuantType.INT4, QuantType.INT8])
 def test_wider_codes_give_the_same_bits_for_any_count_of_tokens(tier, kind):
     matrix, x, expected = large_product(kind)
     backend = create_backend(tier, random_hybrid(), 3)
@@ -150,13 +150,17 @@ def test_pages_and_slots_move_between_backends(root, names, precision):
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize(
     ("kind", "block"),
-    [*((Kind.BINARY, b) for b in (1, 2, 8, 32, 1024, 4096, 8192)), (Kind.INT4, 64), (Kind.F16, 4)],
+    [
+        *((QuantType.BINARY, b) for b in (1, 2, 8, 32, 1024, 4096, 8192)),
+        (QuantType.INT4, 64),
+        (QuantType.F16, 4),
+    ],
 )
 def test_given_rows_are_rotated_in_blocks_of_any_size(root, tier, kind, block):
     rng, model = np.random.default_rng(0), scenarios.checkpoint("hybrid", root)
     width = max(2 * block, 640)
     matrix, x = random_matrix(kind, 70, width, rng), rng.standard_normal((33, width), np.float32)
-    rotation = Rotation(rng.choice(np.float32([-1, 1]), width), block)
+    rotation = Hadamard(rng.choice(np.float32([-1, 1]), width), block)
     backend, count = create_backend(tier, model, 2), 2 if kind.dense else 33
     found = multiply(backend, backend.matrix([matrix], rotation), x[:count])
     assert_same_bits(found[:2], product(into_basis(x[:2], rotation), matrix))
@@ -165,7 +169,10 @@ def test_given_rows_are_rotated_in_blocks_of_any_size(root, tier, kind, block):
 @pytest.mark.parametrize("tier", TIERS)
 def test_a_narrow_dense_matrix_is_shared_out_by_its_columns(tier):
     rng, backend = np.random.default_rng(0), create_backend(tier, random_hybrid(), 3)
-    matrix, x = random_matrix(Kind.BF16, 96, 656, rng), rng.standard_normal((5, 656), np.float32)
+    matrix, x = (
+        random_matrix(QuantType.BF16, 96, 656, rng),
+        rng.standard_normal((5, 656), np.float32),
+    )
     weight = backend.matrix([matrix])
 
     def twice(ops):

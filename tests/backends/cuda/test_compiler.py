@@ -13,18 +13,18 @@ from bonsai_mlx.backends.gpu import source
 from bonsai_mlx.backends.gpu.geometry import Ending, Way, make_call
 from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
-    Attention,
-    DeltaNet,
-    Embedding,
-    Norm,
-    Product,
-    Rotating,
+    TracedAttention,
+    TracedDeltaNet,
+    TracedEmbedding,
+    TracedHadamard,
+    TracedNorm,
+    TracedProduct,
 )
 from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.state import Precision
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES, SHAPES
 
@@ -50,13 +50,15 @@ OTHERS = [
 def instances(size, kind, variants):
     c = SHAPES[size]
     uses = [
-        Embedding(kind, c.hidden),
-        Norm(c.hidden, c.norm_epsilon, kind),
-        Attention(AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, c.norm_epsilon), True, kind),
-        Product(kind, c.hidden, Ending.PLAIN),
-        Product(kind, c.heads * c.head_dim, Ending.RESIDUAL),
-        Product(kind, c.hidden, Ending.SWIGLU, kind),
-        Product(kind, c.feed_forward, Ending.RESIDUAL),
+        TracedEmbedding(kind, c.hidden),
+        TracedNorm(c.hidden, c.norm_epsilon, kind),
+        TracedAttention(
+            AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, c.norm_epsilon), True, kind
+        ),
+        TracedProduct(kind, c.hidden, Ending.PLAIN),
+        TracedProduct(kind, c.heads * c.head_dim, Ending.RESIDUAL),
+        TracedProduct(kind, c.hidden, Ending.SWIGLU, kind),
+        TracedProduct(kind, c.feed_forward, Ending.RESIDUAL),
     ]
     check = SelfCheck(None, uses, Precision)
     return [instance for variant in variants for instance in check.instances(variant)]
@@ -64,12 +66,15 @@ def instances(size, kind, variants):
 
 def hybrid_instances(size, variants, precisions):
     """What a hybrid adds. The rotated ones' producers write floats."""
-    c, block, kind = HYBRID_SHAPES[size], HADAMARD_BLOCKS.get(size), Kind.TERNARY
-    feeds, epsilon = Kind.F32 if block else kind, c.norm_epsilon
+    c, block, kind = HYBRID_SHAPES[size], HADAMARD_BLOCKS.get(size), QuantType.TERNARY
+    feeds, epsilon = QuantType.F32 if block else kind, c.norm_epsilon
     spec = AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, epsilon, c.unrotated, gated=True)
-    uses = [Attention(spec, True, feeds), DeltaNet(DeltaSpec(16, c.value_heads, 0, epsilon), feeds)]
+    uses = [
+        TracedAttention(spec, True, feeds),
+        TracedDeltaNet(DeltaSpec(16, c.value_heads, 0, epsilon), feeds),
+    ]
     if block:
-        uses += [Rotating(c.hidden, block, way, epsilon, kind) for way in Way]
+        uses += [TracedHadamard(c.hidden, block, way, epsilon, kind) for way in Way]
     check = SelfCheck(None, uses, precisions)
     return [instance for variant in variants for instance in check.instances(variant)]
 
@@ -91,7 +96,7 @@ def test_every_instance_compiles_without_spills(chip):
     default = CudaDevice.default
     variants = variants_to_check(default)
     wanted = list(OTHERS)
-    for kind in Kind:
+    for kind in QuantType:
         if chip == 89:
             wanted += instances("1.7b", kind, variants if kind.low_bit else [default])
         if kind.low_bit:
@@ -112,7 +117,7 @@ def test_the_hybrids_instances_compile_without_spills(size, chip):
 def test_the_mac_s_matrix_kernels_compile_and_an_array_in_memory_would_be_noticed():
     nvrtc, macs = (
         compiler.Nvrtc(90),
-        {i.kernel: i for i in instances("4b", Kind.BINARY, [Variant()])},
+        {i.kernel: i for i in instances("4b", QuantType.BINARY, [Variant()])},
     )
     assert spills(nvrtc, macs["gemv"]) == spills(nvrtc, macs["gemm"]) == 0
     rolled = text_of(macs["norm"]).replace("\nUNROLL", "\nNO_UNROLL")

@@ -14,7 +14,7 @@ from bonsai_mlx.backends.gpu.tuning.report import small_check
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.diagnostics.benchmark import Benchmark
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
@@ -26,7 +26,9 @@ from tests.helpers import assert_same_bits, create_backend, run, token_ids
 REAL = registry.BACKENDS["cuda"].expected()
 pytestmark = pytest.mark.skipif(not (REAL or EMULATED), reason="needs a card, or x86-64 Linux")
 needs_stand_in = pytest.mark.skipif(REAL, reason="needs a machine without NVIDIA's driver")
-LOW_BIT = pytest.mark.parametrize("kind", [Kind.BINARY, Kind.TERNARY], ids=lambda kind: kind.label)
+LOW_BIT = pytest.mark.parametrize(
+    "kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label
+)
 SMALL = replace(SHAPES["1.7b"], layers=2, hidden=288, feed_forward=544, vocabulary=333, heads=8)
 
 
@@ -78,7 +80,9 @@ def test_cuda_matches_the_reference(name, precision, chip, driver, root, ran):
     ran("cuda" if REAL else "cuda (emulated)")
 
 
-@pytest.mark.parametrize("kind", [Kind.F16, Kind.BF16, Kind.F32], ids=lambda kind: kind.label)
+@pytest.mark.parametrize(
+    "kind", [QuantType.F16, QuantType.BF16, QuantType.F32], ids=lambda kind: kind.label
+)
 @pytest.mark.slow
 def test_dense_weights_match_the_cpu(kind):
     assert_like_cpu(random_checkpoint("", SMALL, kind), [[(0, 11, 11)], [(0, 1, 1), (1, 2, 1)]])
@@ -253,6 +257,6 @@ def test_a_planted_fault_is_caught(driver, old, new, kernel, complaint):
     from tests.emulator.driver import EmulatedCard
 
     device = EmulatedCard(lambda source: source.replace(old, new))
-    assert small_check(device, Kind.TERNARY).first_fault(device.default).kernel == kernel
+    assert small_check(device, QuantType.TERNARY).first_fault(device.default).kernel == kernel
     assert complaint in "".join(driver.complaints)
     driver.complaints.clear()

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 from bonsai_mlx import registry
-from bonsai_mlx.backends.gpu.forms import Form
+from bonsai_mlx.backends.gpu.forms import ActivationFormat
 from bonsai_mlx.backends.gpu.geometry import Way
-from bonsai_mlx.backends.gpu.tuning.kernel_trace import Attention, Rotating
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import TracedAttention, TracedHadamard
 from bonsai_mlx.backends.gpu.tuning.report import hybrid_check
 from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
@@ -18,7 +18,7 @@ from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.engine.speculative.drafter import StepCosts
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES
@@ -99,7 +99,7 @@ def test_a_memory_decays_to_nothing_with_the_reference_s_bits(gpu):
             readings = backend.prepare(step, partial(forward, rows))(np.zeros(24, np.int32))()
             yield from (readings.reshape(24, -1), backend.read_slot(0))
 
-    found = list(results(on(gpu, model), lambda x: x.make(Form.FLOATS)))
+    found = list(results(on(gpu, model), lambda x: x.make(ActivationFormat.FLOATS)))
     expected = list(results(ReferenceBackend(model.config.state), lambda x: x))
     assert_same_bits(*(np.concatenate(each, axis=None) for each in (found, expected)))
     assert found[1][0, : layout.memory_floats].any()
@@ -151,7 +151,7 @@ def test_generate_gives_one_hash_with_snapshots_and_drafts(gpu, monkeypatch):
 def test_the_27b_s_widths_match_the_cpu():
     size = "2-27b"
     config = replace(HYBRID_SHAPES[size], layers=2, recurrent=(True, False), vocabulary=333)
-    model = random_checkpoint(size, config, Kind.TERNARY, HADAMARD_BLOCKS[size])
+    model = random_checkpoint(size, config, QuantType.TERNARY, HADAMARD_BLOCKS[size])
     steps = [[(0, 1, 1, 1, 0)], [(0, 1, 1, 0, 0)]]
     expected = scenarios.play(model, create_backend("cpu", model), steps)
     assert_same_bits(scenarios.play(model, gpu_backend(config), steps), expected)
@@ -159,8 +159,10 @@ def test_the_27b_s_widths_match_the_cpu():
 
 @pytest.mark.slow
 def test_small_blocks_and_other_rotary_widths_pass_the_self_check():
-    uses = [Rotating(192, 32, Way.NORMED, 1e-6), Rotating(4096, 2048, Way.INTO)]
-    uses.append(Attention(AttentionSpec(2, 2, 64, 0, 1e-6, 48, gated=True), True, Kind.F32))
+    uses = [TracedHadamard(192, 32, Way.NORMED, 1e-6), TracedHadamard(4096, 2048, Way.INTO)]
+    uses.append(
+        TracedAttention(AttentionSpec(2, 2, 64, 0, 1e-6, 48, gated=True), True, QuantType.F32)
+    )
     assert SelfCheck(make_device(), uses, [Precision.F16]).first_fault(DEFAULT) is None
 
 
@@ -189,14 +191,14 @@ def test_the_self_check_names_a_kernel_that_is_subtly_wrong(old, new, kernel):
 
 @pytest.mark.parametrize("name", scenarios.HYBRIDS)
 def test_stock_mlx_is_near_the_cpu_where_no_activations_are_rounded(name):
-    changes = {"kind": Kind.F32, "gates": None, "value_heads": 6}  # Not the key heads squared.
+    changes = {"kind": QuantType.F32, "gates": None, "value_heads": 6}  # Not the key heads squared.
     model = random_hybrid(**scenarios.HYBRIDS[name] | changes)
     pair = (scenarios.play(model, create_backend(each, model, 1)) for each in ("mlx", "cpu"))
     assert relative_errors(*pair).max() < 0.003
 
 
 def test_stock_mlx_takes_and_gives_pages_and_slots():
-    model = random_hybrid(kind=Kind.F32, block=256)
+    model = random_hybrid(kind=QuantType.F32, block=256)
     routes = (["cpu", "mlx", "cpu"], ["cpu"] * 3)
     pair = (hand_over(model, [create_backend(n, model) for n in r], Precision.F16) for r in routes)
     assert relative_errors(*pair).max() < 0.003

@@ -24,7 +24,7 @@ from bonsai_mlx.base import machine
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
@@ -39,7 +39,7 @@ SMALL = replace(SHAPES["1.7b"], layers=2, hidden=128, feed_forward=128, vocabula
 
 def network(device, config=SMALL, **settings):
     backend = gpu_backend(config, device, Variant(**settings))
-    return Network(random_checkpoint("small", config, Kind.TERNARY), backend)
+    return Network(random_checkpoint("small", config, QuantType.TERNARY), backend)
 
 
 def decode(position, first_page=0):
@@ -65,7 +65,9 @@ def graph(model, spans, replay=False):
     ids=["decode", "a batch", "prefill"],
 )
 def test_a_layer_is_ten_launches_at_most_with_no_host_wait(spans, kernels):
-    three, two = (random_checkpoint("", replace(SMALL, layers=n), Kind.TERNARY) for n in (3, 2))
+    three, two = (
+        random_checkpoint("", replace(SMALL, layers=n), QuantType.TERNARY) for n in (3, 2)
+    )
     assert graph(three, spans) - graph(two, spans) == {"CustomKernel": kernels, "ScatterAxis": 1}
 
 
@@ -80,7 +82,7 @@ def test_a_layer_is_ten_launches_at_most_with_no_host_wait(spans, kernels):
     ],
 )
 def test_the_launches_of_a_hybrid_s_layer(rotated, recurrent, sequences, launches):
-    settings = {"block": 256, "gates": Kind.F32} if rotated else {}
+    settings = {"block": 256, "gates": QuantType.F32} if rotated else {}
     spans = [Span(9, 10, 1, (n,), slot=n) for n in range(sequences)]
     more, fewer = (
         graph(random_hybrid(layers=len(kinds), recurrent=kinds, **settings), spans, replay=True)
@@ -90,7 +92,7 @@ def test_the_launches_of_a_hybrid_s_layer(rotated, recurrent, sequences, launche
 
 
 def hybrid_network(**settings):
-    model = random_hybrid(block=256, gates=Kind.F32)
+    model = random_hybrid(block=256, gates=QuantType.F32)
     return Network(model, gpu_backend(model.config, StandIn(), Variant(**settings)))
 
 
@@ -336,14 +338,14 @@ def test_the_engine_gives_the_pools_its_limit():
 def test_however_large_the_machine_no_pool_outgrows_a_32_bit_index(monkeypatch, kv_memory):
     monkeypatch.setattr(machine, "memory", lambda: 2**40)
     engine = bonsai_mlx.load("demo", backend="mlx", kv_memory=kv_memory)._engine
-    pages = engine.scheduler.pool.capacity // engine.network.config.state.page_bytes()
+    pages = engine.core.pool.capacity // engine.network.config.state.page_bytes()
     words = engine.network.config.state.cache_words(Precision.F16)
     assert pages * words < 2**31 <= (pages + 1) * words
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_each_decode_step_is_built_before_the_one_ahead_of_it_is_awaited(monkeypatch, temperature):
-    checkpoint = random_checkpoint("small", SMALL, Kind.TERNARY)
+    checkpoint = random_checkpoint("small", SMALL, QuantType.TERNARY)
     engine = start_engine(checkpoint, LoadSettings(backend="mlx"))
     backend, events = engine.network.backend, []
     prepare = backend.prepare

@@ -8,14 +8,14 @@ import pytest
 from bonsai_mlx import BackendError, registry
 from bonsai_mlx.backends.gpu import geometry
 from bonsai_mlx.backends.gpu.tuning import calibration, report, timing, tuner
-from bonsai_mlx.backends.gpu.tuning.kernel_trace import Attention, DeltaNet, Survey
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import KernelTrace, TracedAttention, TracedDeltaNet
 from bonsai_mlx.backends.gpu.tuning.selfcheck import Fault, SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.diagnostics import doctor
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import start_engine
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
@@ -36,7 +36,7 @@ def trusted_stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "FULL_POOL_TOKENS", 8192)
 
 
-def load(kind=Kind.TERNARY, config=SMALL, **options):
+def load(kind=QuantType.TERNARY, config=SMALL, **options):
     checkpoint = random_checkpoint("small", config, kind)
     return start_engine(checkpoint, LoadSettings.parse(**options)).network.backend
 
@@ -46,7 +46,7 @@ def test_the_default_is_left_only_for_a_choice_that_wins_clearly_and_is_right(mo
     factors |= {("gemv_rows", 16): 0.93, ("heads_together", 1): 0.9}
 
     def seconds(backend, forward, workload):
-        assert Survey(forward).bytes_read >= timing.MIN_BYTES
+        assert KernelTrace(forward).bytes_read >= timing.MIN_BYTES
         if backend.variant.prefill_queries == 4:
             raise BackendError("Too many threads for its registers.")
         time = 1.0
@@ -64,13 +64,13 @@ def test_the_default_is_left_only_for_a_choice_that_wins_clearly_and_is_right(mo
 
 def test_a_hybrid_is_timed_through_both_kinds_of_layer_and_left_with_no_slot(monkeypatch):
     def seconds(backend, forward, workload):
-        assert {Attention, DeltaNet} <= set(map(type, Survey(forward).uses))
+        assert {TracedAttention, TracedDeltaNet} <= set(map(type, KernelTrace(forward).uses))
         if (workload, backend.variant.gemm_tokens) == (timing.PREFILL, 64):
             assert really_timed(backend, forward, workload) > 0
             return 0.5
         return 1
 
-    really_timed, model = timing.seconds, random_hybrid(block=256, gates=Kind.F32)
+    really_timed, model = timing.seconds, random_hybrid(block=256, gates=QuantType.F32)
     monkeypatch.setattr(timing, "seconds", seconds)
     backend = gpu_backend(model.config, StandIn())
     calibration.calibrate(backend, Network(model, backend).model, [Precision.F16])
@@ -90,7 +90,7 @@ def test_the_tensor_unit_is_kept_only_for_the_steps_on_which_it_wins(
     monkeypatch, tensor_seconds, changes
 ):
     def seconds(backend, forward, workload):
-        tiling = geometry.tiling(backend.variant, Kind.TERNARY, workload.tokens)
+        tiling = geometry.tiling(backend.variant, QuantType.TERNARY, workload.tokens)
         if tiling.kernel == "tensor_gemm":
             return tensor_seconds if workload.tokens > 8 else 2
         return 1 if tiling.paired or tiling.kernel == "gemv" else 0.9 if workload.tokens > 8 else 1
@@ -113,7 +113,7 @@ def test_a_choice_that_wins_only_with_an_empty_pool_is_left(monkeypatch):
 @pytest.mark.parametrize(("room", "held"), [(1000, 128), (200, 100)])
 def test_a_full_pool_is_large_but_leaves_half_of_the_room_and_is_freed(room, held):
     backend = gpu_backend(SMALL, StandIn(), kv_limit=room * SMALL.state.page_bytes())
-    net = Network(random_checkpoint("", SMALL, Kind.BINARY), backend)
+    net = Network(random_checkpoint("", SMALL, QuantType.BINARY), backend)
     with timing.stepping(backend, net.model.forward, timing.SERVING) as steps:
         next(steps)
         words = backend.pools.layers(Precision.F16)[0].size
@@ -128,7 +128,7 @@ def test_a_model_that_fits_in_cache_is_not_timed(monkeypatch):
 
 
 def test_a_sample_is_whole_steps_for_20_ms_or_more(monkeypatch):
-    net = Network(random_checkpoint("", SMALL, Kind.BINARY), gpu_backend(SMALL, StandIn()))
+    net = Network(random_checkpoint("", SMALL, QuantType.BINARY), gpu_backend(SMALL, StandIn()))
     ticks = count()
     monkeypatch.setattr(timing.time, "perf_counter", lambda: 0.003 * next(ticks))
     assert timing.seconds(net.backend, net.model.forward, timing.DECODE) == pytest.approx(0.003)
@@ -173,7 +173,7 @@ def test_the_wait_after_each_step_is_kept_where_dropping_it_copies_the_cache(mon
         ((0.5, 1, 1.1), "mlx"),
     ],
 )
-@pytest.mark.parametrize("kind", [Kind.INT4, Kind.BF16], ids=lambda kind: kind.label)
+@pytest.mark.parametrize("kind", [QuantType.INT4, QuantType.BF16], ids=lambda kind: kind.label)
 def test_auto_leaves_mlx_only_where_our_kernels_win(monkeypatch, kind, times, chosen):
     def seconds(backend, forward, workload):
         ours = dict(zip((timing.DECODE, timing.SERVING, timing.PREFILL), times, strict=True))
@@ -193,14 +193,14 @@ def test_a_racer_that_fails_is_named_and_loses(monkeypatch, caplog, broken, chos
         return 1
 
     monkeypatch.setattr(timing, "seconds", seconds)
-    assert load(Kind.INT8).name == chosen and f"Not using {broken}. It broke." in caplog.text
+    assert load(QuantType.INT8).name == chosen and f"Not using {broken}. It broke." in caplog.text
 
 
 def test_auto_needs_no_race_where_only_one_can_run(monkeypatch, caplog):
     monkeypatch.setattr(timing, "MIN_BYTES", 10**8)
     monkeypatch.setattr(timing, "seconds", None)
-    assert load(Kind.INT8, kv="q8").name == "metal"
-    assert load(Kind.F16, replace(SMALL, head_dim=80)).name == "mlx"
+    assert load(QuantType.INT8, kv="q8").name == "metal"
+    assert load(QuantType.F16, replace(SMALL, head_dim=80)).name == "mlx"
     assert "instead" not in caplog.text
 
 

@@ -17,7 +17,7 @@ from bonsai_mlx.backends.mlx import mirrors
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
@@ -35,7 +35,7 @@ def as_on_a_gpu(monkeypatch):
 
 
 def network(model, limit=sys.maxsize):
-    return Network(model, stock.StockBackend(model.config.state, limit))
+    return Network(model, stock.MlxBackend(model.config.state, limit))
 
 
 def active_bytes():
@@ -51,7 +51,7 @@ def test_16_bits_cost_only_their_rounding(monkeypatch, name, root):
 
     def logits(gpu):
         monkeypatch.setattr(stock, "on_gpu", lambda: gpu)
-        return scenarios.play(model, stock.StockBackend(model.config.state, sys.maxsize))
+        return scenarios.play(model, stock.MlxBackend(model.config.state, sys.maxsize))
 
     model = scenarios.checkpoint(name, root)
     found, expected = logits(gpu=True), logits(gpu=False)
@@ -67,8 +67,8 @@ def test_scales_and_activations_are_float16_only_on_a_gpu(monkeypatch, gpu, mode
         return multiply(x, codes, scales, biases, *rest)
 
     monkeypatch.setattr(stock, "on_gpu", lambda: gpu)
-    dense = random_checkpoint("", SMALL, Kind.TERNARY)
-    net = network(dense if model == "dense" else random_hybrid(block=256, gates=Kind.F32))
+    dense = random_checkpoint("", SMALL, QuantType.TERNARY)
+    net = network(dense if model == "dense" else random_hybrid(block=256, gates=QuantType.F32))
     types, multiply, norm = set(), mx.quantized_matmul, mx.fast.rms_norm
     monkeypatch.setattr(mx, "quantized_matmul", spy)
     if model == "dense":  # A DeltaNet's own norms are float32 everywhere.
@@ -79,11 +79,13 @@ def test_scales_and_activations_are_float16_only_on_a_gpu(monkeypatch, gpu, mode
     assert types == {mx.float16 if gpu else mx.float32}
 
 
-@pytest.mark.parametrize(("kind", "bits"), [(Kind.TERNARY, 2.25), (Kind.INT4, 5), (Kind.INT8, 9)])
+@pytest.mark.parametrize(
+    ("kind", "bits"), [(QuantType.TERNARY, 2.25), (QuantType.INT4, 5), (QuantType.INT8, 9)]
+)
 def test_a_weight_takes_what_it_does_in_an_mlx_pack_and_is_budgeted_so(as_on_a_gpu, kind, bits):
     matrix = random_checkpoint("", SHAPES["1.7b"], kind).matrix("blk.0.attn_q")
     before = active_bytes()
-    weights = stock.StockBackend(SMALL.state, 0).matrix([matrix])
+    weights = stock.MlxBackend(SMALL.state, 0).matrix([matrix])
     assert weights and 8 * (active_bytes() - before) / 2048**2 == pytest.approx(bits, abs=0.01)
     assert registry.usable("mlx").size_of(kind, 2048**2) == bits * 2048**2 / 8
 
@@ -109,7 +111,7 @@ def test_decode_copies_no_sequence_s_cache(monkeypatch, sequences, room, copies)
         return q + (k[:, :1, -1:] + v[:, :1, -1:])
 
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)
-    net = network(random_checkpoint("", SMALL, Kind.TERNARY), room * SMALL.state.page_bytes())
+    net = network(random_checkpoint("", SMALL, QuantType.TERNARY), room * SMALL.state.page_bytes())
     with net.backend.memory.session():
         net.backend.pools.slots(Precision.F16, range(120))
     steps = [[decode(n, pages) for pages in sequences] for n in range(59 * 64 - 5, 59 * 64 + 5)]
@@ -184,7 +186,7 @@ def random_life(net, seed, room):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_mirrors_change_no_bit_and_stay_within_the_limit(monkeypatch, seed):
-    model, pages = random_checkpoint("", TINY, Kind.F32), 24
+    model, pages = random_checkpoint("", TINY, QuantType.F32), 24
     limit = (pages + seed * 6) * TINY.state.page_bytes()
     monkeypatch.setattr(mirrors, "_DEFRAGMENT_STEPS", 3)
     net, found = network(model, limit), []
@@ -200,7 +202,7 @@ def test_mirrors_change_no_bit_and_stay_within_the_limit(monkeypatch, seed):
 
 @pytest.mark.parametrize("change", ["overwritten", "freed"])
 def test_a_mirror_does_not_outlive_a_change_to_its_page(change):
-    pools = network(random_checkpoint("", TINY, Kind.F32)).backend.pools
+    pools = network(random_checkpoint("", TINY, QuantType.F32)).backend.pools
     pools.slots(Precision.F16, range(4))
     span = decode(70, [0, 2])
     (first,) = pools.mirrors_for([span])
@@ -213,7 +215,7 @@ def test_a_mirror_does_not_outlive_a_change_to_its_page(change):
 
 
 def test_two_sequences_that_part_at_the_end_of_a_mirror_get_one_each():
-    pools = network(random_checkpoint("", TINY, Kind.F32)).backend.pools
+    pools = network(random_checkpoint("", TINY, QuantType.F32)).backend.pools
     pools.slots(Precision.F16, range(6))
     (first,) = pools.mirrors_for([decode(127, [0, 2])])
     one, other = pools.mirrors_for([decode(128, [0, 2, n]) for n in (4, 5)])
@@ -222,7 +224,7 @@ def test_two_sequences_that_part_at_the_end_of_a_mirror_get_one_each():
 
 def test_a_page_that_defragmenting_has_moved_is_not_taken_for_an_empty_one():
     pools = network(
-        random_checkpoint("", TINY, Kind.F32), 21 * TINY.state.page_bytes()
+        random_checkpoint("", TINY, QuantType.F32), 21 * TINY.state.page_bytes()
     ).backend.pools
     pools.slots(Precision.F16, range(12))
     pools.mirrors_for([decode(0, [3])])  # Only this page is written.
@@ -234,7 +236,7 @@ def test_a_page_that_defragmenting_has_moved_is_not_taken_for_an_empty_one():
 
 
 def test_a_mirror_goes_when_its_sequence_has_been_idle():
-    net = network(random_checkpoint("", SMALL, Kind.TERNARY))
+    net = network(random_checkpoint("", SMALL, QuantType.TERNARY))
     net.run([decode(200, range(4))], [0])
     before = active_bytes()
     net.run([decode(130, [0, 2, 3])], [0])

@@ -11,7 +11,7 @@ from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.base.files import atomic_write, read_json
 
 
-class Remembered:
+class TuningCache:
     """One answer, for one chip and its software, and a question that `repr` can spell."""
 
     def __init__(self, backend: str, device: Device, *question: object) -> None:

@@ -10,10 +10,10 @@ import numpy as np
 
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.tuning import timing, tuner
-from bonsai_mlx.backends.gpu.tuning.cache import Remembered
+from bonsai_mlx.backends.gpu.tuning.cache import TuningCache
 from bonsai_mlx.backends.gpu.tuning.choices import could_be_chosen
 from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant, self_check_error
-from bonsai_mlx.backends.gpu.tuning.kernel_trace import Attention, Survey
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import KernelTrace, TracedAttention
 from bonsai_mlx.backends.gpu.tuning.probes import ADVISORY, run_probes
 from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
@@ -30,8 +30,8 @@ def calibrate(backend: GpuBackend, model: Passes, precisions: Sequence[Precision
     A failure is not remembered, so that one bad moment cannot turn the GPU off for good.
     """
     device = backend.device
-    uses = list(Survey(model.forward).uses)
-    remembered = Remembered(backend.name, device, backend.state, uses, precisions)
+    uses = list(KernelTrace(model.forward).uses)
+    remembered = TuningCache(backend.name, device, backend.state, uses, precisions)
     check = SelfCheck(device, uses, precisions)
     if variant := _as_variant(remembered.recall(), device.default):
         backend.variant = variant
@@ -82,14 +82,14 @@ def _examine(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
     backend.variant = replace(backend.variant, drain=not in_place)
 
 
-def _attends(survey: Survey) -> bool:
-    return any(isinstance(use, Attention) for use in survey.uses)
+def _attends(survey: KernelTrace) -> bool:
+    return any(isinstance(use, TracedAttention) for use in survey.uses)
 
 
-def _fewest_layers(model: Passes, enough: Callable[[Survey], bool]) -> int | None:
+def _fewest_layers(model: Passes, enough: Callable[[KernelTrace], bool]) -> int | None:
     """None if all of them are not enough."""
     depth, read = 1, 0
-    while (survey := Survey(model.first_layers(depth))).bytes_read > read:
+    while (survey := KernelTrace(model.first_layers(depth))).bytes_read > read:
         if enough(survey):
             return depth
         depth, read = depth + 1, survey.bytes_read

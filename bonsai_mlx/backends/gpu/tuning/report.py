@@ -7,12 +7,12 @@ from bonsai_mlx.backends.gpu.geometry import Ending, Way
 from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
 from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
-    Attention,
-    DeltaNet,
-    Embedding,
-    Norm,
-    Product,
-    Rotating,
+    TracedAttention,
+    TracedDeltaNet,
+    TracedEmbedding,
+    TracedHadamard,
+    TracedNorm,
+    TracedProduct,
 )
 from bonsai_mlx.backends.gpu.tuning.probes import ADVISORY, run_probes
 from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
@@ -20,38 +20,38 @@ from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.selfcheck import ATTENTION, WIDTH, Check
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.matrix import Kind
+from bonsai_mlx.formats.matrix import QuantType
 
 
-def small_check(device: Device, kind: Kind) -> SelfCheck:
+def small_check(device: Device, qtype: QuantType) -> SelfCheck:
     """For a narrow model whose weights are all of one kind."""
     uses = (
-        Embedding(kind, WIDTH),
-        Norm(WIDTH, ATTENTION.epsilon, kind),
-        Product(kind, WIDTH, Ending.RESIDUAL),
-        Attention(ATTENTION, True, kind),
-        Product(kind, WIDTH, Ending.SWIGLU, kind),
+        TracedEmbedding(qtype, WIDTH),
+        TracedNorm(WIDTH, ATTENTION.epsilon, qtype),
+        TracedProduct(qtype, WIDTH, Ending.RESIDUAL),
+        TracedAttention(ATTENTION, True, qtype),
+        TracedProduct(qtype, WIDTH, Ending.SWIGLU, qtype),
     )
-    return SelfCheck(device, uses, Precision if kind.low_bit else [Precision.F16])
+    return SelfCheck(device, uses, Precision if qtype.low_bit else [Precision.F16])
 
 
 def hybrid_check(device: Device, precisions: Iterable[Precision] = Precision) -> SelfCheck:
     """For what the hybrids add, with each published size of block."""
-    kind, epsilon = Kind.TERNARY, ATTENTION.epsilon
+    qtype, epsilon = QuantType.TERNARY, ATTENTION.epsilon
     uses = (
-        Rotating(1024, 512, Way.BACK),
-        Rotating(2048, 1024, Way.INTO, feeds=kind),
-        Rotating(4096, 4096, Way.NORMED, epsilon, kind),
-        DeltaNet(DeltaSpec(2, 4, 0, epsilon), kind),
-        Attention(AttentionSpec(6, 1, 256, 0, epsilon, 192, gated=True), True, Kind.F32),
+        TracedHadamard(1024, 512, Way.BACK),
+        TracedHadamard(2048, 1024, Way.INTO, feeds=qtype),
+        TracedHadamard(4096, 4096, Way.NORMED, epsilon, qtype),
+        TracedDeltaNet(DeltaSpec(2, 4, 0, epsilon), qtype),
+        TracedAttention(AttentionSpec(6, 1, 256, 0, epsilon, 192, gated=True), True, QuantType.F32),
     )
     return SelfCheck(device, uses, precisions)
 
 
 def subjects(device: Device) -> Iterator[tuple[str, SelfCheck, bool]]:
     """All that is checked: a label, the check, and whether to try every variant on it."""
-    for kind in Kind:
-        yield kind.label, small_check(device, kind), kind.low_bit
+    for qtype in QuantType:
+        yield qtype.label, small_check(device, qtype), qtype.low_bit
     yield "hybrids", hybrid_check(device), True
 
 

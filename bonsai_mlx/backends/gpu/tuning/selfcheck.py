@@ -14,17 +14,17 @@ import numpy as np
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.gpu import geometry
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.device import Buffer, Call, Device, Instance
-from bonsai_mlx.backends.gpu.forms import Form
+from bonsai_mlx.backends.gpu.device import Buffer, Device, Instance, KernelCall
+from bonsai_mlx.backends.gpu.forms import ActivationFormat
 from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling, Way
 from bonsai_mlx.backends.gpu.ops import multiply, rotate
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
-    Attention,
-    DeltaNet,
-    Embedding,
-    Norm,
-    Product,
-    Rotating,
+    TracedAttention,
+    TracedDeltaNet,
+    TracedEmbedding,
+    TracedHadamard,
+    TracedNorm,
+    TracedProduct,
     Use,
 )
 from bonsai_mlx.backends.gpu.tuning.progress import with_progress
@@ -35,8 +35,8 @@ from bonsai_mlx.backends.reference import ReferenceBackend, ReferenceOps, produc
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import SHORT_SPAN, Span, Step
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.hadamard import Rotation
-from bonsai_mlx.formats.matrix import Floats, Kind, Matrix, stack
+from bonsai_mlx.formats.hadamard import Hadamard
+from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType, stack
 from bonsai_mlx.formats.synthetic import random_matrix
 
 _COUNTS = range(1, 129)  # Larger steps repeat the tilings of these.
@@ -58,12 +58,12 @@ _RECURRING = (
 class Fault(NamedTuple):
     kernel: str
     reason: str
-    calls: tuple[Call, ...] = ()  # The launches that failed.
+    calls: tuple[KernelCall, ...] = ()  # The launches that failed.
 
 
 class _Case(NamedTuple):
     kernel: str
-    calls: tuple[Call, ...]
+    calls: tuple[KernelCall, ...]
     agrees: Callable[[], bool]
 
 
@@ -75,7 +75,7 @@ class SelfCheck:
     ) -> None:
         self._device = device
         self._uses, self._precisions = list(uses), list(precisions)
-        self._passed: set[tuple[Call, ...]] = set()
+        self._passed: set[tuple[KernelCall, ...]] = set()
         self._rng = np.random.default_rng(0)
 
     def instances(self, variant: Variant) -> list[Instance]:
@@ -104,37 +104,37 @@ class SelfCheck:
         """A case's calls stand for those of any size with the same constants."""
         for use in self._uses:
             match use:
-                case Embedding():
+                case TracedEmbedding():
                     yield _Case("embed", (geometry.embed(*use, 1),), partial(self._embed, use))
-                case Norm(columns, epsilon, feeds):
+                case TracedNorm(columns, epsilon, feeds):
                     for form in _forms(variant, feeds):
                         call = geometry.norm(columns, epsilon, 1, form)
                         yield _Case("norm", (call,), partial(self._norm, use, form))
-                case Rotating(columns, block, way, epsilon, feeds):
+                case TracedHadamard(columns, block, way, epsilon, feeds):
                     for form in _forms(variant, feeds):
                         call = geometry.rotate(columns, block, way, epsilon, 1, form)
                         yield _Case("rotate", (call,), partial(self._rotate, use, form))
-                case DeltaNet():
+                case TracedDeltaNet():
                     calls = tuple(_delta_net_calls(variant, use))
                     yield _Case("delta_net", calls, partial(self._delta_net, variant, use))
-                case Attention():
+                case TracedAttention():
                     for precision in self._precisions:
                         calls = tuple(_attention_calls(variant, use, precision))
                         agrees = partial(self._attention, variant, use, precision)
                         yield _Case("attention", calls, agrees)
-                case Product(kind, columns, ending, _):
+                case TracedProduct(qtype, columns, ending, _):
                     for tiling, form in _tilings(variant, use):
-                        call = geometry.product(tiling, kind, 64, columns, 1, ending, form)
+                        call = geometry.product(tiling, qtype, 64, columns, 1, ending, form)
                         agrees = partial(self._product, use, tiling, form)
                         yield _Case(tiling.kernel, (call,), agrees)
 
-    def _embed(self, use: Embedding) -> bool:
-        matrix, ids = random_matrix(use.kind, _ROWS, use.columns, self._rng), np.arange(3, 77, 9)
+    def _embed(self, use: TracedEmbedding) -> bool:
+        matrix, ids = random_matrix(use.qtype, _ROWS, use.columns, self._rng), np.arange(3, 77, 9)
         table, call = upload(self._device, matrix), geometry.embed(*use, len(ids))
         inputs = [self._device.upload(ids.astype(np.int32)), table.words, table.scales]
         return self._same(self._device.launch(call, inputs)[0], matrix[ids].floats())
 
-    def _norm(self, use: Norm, form: Form) -> bool:
+    def _norm(self, use: TracedNorm, form: ActivationFormat) -> bool:
         # A wrong order of summation shows in only some rows, and more often among unequal values.
         x, gain = self._normal(48, use.columns) ** 3, self._normal(use.columns)
         x[0] *= use.epsilon**0.5  # So that the epsilon matters.
@@ -142,9 +142,9 @@ class SelfCheck:
         (found,) = self._device.launch(call, [self._device.upload(x), self._device.upload(gain)])
         return self._same(found, form.encode(arithmetic.rms_norm(x, gain, use.epsilon)))
 
-    def _rotate(self, use: Rotating, form: Form) -> bool:
+    def _rotate(self, use: TracedHadamard, form: ActivationFormat) -> bool:
         device, gain = self._device, self._normal(use.columns)
-        rotation = Rotation(np.copysign(np.float32(1), self._normal(use.columns)), use.block)
+        rotation = Hadamard(np.copysign(np.float32(1), self._normal(use.columns)), use.block)
         x = self._normal(24, use.columns) ** 3
         x[0] *= use.epsilon**0.5 or arithmetic.FLOOR  # So that the one or the other matters.
         norm = (device.upload(gain), use.epsilon) if use.way is Way.NORMED else None
@@ -154,7 +154,7 @@ class SelfCheck:
         turn = arithmetic.out_of_basis if use.way is Way.BACK else arithmetic.into_basis
         return self._same(found, form.encode(turn(x, rotation)))
 
-    def _delta_net(self, variant: Variant, use: DeltaNet) -> bool:
+    def _delta_net(self, variant: Variant, use: TracedDeltaNet) -> bool:
         device, spec, heads = self._device, use.spec, use.spec.value_heads
         layout = Recurrence(1, spec.key_heads, heads)
         state = StateLayout(0, 0, 0, layout)
@@ -170,7 +170,9 @@ class SelfCheck:
         weights = DeltaWeights(taps, rates, biases, gain)
         on_device = DeltaWeights(*map(device.upload, weights))
 
-        def recur(qkvz: Floats, gates: Floats, form: Form, ops: Ops[Buffer, Any, Any]) -> Buffer:
+        def recur(
+            qkvz: Floats, gates: Floats, form: ActivationFormat, ops: Ops[Buffer, Any, Any]
+        ) -> Buffer:
             inputs = device.upload(qkvz), device.upload(gates)
             return ops.delta_net(*inputs, spec, on_device).make(form)
 
@@ -188,9 +190,9 @@ class SelfCheck:
                     return False
         return True
 
-    def _product(self, use: Product, tiling: Tiling, form: Form) -> bool:
+    def _product(self, use: TracedProduct, tiling: Tiling, form: ActivationFormat) -> bool:
         device, is_swiglu = self._device, use.ending is Ending.SWIGLU
-        matrix = self._extreme_matrix(use.kind, 128 if is_swiglu else _ROWS, use.columns)
+        matrix = self._extreme_matrix(use.qtype, 128 if is_swiglu else _ROWS, use.columns)
         x, add = self._extreme_tokens(tiling.tokens + 2, use.columns), None
         expected = product(x, matrix)
         if is_swiglu:
@@ -201,7 +203,7 @@ class SelfCheck:
         given, weights = device.upload(tiling.form.encode(x)), upload(device, matrix)
         return self._same(multiply(device, tiling, given, weights, use.ending, add, form), expected)
 
-    def _attention(self, variant: Variant, use: Attention, precision: Precision) -> bool:
+    def _attention(self, variant: Variant, use: TracedAttention, precision: Precision) -> bool:
         device, spec = self._device, use.spec
         prefill, decode = _forms(variant, use.feeds, _LONG), _forms(variant, use.feeds)
         state = StateLayout(1, spec.kv_heads, spec.size)
@@ -209,7 +211,7 @@ class SelfCheck:
         gains = (self._normal(spec.size), self._normal(spec.size)) if use.norms else None
         on_device = (device.upload(gains[0]), device.upload(gains[1])) if gains else None
 
-        def attend(qkv: Floats, form: Form, ops: Ops[Buffer, Any, Any]) -> Buffer:
+        def attend(qkv: Floats, form: ActivationFormat, ops: Ops[Buffer, Any, Any]) -> Buffer:
             return ops.attend(device.upload(qkv), spec, on_device).make(form)
 
         for span, forms in ((_FILL, prefill[:1]), (_PREFILL, prefill), (_DECODE, decode)):
@@ -234,14 +236,14 @@ class SelfCheck:
         backend.variant = replace(variant, replay=False)
         return backend
 
-    def _extreme_matrix(self, kind: Kind, rows: int, columns: int) -> Matrix:
+    def _extreme_matrix(self, qtype: QuantType, rows: int, columns: int) -> Matrix:
         """Its last rows hold the highest and the lowest weight, in every column."""
-        matrix = random_matrix(kind, rows, columns, self._rng)
-        if kind.dense:
+        matrix = random_matrix(qtype, rows, columns, self._rng)
+        if qtype.dense:
             return matrix
-        top = 1 if kind.low_bit else 2 ** (kind.bits - 1) - 1
-        ends = np.array([[top], [-1 if kind.low_bit else -1 - top]], np.int8).repeat(columns, 1)
-        return stack([matrix[:-2], Matrix.pack(kind, ends, matrix.scales[-2:])])
+        top = 1 if qtype.low_bit else 2 ** (qtype.bits - 1) - 1
+        ends = np.array([[top], [-1 if qtype.low_bit else -1 - top]], np.int8).repeat(columns, 1)
+        return stack([matrix[:-2], Matrix.pack(qtype, ends, matrix.scales[-2:])])
 
     def _extreme_tokens(self, count: int, columns: int) -> Floats:
         """Half of them quantize to 127 or nearly, where an inexact matrix unit shows first."""
@@ -257,28 +259,34 @@ class SelfCheck:
         return _same_bits(self._device.read(found), expected)
 
 
-def _forms(variant: Variant, feeds: Kind, counts: range = _COUNTS) -> list[Form]:
+def _forms(variant: Variant, feeds: QuantType, counts: range = _COUNTS) -> list[ActivationFormat]:
     """Those in which a product with such weights may want its input."""
     return sorted({geometry.tiling(variant, feeds, n).form for n in counts})
 
 
-def _tilings(variant: Variant, use: Product) -> Iterable[tuple[Tiling, Form]]:
+def _tilings(variant: Variant, use: TracedProduct) -> Iterable[tuple[Tiling, ActivationFormat]]:
     """Each with the form of its result."""
 
-    def form(tokens: int) -> Form:
-        return geometry.tiling(variant, use.feeds, tokens).form if use.feeds else Form.FLOATS
+    def form(tokens: int) -> ActivationFormat:
+        return (
+            geometry.tiling(variant, use.feeds, tokens).form
+            if use.feeds
+            else ActivationFormat.FLOATS
+        )
 
-    return dict.fromkeys((geometry.tiling(variant, use.kind, n), form(n)) for n in _COUNTS)
+    return dict.fromkeys((geometry.tiling(variant, use.qtype, n), form(n)) for n in _COUNTS)
 
 
-def _delta_net_calls(variant: Variant, use: DeltaNet) -> Iterator[Call]:
+def _delta_net_calls(variant: Variant, use: TracedDeltaNet) -> Iterator[KernelCall]:
     groups = use.spec.value_heads * DELTA_HEAD // arithmetic.GROUP
     for form in _forms(variant, use.feeds):
         yield geometry.delta_net(use.spec, 1, form)
         yield geometry.join(1, groups, form.words)
 
 
-def _attention_calls(variant: Variant, use: Attention, precision: Precision) -> Iterator[Call]:
+def _attention_calls(
+    variant: Variant, use: TracedAttention, precision: Precision
+) -> Iterator[KernelCall]:
     heads = Heads.of(use.spec, precision)
     yield geometry.rope(heads, 1, use.spec.epsilon if use.norms else None)
     yield geometry.attend_pages(variant, heads, 1, 1)

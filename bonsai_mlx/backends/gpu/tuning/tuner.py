@@ -9,7 +9,7 @@ from typing import Any
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.tuning import timing
 from bonsai_mlx.backends.gpu.tuning.choices import TUNED, choices_for
-from bonsai_mlx.backends.gpu.tuning.kernel_trace import Survey
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import KernelTrace
 from bonsai_mlx.backends.gpu.tuning.progress import with_progress
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import Forward
@@ -21,7 +21,7 @@ def tune(
 ) -> Variant:
     """Start from the backend's own variant, and take each choice that wins and is right."""
     # A full KV pool is large, so the trial backend has pools only for the layers that are timed.
-    state = replace(backend.state, caches=Survey(forward).caches)
+    state = replace(backend.state, caches=KernelTrace(forward).caches)
     trial = GpuBackend(backend.name, state, backend.device, backend.pools.limit)
 
     def timed(variant: Variant, workload: timing.Workload) -> float:
