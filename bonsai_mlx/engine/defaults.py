@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.published import HYBRID_SHAPES
-from bonsai_mlx.text.parser import THINK, THINK_END
+from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 
 

@@ -3,7 +3,7 @@
 from bonsai_mlx.base.checks import check_choice, check_switch
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.fields import thinking_of
-from bonsai_mlx.text.parser import THINK, THINK_END
+from bonsai_mlx.text.thinking import THINK, THINK_END
 
 # llama.cpp's and Groq's formats: whether the reasoning has its own field, and whether it is in tags
 # at the start of the content.

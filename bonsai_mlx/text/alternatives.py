@@ -1,6 +1,7 @@
 """A JSON schema as a plain list of the kinds of value that it allows.
 
-XML calls need this, since they write a string bare: only the schema tells "7" from 7.
+Such a kind is an *alternative*: a schema with one `type`, and no reference or choice at its top.
+XML calls need them, since they write a string bare: only the schema tells "7" from 7.
 """
 
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ _JOINING = {"$ref", "allOf", "anyOf", "oneOf", "$defs", "definitions", *ANNOTATI
 
 
 def type_of(value: object) -> str:
+    """A value's type in JSON Schema's words."""
     if isinstance(value, float):
         return "integer" if value.is_integer() else "number"
     names = {str: "string", bool: "boolean", int: "integer", list: "array", dict: "object"}
@@ -24,7 +26,7 @@ def type_of(value: object) -> str:
 
 
 def alternatives(schema: object, root: Schema) -> list[Schema]:
-    """Each has one `type`, and no reference or choice at its top. An `enum` becomes `const`s."""
+    """Expand a schema's references and choices. An `enum` gives a `const` for each value."""
     found: list[Schema] = []
     # What is known of an alternative, and the schemas that it has yet to meet.
     waiting: list[tuple[Schema, list[Any]]] = [({}, [schema])]
@@ -66,11 +68,13 @@ def _width(node: Schema) -> int:
 
 def _types(node: Schema) -> list[str]:
     named = _list(node.get("type")) or [node.get("type")]
-    named = named + ["integer"] * ("number" in named)
+    if "number" in named:
+        named = [*named, "integer"]
     return [kind for kind in TYPES if kind in named] or list(TYPES)
 
 
 def _merged(outer: Schema, inner: Schema) -> Schema:
+    """The schema of the values that meet both, marked `INEXACT` if it allows more."""
     merged = outer | inner
     for key in outer.keys() & inner.keys():
         match key, outer[key], inner[key]:
@@ -95,13 +99,15 @@ def _named(node: Schema) -> dict[str, Any]:
 
 
 def _of_key(node: Schema, key: str) -> object:
-    """A schema's `additionalProperties` also holds for the keys that only another schema names."""
+    """The schema for a key's value, which is `additionalProperties` if the key is not named."""
     others = True if "patternProperties" in node else node.get("additionalProperties", True)
     return _named(node).get(key, others)
 
 
 def _both(first: object, second: object) -> object:
-    return second if first is True else first if second is True else {"allOf": [first, second]}
+    if first is True or second is True:
+        return second if first is True else first
+    return {"allOf": [first, second]}
 
 
 def _of_one_type(node: Schema) -> Iterator[Schema]:

@@ -1,8 +1,9 @@
 """Byte-level BPE, by the `tokenizers` library.
 
-It takes a third of a second to digest Qwen3's vocabulary, and holds the GIL meanwhile, so a thread
-cannot hide that behind the loading of the weights. The first few short texts therefore get a
-tokenizer of only the tokens that occur in them, which gives the same ids in a tenth of the time.
+The library takes a third of a second to load Qwen3's vocabulary, and holds the GIL meanwhile, so a
+thread cannot hide that behind the loading of the weights. The first few short texts therefore get
+an *excerpt*: a tokenizer of only the tokens that occur in them. An excerpt gives the same ids in a
+tenth of the time.
 """
 
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.vocabulary import PRE_TOKENIZERS, Vocabulary
 
-# Beyond these, the whole vocabulary is the cheaper way.
+# For more texts than this, or longer ones, the whole vocabulary is the cheaper way.
 _EXCERPTS, _SHORT_BYTES = 8, 4000
 
 # Each byte is spelled as a printable character: itself where it can, and U+0100 onwards if not.
@@ -24,10 +25,13 @@ _BYTES = dict(zip(count(256), _UNPRINTABLE))
 
 
 def spelled_bytes(token: str) -> bytes:
+    """The bytes that a token of the vocabulary stands for."""
     return token.translate(_BYTES).encode("latin-1", "replace")
 
 
 class Bpe:
+    """Encodes plain text, which has no added tokens in it."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary, self._rules = vocabulary, PRE_TOKENIZERS[vocabulary.pre_tokenizer]
         self._excerpts_left = _EXCERPTS
@@ -37,7 +41,7 @@ class Bpe:
         tokenizer = self._tokenizer_for(data)
         if len(data) <= _SHORT_BYTES:
             return [tokenizer.encode(text).ids for text in texts]
-        # This starts a thread for each core, but it lets go of the GIL.
+        # The batch call starts a thread for each core, but releases the GIL.
         return [encoding.ids for encoding in tokenizer.encode_batch_fast(list(texts))]
 
     def _tokenizer_for(self, data: bytes) -> Tokenizer:

@@ -12,7 +12,8 @@ from typing import Any
 from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import parse_json
-from bonsai_mlx.text.parser import THINK, THINK_END, ToolCall
+from bonsai_mlx.text.parser import ToolCall
+from bonsai_mlx.text.thinking import THINK, THINK_END
 
 Message = dict[str, Any]
 
@@ -29,6 +30,7 @@ _MEDIA = {
 
 
 def normalize(messages: Sequence[object]) -> list[Message]:
+    """Check a conversation, and give each message a known role and plain text as its content."""
     if not isinstance(messages, list | tuple):
         raise InputError(f"Messages come in a list, not as {type(messages).__name__}.")
     if not messages:
@@ -40,9 +42,13 @@ def normalize(messages: Sequence[object]) -> list[Message]:
         _message(m, f"Message {n + 1}", n < question, media=n not in new, last=n == len(roles) - 1)
         for n, m in enumerate(messages)
     ]
+    return _with_results_in_order(checked)
+
+
+def _with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Sort tools' results by their calls. Templates pair the two by position, not by id."""
     ordered: list[Message] = []
-    for is_result, run in groupby(checked, key=lambda message: message["role"] == "tool"):
-        # Templates pair results with calls by position, and clients send them as they finish.
+    for is_result, run in groupby(messages, key=lambda message: message["role"] == "tool"):
         calls = ordered[-1].get("tool_calls", []) if ordered else []
         places = {call.get("id"): n for n, call in reversed(list(enumerate(calls)))}
         group = list(run)
@@ -63,11 +69,12 @@ def _new_question(roles: Sequence[object], last: int) -> range:
         first -= 1
     if "tool" in roles[last:]:
         return range(0)
-    return range(first + ("tool" in roles[max(first - 1, 0) : first]), last + 1)
+    follows_a_result = first > 0 and roles[first - 1] == "tool"
+    return range(first + 1 if follows_a_result else first, last + 1)
 
 
 def broken_off(message: Message) -> tuple[Message, bool]:
-    """A reply to be continued, and whether it still thinks. Its text may hold its reasoning."""
+    """A reply to be continued, with its reasoning apart, and whether it is still thinking."""
     if "reasoning_content" in message or not message["content"].startswith(THINK):
         return message, bool(message.get("reasoning_content")) and not message["content"]
     thought, closed, _ = message["content"].removeprefix(THINK).lstrip("\n").partition(THINK_END)
@@ -96,6 +103,7 @@ def arguments_text(call: ToolCall) -> str:
 
 
 def _message(message: object, what: str, earlier: bool, *, media: bool, last: bool) -> Message:
+    """Normalize one message. `what` names it in errors, and `earlier` is before the question."""
     if not isinstance(message, Mapping):
         raise InputError(f"{what} must be an object with a role and content.")
     role = message.get("role")
@@ -154,7 +162,7 @@ def flatten(content: object, what: str, *, media: bool = False) -> str:
 
 
 def _id_field(item: Any, key: str) -> Message:
-    """An id is optional, and serves only to pair a result with its call."""
+    """The id under `key`, if there is one. An id serves only to pair a result with its call."""
     return {key: item[key]} if item.get(key) and isinstance(item[key], str) else {}
 
 
@@ -165,7 +173,7 @@ def _tool_call(call: object, what: str) -> Message:
     arguments = function.get("arguments") or {}
     if not arguments and "input" in function:  # A custom tool's free text.
         arguments = {"input": function["input"]}
-    if isinstance(arguments, str):  # Parsed, or some templates would quote it a second time.
+    if isinstance(arguments, str):  # Parsed, or some templates would quote them a second time.
         with suppress(InputError):  # A call that was cut off is shown as it was written.
             arguments = parse_json(arguments, f"{what}'s tool arguments")
     name = check_text(function.get("name"), f"{what}'s tool name")

@@ -1,7 +1,7 @@
 """Runs chat templates in a helper process, because a template is a stranger's program.
 
 Jinja's sandbox keeps a template away from Python, but not from `9 ** (9 ** 9)` or a string of ten
-billion characters. Only the end of a process stops those. One helper serves every model.
+billion characters. Only killing a process stops those. A single helper serves every model.
 """
 
 import atexit
@@ -18,15 +18,17 @@ from pathlib import Path
 from bonsai_mlx.base.errors import InputError, ModelError
 
 MAX_SOURCE = 100_000  # Characters in a template.
-SECONDS = 2.0  # Of the processor's time.
+SECONDS = 2.0  # Of CPU time, for one rendering.
 
 
 class _Helper:
+    """The helper process. It is started on demand, and again if it has died."""
+
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        """A forked child needs a helper of its own."""
+        """Drop the process without ending it, since a forked child needs a helper of its own."""
         self._lock = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -44,7 +46,7 @@ class _Helper:
                     process.stdin.flush()
                 if (line := process.stdout.readline()).endswith(b"\n"):
                     return list(json.loads(line))
-            except BaseException:  # After Ctrl-C, the next question would get this one's answer.
+            except BaseException:  # After Ctrl-C, the next request would get a stale answer.
                 self.stop()
                 raise
             if process.wait() == -signal.SIGPROF:
@@ -61,7 +63,7 @@ class _Helper:
         if not self._process or self._process.poll() is not None:
             self.stop()
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-S", Path(__file__).with_name("renderer.py")],
+                [sys.executable, "-P", "-S", Path(__file__).with_name("sandbox_process.py")],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -83,7 +85,7 @@ def start() -> None:
 
 
 def render(source: str, variables: Mapping[str, object]) -> str:
-    """`variables` holds only what JSON could."""
+    """Render a template. `variables` may hold only what JSON can."""
     if len(source) > MAX_SOURCE:
         raise ModelError(f"The model's chat template is longer than {MAX_SOURCE:,} characters.")
     try:

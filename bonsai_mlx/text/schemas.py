@@ -23,7 +23,7 @@ _NO_STRAY_DOTS = r"(?!\.)(?!.*\.\.)"  # In zod's pattern for email. The format s
 
 
 def excess(schema: Schema) -> str:
-    """Say which limit it passes, if any. Beyond them llguidance takes seconds, only to give up."""
+    """The limit that a schema passes, if any. llguidance would take seconds only to give up."""
     for node, depth in _walk(schema, schema):
         if depth > MAX_DEPTH:
             return f"it nests over {MAX_DEPTH:,} levels deep, counting each $ref."
@@ -48,7 +48,7 @@ def lists_its_keys(schema: Schema) -> bool:
 
 
 def plainer(schema: Schema) -> Schema:
-    """Restate what zod and Pydantic write and llguidance refuses. What fits the result is valid."""
+    """A copy without what zod and Pydantic write and llguidance refuses. It allows no more."""
     root: Schema = json.loads(json.dumps(schema))
     for node, _ in list(_walk(root, root)):
         _ease_string(node)
@@ -81,7 +81,7 @@ def standalone(part: Schema, root: Schema) -> Schema:
 
 
 def _walk(start: Schema, root: Schema) -> Iterator[tuple[Schema, int]]:
-    """Each schema once, depth first. A definition is reached through its uses, if it has any."""
+    """Each schema within `start` once, with its depth. A $ref counts as one more level."""
     waiting: list[tuple[Any, int]] = [(start, 1)]
     seen = set()
     while waiting:
@@ -124,6 +124,7 @@ def _ease_string(node: Schema) -> None:
 
 
 def _ease_names(node: Schema, root: Schema) -> None:
+    """Say `propertyNames` with `properties` or `patternProperties`, where that is the same."""
     names = target(node.get("propertyNames"), root)
     if not isinstance(names, dict) or names.get("type", "string") != "string":
         return
@@ -142,6 +143,7 @@ def _ease_names(node: Schema, root: Schema) -> None:
 
 
 def _ease_choices(node: Schema, root: Schema) -> None:
+    """Turn a tagged union's `oneOf` into `anyOf`."""
     if isinstance(node.get("anyOf"), list):  # zod says "may be absent" with a choice of nothing.
         node["anyOf"] = [choice for choice in node["anyOf"] if choice != {"not": {}}]
     if "anyOf" in node or not isinstance(node.get("oneOf"), list):

@@ -1,7 +1,9 @@
 """Text to token ids and back.
 
 Some tokens were added to the vocabulary whole. Those that give a prompt its structure, such as
-<|im_end|>, are markers, which a user's text cannot spell. Any other is an added word.
+<|im_end|>, are *markers*; the others are *added words*. A user's text must never become a marker.
+So before it goes through the chat template it is *shielded*: a lone surrogate is put inside each
+marker that it spells, and is taken out again when the prompt is encoded.
 """
 
 import re
@@ -22,11 +24,10 @@ from bonsai_mlx.formats.vocabulary import (
 )
 from bonsai_mlx.text.bpe import Bpe, spelled_bytes
 
-# Put inside a marker to keep it from being one. No valid text holds a lone surrogate.
-_SHIELD = "\ud800"
-MAX_MARKS = 1000  # On one letter. Normalizing them takes quadratic time.
-# Characters that are counted at a time, and more tokens than a cut between them can add.
-_PIECE, _CUT_TOKENS = 1 << 16, 32
+_SHIELD = "\ud800"  # No valid text holds a lone surrogate.
+MAX_MARKS = 1000  # Combining marks on one letter. Normalizing them takes quadratic time.
+_CHUNK = 1 << 16  # `far_exceeds` encodes this many characters at a time.
+_CUT_TOKENS = 32  # A cut between two chunks adds fewer tokens than this.
 # Markers that a file may not call special, and that its template need not mention.
 _STRUCTURE = re.compile(r"</?(think|tool_call|tool_response)>|<fim[-_]\w+>|<\|.*\|>")
 # What follows the middle of a file when a model fills it in. llama.cpp ends a reply at these too.
@@ -47,7 +48,7 @@ class Tokenizer:
         self.vocabulary, self.size = vocabulary, size
         self._bpe, self._nfc = Bpe(vocabulary), PRE_TOKENIZERS[vocabulary.pre_tokenizer].nfc
         odd = [(index, kind) for index, kind in enumerate(vocabulary.types) if kind != NORMAL]
-        # Rows of the embedding that have no token. Stock Qwen3 has 267.
+        # Rows of the embedding that have no token. Qwen3 has 267.
         self.spare_ids = [index for index, kind in odd if kind == UNUSED]
         self.spare_ids += range(len(vocabulary.tokens), size)
         added = [n for n, kind in odd if kind in (CONTROL, USER_DEFINED) and vocabulary.tokens[n]]
@@ -67,7 +68,7 @@ class Tokenizer:
         return sorted(self._end_ids)
 
     def encode(self, text: str, *, markers: bool = True) -> list[int]:
-        """With `markers=False`, text such as "<|im_end|>" is spelled out like any other."""
+        """The text's token ids. With `markers=False`, "<|im_end|>" and its kin are plain text."""
         text = check_text(text, "The text")
         return self.encode_shielded(text if markers else self.shield(text))
 
@@ -82,7 +83,8 @@ class Tokenizer:
         """Encode text, of which parts may have been through `shield`."""
         parts: list[str] = []  # Text and added tokens in turn, with text at both ends.
         for n, part in enumerate(self._marker.split(text)):
-            parts += [part] if n % 2 else self._word.split(self._normal(part))
+            is_marker = n % 2
+            parts += [part] if is_marker else self._word.split(self._normal(part))
         first, *others = self._bpe.encode(parts[::2])
         for added, ids in zip(parts[1::2], others, strict=True):
             first += [self.markers[added] if added in self.markers else self.words[added], *ids]
@@ -93,12 +95,12 @@ class Tokenizer:
         return self._bpe.encode([text])[0]
 
     def far_exceeds(self, text: str, tokens: int) -> bool:
-        """Whether the text surely has more tokens. The cost is bounded by theirs, not its own."""
+        """Whether the text surely has over `tokens` tokens. A huge text is not encoded whole."""
         if len(text) < 8 * tokens:  # It is cheap enough to encode.
             return False
         count = 0
-        for start in range(0, len(text), _PIECE):
-            count += len(self.encode_shielded(text[start : start + _PIECE])) - _CUT_TOKENS
+        for start in range(0, len(text), _CHUNK):
+            count += len(self.encode_shielded(text[start : start + _CHUNK])) - _CUT_TOKENS
             if count > tokens:
                 return True
         return False
@@ -107,14 +109,15 @@ class Tokenizer:
         text = SURROGATE.sub("", text)
         if not self._nfc or unicodedata.is_normalized("NFC", text):
             return text
-        marks = bytes(unicodedata.category(character)[0] == "M" for character in text)
-        if b"\1" * (MAX_MARKS + 1) in marks:
+        categories = "".join(unicodedata.category(character)[0] for character in text)
+        if "M" * (MAX_MARKS + 1) in categories:
             raise InputError(
                 f"The text has over {MAX_MARKS:,} combining marks in a row to reorder."
             )
         return unicodedata.normalize("NFC", text)
 
     def with_bos(self, ids: list[int]) -> list[int]:
+        """The ids with the start token first, if the model uses one."""
         bos = self.vocabulary.bos_id if self.vocabulary.add_bos else None
         return ids if bos is None or ids[:1] == [bos] else [bos, *ids]
 
@@ -131,6 +134,7 @@ class Tokenizer:
         return checked
 
     def token_bytes(self, index: int, *, controls: bool = True) -> bytes:
+        """A token's text. A spare row has none, and nor has a control token without `controls`."""
         kind = self.vocabulary.types[index] if index < len(self.vocabulary.types) else None
         if kind == NORMAL:
             return spelled_bytes(self.vocabulary.tokens[index])

@@ -14,7 +14,7 @@ import bonsai_mlx
 from bonsai_mlx import InputError, ToolCall
 from bonsai_mlx.text.tools import syntax
 from bonsai_mlx.text.tools.syntax import ToolSyntax
-from bonsai_mlx.text.tools.written import CallHeader, WrittenCall, letters
+from bonsai_mlx.text.tools.call_text import CallHeader, ParsedCall, letters
 from tests import checkpoints
 from tests.helpers import WEATHER, reports_the_weather, run
 
@@ -186,9 +186,9 @@ class Shouted(ToolSyntax):
     def closes(self, parts, exact):
         return True
 
-    def read(self, text, at, tools, whole, exact):
+    def parse(self, text, at, tools, whole, exact):
         name, _, arguments = text[at + 2 : -2].partition("!")
-        return WrittenCall(name, json.loads(arguments), len(text))
+        return ParsedCall(name, json.loads(arguments), len(text))
 
     def rules(self, functions, json_rule):
         ((name, parameters),) = functions

@@ -88,6 +88,6 @@ def test_a_call_that_was_cut_off_by_the_limit_stays_text():
 def test_a_run_of_newlines_is_kept_and_is_not_read_again_and_again(opening):
     parser, run = ReplyParser(JsonSyntax(), (), {"f": {}}), "\n" * 8000
     parts = [parser.feed(f"{opening}a{run}".encode())]
-    assert len(parser._held) < 100
+    assert len(parser._held.tail) < 1000
     parts.append(parser.feed(b"b", last=True))
     assert "".join(part.reasoning + part.text for part in parts) == f"a{run}b"

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from bonsai_mlx.backends.state import MAX_PENDING
-from bonsai_mlx.text.parser import THINK_END
+from bonsai_mlx.text.thinking import THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 
 

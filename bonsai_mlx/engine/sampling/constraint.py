@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.text.parser import THINK
+from bonsai_mlx.text.thinking import THINK
 from bonsai_mlx.text.tokenizer import Tokenizer
 from bonsai_mlx.text.tools.syntax import ToolSyntax
 

@@ -16,7 +16,7 @@ from bonsai_mlx.engine.sampling.constraint import Constraint
 from bonsai_mlx.engine.sampling.notations import as_lark, regex_as_lark
 from bonsai_mlx.formats.vocabulary import NORMAL
 from bonsai_mlx.text import schemas
-from bonsai_mlx.text.parser import THINK_END
+from bonsai_mlx.text.thinking import THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 from bonsai_mlx.text.tools.definitions import Function, Schema, Tools
 from bonsai_mlx.text.tools.syntax import ToolSyntax

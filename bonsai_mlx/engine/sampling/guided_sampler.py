@@ -8,7 +8,8 @@ from bonsai_mlx.engine.sampling.constraint import Constraint
 from bonsai_mlx.engine.sampling.processors import LogitsProcessor, processed
 from bonsai_mlx.engine.sampling.sampler import Sampler
 from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
+from bonsai_mlx.text.parser import ReplyParser
+from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 
 # Allowed tokens to look for among the best, before a whole mask is made. Where a grammar dictates

@@ -44,12 +44,12 @@ class CallGrammar(ABC):
 
     @abstractmethod
     def _value(self, schema: object, root: Schema) -> Value | None:
-        """None if the schema allows nothing."""
+        """The rules for a value of this schema, or None if the schema allows nothing."""
 
-    def _named(self, kind: str, rule: str) -> str:
-        """A `kind` in capitals makes a terminal."""
+    def _named(self, prefix: str, rule: str) -> str:
+        """Define a rule once, and return its name. A `prefix` in capitals makes a terminal."""
         if rule not in self._names:
-            self._names[rule] = f"{kind}{len(self._rules)}"
+            self._names[rule] = f"{prefix}{len(self._rules)}"
             self._add(f"{self._names[rule]}: {rule}")
         return self._names[rule]
 
@@ -62,7 +62,7 @@ class CallGrammar(ABC):
     def _arguments(self, shape: Schema, root: Schema, first: str, none: str) -> str:
         """The rule for an object: the text `first` and some arguments, or else the text `none`.
 
-        It is empty if no object has that shape.
+        The rule is empty if no object has that shape.
         """
         fixed, named = "const" in shape, properties_of(shape)
         wanted = dict.fromkeys(named if fixed else shape.get("required", []))
@@ -85,7 +85,7 @@ class CallGrammar(ABC):
     def _any_order(
         self, required: list[Argument], optional: list[Argument], unnamed: Argument | None
     ) -> str:
-        """One argument or more. The rule's parameter has a bit for each that was given.
+        """The rule for one or more arguments. Its parameter has a bit for each that was given.
 
         Where the bits run out, required arguments come first and in order, and optional ones may
         repeat. Keys that the schema does not name come after the required ones.
@@ -111,4 +111,5 @@ class CallGrammar(ABC):
 
 
 def literal(text: str) -> str:
+    """Text as a string of Lark, or of JSON."""
     return json.dumps(text, ensure_ascii=False)

@@ -19,6 +19,8 @@ IN_HISTORY = "described_in_history"  # Marks a function that the template need n
 
 @dataclass(frozen=True)
 class Tools:
+    """The tools of one request, after its tool_choice."""
+
     offered: list[dict[str, Any]]  # For the template, in OpenAI's form.
     callable: list[Function]  # The functions that this reply may call.
     required: bool
@@ -26,7 +28,7 @@ class Tools:
 
 
 def check_schema(schema: object) -> Schema:
-    """Take a JSON Schema, or a Pydantic model for its schema."""
+    """A checked copy of a JSON Schema, or of a Pydantic model's schema."""
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
     if not isinstance(schema, Mapping):
@@ -41,7 +43,7 @@ def check_schema(schema: object) -> Schema:
 
 
 def check_sendable(value: Any) -> Any:
-    """Python reads NaN and lone surrogates, which no client could read: a ValueError."""
+    """Raise ValueError for NaN and lone surrogates, which Python parses and clients cannot."""
     json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
     return value
 
@@ -53,7 +55,7 @@ def check_functions(tools: object) -> list[Function]:
 
 
 def choose_tools(functions: list[Function], choice: object, parallel: bool) -> Tools:
-    """`choice` is auto, none or required, or the one tool to call, by name or as it was given."""
+    """Apply a tool_choice: auto, none, required, or one tool, by name or as it was given."""
     if choice in ("auto", "none", "required"):
         usable = [] if choice == "none" else functions
     else:

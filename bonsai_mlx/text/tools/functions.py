@@ -12,7 +12,7 @@ from bonsai_mlx.base.errors import InputError
 
 
 class _Untitled(GenerateJsonSchema):
-    """A title only repeats its parameter's name, and would lengthen every prompt."""
+    """Pydantic's schemas without titles, which only repeat names and lengthen every prompt."""
 
     ignored_warning_kinds = {"skipped-choice", "non-serializable-default"}  # noqa: RUF012
 
@@ -21,7 +21,7 @@ class _Untitled(GenerateJsonSchema):
 
 
 def describe(function: Callable[..., object]) -> dict[str, Any]:
-    """Its hints give the schema, and its docstring the descriptions."""
+    """A function as a tool. The hints give the schema, and the docstring the descriptions."""
     name = getattr(function, "__name__", "")
     if not name.isidentifier():
         raise InputError(f"A tool needs a name, which {function!r:.60} lacks. Define it with def.")
@@ -44,7 +44,7 @@ def describe(function: Callable[..., object]) -> dict[str, Any]:
 
 
 def _stand_in(function: Callable[..., object]) -> Callable[..., object]:
-    """The same parameters with their hints evaluated, which Pydantic fails at for a method."""
+    """A plain function with the same parameters, since Pydantic cannot read a method's hints."""
 
     def same() -> None: ...
 

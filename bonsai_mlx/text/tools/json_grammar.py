@@ -9,6 +9,8 @@ from bonsai_mlx.text.tools.definitions import Schema
 
 
 class JsonGrammar(CallGrammar):
+    """Writes the Lark rules for calls in JSON."""
+
     def rules(self, functions: Sequence[tuple[str, Schema]]) -> list[str]:
         calls = []
         for name, parameters in functions:

@@ -1,4 +1,4 @@
-"""Lark rules for XML calls. What they allow, `xml_values` reads as a value that fits its schema.
+"""The grammar of XML calls. `xml_values` reads all that it allows as values that fit the schema.
 
 llguidance takes any value but a string as JSON. A string is bare, so its rule is written here.
 """
@@ -14,7 +14,7 @@ from bonsai_mlx.text.alternatives import INEXACT, alternatives, type_of
 from bonsai_mlx.text.schemas import standalone
 from bonsai_mlx.text.tools.call_grammar import UNSAID, CallGrammar, Value, literal
 from bonsai_mlx.text.tools.definitions import Schema
-from bonsai_mlx.text.tools.xml_calls import FUNCTION, NAME
+from bonsai_mlx.text.tools.xml_parser import FUNCTION, NAME
 from bonsai_mlx.text.tools.xml_values import PYTHON_WORDS
 
 _ANY = "(?s:.*)"
@@ -70,6 +70,8 @@ _FORMATS = {
 
 
 class XmlGrammar(CallGrammar):
+    """Writes the Lark rules for calls in XML."""
+
     def rules(self, functions: Sequence[tuple[str, Schema]]) -> list[str]:
         calls = [
             f"{literal(FUNCTION + _tag_end(name))} {arguments}"
@@ -122,6 +124,7 @@ def _tag_end(name: str) -> str:
 
 
 def _exact(allowed: list[Schema]) -> list[Schema]:
+    """Refuse alternatives that allow more than their schema does."""
     if any(INEXACT in each for each in allowed):
         raise InputError("its choices are too many, or restate each other, for a call in XML.")
     return allowed

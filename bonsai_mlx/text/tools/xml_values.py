@@ -44,6 +44,7 @@ def _typed(text: str, allowed: list[Schema]) -> Any:
 
 
 def _readings(text: str) -> Iterator[Any]:
+    """The values that a text could spell, in JSON or in Python."""
     if text in PYTHON_WORDS:
         yield PYTHON_WORDS[text]
     with suppress(ValueError, RecursionError):

@@ -1,14 +1,16 @@
-"""A tool call as a model wrote it, and the pattern by which a stream shows that one begins."""
+"""What the parsers of calls share: the outer tags, and the pattern of a call's beginning."""
 
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
-GAP = r"\s{0,15}"  # Between the tags that begin a call. It is bounded, since prose waits on it.
+GAP = r"\s{0,15}"  # Between the tags that begin a call. Prose is held back meanwhile.
 
 
-class WrittenCall(NamedTuple):
+class ParsedCall(NamedTuple):
+    """A call that was found in a reply's text."""
+
     name: str
     arguments: dict[str, Any]
     end: int  # Where it ends in the text that was read.

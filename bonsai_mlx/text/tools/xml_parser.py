@@ -1,15 +1,15 @@
-"""Reads a call in XML: <function=NAME>, and in it each <parameter=KEY> with its bare value.
+"""Parses a call in XML: <function=NAME>, and in it each <parameter=KEY> with its bare value.
 
 Nothing in a value is escaped, and models leave tags out or put them on the wrong line. So a tag is
 taken for part of a value unless what stands around it shows otherwise. A call that a grammar has
-shaped is read `exact`ly, since a repair could make of it what the grammar did not allow.
+shaped is parsed with no repairs (`exact`), since a repair could break the schema.
 """
 
 import re
 from collections.abc import Collection, Mapping
 
+from bonsai_mlx.text.tools.call_text import CLOSING, GAP, OPENING, ParsedCall, letters
 from bonsai_mlx.text.tools.definitions import Schema
-from bonsai_mlx.text.tools.written import CLOSING, GAP, OPENING, WrittenCall, letters
 from bonsai_mlx.text.tools.xml_values import declared_keys, typed_arguments
 
 FUNCTION = "<function="
@@ -30,7 +30,7 @@ _INDENT_OF_A_TAG = re.compile(r"(?<=\n)[ \t]+\Z")
 _OPENING_ALONE = re.compile(rf"\n*{OPENING}\n")
 _BLANK_TO_THE_END = re.compile(r"\s*\Z")
 # A run of closing tags, of which any may be missing, or the start of another call.
-_LANDMARK = re.compile(
+_END_OR_NEXT_CALL = re.compile(
     rf"(?=</(?:parameter|function|tool_call)>)(?P<parameter></parameter>)?"
     rf"(?P<function>\s*</function>)*(?P<call>\s*{CLOSING})?"
     rf"|(?P<next>{OPENING}\s*|){FUNCTION}{NAME}>\s*(?=<parameter=|</function>)"
@@ -43,35 +43,37 @@ _EXACT_END = re.compile(
 
 def closes(parts: list[str], exact: bool) -> bool:
     """Whether the last closing tag ends the call beyond doubt."""
-    if (
-        len(parts) == 1
-        and (start := _START.match(parts[0]))
-        and _EMPTY.match(parts[0], start.end())
-    ):
+    start = _START.match(parts[0])
+    if start and _EMPTY.match(parts[0], start.end()):
         return True
     return bool((_EXACT_END if exact else _FULL_END).search(parts[-1]))
 
 
-def read(
+def parse(
     text: str, at: int, tools: Mapping[str, Schema], whole: bool, exact: bool
-) -> WrittenCall | None:
+) -> ParsedCall | None:
     if not (start := _START.match(text, at)):
         return None
     name, inside = start["name"], start.end()
     if empty := _EMPTY.match(text, inside):
-        return WrittenCall(name, {}, empty.end()) if whole or empty["closed"] else None
+        return ParsedCall(name, {}, empty.end()) if whole or empty["closed"] else None
     end = _EXACT_END.search(text, inside) if exact else _end(text, start, whole)
     if not end or (exact and not (whole or end["call"])):
         return None
     parameters = tools.get(name, {})
     texts = _values(text[inside : end.start()], declared_keys(parameters), exact)
-    return WrittenCall(name, typed_arguments(texts, parameters), end.end()) if texts else None
+    return ParsedCall(name, typed_arguments(texts, parameters), end.end()) if texts else None
 
 
 def _end(text: str, start: re.Match[str], whole: bool) -> re.Match[str] | None:
-    """The tags that end a call. Fewer than all three do, if no </parameter> is still to come."""
+    """Find the run of closing tags that ends a call.
+
+    </parameter></function></tool_call> always does. A run that lacks some of those is only a
+    candidate: a later </parameter> shows that it was part of a value, while the next call, or the
+    end of a `whole` reply, confirms it.
+    """
     found, wrapped = None, start[0].startswith(OPENING)
-    for mark in _LANDMARK.finditer(text, start.end()):
+    for mark in _END_OR_NEXT_CALL.finditer(text, start.end()):
         if mark["next"] is not None:
             if found and _is_end_before(mark, found, wrapped):
                 return found
@@ -92,11 +94,16 @@ def _is_end_before(following: re.Match[str], run: re.Match[str], wrapped: bool) 
 
 
 def _tags(run: re.Match[str]) -> int:
+    """How many of the three closing tags a run has."""
     return sum(map(bool, run.group("parameter", "function", "call")))
 
 
 def _values(text: str, declared: Collection[str], exact: bool) -> dict[str, str]:
-    """Each parameter's text. A doubtful tag counts only for a key that would otherwise lack."""
+    """Split the inside of a function into each parameter's text.
+
+    A <parameter=KEY> in the wrong place may be part of a value. It begins a parameter only if the
+    call would otherwise lack that key.
+    """
     tags = list(_PARAMETER.finditer(text))
     if not tags or tags[0].start():
         return {}
@@ -122,7 +129,7 @@ def _values(text: str, declared: Collection[str], exact: bool) -> dict[str, str]
 
 
 def _is_plain(tag: re.Match[str]) -> bool:
-    """Whether a parameter's tag follows the last one's close, with a line break beside either."""
+    """Whether a parameter's tag follows a </parameter>, with a line break beside either."""
     around = tag.string[max(tag.start() - 1, 0) : tag.end() + 1]
     return bool(tag["close"]) and "\n" in around
 

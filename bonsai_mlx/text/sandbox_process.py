@@ -1,7 +1,7 @@
 """A program that renders chat templates, in Jinja's sandbox as transformers sets it up.
 
-It runs as a process of its own (see sandbox.py), and imports nothing of ours. Requests and answers
-are lines of JSON. An answer is an outcome, and text.
+This file runs as a process of its own (see sandbox.py), and imports nothing of ours. Requests and
+answers are lines of JSON. An answer holds an outcome, and the prompt or the reason for a failure.
 """
 
 import json
@@ -24,7 +24,7 @@ MAX_MEMORY = 1 << 30
 
 
 class _Refusal(TemplateError):
-    pass
+    """What a template raises on purpose, with `raise_exception`."""
 
 
 class _Generation(Extension):
@@ -43,7 +43,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _tojson(value: object, ensure_ascii: bool = False, indent: Any = None, **style: Any) -> str:
-    """Jinja's own sorts keys, and escapes for HTML."""
+    """The `tojson` filter. Jinja's own would sort the keys, and escape for HTML."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **style)
 
 
@@ -79,7 +79,7 @@ def main() -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     for request in sys.stdin:
         source, variables, seconds = json.loads(request)
-        signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal ends us, even within C code.
+        signal.setitimer(signal.ITIMER_PROF, seconds)  # Its signal kills us, even in C code.
         answer = _answer(source, variables)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(answer), flush=True)

@@ -1,10 +1,10 @@
-"""Reads a call in JSON: {"name": ..., "arguments": {...}} between the tags."""
+"""Parses a call in JSON: {"name": ..., "arguments": {...}} between the tags."""
 
 import json
 import re
 
+from bonsai_mlx.text.tools.call_text import CLOSING, GAP, OPENING, ParsedCall, letters
 from bonsai_mlx.text.tools.definitions import check_sendable
-from bonsai_mlx.text.tools.written import CLOSING, GAP, OPENING, WrittenCall, letters
 
 FORM = [*letters(OPENING), GAP, r"\{"]
 
@@ -16,11 +16,12 @@ _DECODER = json.JSONDecoder(strict=False)  # Models write line breaks raw.
 
 def closes(parts: list[str]) -> bool:
     """Whether the last closing tag is outside any string. Every earlier one was inside one."""
-    quotes = _ESCAPE.sub("", parts[-1]).count('"') + (len(parts) > 1)
-    return quotes % 2 == 0
+    began_in_a_string = len(parts) > 1
+    has_odd_quotes = _ESCAPE.sub("", parts[-1]).count('"') % 2 == 1
+    return has_odd_quotes == began_in_a_string
 
 
-def read(text: str, at: int, whole: bool) -> WrittenCall | None:
+def parse(text: str, at: int, whole: bool) -> ParsedCall | None:
     if not (start := START.match(text, at)):
         return None
     try:
@@ -36,4 +37,4 @@ def read(text: str, at: int, whole: bool) -> WrittenCall | None:
         return None
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
         return None
-    return WrittenCall(name, arguments, end.end())
+    return ParsedCall(name, arguments, end.end())
