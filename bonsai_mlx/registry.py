@@ -1,36 +1,250 @@
-"""The list of backends, and how each GPU is opened. Each is imported only when it is asked for."""
+"""What the registry knows of each kind of backend: whether it runs here, and how to make it."""
 
+import importlib
 import os
 import platform
 import sys
-from typing import TYPE_CHECKING
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from importlib import metadata
+from typing import TYPE_CHECKING, Any
 
-from bonsai_mlx.backends.entries import BackendEntry, Cpu, Gpu, Mlx, Reference, Resources, cpu_tiers
+from bonsai_mlx.backends.protocol import AnyBackend, Passes
+from bonsai_mlx.backends.reference import ReferenceBackend
+from bonsai_mlx.backends.selfcheck import Check, first_difference
+from bonsai_mlx.backends.state import Precision, StateLayout
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BackendError
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.metal import KERNELS
 
 if TYPE_CHECKING:
-    from bonsai_mlx.backends.gpu.device import Device
-
-__all__ = [
-    "BACKENDS",
-    "ROSETTA",
-    "Cpu",
-    "Gpu",
-    "Mlx",
-    "Resources",
-    "cpu_tiers",
-    "entries",
-    "expected_gpus",
-    "usable",
-]  # fmt: skip
+    from bonsai_mlx.backends.arrays.protocol import ArrayOps
+    from bonsai_mlx.backends.gpu.device import Device, Memory
 
 ROSETTA = (
     "This Python is an x86 program running under Rosetta, which is many times slower and cannot "
     "use MLX. Install an arm64 Python (`uv python install cpython-3.12-macos-aarch64-none`), and "
     "reinstall bonsai-mlx with it."
 )
+
+
+@dataclass(frozen=True)
+class Resources:
+    threads: int = 1
+    precisions: Sequence[Precision] = (Precision.F16,)  # Those that requests may be given.
+    kv_limit: int = sys.maxsize  # Bytes.
+
+    @property
+    def only_f16(self) -> bool:
+        """Whether the KV cache is never quantized, as the `mlx` backend requires."""
+        return set(self.precisions) == {Precision.F16}
+
+
+class BackendEntry(ABC):
+    same_bits = True  # Whether it promises the reference's logits.
+
+    def why_not(self) -> str | None:
+        """Why it cannot run on this machine, and the remedy."""
+        return None
+
+    def describe(self) -> str:
+        return "available"
+
+    def memory(self) -> "Memory | None":
+        """Where it keeps its arrays, unless that is the process's ordinary memory."""
+        return None
+
+    def size_of(self, qtype: QuantType, weights: int) -> int:
+        """The bytes that this many weights take on the backend."""
+        return qtype.size(weights)
+
+    @abstractmethod
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        """Raises BackendError if it cannot take this model."""
+
+    @abstractmethod
+    def array_ops(self, threads: int, exact: bool) -> "ArrayOps":
+        """Return the operations that image models run on. See `image.load` for `exact`."""
+
+    def calibrate(  # noqa: B027
+        self, backend: Any, model: Passes, resources: Resources
+    ) -> None:
+        """Called once the weights are loaded. Raises BackendError if it is not to be trusted."""
+
+    def checks(self) -> Iterator[Check]:
+        """What `doctor` checks."""
+        return iter(())
+
+
+class ReferenceEntry(BackendEntry):
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        return ReferenceBackend(state)
+
+    def array_ops(self, threads: int, exact: bool) -> "ArrayOps":
+        from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
+
+        return ReferenceArrayOps()
+
+
+def cpu_tiers() -> list[str]:
+    """The tiers that run here, fastest first; none if the C kernels were not compiled."""
+    try:
+        return list(importlib.import_module("bonsai_mlx.backends.cpu._native").tiers())
+    except ImportError:
+        return []
+
+
+@dataclass
+class CpuEntry(BackendEntry):
+    tier: str | None = None
+
+    def why_not(self) -> str | None:
+        if cpu_tiers():
+            return None
+        step = "install gcc and Python's headers (python3-dev)"
+        if sys.platform == "darwin":
+            step = "run `xcode-select --install`"
+        return f"The CPU kernels were not compiled. To get them, {step} and reinstall bonsai-mlx."
+
+    def describe(self) -> str:
+        return ", ".join(cpu_tiers())
+
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        from bonsai_mlx.backends.cpu.backend import CpuBackend
+
+        return CpuBackend(state, self.tier or cpu_tiers()[0], resources.threads)
+
+    def array_ops(self, threads: int, exact: bool) -> "ArrayOps":
+        from bonsai_mlx.backends.arrays.cpu import CpuArrayOps
+
+        return CpuArrayOps(self.tier or cpu_tiers()[0], threads, exact)
+
+    def checks(self) -> Iterator[Check]:
+        for tier in cpu_tiers():
+            make = partial(CpuEntry(tier).create, resources=Resources(machine.performance_cores()))
+            for qtype in QuantType:
+                if fault := first_difference(make, qtype):
+                    yield Check(f"cpu:{tier}", False, f"{qtype.label}: {fault}")
+                    break
+            else:
+                yield Check(f"cpu:{tier}", True, "every kind of weight")
+
+
+# Environment variables that are read once, when a process first opens a Mac's GPU.
+_MAC_VARIABLES = {
+    # MLX ends a command buffer once it has bound this many Mi elements, read or not. Attention
+    # binds a layer's whole KV pool, so the usual 40 would cost a server two command buffers a
+    # layer. This leaves only the limit on launches. `PooledBackend` runs long steps in stages.
+    "MLX_MAX_MB_PER_BUFFER": str(2**20),
+    # Gives GPU work longer before macOS aborts it for the display's sake.
+    "AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "1",
+}
+
+
+def _import_mlx() -> None:
+    """Import MLX, having set on a Mac whichever of these variables the user has not."""
+    if sys.platform == "darwin":
+        for name, value in _MAC_VARIABLES.items():
+            os.environ.setdefault(name, value)
+    importlib.import_module("mlx.core")
+
+
+class MlxEntry(BackendEntry):
+    same_bits = False
+
+    def why_not(self) -> str | None:
+        try:
+            _import_mlx()
+        except (ImportError, RuntimeError) as error:
+            if 0 < int(platform.mac_ver()[0].partition(".")[0] or 0) < 14:
+                return "Metal and MLX need macOS 14 or later."
+            package = "mlx" if sys.platform == "darwin" else "mlx[cpu]"
+            return f"MLX cannot be imported ({error}). {machine.install_hint(package)}"
+        return None
+
+    def describe(self) -> str:
+        return metadata.version("mlx")
+
+    def memory(self) -> "Memory":
+        from bonsai_mlx.backends.lazy import MlxMemory
+
+        return MlxMemory()
+
+    def size_of(self, qtype: QuantType, weights: int) -> int:
+        from bonsai_mlx.backends.mlx.backend import size_of
+
+        return size_of(qtype, weights)
+
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        from bonsai_mlx.backends.mlx.backend import MlxBackend
+
+        if not resources.only_f16:
+            raise BackendError("The mlx backend keeps only an f16 KV cache.")
+        return MlxBackend(state, resources.kv_limit)
+
+    def array_ops(self, threads: int, exact: bool) -> "ArrayOps":
+        from bonsai_mlx.backends.arrays.mlx import MlxArrayOps
+
+        return MlxArrayOps()
+
+
+@dataclass
+class GpuEntry(BackendEntry):
+    """Our kernels on a device."""
+
+    name: str
+    open: Callable[[], "Device"]  # Raises BackendError if there is none.
+    expected: Callable[[], bool] = lambda: True  # A cheap guess at whether there should be one.
+    validation: dict[str, str] = field(default_factory=dict)  # Variables for its maker's checks.
+
+    @cached_property
+    def device(self) -> "Device":
+        from bonsai_mlx.backends.gpu.tuning.probes import has_feature
+
+        device = self.open()
+        if device.virtual and not has_feature(device, matrix=False):
+            raise BackendError(f"This virtual GPU, {device.name}, lacks SIMD-group operations.")
+        return device
+
+    def why_not(self) -> str | None:
+        try:
+            self.device  # noqa: B018
+        except BackendError as error:
+            return f"{error} Use --backend cpu, which gives the same bits."
+        return None
+
+    def describe(self) -> str:
+        return f"{self.device.name}; {self.device.software}"
+
+    def memory(self) -> "Memory":
+        return self.device
+
+    def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
+        from bonsai_mlx.backends.gpu.backend import GpuBackend
+
+        return GpuBackend(self.name, state, self.device, resources.kv_limit)
+
+    def array_ops(self, threads: int, exact: bool) -> "ArrayOps":
+        """Only Metal has array ops, since they are built on MLX."""
+        from bonsai_mlx.backends.arrays.metal import MetalArrayOps
+
+        return MetalArrayOps(self.device, exact)
+
+    def calibrate(self, backend: Any, model: Passes, resources: Resources) -> None:
+        from bonsai_mlx.backends.gpu.tuning.calibration import calibrate
+
+        # A trace and the tuner take f16 pages, whatever requests get.
+        calibrate(backend, model, list(dict.fromkeys([*resources.precisions, Precision.F16])))
+
+    def checks(self) -> Iterator[Check]:
+        from bonsai_mlx.backends.gpu.tuning import report
+        from bonsai_mlx.backends.gpu.tuning.cache import clear_tuning_cache
+
+        clear_tuning_cache(self.name)
+        yield from report.checks(self.name, self.device)
 
 
 def _is_apple_silicon() -> bool:
@@ -42,8 +256,8 @@ def _open_metal() -> "Device":
         raise BackendError(ROSETTA)
     if not _is_apple_silicon():
         raise BackendError("Metal needs a Mac with Apple Silicon.")
-    if problem := Mlx().why_not():
-        raise BackendError(problem)
+    if problem := MlxEntry().why_not():
+        raise BackendError(problem, options=["backend"])
     from bonsai_mlx.backends.lazy import has_metal
     from bonsai_mlx.metal.device import MetalDevice
 
@@ -78,12 +292,14 @@ _METAL_VALIDATION = {
 
 # In the order that `auto` prefers.
 BACKENDS: dict[str, BackendEntry] = {
-    "metal": Gpu("metal", _open_metal, _is_apple_silicon, _METAL_VALIDATION),
-    "cuda": Gpu("cuda", _open_cuda, _has_nvidia_driver),
-    "cpu": Cpu(),
-    "mlx": Mlx(),
-    "reference": Reference(),
+    "metal": GpuEntry("metal", _open_metal, _is_apple_silicon, _METAL_VALIDATION),
+    "cuda": GpuEntry("cuda", _open_cuda, _has_nvidia_driver),
+    "cpu": CpuEntry(),
+    "mlx": MlxEntry(),
+    "reference": ReferenceEntry(),
 }
+# The backends that run image models, in the order that `auto` prefers for those.
+_WITH_ARRAY_OPS = ("metal", "mlx", "cpu", "reference")
 
 
 def entries() -> dict[str, BackendEntry]:
@@ -91,13 +307,15 @@ def entries() -> dict[str, BackendEntry]:
     found: dict[str, BackendEntry] = {}
     for name, entry in BACKENDS.items():
         found[name] = entry
-        if isinstance(entry, Cpu):
-            found |= {f"{name}:{tier}": Cpu(tier) for tier in cpu_tiers()}
+        if isinstance(entry, CpuEntry):
+            found |= {f"{name}:{tier}": CpuEntry(tier) for tier in cpu_tiers()}
     return found
 
 
-def expected_gpus() -> list[Gpu]:
-    return [entry for entry in BACKENDS.values() if isinstance(entry, Gpu) and entry.expected()]
+def expected_gpus() -> list[GpuEntry]:
+    return [
+        entry for entry in BACKENDS.values() if isinstance(entry, GpuEntry) and entry.expected()
+    ]
 
 
 def usable(name: str) -> BackendEntry:
@@ -105,3 +323,19 @@ def usable(name: str) -> BackendEntry:
     if problem := entry.why_not():
         raise BackendError(problem)
     return entry
+
+
+def image_backends(requested: object) -> list[str]:
+    """Return the backends to try for an image model, in order.
+
+    Away from a Mac's GPU, MLX is a hundred times slower than our kernels, so `auto` leaves it out.
+    """
+    if requested == "auto":
+        return ["cpu", "reference"] if BACKENDS["metal"].why_not() else list(_WITH_ARRAY_OPS)
+    names = [name for name in entries() if name.partition(":")[0] in _WITH_ARRAY_OPS]
+    if requested not in names:
+        raise BackendError(
+            f"There is no backend {requested!r:.40} for pictures. Use auto, {', '.join(names)}."
+        )
+    usable(str(requested))
+    return [str(requested)]

@@ -48,7 +48,7 @@ def kernels(bench: str) -> None:
     from bonsai_mlx.backends.gpu.variant import Variant
 
     entry = registry.usable("cuda")
-    assert isinstance(entry, registry.Gpu)
+    assert isinstance(entry, registry.GpuEntry)
     faults = []
     for label, check, varied in subjects(entry.device):
         for default in (entry.device.default, Variant()):

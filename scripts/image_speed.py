@@ -13,7 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_mlx.image import encoder, kits
+from bonsai_mlx import registry
+from bonsai_mlx.image import encoder
 from bonsai_mlx.image.pack import open_pack
 from bonsai_mlx.image.request import CELL
 from bonsai_mlx.models.flux2 import FEATURES, HEAD, Flux2, Flux2Config
@@ -53,13 +54,13 @@ def main() -> None:
     part, side = open_pack(arguments.folder).transformer, arguments.size // CELL
     config = replace(part.config, double_blocks=1, single_blocks=4)
     config = config if arguments.short else part.config
-    kit = kits.make_kit(arguments.backend, 1, arguments.exact)
-    transformer = Flux2(config, part.read, kit)
+    ops = registry.usable(arguments.backend).array_ops(1, arguments.exact)
+    transformer = Flux2(config, part.read, ops)
     latents = RNG.standard_normal((side, side, FEATURES), np.float32)
     text = RNG.standard_normal((encoder.ROWS, config.text_width), np.float32)
     ours = seconds(lambda: transformer.velocity(latents, text, 1, lambda *_: None))
     theirs = blas_seconds(config, encoder.ROWS + side**2)
-    print(f"{kit.name}: {ours:.1f} s. BLAS: {theirs:.1f} s, {theirs / ours:.2f} times as long.")
+    print(f"{ops.name}: {ours:.1f} s. BLAS: {theirs:.1f} s, {theirs / ours:.2f} times as long.")
 
 
 if __name__ == "__main__":

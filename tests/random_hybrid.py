@@ -33,7 +33,7 @@ CONFIG = Qwen35Config(
     recurrent=(True, False, True),
     key_heads=2,
     value_heads=4,
-    unrotated=192,
+    non_rope_dims=192,
 )
 
 

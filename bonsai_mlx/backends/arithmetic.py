@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bonsai_mlx.backends.state import PAGE, TAPS
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 
 GROUP = 32  # Activations that share a scale.
 RUN = 256  # Columns that are summed before they join a row's total.
@@ -70,7 +71,7 @@ def exp(x: Floats) -> Floats:
 def floored(x: Floats) -> Floats:
     """Zero below FLOOR. Products of such values, and their sums, are multiples of 2^-126.
 
-    So however far a memory decays, nothing is subnormal, and a GPU that flushes those agrees.
+    So however far a state decays, nothing is subnormal, and a GPU that flushes those agrees.
     """
     return np.where(np.abs(x) < FLOOR, f32(0), x)
 
@@ -160,15 +161,15 @@ def softplus(x: Floats) -> Floats:
     return fma(series, z, np.maximum(x, f32(0)))
 
 
-def rotate(x: Floats, rotations: Floats) -> Floats:
+def apply_rope(x: Floats, table: Floats) -> Floats:
     """RoPE on the first n values of x [tokens, heads, size]. Value i is paired with i + n / 2."""
-    width = rotations.shape[-1]
+    width = table.shape[-1]
     a, b, rest = np.split(x, [width // 2, width], axis=-1)
-    cosine, sine = np.split(rotations[:, None], 2, axis=-1)
+    cosine, sine = np.split(table[:, None], 2, axis=-1)
     return np.concatenate([fma(a, cosine, -(b * sine)), fma(a, sine, b * cosine), rest], axis=-1)
 
 
-def cached(x: Floats, qtype: QuantType) -> Matrix:
+def quantize_kv(x: Floats, qtype: QuantType) -> Matrix:
     """Rows of keys or values as a cache of float16, Q8_0 or Q4_0 holds them."""
     x = np.clip(x, -65504, 65504)
     if qtype.dense:
@@ -222,36 +223,36 @@ def convolve(inputs: Floats, taps: Floats) -> Floats:
     return floored(silu(total))
 
 
-def with_length(x: Floats, length: float) -> Floats:
+def l2_norm(x: Floats, length: float) -> Floats:
     """Scale the last axis. A DeltaNet's keys have length 1, and its queries 1 / sqrt(128)."""
     return floored(x * (f32(length) / np.sqrt(sum_of_squares(x) + f32(KEY_EPSILON))))
 
 
-def decay(alpha: Floats, rates: Floats, biases: Floats) -> Floats:
+def decay_gate(alpha: Floats, rates: Floats, biases: Floats) -> Floats:
     return floored(exp(rates * softplus(alpha + biases)))
 
 
-def strength(beta: Floats) -> Floats:
-    return times_sigmoid(np.ones_like(beta), beta)
+def sigmoid(x: Floats) -> Floats:
+    return times_sigmoid(np.ones_like(x), x)
 
 
-def recall(memory: Floats, key: Floats) -> Floats:
-    """key [heads, 128] times memory [heads, 128, 128].
+def readout(state: Floats, key: Floats) -> Floats:
+    """key [heads, 128] times state [heads, 128, 128].
 
     Strand s is a chain over rows s, s + 8, s + 16 and so on, and a tree sums the strands. So eight
     GPU threads can share a column, and a CPU has eight sums in flight.
     """
-    strands = np.zeros((len(key), STRANDS, memory.shape[-1]), f32)
+    strands = np.zeros((len(key), STRANDS, state.shape[-1]), f32)
     for first in range(0, key.shape[1], STRANDS):
         rows = slice(first, first + STRANDS)
-        strands = fma(key[:, rows, None], memory[:, rows], strands)
+        strands = fma(key[:, rows, None], state[:, rows], strands)
     return floored(tree_sum(strands.swapaxes(1, 2))[..., 0])
 
 
-def remember(memory: Floats, key: Floats, value: Floats, kept: Floats, written: Floats) -> Floats:
-    """One token of the delta rule. `kept` is each head's `decay`, and `written` its `strength`.
+def delta_update(state: Floats, key: Floats, value: Floats, decay: Floats, beta: Floats) -> Floats:
+    """One token of the delta rule. `decay` is each head's `decay`, and `beta` its `strength`.
 
     Peers prefill in chunks, which round differently. Only this loop has one result for all splits.
     """
-    change = floored(written[:, None] * fma(-kept[:, None], recall(memory, key), value))
-    return floored(fma(key[:, :, None], change[:, None], memory * kept[:, None, None]))
+    delta = floored(beta[:, None] * fma(-decay[:, None], readout(state, key), value))
+    return floored(fma(key[:, :, None], delta[:, None], state * decay[:, None, None]))

@@ -6,8 +6,9 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Indexes, Step
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Floats, Matrix
+from bonsai_mlx.formats.matrix import Matrix
 
 Array = TypeVar("Array")  # Floats: [tokens, features], or a norm's gain.
 Input = TypeVar("Input")  # An Array on its way into a matrix product.
@@ -21,12 +22,12 @@ class AttentionSpec(NamedTuple):
     size: int  # Of a head.
     cache: int  # Which part of a KV page is this layer's.
     epsilon: float  # For the norms on q and k.
-    unrotated: int = 0  # A head's last values, which RoPE leaves alone.
+    non_rope_dims: int = 0  # A head's last values, which RoPE leaves alone.
     gated: bool = False  # Whether each query is followed by a gate for its result, of its size.
 
     @property
-    def rotary(self) -> int:
-        return self.size - self.unrotated
+    def rope_dims(self) -> int:
+        return self.size - self.non_rope_dims
 
 
 class DeltaSpec(NamedTuple):

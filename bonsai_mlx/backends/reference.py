@@ -26,8 +26,9 @@ from bonsai_mlx.backends.state import (
     StateLayout,
 )
 from bonsai_mlx.backends.step import Indexes, Span, Step
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Floats, Matrix, stack
+from bonsai_mlx.formats.matrix import Matrix, stack
 
 Pages = dict[tuple[Precision, int], Floats]
 
@@ -87,7 +88,7 @@ class ReferenceBackend:
 
     def read_page(self, precision: Precision, page: int) -> Matrix:
         values = self.pages[precision, page]  # They are rounded already, so this changes none.
-        return arithmetic.cached(values.reshape(-1, values.shape[-1]), precision.qtype)
+        return arithmetic.quantize_kv(values.reshape(-1, values.shape[-1]), precision.qtype)
 
     def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
         self.pages[precision, page].flat[:] = rows.floats()
@@ -140,10 +141,10 @@ class ReferenceOps:
         if gains:
             q = self.rms_norm(q, gains[0], spec.epsilon)
             k = self.rms_norm(k, gains[1], spec.epsilon)
-        q, k = arithmetic.rotate(q, step.rotations), arithmetic.rotate(k, step.rotations)
+        q, k = arithmetic.apply_rope(q, step.rope_table), arithmetic.apply_rope(k, step.rope_table)
 
         pairs = np.stack([k, v], axis=1)
-        rounded = arithmetic.cached(pairs.reshape(-1, spec.size), step.precision.qtype)
+        rounded = arithmetic.quantize_kv(pairs.reshape(-1, spec.size), step.precision.qtype)
         stored = rounded.floats().reshape(pairs.shape)
         for page, position, pair in zip(step.written_pages, step.positions, stored, strict=True):
             self.pages[step.precision, page][spec.cache, :, :, position % PAGE] = pair
@@ -204,14 +205,14 @@ def _recur(
     mixed = arithmetic.convolve(channels, weights.taps.reshape(TAPS, -1))
     q, k, v = np.split(mixed.reshape(len(mixed), -1, DELTA_HEAD), [spec.key_heads, -heads], axis=1)
     own = [spec.key_head(head) for head in range(heads)]
-    q, k = arithmetic.with_length(q, DELTA_HEAD**-0.5)[:, own], arithmetic.with_length(k, 1)[:, own]
-    kept = arithmetic.decay(alpha[TAPS - 1 :], weights.rates, weights.biases)
-    written = arithmetic.strength(beta[TAPS - 1 :])
+    q, k = arithmetic.l2_norm(q, DELTA_HEAD**-0.5)[:, own], arithmetic.l2_norm(k, 1)[:, own]
+    kept = arithmetic.decay_gate(alpha[TAPS - 1 :], weights.rates, weights.biases)
+    written = arithmetic.sigmoid(beta[TAPS - 1 :])
 
     memory, readings = stored, []
     for t in range(len(mixed)):
-        memory = arithmetic.remember(memory, k[t], v[t], kept[t], written[t])
-        readings.append(arithmetic.recall(memory, q[t]))
+        memory = arithmetic.delta_update(memory, k[t], v[t], kept[t], written[t])
+        readings.append(arithmetic.readout(memory, q[t]))
         if t + 1 == len(mixed) - span.pending:
             stored[:] = memory
     return readings[span.replayed :]

@@ -12,8 +12,9 @@ from bonsai_mlx.backends.protocol import AttentionSpec, Backend, Ops
 from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.state import StateLayout
 from bonsai_mlx.backends.step import Span, Step
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.matrix import Floats, QuantType
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.formats.synthetic import random_matrix
 
 WIDTH, ATTENTION = 640, AttentionSpec(heads=2, kv_heads=1, size=128, cache=0, epsilon=1e-6)

@@ -54,12 +54,12 @@ class Recurrence:
         return self.channels + 2 * self.value_heads
 
     @property
-    def memory_floats(self) -> int:
+    def state_floats(self) -> int:
         return self.value_heads * DELTA_HEAD * DELTA_HEAD
 
     @property
     def part_floats(self) -> int:
-        return self.memory_floats + WINDOW * self.row_floats
+        return self.state_floats + WINDOW * self.row_floats
 
 
 @dataclass(frozen=True)

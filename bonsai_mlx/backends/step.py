@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.state import PAGE, Precision
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.base.arrays import Floats
 
 Indexes = NDArray[np.int32]
 
@@ -59,14 +59,14 @@ class Step:
     first_pages: Indexes  # [tokens]: where the token's sequence starts in `pages`
     pages: Indexes
     outputs: Indexes  # The tokens whose logits are wanted.
-    rotations: Floats  # [tokens, rotary width]: RoPE's cosines, then its sines
+    rope_table: Floats  # [tokens, rotary width]: RoPE's cosines, then its sines
     given: Floats | None = None  # [tokens, width]: rows that the host hands to the pass
 
     @classmethod
     def of(
         cls,
         spans: Sequence[Span],
-        rotations: Callable[[list[int]], Floats],
+        rope_table: Callable[[list[int]], Floats],
         given: Floats | None = None,
     ) -> "Step":
         positions: list[int] = []
@@ -79,7 +79,7 @@ class Step:
             outputs += range(len(positions) - span.outputs, len(positions))
         pages = [page for span in spans for page in span.pages]
         a, b, c, d = (np.array(x, np.int32) for x in (positions, first_pages, pages, outputs))
-        return cls(spans, a, b, c, d, rotations(positions), given)
+        return cls(spans, a, b, c, d, rope_table(positions), given)
 
     @classmethod
     def of_rows(cls, given: Floats) -> "Step":

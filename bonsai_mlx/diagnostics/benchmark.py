@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bonsai_mlx import registry
-from bonsai_mlx.backends.gpu.device import Memory
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.engine.engine import Engine
@@ -25,20 +24,21 @@ _BANDWIDTH_BYTES = 1 << 29  # Far more than any cache.
 
 @dataclass(frozen=True)
 class Figure:
+    """The median of repeated measurements, with the lowest and the highest."""
+
     median: float
     low: float
     high: float
-
-    @classmethod
-    def of(cls, samples: list[float]) -> "Figure":
-        return cls(statistics.median(samples), min(samples), max(samples))
 
     def __str__(self) -> str:
         return f"{self.median:,.1f} ({self.low:,.1f}-{self.high:,.1f})"
 
 
 class Benchmark:
-    """Prompts are random and never repeat, so a prefix is reused only where that is the point."""
+    """Times requests on one engine. A `depth` is a count of tokens that are cached beforehand.
+
+    Prompts are random and never repeat, so the prefix cache helps only where that is the point.
+    """
 
     def __init__(self, engine: Engine, repeats: int = 3, *, sampled: bool = False) -> None:
         self._engine, self._repeats, self._random = engine, repeats, random.Random(0)
@@ -50,17 +50,19 @@ class Benchmark:
         self._run([self._tokens(SHORT_PROMPT)], 2)
 
     def prefill(self, tokens: int, depth: int = 0) -> Figure:
+        """Prompt tokens a second."""
         return self._repeat(
             lambda: self._run([self._prefix(depth) + self._tokens(tokens)], 1)[0].prompt_tps
         )
 
     def decode(self, tokens: int, depth: int = 0) -> Figure:
+        """Generated tokens a second."""
         return self._repeat(
             lambda: self._run([self._prefix(depth) + self._tokens(1)], tokens + 1)[0].generation_tps
         )
 
     def batch(self, tokens: int, requests: int) -> Figure:
-        """Tokens a second over all of the requests."""
+        """Generated tokens a second, summed over requests that run together."""
 
         def once() -> float:
             replies = self._run([self._tokens(1) for _ in range(requests)], tokens + 1)
@@ -69,7 +71,7 @@ class Benchmark:
         return self._repeat(once)
 
     def first_token(self) -> Figure:
-        """Milliseconds, for a short prompt."""
+        """Milliseconds to the first token of a short prompt."""
         return self._repeat(
             lambda: 1e3 * _seconds(lambda: self._run([self._tokens(SHORT_PROMPT)], 1))
         )
@@ -84,7 +86,7 @@ class Benchmark:
     def steps(self, most: int, precision: Precision) -> list[float]:
         """Milliseconds for one step of 1 to `most` tokens with all their logits, as drafts need."""
         self._engine.check_length(most, room=0)
-        self._engine.core.pool.clear()  # So that these pages are nobody's.
+        self._engine.core.pool.clear()  # The steps write to the first pages, which must be free.
         network, pages = self._engine.network, tuple(range(pages_for(most)))
 
         def once(count: int) -> float:
@@ -95,20 +97,20 @@ class Benchmark:
             once(most)
             rounds = [[once(n) for n in range(1, most + 1)] for _ in range(self._repeats)]
         finally:
-            network.store.free_pages()
+            network.acquire_store().free_pages()
         return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
     def bytes_per_token(self) -> int:
-        """The weights that decoding reads, and any recurrent state that it reads and writes."""
+        """Bytes that a decode step moves: the weights, and any recurrent state, in and out."""
         checkpoint = self._engine.checkpoint
         config, recurrence = checkpoint.config, checkpoint.config.state.recurrence
         table = checkpoint.tensors[config.tensor(Role.EMBEDDING).name]
         unread = 0 if config.tied else table.qtype.size(table.weights)  # All but a row.
-        state = recurrence.layers * recurrence.memory_floats * 4 if recurrence else 0
+        state = recurrence.layers * recurrence.state_floats * 4 if recurrence else 0
         return checkpoint.loaded_size() - unread + 2 * state
 
     def peak_memory(self) -> int:
-        """Bytes: the process's peak, or on a device the peak of its arrays."""
+        """Peak bytes of the process, or on a GPU of the device's arrays."""
         if self._memory:
             return self._memory.peak_bytes()
         unit = 1 if sys.platform == "darwin" else 1024
@@ -132,17 +134,19 @@ class Benchmark:
     def _repeat(self, measure: Callable[[], float]) -> Figure:
         samples = []
         for _ in range(self._repeats):
-            if len(self._prefixes) == 1:  # Or earlier samples would count toward the peak memory.
+            # Earlier samples would count toward the peak memory, but a depth's prefix must stay.
+            if not any(self._prefixes.values()):
                 self._engine.core.pool.clear()
             samples.append(measure())
-        return Figure.of(samples)
+        return Figure(statistics.median(samples), min(samples), max(samples))
 
 
 def bandwidth(backend: str, threads: int) -> float:
-    """Bytes a second in the median of many plain reads of memory, by the backend's processor."""
+    """Bytes a second at which the backend's processor reads memory: the median of 25 reads."""
     if memory := registry.usable(backend).memory():
         with memory.lock, memory.session():
-            return _rate(_device_reader(memory))
+            buffer = memory.upload(np.arange(_BANDWIDTH_BYTES // 4, dtype=np.float32))
+            return _rate(lambda: memory.sweep(buffer))
     return _rate(_cpu_reader(threads))
 
 
@@ -167,8 +171,3 @@ def _cpu_reader(threads: int) -> Callable[[], object]:
 
     device = _native.device("scalar", threads)
     return lambda: _native.read(device, memory)
-
-
-def _device_reader(memory: Memory) -> Callable[[], object]:
-    buffer = memory.upload(np.arange(_BANDWIDTH_BYTES // 4, dtype=np.float32))
-    return lambda: memory.sweep(buffer)

@@ -5,6 +5,7 @@ import platform
 import statistics
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 from importlib import metadata
@@ -12,8 +13,8 @@ from importlib import metadata
 from bonsai_mlx import registry
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.pooled import PooledBackend
-from bonsai_mlx.backends.gpu.tuning import cache as remembered
 from bonsai_mlx.backends.gpu.tuning import timing
+from bonsai_mlx.backends.gpu.tuning.cache import clear_tuning_cache
 from bonsai_mlx.backends.gpu.tuning.calibration import writes_in_place
 from bonsai_mlx.backends.selfcheck import Check
 from bonsai_mlx.base import machine
@@ -32,6 +33,7 @@ _PREFILL, _DECODE, _ROUNDS = 256, 32, 3
 
 
 def facts() -> dict[str, str]:
+    """Describe the machine, the versions and each backend."""
     found = {
         "bonsai-mlx": metadata.version("bonsai-mlx"),
         "system": platform.platform(),
@@ -45,6 +47,7 @@ def facts() -> dict[str, str]:
 
 
 def checks() -> Iterator[Check]:
+    """Check each usable backend against the reference, and time any real GPU."""
     if machine.under_rosetta():
         yield Check("native Python", False, registry.ROSETTA)
     if problem := registry.BACKENDS["cpu"].why_not():
@@ -52,26 +55,30 @@ def checks() -> Iterator[Check]:
     usable = {name: entry for name, entry in registry.BACKENDS.items() if not entry.why_not()}
     for name, entry in usable.items():
         yield from _attempt(name, entry.checks())
-        if isinstance(entry, registry.Gpu) and entry.validation:
+        if isinstance(entry, registry.GpuEntry) and entry.validation:
             yield _shader_validation(entry)
     gpus = [gpu for gpu in registry.expected_gpus() if gpu.name in usable]
     if timed := [gpu.name for gpu in gpus if not gpu.device.virtual]:
-        rivals = [name for name in ["mlx"] * ("metal" in timed) + ["cpu"] if name in usable]
+        rivals = ["mlx", "cpu"] if "metal" in timed else ["cpu"]
+        timed += [name for name in rivals if name in usable]
         for qtype in (QuantType.BINARY, QuantType.TERNARY):
-            yield from _attempt("timings", _side_by_side(timed + rivals, qtype))
+            yield from _attempt("timings", _side_by_side(timed, qtype))
 
 
 def _attempt(name: str, stage: Iterator[Check]) -> Iterator[Check]:
+    """Yield a stage's checks, and turn an error that ends the stage into a failed check."""
     try:
         yield from stage
     except BonsaiError as error:
         yield Check(name, False, str(error))
 
 
-def _shader_validation(gpu: registry.Gpu) -> Check:
-    """Run the demo under the maker's own checks, which are turned on only as a process starts."""
+def _shader_validation(gpu: registry.GpuEntry) -> Check:
+    """Run the demo under the GPU vendor's validation, which only a new process can turn on."""
     arguments = ["verify", "-m", "demo", "--backend", f"{gpu.name},reference"]
-    command, complaint = [sys.executable, "-m", "bonsai_mlx", *arguments], ""
+    command = [sys.executable, "-m", "bonsai_mlx", *arguments]
+    ok: bool | None = True
+    complaint = ""
     try:
         subprocess.run(
             command, env=os.environ | gpu.validation, capture_output=True, check=True, timeout=300
@@ -79,13 +86,13 @@ def _shader_validation(gpu: registry.Gpu) -> Check:
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
         said = (error.stderr or b"").decode(errors="replace")
         complaint = " ".join(said.split())[-500:] or str(error)
-    remembered.forget(gpu.name)  # Its timings were not the chip's.
-    verdict = None if gpu.device.virtual else False  # A virtual GPU raises false alarms.
-    return Check("shader validation", not complaint or verdict, complaint)
+        ok = None if gpu.device.virtual else False  # A virtual GPU raises false alarms.
+    clear_tuning_cache(gpu.name)  # Validation slows the kernels, so that run's tuning is wrong.
+    return Check("shader validation", ok, complaint)
 
 
 def _side_by_side(names: list[str], qtype: QuantType) -> Iterator[Check]:
-    """The backends take turns on one model with random weights."""
+    """Time the backends on one model with random weights, in turns to even out noise."""
     model = random_checkpoint(TIMED_SHAPE, SHAPES[TIMED_SHAPE], qtype)
     benches = {}
     for name in names:
@@ -97,15 +104,13 @@ def _side_by_side(names: list[str], qtype: QuantType) -> Iterator[Check]:
         except BonsaiError as error:
             yield Check(f"{name}, {qtype.label} {TIMED_SHAPE.upper()}", False, str(error))
 
-    rounds = [
-        {
-            name: (b.prefill(_PREFILL).median, b.decode(_DECODE).median)
-            for name, b in benches.items()
-        }
-        for _ in range(_ROUNDS)
-    ]
+    prefills, decodes = defaultdict(list), defaultdict(list)
+    for _ in range(_ROUNDS):
+        for name, bench in benches.items():
+            prefills[name].append(bench.prefill(_PREFILL).median)
+            decodes[name].append(bench.decode(_DECODE).median)
     for name, bench in benches.items():
-        prefill, decode = (statistics.median(r[name][n] for r in rounds) for n in (0, 1))
+        prefill, decode = statistics.median(prefills[name]), statistics.median(decodes[name])
         limit = bandwidth(name, machine.performance_cores())
         detail = (
             f"prefill {prefill:,.0f} and decode {decode:,.1f} tokens/s; "
@@ -115,7 +120,7 @@ def _side_by_side(names: list[str], qtype: QuantType) -> Iterator[Check]:
 
 
 def _with_a_full_pool(engine: Engine, qtype: QuantType) -> Iterator[Check]:
-    """How a server's cache slows decode: by its size alone, and then by a long conversation."""
+    """Time how a full KV pool slows decode: by its size alone, and with a long conversation."""
     if isinstance(backend := engine.network.backend, PooledBackend):
         workloads = timing.DECODE, timing.DECODE._replace(full_pool=True), timing.SERVING
         timed = partial(timing.seconds, backend, engine.network.model.forward)
@@ -129,6 +134,7 @@ def _with_a_full_pool(engine: Engine, qtype: QuantType) -> Iterator[Check]:
 
 
 def _gpu_state(engine: Engine, qtype: QuantType) -> Iterator[Check]:
+    """Report the kernels that the tuner chose, and check that a step does not copy the cache."""
     network = engine.network
     if isinstance(backend := network.backend, GpuBackend):
         yield Check(f"{backend.name} chose, {qtype.label}", None, str(backend.variant))

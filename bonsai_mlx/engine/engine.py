@@ -1,13 +1,13 @@
 """A loaded model, as every front end drives it."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ContextLengthError, InputError
 from bonsai_mlx.engine.cache.turns import boundaries, snapshot_tokens
 from bonsai_mlx.engine.core import EngineCore
-from bonsai_mlx.engine.defaults import sampling_defaults
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.engine.prompts import PromptBuilder
@@ -15,11 +15,12 @@ from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.engine.request import Scoring
 from bonsai_mlx.engine.scheduler import MAX_RUNNING
 from bonsai_mlx.engine.speculative.draft_model import ModelDrafter
-from bonsai_mlx.engine.speculative.drafter import NgramDrafter, Pace
+from bonsai_mlx.engine.speculative.drafter import Pace
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
-from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.models.draft_layer import DraftNetwork
+from bonsai_mlx.engine.speculative.ngram import NgramDrafter
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
+from bonsai_mlx.models.network import DraftNetwork
+from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 
 MAX_UNDELIVERED = 1024  # Outcomes of `replies` that may wait behind a slow one.
@@ -141,5 +142,19 @@ class Engine:
             raise ContextLengthError(
                 f"The prompt has {tokens:,} tokens, but the context holds {self.context:,}"
                 f"{', the reply included' if room else ''}. Shorten the prompt"
-                f"{f', or raise --context (up to {longest:,})' if self.context < longest else ''}."
+                f"{f', or raise --context (up to {longest:,})' if self.context < longest else ''}.",
+                options=["context"],
             )
+
+
+def sampling_defaults(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, prompt: Sequence[int]
+) -> Mapping[str, float]:
+    """Return the model's own sampling settings, which may depend on whether it is thinking.
+
+    The prompt's last reasoning tag shows that, so a prompt rendered elsewhere is sampled alike.
+    """
+    opens = {tokenizer.markers.get(THINK): True, tokenizer.markers.get(THINK_END): False}
+    thinking = next((opens[token] for token in reversed(prompt) if token in opens), None)
+    name, rotated = f"{checkpoint.name}, {checkpoint.title}", bool(checkpoint.rotations)
+    return checkpoint.config.sampling_defaults(checkpoint.sampling, name, rotated, thinking)

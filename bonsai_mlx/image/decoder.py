@@ -12,10 +12,11 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bonsai_mlx.backends.arrays.protocol import Array, ArrayOps, pieces
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.formats.affine import MatrixReader, Shapes
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Floats, Matrix
-from bonsai_mlx.formats.packed import Read, Shapes
+from bonsai_mlx.formats.matrix import Matrix
 from bonsai_mlx.models.flux2 import FEATURES
 
 Strips = list[Array]
@@ -112,8 +113,8 @@ def _windows(strips: Strips) -> Iterator[_Window]:
 
 
 class VaeDecoder:
-    def __init__(self, config: VaeConfig, read: Read, kit: ArrayOps) -> None:
-        self._config, self._kit = config, kit
+    def __init__(self, config: VaeConfig, read: MatrixReader, ops: ArrayOps) -> None:
+        self._config, self._ops = config, ops
         shapes = config.shapes()
         self._vectors = {n: read(n).floats()[0] for n, shape in shapes.items() if len(shape) == 1}
         self._weights = {}
@@ -122,19 +123,19 @@ class VaeDecoder:
             if isinstance(stored, Matrix):  # The channels of a kernel go last.
                 values = np.moveaxis(stored.data.reshape(shapes[name]), 1, -1)
                 stored = Matrix.dense(values.reshape(len(values), -1))
-            self._weights[name.removesuffix(".weight")] = kit.matrix(stored)
+            self._weights[name.removesuffix(".weight")] = ops.matrix(stored)
 
     def decode(self, latents: Floats, progress: Callable[[int, int], None]) -> Floats:
         """From [rows, columns, FEATURES] to 16 times the rows and columns of RGB, from -1 to 1."""
-        kit, (rows, columns, _) = self._kit, latents.shape
+        ops, (rows, columns, _) = self._ops, latents.shape
         spread = np.sqrt(self._vectors["bn.running_var"] + _LATENT_EPSILON)
         patches = (latents * spread + self._vectors["bn.running_mean"]).reshape(
             rows, columns, _LATENT, 2, 2
         )
         whole = patches.transpose(0, 3, 1, 4, 2).reshape(2 * rows, 2 * columns, _LATENT)
-        x = [kit.array(whole[some]) for some in pieces(len(whole), kit.strip)]
-        x = kit.each(partial(self._linear, "post_quant_conv"), x)
-        x = kit.each(partial(self._convolve, "decoder.conv_in", lambda x: x), _windows(x))
+        x = [ops.array(whole[some]) for some in pieces(len(whole), ops.strip)]
+        x = ops.each(partial(self._linear, "post_quant_conv"), x)
+        x = ops.each(partial(self._convolve, "decoder.conv_in", lambda x: x), _windows(x))
 
         layers = list(self._config.layers())
         for done, (name, before, after) in enumerate(layers):
@@ -142,11 +143,11 @@ class VaeDecoder:
             if name == _ATTENTION:
                 x = self._attention(x)
             elif "upsamplers" in name:
-                x = kit.each(partial(self._upsample, name), _windows(x))
+                x = ops.each(partial(self._upsample, name), _windows(x))
             else:
                 x = self._resnet(name, x, narrows=before != after)
-        x = kit.each(self._activated("decoder.conv_norm_out", "decoder.conv_out", x), _windows(x))
-        return kit.floats(kit.join(x))
+        x = ops.each(self._activated("decoder.conv_norm_out", "decoder.conv_out", x), _windows(x))
+        return ops.floats(ops.join(x))
 
     def _resnet(self, name: str, x: Strips, narrows: bool) -> Strips:
         first = self._activated(f"{name}.norm1", f"{name}.conv1", x)
@@ -154,63 +155,63 @@ class VaeDecoder:
         def shortcut(strip: Array) -> Array:
             return self._linear(f"{name}.conv_shortcut", strip) if narrows else strip
 
-        pairs = self._kit.each(lambda w: (first(w), shortcut(w.strip)), _windows(x))
+        pairs = self._ops.each(lambda w: (first(w), shortcut(w.strip)), _windows(x))
         middle, x = map(list, zip(*pairs, strict=True))
         del pairs
         second = self._activated(f"{name}.norm2", f"{name}.conv2", middle)
-        return self._kit.each(
+        return self._ops.each(
             lambda pair: second(pair[0]) + pair[1], zip(_windows(middle), _taken(x), strict=True)
         )
 
     def _attention(self, x: Strips) -> Strips:
-        kit, norm = self._kit, self._norm(f"{_ATTENTION}.group_norm", x)
+        ops, norm = self._ops, self._norm(f"{_ATTENTION}.group_norm", x)
 
         def head(part: str, strip: Array) -> Array:
             projected = self._linear(f"{_ATTENTION}.to_{part}", norm(strip))
             return projected.reshape(-1, 1, strip.shape[-1])
 
         def attended(strip: Array) -> Array:
-            result = kit.attend(head("q", strip), keys).reshape(strip.shape)
+            result = ops.attend(head("q", strip), keys).reshape(strip.shape)
             return strip + self._linear(f"{_ATTENTION}.to_out.0", result)
 
-        keys = kit.keys(kit.each(lambda strip: (head("k", strip), head("v", strip)), x))
-        return kit.each(attended, _taken(x))
+        keys = ops.keys(ops.each(lambda strip: (head("k", strip), head("v", strip)), x))
+        return ops.each(attended, _taken(x))
 
     def _upsample(self, name: str, window: _Window) -> Array:
         def doubled(x: Array) -> Array:
             rows, columns = (np.arange(2 * size, dtype=np.int32) // 2 for size in x.shape[:2])
             rows = rows[len(window.above) : len(rows) - len(window.below)]
-            return x[self._kit.array(rows)[:, None], self._kit.array(columns)]
+            return x[self._ops.array(rows)[:, None], self._ops.array(columns)]
 
         return self._convolve(name, doubled, window)
 
     def _activated(self, norm: str, name: str, x: Strips) -> Callable[[_Window], Array]:
         """A norm, SiLU and a convolution, for any window of x."""
         normalize = self._norm(norm, x)
-        return partial(self._convolve, name, lambda rows: self._kit.silu(normalize(rows)))
+        return partial(self._convolve, name, lambda rows: self._ops.silu(normalize(rows)))
 
     def _norm(self, name: str, x: Strips) -> Layer:
         """GroupNorm. The sums are taken row by row, so that no bit depends on the strips."""
-        kit = self._kit
-        moments = kit.each(lambda strip: (strip.mean(axis=1), strip.var(axis=1)), x)
+        ops = self._ops
+        moments = ops.each(lambda strip: (strip.mean(axis=1), strip.var(axis=1)), x)
         means, variances = (
-            kit.floats(kit.join(parts)).astype(np.float64).T.reshape(_GROUPS, -1)
+            ops.floats(ops.join(parts)).astype(np.float64).T.reshape(_GROUPS, -1)
             for parts in zip(*moments, strict=True)
         )
         gain, bias = (self._vectors[f"{name}.{n}"].reshape(_GROUPS, -1) for n in ("weight", "bias"))
         scales = gain / np.sqrt(variances.mean(axis=1) + means.var(axis=1) + _EPSILON)[:, None]
         shifts = bias - means.mean(axis=1, keepdims=True) * scales
-        scale, shift = (kit.array(values.astype(np.float32).ravel()) for values in (scales, shifts))
+        scale, shift = (ops.array(values.astype(np.float32).ravel()) for values in (scales, shifts))
         return lambda rows: rows * scale + shift
 
     def _convolve(self, name: str, prepare: Layer, window: _Window) -> Array:
-        rows = prepare(self._kit.join([*window.above, window.strip, *window.below]))
+        rows = prepare(self._ops.join([*window.above, window.strip, *window.below]))
         padding = 1 - len(window.above), 1 - len(window.below)
-        return self._kit.convolve(rows, self._weights[name], padding) + self._bias(name)
+        return self._ops.convolve(rows, self._weights[name], padding) + self._bias(name)
 
     def _linear(self, name: str, x: Array) -> Array:
-        result = self._kit.linear(x.reshape(-1, x.shape[-1]), self._weights[name])
+        result = self._ops.linear(x.reshape(-1, x.shape[-1]), self._weights[name])
         return (result + self._bias(name)).reshape(*x.shape[:-1], -1)
 
     def _bias(self, name: str) -> Array:
-        return self._kit.array(self._vectors[f"{name}.bias"])
+        return self._ops.array(self._vectors[f"{name}.bias"])

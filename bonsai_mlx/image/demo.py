@@ -6,12 +6,12 @@ from functools import partial
 
 import numpy as np
 
+from bonsai_mlx.formats.affine import AffineMatrix, Shapes, StoredMatrix
 from bonsai_mlx.formats.matrix import Matrix, QuantType
-from bonsai_mlx.formats.packed import Packed, Shapes, Stored
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.image import encoder
 from bonsai_mlx.image.decoder import VaeConfig
-from bonsai_mlx.image.pack import Config, ImagePack, Part
+from bonsai_mlx.image.pack import ImagePack, Part, PartConfig
 from bonsai_mlx.models.flux2 import Flux2Config
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.qwen3 import Qwen3Config
@@ -34,11 +34,11 @@ def demo_pack() -> ImagePack:
     )
 
 
-def _part(config: Config, shapes: Shapes) -> Part[Config]:
+def _part(config: PartConfig, shapes: Shapes) -> Part[PartConfig]:
     return Part(config, partial(_drawn, shapes), 4 * sum(map(math.prod, shapes.values())))
 
 
-def _drawn(shapes: Shapes, name: str) -> Stored:
+def _drawn(shapes: Shapes, name: str) -> StoredMatrix:
     rng, (rows, *rest) = np.random.default_rng(zlib.crc32(name.encode())), shapes[name]
     if not rest:
         return Matrix.dense(np.full((1, rows), not name.endswith(("bias", "mean")), np.float32))
@@ -47,4 +47,4 @@ def _drawn(shapes: Shapes, name: str) -> Stored:
         return Matrix.dense(values.reshape(-1, rest[-1]))
     matrix = random_matrix(QuantType.TERNARY, rows, rest[0], rng)
     scales = matrix.scales.astype(np.float32)
-    return Packed(2, matrix.data.reshape(rows, -1), scales, -scales)
+    return AffineMatrix(2, matrix.data.reshape(rows, -1), scales, -scales)

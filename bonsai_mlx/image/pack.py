@@ -9,15 +9,16 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats import vocabulary
+from bonsai_mlx.formats.affine import SYMMETRIC_TYPES, MatrixReader, Shapes, StoredMatrix
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Floats, Matrix, has_code_three, row_runs
-from bonsai_mlx.formats.packed import KINDS, Read, Shapes, Stored
+from bonsai_mlx.formats.matrix import Matrix, has_code_three, row_chunks
 from bonsai_mlx.formats.safetensors import container as safetensors
 from bonsai_mlx.formats.safetensors.container import StoredTensor
 from bonsai_mlx.formats.safetensors.folder import model_name, packing
-from bonsai_mlx.formats.safetensors.mlx_pack import PackedEntry
+from bonsai_mlx.formats.safetensors.mlx_pack import MlxMatrix
 from bonsai_mlx.hub.catalog import PACK_PARTS, PACKS
 from bonsai_mlx.image import encoder
 from bonsai_mlx.image.decoder import VaeConfig
@@ -25,7 +26,7 @@ from bonsai_mlx.models.flux2 import Flux2Config
 from bonsai_mlx.models.qwen3 import Qwen3Config
 from bonsai_mlx.text.tokenizer import Tokenizer
 
-Config = TypeVar("Config")
+PartConfig = TypeVar("PartConfig")
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
 _HALF_MAX = 65504
@@ -33,9 +34,9 @@ _BATCH_COUNT = "bn.num_batches_tracked"  # An integer that training left in the 
 
 
 @dataclass(frozen=True)
-class Part(Generic[Config]):
-    config: Config
-    read: Read
+class Part(Generic[PartConfig]):
+    config: PartConfig
+    read: MatrixReader
     size: int  # The bytes of the tensors that it uses.
 
 
@@ -72,7 +73,7 @@ def _encoder(folder: Path) -> Part[Qwen3Config]:
     settings.require({"model_type": "qwen3"})
     config, size = Qwen3Config.from_json(settings), settings.get("vocab_size", int)
     config = encoder.shortened(config, size)
-    entries = safetensors.read_entries(folder)
+    entries = safetensors.read_folder(folder)
     return _part(config, encoder.shapes(config), entries, folder, packing(settings))
 
 
@@ -91,11 +92,15 @@ def _decoder(folder: Path) -> Part[VaeConfig]:
 
 
 def _part(
-    config: Config, shapes: Shapes, entries: Mapping[str, StoredTensor], folder: Path, how: Fields
-) -> Part[Config]:
+    config: PartConfig,
+    shapes: Shapes,
+    entries: Mapping[str, StoredTensor],
+    folder: Path,
+    how: Fields,
+) -> Part[PartConfig]:
     """`how` says how its matrices are packed."""
 
-    def checked(name: str, shape: tuple[int, ...]) -> StoredTensor | PackedEntry:
+    def checked(name: str, shape: tuple[int, ...]) -> StoredTensor | MlxMatrix:
         if name not in entries:
             raise ModelError(f"{folder} lacks the tensor {name}.")
         entry = _packed(name, entries, how) if entries[name].dtype == "U32" else entries[name]
@@ -110,19 +115,23 @@ def _part(
     return Part(config, partial(_read, used), sum(entry.size for entry in used.values()))
 
 
-def _packed(name: str, entries: Mapping[str, StoredTensor], how: Fields) -> PackedEntry:
+def _packed(name: str, entries: Mapping[str, StoredTensor], how: Fields) -> MlxMatrix:
     if not name.endswith(".weight"):
         raise ModelError(f"{entries[name].path}: {name} is packed, but is not a matrix.")
-    entry = PackedEntry.of(name.removesuffix(".weight"), entries, how)
+    entry = MlxMatrix.of(name.removesuffix(".weight"), entries, how)
     bits, group = entry.bits, entry.group
-    if bits not in KINDS or group not in (32, 64, 128) or group < KINDS[bits][0].group:
+    if (
+        bits not in SYMMETRIC_TYPES
+        or group not in (32, 64, 128)
+        or group < SYMMETRIC_TYPES[bits][0].group
+    ):
         raise ModelError(
             f"{how.source}: {bits}-bit weights in groups of {group} are not supported."
         )
     return entry
 
 
-def _read(used: Mapping[str, StoredTensor | PackedEntry], name: str) -> Stored:
+def _read(used: Mapping[str, StoredTensor | MlxMatrix], name: str) -> StoredMatrix:
     def check(floats: Iterable[Floats]) -> None:
         """Rounding to int8 would hide a NaN, and the kernels hold scales as float16."""
         if not all(np.abs(some).max() <= _HALF_MAX for some in floats):
@@ -137,7 +146,7 @@ def _read(used: Mapping[str, StoredTensor | PackedEntry], name: str) -> Stored:
         return dense
     packed = entry.read()
     check([packed.scales, packed.biases])
-    runs = (packed.codes[rows] for rows in row_runs(*packed.codes.shape))
+    runs = (packed.codes[rows] for rows in row_chunks(*packed.codes.shape))
     if packed.bits == 2 and any(map(has_code_three, runs)):
         raise ModelError(f"{entry.path}: {name} has four values, so it is not ternary.")
     return packed

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.base.arrays import Floats
 
 
 class Picture(Image.Image):

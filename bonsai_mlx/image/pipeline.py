@@ -10,16 +10,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from bonsai_mlx import registry
 from bonsai_mlx.backends.arrays.protocol import ArrayOps
 from bonsai_mlx.base import machine
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.checks import check_switch
 from bonsai_mlx.base.display import card
 from bonsai_mlx.base.errors import BackendError, ModelError
 from bonsai_mlx.base.files import format_size
-from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.hub import DEFAULT_IMAGE_MODEL
 from bonsai_mlx.hub.sources import Source, locate_pack
-from bonsai_mlx.image import encoder, kits, schedule
+from bonsai_mlx.image import encoder, schedule
 from bonsai_mlx.image.decoder import VaeDecoder
 from bonsai_mlx.image.demo import demo_pack
 from bonsai_mlx.image.pack import ImagePack, Part, open_pack
@@ -49,13 +50,13 @@ def load(
     `exact` makes up for the rounding of activations to int8, in twice the time. With `keep`, the
     stages that fit in memory stay loaded between pictures. `cpu_encoder` encodes on the CPU.
     """
-    backends = kits.candidates(backend)
+    backends = registry.image_backends(backend)
     threads, exact = machine.thread_count(threads), check_switch("exact", exact)
-    make_kit = partial(kits.make_kit, threads=threads, exact=exact)
     keep = check_switch("keep", keep)
-    encoder_kit = make_kit("cpu") if check_switch("cpu_encoder", cpu_encoder) else None
+    cpu = registry.usable("cpu") if check_switch("cpu_encoder", cpu_encoder) else None
+    encoder_ops = cpu.array_ops(threads, exact) if cpu else None
     pack = demo_pack() if model == "demo" else open_pack(locate_pack(model))
-    return ImageModel(pack, backends, make_kit, encoder_kit, exact, keep)
+    return ImageModel(pack, backends, threads, encoder_ops, exact, keep)
 
 
 def check_prompt(model: "ImageModel", prompt: str) -> None:
@@ -70,13 +71,13 @@ class ImageModel:
         self,
         pack: ImagePack,
         backends: list[str],
-        make_kit: Callable[[str], ArrayOps],
-        encoder_kit: ArrayOps | None,
+        threads: int,
+        encoder_ops: ArrayOps | None,
         exact: bool,
         keep: bool,
     ) -> None:
-        self._pack, self._backends, self._make_kit = pack, backends, make_kit
-        self._encoder_kit, self._exact, self._keep = encoder_kit, exact, keep
+        self._pack, self._backends, self._threads = pack, backends, threads
+        self._encoder_ops, self._exact, self._keep = encoder_ops, exact, keep
         self._lock = threading.Lock()
         self._stages: dict[Part[Any], Any] = {}  # Those that are kept, or None if not yet loaded.
         self._encodings: dict[str, Floats] = {}
@@ -88,7 +89,7 @@ class ImageModel:
 
     @property
     def backend(self) -> str:
-        return self._kit.name
+        return self._ops.name
 
     def generate(
         self,
@@ -130,7 +131,7 @@ class ImageModel:
         self._stages.clear()
         self._encodings.clear()
         try:
-            self._kit = self._make_kit(self._backends[0])
+            self._ops = registry.usable(self._backends[0]).array_ops(self._threads, self._exact)
         except BackendError as reason:
             self._fall_back(reason)
 
@@ -185,20 +186,20 @@ class ImageModel:
                 stages[part], needed = self._stages.get(part), needed + part.size
         self._stages = stages
 
-    def _stage(self, part: Part[Any], make: Callable[..., Stage], kit: ArrayOps) -> Stage:
+    def _stage(self, part: Part[Any], make: Callable[..., Stage], ops: ArrayOps) -> Stage:
         """Unless it is to be kept, only the caller refers to it."""
-        stage: Stage = self._stages.get(part) or make(part.config, part.read, kit)
+        stage: Stage = self._stages.get(part) or make(part.config, part.read, ops)
         if part in self._stages:
             self._stages[part] = stage
         return stage
 
     def _encode(self, prompt: str, progress: Progress) -> Floats:
-        pack, kit = self._pack, self._encoder_kit or self._kit
+        pack, ops = self._pack, self._encoder_ops or self._ops
         ids, text = encoder.prompt_ids(pack.tokenizer, prompt), self._encodings.pop(prompt, None)
         if text is None:
             make = partial(encoder.Encoder, keep=pack.encoder in self._stages)
-            with kit.session():
-                text = self._stage(pack.encoder, make, kit).encode(
+            with ops.session():
+                text = self._stage(pack.encoder, make, ops).encode(
                     ids, pack.tokenizer.markers[encoder.PADDING], partial(progress, "Encoding")
                 )
         self._encodings[prompt] = self._finite(text, "text encoder")
@@ -213,8 +214,8 @@ class ImageModel:
         levels = schedule.noise_levels(request.steps, request.grid[0] * request.grid[1])
         latents, guesses = schedule.noise(request.seed, FEATURES, *request.grid), []
         progress("Loading", 0, 1)
-        with self._kit.session():
-            transformer = self._stage(self._pack.transformer, Flux2, self._kit)
+        with self._ops.session():
+            transformer = self._stage(self._pack.transformer, Flux2, self._ops)
             for step, (level, following) in enumerate(pairwise(levels), 1):
                 report = partial(progress, f"Step {step} of {request.steps}")
                 velocity = transformer.velocity(latents, text, level, report)
@@ -228,8 +229,8 @@ class ImageModel:
         self, request: ImageRequest, guesses: list[Floats], progress: Progress
     ) -> list[Picture]:
         made_by = {"model": self.name, "backend": self.backend, "exact": self._exact}
-        with self._kit.session():
-            decoder = self._stage(self._pack.decoder, VaeDecoder, self._kit)
+        with self._ops.session():
+            decoder = self._stage(self._pack.decoder, VaeDecoder, self._ops)
             values = (decoder.decode(guess, partial(progress, "Decoding")) for guess in guesses)
             return [Picture(self._finite(v, "VAE"), asdict(request) | made_by) for v in values]
 

@@ -6,7 +6,7 @@ from statistics import NormalDist
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.base.arrays import Floats
 
 Words = NDArray[np.uint32]
 

@@ -5,14 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 from bonsai_mlx.backends.state import StateLayout
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import LoadedModel, Loader, Role, TensorSpec
-from bonsai_mlx.models.frequencies import llama3_divisors
+from bonsai_mlx.models.rope import Rope, Yarn, llama3_divisors
 
 MAX_HEAD_DIM = 256
 MAX_SIZE = 1 << 24
@@ -51,10 +51,12 @@ _FIXED_IN_GGUF: dict[str, object] = {
 }
 
 
-@dataclass(frozen=True)
-class Yarn:
-    factor: float
-    original_context: int
+class TurnMarkers(NamedTuple):
+    """The markers of a chat template that show where a later prompt may differ from this one."""
+
+    turn_start: str  # The role's name follows.
+    tool_result: str  # Shows that a turn in the user's role is not a question.
+    before_rewritten: tuple[str, ...]  # Clients may trim or respell what a reply has after these.
 
 
 @dataclass(frozen=True)
@@ -86,9 +88,11 @@ class Config(ABC):
     # For a GGUF that names none. Unless all of its models split text alike, a guess would give
     # wrong ids unnoticed.
     usual_pre_tokenizer: ClassVar[str | None] = None
+    # For a model with recurrent state: the engine places its snapshots by these.
+    turn_markers: ClassVar[TurnMarkers | None] = None
 
     @property
-    def rotary(self) -> int:
+    def rope_dims(self) -> int:
         """How many of a head's values RoPE turns."""
         return self.head_dim
 
@@ -102,6 +106,19 @@ class Config(ABC):
 
     @abstractmethod
     def load(self, loader: Loader) -> LoadedModel: ...
+
+    def sampling_defaults(
+        self, stored: Mapping[str, float], name: str, rotated: bool, thinking: bool | None
+    ) -> Mapping[str, float]:
+        """Return the model's own sampling settings, given those `stored` in its file.
+
+        `name` and whether its weights are `rotated` tell apart models of one shape. `thinking` is
+        whether the prompt leaves the reasoning open, or None if the prompt has no such tag.
+        """
+        return stored
+
+    def make_rope(self) -> Rope:
+        return Rope(self.rope_dims, self.rope_base, self.yarn, self.rope_divisors)
 
     def tensor(self, role: Role) -> TensorSpec:
         return next(spec for spec in self.tensors() if spec.role is role)
@@ -200,7 +217,7 @@ class Config(ABC):
             "attention.key_length": self.head_dim,
             "attention.value_length": self.head_dim,
             "attention.layer_norm_rms_epsilon": self.norm_epsilon,
-            "rope.dimension_count": self.rotary,
+            "rope.dimension_count": self.rope_dims,
             "rope.freq_base": self.rope_base,
         }
         if self.yarn:

@@ -12,10 +12,10 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from bonsai_mlx.backends.arrays.protocol import Array, ArrayOps, Keys, Weight, pieces, rotated
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.formats.affine import MatrixReader, Shapes, StoredMatrix
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.formats.packed import Read, Shapes, Stored
 
 HEAD = 128
 FEATURES = 128  # Of a picture's token, which stands for 16 by 16 pixels.
@@ -135,21 +135,21 @@ class _Attention:
     query_gain: Array
     key_gain: Array
 
-    def entries(self, kit: ArrayOps, x: Array, turns: Array) -> tuple[Array, Array]:
-        keys = _heads(kit, kit.linear(x, self.key), self.key_gain, turns)
-        return keys, kit.linear(x, self.value).reshape(keys.shape)
+    def entries(self, ops: ArrayOps, x: Array, turns: Array) -> tuple[Array, Array]:
+        keys = _heads(ops, ops.linear(x, self.key), self.key_gain, turns)
+        return keys, ops.linear(x, self.value).reshape(keys.shape)
 
-    def __call__(self, kit: ArrayOps, x: Array, turns: Array, keys: Keys) -> Array:
-        return kit.attend(_heads(kit, kit.linear(x, self.query), self.query_gain, turns), keys)
-
-
-def _heads(kit: ArrayOps, x: Array, gain: Array, turns: Array) -> Array:
-    x = kit.rms_norm(x.reshape(len(x), -1, HEAD), gain, _EPSILON)
-    return rotated(kit, x[..., 0::2], x[..., 1::2], turns)
+    def __call__(self, ops: ArrayOps, x: Array, turns: Array, keys: Keys) -> Array:
+        return ops.attend(_heads(ops, ops.linear(x, self.query), self.query_gain, turns), keys)
 
 
-def _modulated(kit: ArrayOps, x: Array, shift: Array, scale: Array) -> Array:
-    return kit.layer_norm(x, 1 + scale, shift, _EPSILON)
+def _heads(ops: ArrayOps, x: Array, gain: Array, turns: Array) -> Array:
+    x = ops.rms_norm(x.reshape(len(x), -1, HEAD), gain, _EPSILON)
+    return rotated(ops, x[..., 0::2], x[..., 1::2], turns)
+
+
+def _modulated(ops: ArrayOps, x: Array, shift: Array, scale: Array) -> Array:
+    return ops.layer_norm(x, 1 + scale, shift, _EPSILON)
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,12 +162,12 @@ class _Double:
     gate_up: Weight
     down: Weight
 
-    def __call__(self, kit: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
+    def __call__(self, ops: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
         shift, scale, gate, later_shift, later_scale, later_gate = modulation
-        attended = self.attention(kit, _modulated(kit, piece.x, shift, scale), piece.turns, keys)
-        x = piece.x + gate * kit.linear(attended, self.output)
-        hidden = kit.swiglu(_modulated(kit, x, later_shift, later_scale), self.gate_up)
-        return x + later_gate * kit.linear(hidden, self.down)
+        attended = self.attention(ops, _modulated(ops, piece.x, shift, scale), piece.turns, keys)
+        x = piece.x + gate * ops.linear(attended, self.output)
+        hidden = ops.swiglu(_modulated(ops, x, later_shift, later_scale), self.gate_up)
+        return x + later_gate * ops.linear(hidden, self.down)
 
 
 @dataclass(frozen=True, eq=False)
@@ -179,35 +179,35 @@ class _Single:
     output: Weight
     gate_up: Weight
 
-    def __call__(self, kit: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
+    def __call__(self, ops: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
         shift, scale, gate = modulation
-        x = _modulated(kit, piece.x, shift, scale)
-        both = [self.attention(kit, x, piece.turns, keys), kit.swiglu(x, self.gate_up)]
-        return piece.x + gate * kit.linear(kit.join(both, axis=1), self.output)
+        x = _modulated(ops, piece.x, shift, scale)
+        both = [self.attention(ops, x, piece.turns, keys), ops.swiglu(x, self.gate_up)]
+        return piece.x + gate * ops.linear(ops.join(both, axis=1), self.output)
 
 
 _Block = tuple[_Double | _Single, ...]  # For each stream.
 
 
 class Flux2:
-    def __init__(self, config: Flux2Config, read: Read, kit: ArrayOps) -> None:
-        self._kit, self._width = kit, config.width
+    def __init__(self, config: Flux2Config, read: MatrixReader, ops: ArrayOps) -> None:
+        self._ops, self._width = ops, config.width
 
-        def stored(module: str) -> Stored:
+        def stored(module: str) -> StoredMatrix:
             return read(f"{module}.weight")
 
-        def attention(block: str, names: _Names, matrices: list[Stored]) -> _Attention:
-            q, k = (kit.array(stored(f"{block}.attn.{name}").floats()[0]) for name in names.gains)
-            query, key, value = map(kit.matrix, matrices)
+        def attention(block: str, names: _Names, matrices: list[StoredMatrix]) -> _Attention:
+            q, k = (ops.array(stored(f"{block}.attn.{name}").floats()[0]) for name in names.gains)
+            query, key, value = map(ops.matrix, matrices)
             return _Attention(query, key, value, q, k)
 
         def double(block: str, names: _Names) -> _Double:
             return _Double(
                 names.modulation,
                 attention(block, names, [stored(f"{block}.attn.{n}") for n in names.projections]),
-                kit.matrix(stored(f"{block}.attn.{names.output}")),
-                kit.matrix(stored(f"{block}.{names.feed_forward}.linear_in")),
-                kit.matrix(stored(f"{block}.{names.feed_forward}.linear_out")),
+                ops.matrix(stored(f"{block}.attn.{names.output}")),
+                ops.matrix(stored(f"{block}.{names.feed_forward}.linear_in")),
+                ops.matrix(stored(f"{block}.{names.feed_forward}.linear_out")),
             )
 
         def single(block: str) -> _Single:
@@ -215,12 +215,12 @@ class Flux2:
             return _Single(
                 _SINGLE_MODULATION,
                 attention(block, _STREAMS[PICTURE], [fused[rows] for rows in pieces(3 * d, d)]),
-                kit.matrix(stored(f"{block}.attn.to_out")),
-                kit.matrix(fused[3 * d :]),
+                ops.matrix(stored(f"{block}.attn.to_out")),
+                ops.matrix(fused[3 * d :]),
             )
 
         outer = (name.removesuffix(".weight") for name in config.shapes() if "blocks" not in name)
-        self._outer = {module: kit.matrix(stored(module)) for module in outer}
+        self._outer = {module: ops.matrix(stored(module)) for module in outer}
         self._blocks: list[_Block] = [
             *(tuple(double(b, names) for names in _STREAMS) for b in _blocks(config.double_blocks)),
             *((single(block),) * 2 for block in _blocks(config.single_blocks, "single_")),
@@ -230,50 +230,50 @@ class Flux2:
         self, latents: Floats, text: Floats, noise: float, progress: Callable[[int, int], None]
     ) -> Floats:
         """Latents are [rows, columns, FEATURES], as is the result. `noise` is their share of it."""
-        kit, modulations = self._kit, self._modulations(noise)
+        ops, modulations = self._ops, self._modulations(noise)
         state = self._embed(TEXT, "context_embedder", text, _turns(1, 1, len(text)))
         picture, turns = latents.reshape(-1, FEATURES), _turns(len(latents), latents.shape[1], 1)
         state += self._embed(PICTURE, "x_embedder", picture, turns)
 
         def entries(block: _Block, piece: _Piece) -> tuple[Array, Array]:
             half = block[piece.stream]
-            x = _modulated(kit, piece.x, *modulations[half.modulation][:2])
-            return half.attention.entries(kit, x, piece.turns)
+            x = _modulated(ops, piece.x, *modulations[half.modulation][:2])
+            return half.attention.entries(ops, x, piece.turns)
 
         def advance(block: _Block, keys: Keys, piece: _Piece) -> _Piece:
             half = block[piece.stream]
-            return piece._replace(x=half(kit, piece, modulations[half.modulation], keys))
+            return piece._replace(x=half(ops, piece, modulations[half.modulation], keys))
 
         def output(piece: _Piece) -> Array:
             scale, shift = modulations["norm_out.linear"]
-            return kit.linear(_modulated(kit, piece.x, shift, scale), self._outer["proj_out"])
+            return ops.linear(_modulated(ops, piece.x, shift, scale), self._outer["proj_out"])
 
         for done, block in enumerate(self._blocks):
             progress(done, len(self._blocks))
-            keys = kit.keys(kit.each(partial(entries, block), state))
+            keys = ops.keys(ops.each(partial(entries, block), state))
             if block is self._blocks[-1]:  # Nothing reads the text's rows again.
                 state = [piece for piece in state if piece.stream == PICTURE]
-            state = kit.each(partial(advance, block, keys), state)
+            state = ops.each(partial(advance, block, keys), state)
             del keys
-        return kit.floats(kit.join(kit.each(output, state))).reshape(latents.shape)
+        return ops.floats(ops.join(ops.each(output, state))).reshape(latents.shape)
 
     def _embed(self, stream: int, module: str, x: Floats, turns: Floats) -> list[_Piece]:
-        kit, weight = self._kit, self._outer[module]
+        ops, weight = self._ops, self._outer[module]
 
         def piece(rows: slice) -> _Piece:
-            return _Piece(stream, kit.linear(kit.array(x[rows]), weight), kit.array(turns[rows]))
+            return _Piece(stream, ops.linear(ops.array(x[rows]), weight), ops.array(turns[rows]))
 
-        return kit.each(piece, pieces(len(x), kit.tokens))
+        return ops.each(piece, pieces(len(x), ops.tokens))
 
     def _modulations(self, noise: float) -> dict[str, Array]:
         """The shifts, scales and gates that all blocks share, each set as [count, width]."""
-        kit, half = self._kit, _TIME_FEATURES // 2
+        ops, half = self._ops, _TIME_FEATURES // 2
         angles = 1000 * noise * 10000 ** (-np.arange(half)[None] / half)
-        time = kit.array(_cosines_and_sines(angles))
+        time = ops.array(_cosines_and_sines(angles))
         for module in (f"{_TIME}.linear_1", f"{_TIME}.linear_2"):
-            time = kit.silu(kit.linear(time, self._outer[module]))
+            time = ops.silu(ops.linear(time, self._outer[module]))
         modules = [module for module in self._outer if module.endswith(".linear")]
-        sets = kit.each(lambda module: kit.linear(time, self._outer[module]), modules)
+        sets = ops.each(lambda module: ops.linear(time, self._outer[module]), modules)
         return {m: x.reshape(-1, self._width) for m, x in zip(modules, sets, strict=True)}
 
 

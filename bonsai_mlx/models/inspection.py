@@ -11,10 +11,11 @@ from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.reference import split_heads
 from bonsai_mlx.backends.state import DELTA_HEAD
 from bonsai_mlx.backends.step import Span, Step
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Floats, Matrix
-from bonsai_mlx.formats.quantize import recognize
+from bonsai_mlx.formats.matrix import Matrix
+from bonsai_mlx.formats.quantize import detect_low_bit
 from bonsai_mlx.models.architecture import AttentionInputs
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.network import Network
@@ -59,7 +60,7 @@ def read_weight(checkpoint: Checkpoint, name: str) -> Weight:
     if name not in checkpoint.tensors:
         raise InputError(f"There is no tensor {name!r:.40}; `model.shapes` lists them.")
     matrix = checkpoint.read(name)
-    packed = recognize(matrix) if matrix.rows > 1 else None
+    packed = detect_low_bit(matrix) if matrix.rows > 1 else None
     return Weight((packed.matrix if packed else matrix).copy(), checkpoint.rotations.get(name))
 
 
@@ -74,12 +75,12 @@ def trace(checkpoint: Checkpoint, network: Network, ids: list[int], room: Span) 
 
     model, depths = network.model, range(checkpoint.config.layers + 1)
     attention = [
-        _attention(checkpoint, inputs, run(inputs.forward), step.rotations)
+        _attention(checkpoint, inputs, run(inputs.forward), step.rope_table)
         for inputs in model.attention_inputs()
     ]
     states, memories = np.array([run(model.first_layers(n)) for n in depths]), None
     if recurrence := checkpoint.config.state.recurrence:
-        parts = network.store.read_slot(room.slot)[:, : recurrence.memory_floats]
+        parts = network.acquire_store().read_slot(room.slot)[:, : recurrence.state_floats]
         memories = parts.reshape(len(parts), -1, DELTA_HEAD, DELTA_HEAD)
     return Trace(states, np.array(attention), memories)
 
@@ -92,8 +93,8 @@ def _attention(
     if inputs.gains:
         q = arithmetic.rms_norm(q, checkpoint.vector(inputs.gains[0]), spec.epsilon)
         k = arithmetic.rms_norm(k, checkpoint.vector(inputs.gains[1]), spec.epsilon)
-    keys = arithmetic.rotate(k, rotations).repeat(spec.heads // spec.kv_heads, axis=1)
-    scores = np.einsum("qhd,khd->hqk", arithmetic.rotate(q, rotations), keys) * spec.size**-0.5
+    keys = arithmetic.apply_rope(k, rotations).repeat(spec.heads // spec.kv_heads, axis=1)
+    scores = np.einsum("qhd,khd->hqk", arithmetic.apply_rope(q, rotations), keys) * spec.size**-0.5
     scores = np.where(np.tri(len(qkv), dtype=bool), scores, -np.inf)
     odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
     result: Floats = odds / odds.sum(axis=-1, keepdims=True)

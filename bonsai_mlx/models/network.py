@@ -9,12 +9,11 @@ from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.protocol import AnyBackend, Forward, Launch, StateStore
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step, needs_stages
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ClosedError
-from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.models.architecture import DraftPasses, Role
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import BackendLoader, Identity
-from bonsai_mlx.models.rope import Rope
 
 
 class DraftingModel(Protocol):
@@ -27,7 +26,7 @@ class Network:
     ) -> None:
         """`identity` is shown every weight on its way to the backend."""
         self.config = config = checkpoint.config
-        self.rope = Rope(config)
+        self.rope = config.make_rope()
         self.model = config.load(BackendLoader(checkpoint, backend, identity))
         self._backend: AnyBackend | None = backend
         self._states = self.model.first_layers(config.layers)
@@ -43,9 +42,11 @@ class Network:
             raise ClosedError
         return backend
 
-    @property
-    def store(self) -> StateStore:
-        """For any change to pages or slots, which voids a step that was prepared ahead."""
+    def acquire_store(self) -> StateStore:
+        """Discard any step that was prepared ahead, and return the store of pages and slots.
+
+        A prepared step refers to the store's memory, so call this anew before every use.
+        """
         self._ahead = None
         return self.backend
 
@@ -93,8 +94,8 @@ class Network:
         """Have a GPU load its prefill and decode kernels now, so that no reply waits on them."""
         self.run([Span(0, 32, 1, (0,), precision)], [0] * 32)
         self.run([Span(32, 33, 1, (0,), precision)], [0])
-        self.store.free_page(precision, 0)
-        self.store.free_slot(0)
+        self.acquire_store().free_page(precision, 0)
+        self.acquire_store().free_slot(0)
 
     def _prepared(self, spans: Sequence[Span]) -> Launch:
         ahead, self._ahead = self._ahead, None
@@ -102,3 +103,21 @@ class Network:
             return ahead[1]
         del ahead  # It holds on to the KV pools, which may be about to grow.
         return self.backend.prepare(Step.of(spans, self.rope), self.model.forward)
+
+
+class DraftNetwork:
+    def __init__(self, checkpoint: Checkpoint, network: Network) -> None:
+        self.network, self._epsilon = network, checkpoint.config.norm_epsilon
+        self._gain = checkpoint.vector(network.draft_passes.norm)
+
+    def advance(self, span: Span, states: Floats, following: Sequence[int]) -> Floats:
+        """From each position's normalized state and the token after it, guess the next state."""
+        step = Step.of([span], self.network.rope, states)
+        return self.network.run_pass(self.network.draft_passes.layer, step, following)
+
+    def logits(self, guessed: Floats) -> Floats:
+        head = self.network.draft_passes.draft_head
+        return self.network.run_pass(head, Step.of_rows(guessed), [0] * len(guessed))
+
+    def normalized(self, guessed: Floats) -> Floats:
+        return arithmetic.rms_norm(guessed, self._gain, self._epsilon)

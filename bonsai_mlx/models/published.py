@@ -3,10 +3,11 @@
 from dataclasses import replace
 from operator import attrgetter
 
-from bonsai_mlx.models.config import Config, Yarn
+from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.qwen3 import Qwen3Config
 from bonsai_mlx.models.qwen35 import Qwen35Config
 from bonsai_mlx.models.qwen35_config import every
+from bonsai_mlx.models.rope import Yarn
 
 # Stock Qwen3 has the same widths, but another context and another vocabulary.
 _TELLTALE_SIZES = attrgetter("architecture", "layers", "hidden", "context", "vocabulary")
@@ -21,7 +22,7 @@ def _shape(layers: int, hidden: int, wide: int, heads: int, context: int, base: 
 
 def _hybrid(layers: int, hidden: int, wide: int, heads: int, kv_heads: int, values: int) -> Config:
     sizes = layers, hidden, wide, heads, kv_heads, 256, 248_320, 262_144
-    config = Qwen35Config("qwen35", *sizes, hidden < 4096, 1e-6, 1e7, unrotated=192)
+    config = Qwen35Config("qwen35", *sizes, hidden < 4096, 1e-6, 1e7, non_rope_dims=192)
     return replace(config, recurrent=every(4, layers), key_heads=16, value_heads=values)
 
 

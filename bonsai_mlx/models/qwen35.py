@@ -16,7 +16,7 @@ from bonsai_mlx.backends.protocol import (
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Recurrence, StateLayout
 from bonsai_mlx.models.architecture import Loader, Role, TensorSpec, in_layer, row
 from bonsai_mlx.models.decoder import Attention, Block, Decoder, FeedForward, load_ends
-from bonsai_mlx.models.multi_token import DraftingDecoder, DraftLayer
+from bonsai_mlx.models.mtp import DraftingDecoder, DraftLayer
 from bonsai_mlx.models.qwen35_config import HybridConfig
 
 
@@ -73,7 +73,7 @@ class Qwen35Config(HybridConfig):
             mixer = DeltaNet.load(loader, n, delta)
         else:
             shape = self.heads, self.kv_heads, self.head_dim
-            spec = AttentionSpec(*shape, n - delta_nets, epsilon, self.unrotated, gated=True)
+            spec = AttentionSpec(*shape, n - delta_nets, epsilon, self.non_rope_dims, gated=True)
             mixer = Attention.load(loader, n, spec)
         return mixer, FeedForward.load(loader, n, epsilon, "post_attention_norm")
 

@@ -9,13 +9,15 @@ from typing import ClassVar, Self
 import numpy as np
 
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats import hadamard as rotation
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.models import qwen35_chat
 from bonsai_mlx.models.config import Config
-from bonsai_mlx.models.frequencies import PRECISION
+from bonsai_mlx.models.rope import DECIMAL_CONTEXT
 
 _NAME = "qwen35"
 _USUAL_INTERVAL = 4  # Every fourth layer has attention.
@@ -28,15 +30,17 @@ class HybridConfig(Config):
     recurrent: tuple[bool, ...] = ()  # For each layer, whether it is a DeltaNet.
     key_heads: int = 1
     value_heads: int = 1
-    unrotated: int = 0  # A head's last values, which RoPE leaves alone.
+    non_rope_dims: int = 0  # A head's last values, which RoPE leaves alone.
     # Value heads are held in Hugging Face's order, unless a rotation has fixed them in GGUF's.
     cyclic_heads: bool = False
 
     usual_pre_tokenizer: ClassVar[str | None] = "qwen35"
+    turn_markers = qwen35_chat.TURN_MARKERS
+    sampling_defaults = qwen35_chat.sampling_defaults
 
     @property
-    def rotary(self) -> int:
-        return self.head_dim - self.unrotated
+    def rope_dims(self) -> int:
+        return self.head_dim - self.non_rope_dims
 
     @classmethod
     def usual_head_dim(cls, hidden: int, heads: int, shapes: Mapping[str, Sequence[int]]) -> int:
@@ -62,21 +66,21 @@ class HybridConfig(Config):
             recurrent=tuple(name == "linear_attention" for name in types),
             key_heads=text.get("linear_num_key_heads", int),
             value_heads=text.get("linear_num_value_heads", int),
-            unrotated=config.head_dim - int(config.head_dim * share if 0 < share <= 1 else 0),
+            non_rope_dims=config.head_dim - int(config.head_dim * share if 0 < share <= 1 else 0),
         )
         interval = text.get("full_attention_interval", int, _USUAL_INTERVAL)
         return config._completed(interval, fields.source)
 
     @classmethod
     def from_gguf(cls, fields: Fields, shapes: Mapping[str, Sequence[int]]) -> Self:
-        ssm, rotary = f"{_NAME}.ssm", f"{_NAME}.rope.dimension_count"
+        ssm, rope_key = f"{_NAME}.ssm", f"{_NAME}.rope.dimension_count"
         keys, heads = (fields.get(f"{ssm}.{key}", int) for key in ("group_count", "time_step_rank"))
         sizes = {"conv_kernel": TAPS, "state_size": DELTA_HEAD, "inner_size": heads * DELTA_HEAD}
         fields.require({f"{ssm}.{key}": size for key, size in sizes.items()})
         drafts = fields.get(f"{_NAME}.nextn_predict_layers", int, 0)
         if drafts not in (0, 1):
             raise ModelError(f"{fields.source} has {drafts} draft layers; only one is supported.")
-        config = super().from_gguf(Fields({**fields.values, rotary: None}, fields.source), shapes)
+        config = super().from_gguf(Fields({**fields.values, rope_key: None}, fields.source), shapes)
         layers = config.layers - drafts
         # Rotated, a matrix's columns keep their order, and the heads that feed them must follow.
         rotated = fields.items(f"{rotation.PREFIX}weight_names", str, [])
@@ -89,14 +93,14 @@ class HybridConfig(Config):
             recurrent=tuple(fields.items(f"{_NAME}.attention.recurrent_layers", bool, [])[:layers]),
             key_heads=keys,
             value_heads=heads,
-            unrotated=config.head_dim - fields.get(rotary, int, config.head_dim),
+            non_rope_dims=config.head_dim - fields.get(rope_key, int, config.head_dim),
             cyclic_heads=fixed and not grouped,
         )
         interval = fields.get(f"{_NAME}.full_attention_interval", int, _USUAL_INTERVAL)
         return config._completed(interval, fields.source)
 
     def to_gguf(self) -> dict[str, object]:
-        pairs, recurrent = self.rotary // 2, self.recurrent[: self.layers]
+        pairs, recurrent = self.rope_dims // 2, self.recurrent[: self.layers]
         keys: dict[str, object] = {
             "block_count": self.layers + self.draft_layer,
             "rope.dimension_sections": [*(len(range(axis, pairs, 3)) for axis in range(3)), 0],
@@ -148,7 +152,10 @@ class HybridConfig(Config):
             (interval > 0, f"attention every {interval} layers"),
             (listed in (0, self.layers), f"{listed} layer types for {self.layers} layers"),
             (shared, f"{heads} value heads for {keys} key heads"),
-            (self.rotary in range(2, self.head_dim + 1, 2), f"RoPE on {self.rotary} values a head"),
+            (
+                self.rope_dims in range(2, self.head_dim + 1, 2),
+                f"RoPE on {self.rope_dims} values a head",
+            ),
             (not self.rope_divisors, "Llama 3's RoPE scaling"),
         ):
             if not supported:
@@ -172,4 +179,4 @@ def _mapped(tensor: Tensor, change: Callable[[Floats], Floats], shape: tuple[int
 def _decay_rates(logarithms: Floats) -> Floats:
     """-exp, without libm, whose last bits differ by system."""
     powers = np.clip(logarithms, -200, 200).ravel().tolist()
-    return np.array([[-float(Decimal(x).exp(PRECISION)) for x in powers]]).astype(np.float32)
+    return np.array([[-float(Decimal(x).exp(DECIMAL_CONTEXT)) for x in powers]]).astype(np.float32)

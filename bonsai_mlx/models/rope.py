@@ -1,27 +1,55 @@
-"""RoPE's tables, with scaling. Nothing here calls libm, whose last bits differ between systems."""
+"""RoPE's tables of cosines and sines, with YaRN's and Llama 3's scaling.
+
+Nothing here calls libm, whose last bits differ between systems and would change the logits.
+"""
 
 import math
-from decimal import Decimal, localcontext
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Context, Decimal, localcontext
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bonsai_mlx.backends.state import PAGE
+from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.models.config import Config
-from bonsai_mlx.models.frequencies import PRECISION, Doubles, plain_frequencies
 
-# A full turn in two parts. The first has so few bits that whole multiples of it are exact.
-_TURN_HIGH, _TURN_LOW = 6.28125, 0.0019353071795864769
+Doubles = NDArray[np.float64]
+
+DECIMAL_CONTEXT = Context(prec=30)
+
+# 2 pi in two parts. The first has so few bits that its whole multiples are exact.
+_TAU_HIGH, _TAU_LOW = 6.28125, 0.0019353071795864769
 _BETA_FAST, _BETA_SLOW = 32, 1
 
 
+@dataclass(frozen=True)
+class Yarn:
+    """YaRN's settings, which stretch the context that a model was trained on by `factor`."""
+
+    factor: float
+    original_context: int
+
+
 class Rope:
-    def __init__(self, config: Config) -> None:
-        self.frequencies, self.magnitude = _frequencies(config)
+    """A model's RoPE table, computed a KV page at a time as positions are first used."""
+
+    def __init__(
+        self, dims: int, base: float, yarn: Yarn | None, divisors: Sequence[float] | None
+    ) -> None:
+        frequencies, self.magnitude = _unscaled_frequencies(base, dims), 1.0
+        if divisors:
+            frequencies /= divisors
+        if yarn:
+            factors, self.magnitude = _yarn_scaling(yarn, base, dims)
+            frequencies *= factors
+        self.frequencies = frequencies.astype(np.float32)
         self._pages: dict[int, Floats] = {}
 
     def __call__(self, positions: list[int]) -> Floats:
-        """Return [positions, rotary width]: cosines, then sines, both times YaRN's magnitude."""
+        """Return [positions, rope_dims]: cosines, then sines, both times YaRN's magnitude."""
         return np.array([self._page(at // PAGE)[at % PAGE] for at in positions])
 
     def _page(self, index: int) -> Floats:
@@ -32,32 +60,49 @@ class Rope:
         return self._pages[index]
 
 
-def _frequencies(config: Config) -> tuple[Floats, float]:
-    size, magnitude = config.rotary, 1.0
-    frequencies = plain_frequencies(config.rope_base, size)
-    if config.rope_divisors:
-        frequencies /= config.rope_divisors
-    with localcontext(PRECISION):
-        log_base = Decimal(config.rope_base).ln()
-        if yarn := config.yarn:
+def llama3_divisors(rope: Fields, base: float, dims: int, context: int) -> tuple[float, ...]:
+    """Llama 3.1 slows the pairs that turned only a few times within its original context.
 
-            def pair_that_turns(times: int) -> Decimal:
-                return (
-                    size * Decimal(yarn.original_context / (math.tau * times)).ln() / log_base / 2
-                )
+    The result is in float32, as a GGUF holds it, so that both formats describe the same model.
+    """
+    factor = rope.get("factor", float)
+    few, many = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
+    original = rope.get("original_max_position_embeddings", int, context)
+    if not (1 <= factor < 1e30 and 0 < few < many < 1e30 and 0 < original < 1e30):
+        raise ModelError(
+            f"{rope.source}: llama3 RoPE scaling needs a factor of at least 1, an original "
+            "context, and 0 < low_freq_factor < high_freq_factor."
+        )
+    turns = _unscaled_frequencies(base, dims) * (original / math.tau)
+    smooth = (np.clip(turns, few, many) - few) / (many - few)
+    return tuple((1 / (smooth + (1 - smooth) / factor)).astype(np.float32).tolist())
 
-            low = max(math.floor(pair_that_turns(_BETA_FAST)), 0)
-            high = min(math.ceil(pair_that_turns(_BETA_SLOW)), size - 1)
-            ramp = np.clip((np.arange(size // 2) - low) / max(high - low, 0.001), 0, 1)
-            frequencies *= 1 - ramp + ramp / yarn.factor
-            magnitude = float(1 + Decimal(yarn.factor).ln() / 10)
-    return frequencies.astype(np.float32), magnitude
+
+def _unscaled_frequencies(base: float, dims: int) -> Doubles:
+    with localcontext(DECIMAL_CONTEXT):
+        log_base = Decimal(base).ln()
+        return np.array([float((log_base * -i / dims).exp()) for i in range(0, dims, 2)])
+
+
+def _yarn_scaling(yarn: Yarn, base: float, dims: int) -> tuple[Doubles, float]:
+    """Return a factor for each pair's frequency, and the magnitude of the cosines and sines."""
+
+    def pair_with(periods: int) -> Decimal:
+        """The index of the pair that has this many periods within the original context."""
+        log_ratio = Decimal(yarn.original_context / (math.tau * periods)).ln()
+        return dims * log_ratio / Decimal(base).ln() / 2
+
+    with localcontext(DECIMAL_CONTEXT):
+        low = max(math.floor(pair_with(_BETA_FAST)), 0)
+        high = min(math.ceil(pair_with(_BETA_SLOW)), dims - 1)
+        ramp = np.clip((np.arange(dims // 2) - low) / max(high - low, 0.001), 0, 1)
+        return 1 - ramp + ramp / yarn.factor, float(1 + Decimal(yarn.factor).ln() / 10)
 
 
 def _cosine_and_sine(angles: Doubles) -> tuple[Doubles, Doubles]:
     """Taylor series within half a turn of zero, to 1e-12."""
     turns = np.rint(angles / math.tau)
-    x = angles - turns * _TURN_HIGH - turns * _TURN_LOW
+    x = angles - turns * _TAU_HIGH - turns * _TAU_LOW
     square = x * x
     cosine = sine = np.ones_like(x)
     for n in range(26, 0, -2):

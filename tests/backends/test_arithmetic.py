@@ -8,9 +8,8 @@ import numpy as np
 import pytest
 
 from bonsai_mlx.backends import arithmetic
-from bonsai_mlx.models.config import Yarn
 from bonsai_mlx.models.qwen3 import Qwen3Config
-from bonsai_mlx.models.rope import Rope
+from bonsai_mlx.models.rope import Yarn
 
 BONSAI = Qwen3Config(
     "qwen3", 28, 2048, 6144, 16, 8, 128, 151669, 32768, True, 1e-6, 1e6, Yarn(4, 8192)
@@ -47,13 +46,13 @@ def test_exp_is_accurate_and_then_zero():
     ids=["1.7b", "4b", "8b"],
 )
 def test_rope_has_the_published_frequencies(changes, middle, last):
-    rope = Rope(replace(BONSAI, **changes))
+    rope = replace(BONSAI, **changes).make_rope()
     np.testing.assert_allclose(rope.frequencies[[24, 63]], [middle, last], rtol=1e-6)
     assert rope.magnitude == pytest.approx(1.138629, rel=1e-6)
 
 
 def test_rope_tables_agree_with_libm_at_any_position():
-    rope, positions = Rope(BONSAI), [0, 1, 63, 64, 4097, 65535]
+    rope, positions = BONSAI.make_rope(), [0, 1, 63, 64, 4097, 65535]
     angles = np.outer(positions, rope.frequencies.astype(np.float64))
     expected = np.hstack([np.cos(angles), np.sin(angles)]) * rope.magnitude
     np.testing.assert_allclose(rope(positions), expected, atol=7e-8)

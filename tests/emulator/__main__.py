@@ -12,6 +12,8 @@ from tests.emulator.device import Emulator
 from tests.emulator.driver import EmulatedCard
 
 tensor = sys.argv[1:2] != ["--no-tensor-unit"]
-registry.BACKENDS["metal"] = registry.Gpu("metal", partial(Emulator, tensor=tensor, thorough=False))
-registry.BACKENDS["cuda"] = registry.Gpu("cuda", EmulatedCard)
+registry.BACKENDS["metal"] = registry.GpuEntry(
+    "metal", partial(Emulator, tensor=tensor, thorough=False)
+)
+registry.BACKENDS["cuda"] = registry.GpuEntry("cuda", EmulatedCard)
 main(sys.argv[1:] if tensor else sys.argv[2:])

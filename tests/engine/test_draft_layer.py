@@ -10,7 +10,7 @@ import bonsai_mlx
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.speculative import drafter as speculation
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
-from bonsai_mlx.models.draft_layer import DraftNetwork
+from bonsai_mlx.models.network import DraftNetwork
 from tests.helpers import in_memory, token_ids
 from tests.models.test_qwen35 import twin, unrounded  # noqa: F401
 from tests.random_hybrid import random_hybrid

@@ -189,7 +189,9 @@ def test_a_long_generation_stays_finite_in_float32():
     model = load()
     reply = model.generate([1], max_tokens=1500, ignore_eos=True, seed=0)
     *_, slot = model._engine.core.pool._snapshots
-    state = model._engine.network.store.read_slot(slot.number)[:, : STATE.recurrence.memory_floats]
+    state = model._engine.network.acquire_store().read_slot(slot.number)[
+        :, : STATE.recurrence.state_floats
+    ]
     assert reply.generated_tokens == 1500 and np.isfinite(state).all()
     assert np.any(state != state.astype(np.float16))
 

@@ -5,7 +5,7 @@ import pytest
 
 from bonsai_mlx import image, registry
 from bonsai_mlx.models import flux2
-from bonsai_mlx.registry import Gpu
+from bonsai_mlx.registry import GpuEntry
 from tests import gpus
 from tests.image import packs
 from tests.image.packs import decibels, relative_error
@@ -53,7 +53,7 @@ def test_outliers_blur_int8_activations_and_exact_restores_them(
     [("mlx", 2, 55), pytest.param("metal", 1, 35, marks=gpus.needs_gpu)],
 )
 def test_a_mac_s_backends_paint_the_same_picture(pack, expected, monkeypatch, backend, bits, least):
-    device = Gpu("metal", lambda: gpus.make_device(thorough=False))
+    device = GpuEntry("metal", lambda: gpus.make_device(thorough=False))
     monkeypatch.setitem(registry.BACKENDS, "metal", device)
     # The two have one encoder, which is slow on MLX's CPU device.
     model = image.load(pack(bits)[0], backend=backend, cpu_encoder=backend == "metal")

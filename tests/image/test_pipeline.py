@@ -12,18 +12,18 @@ import pytest
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 
-from bonsai_mlx import BackendError, InputError, ModelError, image
+from bonsai_mlx import BackendError, InputError, ModelError, image, registry
 from bonsai_mlx.backends.arrays.cpu import CpuArrayOps
 from bonsai_mlx.backends.arrays.mlx import MlxArrayOps
 from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
 from bonsai_mlx.base import machine
 from bonsai_mlx.hub.catalog import PACK_PARTS
-from bonsai_mlx.image import kits, pipeline, schedule
+from bonsai_mlx.image import pipeline, schedule
 from bonsai_mlx.image.decoder import VaeDecoder
 from bonsai_mlx.image.encoder import Encoder, prompt_ids
 from bonsai_mlx.image.pack import open_pack
 from bonsai_mlx.models.flux2 import Flux2
-from bonsai_mlx.models.loading.opening import vet
+from bonsai_mlx.models.loading.opening import check_supported
 from tests.checkpoints import tokenizer
 from tests.image.packs import BLOCKS, TEXT, WEIGHTS, relative_error
 
@@ -89,10 +89,10 @@ def test_a_seed_gives_the_same_bits_on_any_threads(pack, model, decoded):
 
 def test_strips_equal_one_piece(opened):
     def decode(strip):
-        kit = kits.make_kit("cpu", 2, False)
-        kit.strip = strip
+        ops = registry.usable("cpu").array_ops(2, False)
+        ops.strip = strip
         latents = normal(5, 3, 128) + np.arange(5, dtype=np.float32)[:, None, None]  # A gradient.
-        return VaeDecoder(opened.decoder.config, opened.decoder.read, kit).decode(latents, quiet)
+        return VaeDecoder(opened.decoder.config, opened.decoder.read, ops).decode(latents, quiet)
 
     assert decode(1).tobytes() == decode(3).tobytes() == decode(10).tobytes()
 
@@ -123,10 +123,13 @@ def test_the_decoder_holds_little_more_than_its_largest_layer(opened, height, wi
 
 
 def test_attention_s_memory_does_not_grow_as_the_square_of_the_picture():
-    kit, x = kits.make_kit("cpu", 1, False), normal(256 * 256, 1, 64)  # The VAE's at 2048 by 2048.
-    keys = kit.keys([(x, x)])
+    ops, x = (
+        registry.usable("cpu").array_ops(1, False),
+        normal(256 * 256, 1, 64),
+    )  # The VAE's at 2048 by 2048.
+    keys = ops.keys([(x, x)])
     tracemalloc.start()
-    kit.attend(x[: 256 * kit.strip], keys)
+    ops.attend(x[: 256 * ops.strip], keys)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 100e6
@@ -136,18 +139,20 @@ def test_attention_s_memory_does_not_grow_as_the_square_of_the_picture():
 def test_states_beyond_float16_s_range_stay_finite(opened, backend):
     config = replace(opened.transformer.config, double_blocks=1, single_blocks=1)
 
-    def velocity(kit):
-        with kit.session():
-            transformer = Flux2(config, opened.transformer.read, kit)
+    def velocity(ops):
+        with ops.session():
+            transformer = Flux2(config, opened.transformer.read, ops)
             return transformer.velocity(1e5 * normal(2, 3, 128), 1e5 * normal(9, 384), 1, quiet)
 
-    found = velocity(kits.make_kit(backend, 1, False))
+    found = velocity(registry.usable(backend).array_ops(1, False))
     assert relative_error(found, velocity(ReferenceArrayOps())) < 0.01
 
 
 def test_a_gpu_that_fails_its_self_check_gives_way(pack, no_encoder, monkeypatch, caplog):
     expected = image.load(pack()[0], backend="cpu").generate("A tree", **SMALL)
-    monkeypatch.setattr(kits, "candidates", lambda name: ["mlx", "cpu"][: 1 + (name == "auto")])
+    monkeypatch.setattr(
+        registry, "image_backends", lambda name: ["mlx", "cpu"][: 1 + (name == "auto")]
+    )
     product = MlxArrayOps._product
     monkeypatch.setattr(MlxArrayOps, "_product", lambda *given: product(*given) / 2)
     with pytest.raises(BackendError, match="mlx failed its self-check"):
@@ -246,7 +251,7 @@ def test_a_picture_that_is_given_up_leaves_the_model_whole(model):
 
 
 def test_the_caller_s_error_is_not_laid_at_the_gpu_s_door(pack, monkeypatch):
-    monkeypatch.setattr(kits, "candidates", lambda _: ["mlx", "cpu"])
+    monkeypatch.setattr(registry, "image_backends", lambda _: ["mlx", "cpu"])
     model = image.load(pack()[0])
     with pytest.raises(ValueError, match="invalid literal"):
         model.generate("A tree", **SMALL, progress=lambda stage, *_: int(stage))
@@ -310,7 +315,7 @@ def test_settings_that_do_not_fit_are_refused_on_loading(copied, file, change, m
 
 def test_an_image_model_on_the_hub_is_not_downloaded_for_text(pack):
     with pytest.raises(ModelError, match="makes pictures, not text"):
-        vet(pack()[0])
+        check_supported(pack()[0])
 
 
 def test_a_cut_file_is_refused_on_loading(copied):

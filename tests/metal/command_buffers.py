@@ -109,8 +109,8 @@ def command_buffers(config, kind, spans, pool_tokens, most_mi):
     device = Counter(most_mi)
     backend = GpuBackend("metal", config.state, device, 2**40)
     model = config.load(ShapeLoader(config, kind))
-    backend.pools.slots(Precision.F16, range(pages_for(pool_tokens)))
+    backend.pools.page_numbers(Precision.F16, range(pages_for(pool_tokens)))
     device.buffers.clear()
-    step = Step.of(spans, lambda at: np.zeros((len(at), config.rotary), np.float32))
+    step = Step.of(spans, lambda at: np.zeros((len(at), config.rope_dims), np.float32))
     backend.prepare(step, model.forward)(np.zeros(len(step.positions), np.int32))()
     return device.buffers

@@ -8,7 +8,7 @@ def install(monkeypatch, tmp_path):
     """Return a function that makes a device the `metal` backend, with nothing remembered of it."""
 
     def put(device):
-        monkeypatch.setitem(registry.BACKENDS, "metal", registry.Gpu("metal", lambda: device))
+        monkeypatch.setitem(registry.BACKENDS, "metal", registry.GpuEntry("metal", lambda: device))
         return device
 
     monkeypatch.setenv("BONSAI_CACHE", str(tmp_path))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bonsai_mlx.backends.gpu import geometry
-from bonsai_mlx.backends.gpu.forms import ActivationFormat
+from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.formats.matrix import QuantType
@@ -107,8 +107,8 @@ def delta_net(tokens):
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_a_span_reads_its_memories_once_and_spends_little_around_the_recurrence(tokens):
     counts, layout = delta_net(tokens)
-    assert 1 <= counts.bytes_read["part"] / (4 * layout.memory_floats) < 1.25
-    assert 3 <= counts.fmas / (tokens * layout.memory_floats) < 3.5
+    assert 1 <= counts.bytes_read["part"] / (4 * layout.state_floats) < 1.25
+    assert 3 <= counts.fmas / (tokens * layout.state_floats) < 3.5
 
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)

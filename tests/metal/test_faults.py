@@ -11,7 +11,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BackendError, registry
-from bonsai_mlx.backends.gpu.forms import ActivationFormat
+from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.gpu.tuning import progress
 from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant
 from bonsai_mlx.backends.gpu.tuning.report import hybrid_check, small_check
@@ -19,7 +19,7 @@ from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
-from bonsai_mlx.engine.loading.settings import KV_SETTINGS
+from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.metal import KERNELS
 from scripts.compile_metal import generated_sources
@@ -41,7 +41,7 @@ def planted(old, new, **settings):
     [
         (f"{BARRIER}\nuint count", "uint count", "race"),
         (f"if (done > 0) {BARRIER}", "", "race"),
-        (f"{BARRIER}\nuint count", f"if (me < 32) {BARRIER} uint count", "divergent barrier"),
+        (f"{BARRIER}\nuint count", f"if (tid < 32) {BARRIER} uint count", "divergent barrier"),
         ("= simd_sum(value);", "= lane < 31 ? simd_sum(value) : 0;", "divergent SIMD"),
         ("gain[mine]", "gain[mine + 1]", "overran"),
         ("gain[mine]", "gain[int(mine) - 1]", "overran"),
@@ -55,7 +55,7 @@ def planted(old, new, **settings):
         ("dots = float4(0.0f)", "dots = (float4)0.0f", "vector cast"),
         ("precise::sqrt(", "rsqrt(", "rsqrt"),
         ("float4 stage[1024]", "float4 stage[4096]", "threadgroup memory"),
-        ("if (KIND == BINARY) return", "if constexpr (KIND == BINARY) return", r"C\+\+17"),
+        ("if (QTYPE == BINARY) return", "if constexpr (QTYPE == BINARY) return", r"C\+\+17"),
         ("constexpr uint fields", "static constexpr uint fields", "static"),
         ("float peak, total;", "float peak, total; void clear() {}", "method"),
         ("Softmax", "Limits", "MLX uses too"),
@@ -74,7 +74,7 @@ def test_the_emulator_catches_a_planted_fault(old, new, caught):
         ("mine[run * TOKENS", "mine[(AT_ONCE - 1 - run) * TOKENS", "gemv"),
         ("g % 8 == 7", "g % 4 == 3", "gemm"),
         ("lane == 0 ? all.peak : before", "lane == 0 ? -INFINITY : before", "attention"),
-        ("KIND == INT4 ? -8.0f", "KIND == INT4 ? -7.0f", "attention"),
+        ("QTYPE == INT4 ? -8.0f", "QTYPE == INT4 ? -7.0f", "attention"),
     ],
 )
 def test_the_self_check_names_a_kernel_that_is_subtly_wrong(old, new, kernel):
@@ -138,14 +138,14 @@ def miscompiled(kernel, **constants):
 @pytest.mark.parametrize(
     ("kernel", "constants", "changes"),
     [
-        ("gemv", {"FORM": ActivationFormat.PLANES}, {"popcount": False}),
+        ("gemv", {"FORMAT": ActivationFormat.PLANES}, {"popcount": False}),
         ("gemv", {"HEIGHT": 32, "TOKENS": 2}, {"gemv_rows": 16}),
         ("gemv", {"HEIGHT": 64, "TOKENS": 1}, {"gemv_tokens": 0}),
         ("gemm", {"PAIRED": 1}, {"paired": False}),
-        ("norm", {"FORM": ActivationFormat.PLANES}, {"popcount": False}),
-        ("norm", {"FORM": ActivationFormat.HALVES}, {"gemm": False}),
+        ("norm", {"FORMAT": ActivationFormat.PLANES}, {"popcount": False}),
+        ("norm", {"FORMAT": ActivationFormat.HALVES}, {"gemm": False}),
         ("attend_pages", {"COUNT": 2}, {"heads_together": 1}),
-        ("attend_merge", {"FORM": ActivationFormat.PLANES}, {"popcount": False}),
+        ("attend_merge", {"FORMAT": ActivationFormat.PLANES}, {"popcount": False}),
         ("attend_prefill", {"COUNT": 8}, {"prefill_queries": 4}),
     ],
     ids=str,
@@ -165,8 +165,8 @@ def test_a_fault_in_one_variant_ends_on_another(install, demo, kernel, constants
     ("kernel", "constants", "changes"),
     [
         ("attend_prefill", {"COUNT": 4}, {"prefill_queries": 2}),
-        ("delta_net", {"FORM": ActivationFormat.PLANES}, {"popcount": False}),
-        ("rotate", {"FORM": ActivationFormat.HALVES}, {"gemm": False}),
+        ("delta_net", {"FORMAT": ActivationFormat.PLANES}, {"popcount": False}),
+        ("rotate", {"FORMAT": ActivationFormat.HALVES}, {"gemm": False}),
     ],
     ids=str,
 )
@@ -195,7 +195,7 @@ def test_a_slow_first_run_reports_its_progress(install, monkeypatch, caplog):
 
 @pytest.fixture
 def on_a_mac(monkeypatch):
-    entry = registry.Gpu("metal", registry.BACKENDS["metal"].open)
+    entry = registry.GpuEntry("metal", registry.BACKENDS["metal"].open)
     monkeypatch.setitem(registry.BACKENDS, "metal", entry)
     monkeypatch.setattr(registry, "_is_apple_silicon", lambda: True)
 
@@ -276,7 +276,7 @@ def test_no_step_uses_a_kernel_that_the_self_check_has_not_seen(
     install(make_device(edit=lambda text: seen.add(text) or text, thorough=False, tensor=tensor))
     network = bonsai_mlx.load(folder(family), kv=kv)._engine.network
     checked = set(seen)
-    for precision in KV_SETTINGS[kv]:
+    for precision in LoadSettings(kv=kv).precisions:
         for size in (*range(1, 11), 16, 17, 33, 64):
             network.run([Span(0, size, size % 3 and size, (0,), precision)], token_ids(size))
         network.run([Span(0, 1, 1, (n,), precision) for n in range(12)], token_ids(12))

@@ -19,7 +19,7 @@ from bonsai_mlx.base import machine
 from bonsai_mlx.diagnostics.description import describe
 from bonsai_mlx.engine.loading import startup as loading
 from bonsai_mlx.engine.loading.settings import LoadSettings
-from bonsai_mlx.engine.token_budget import TokenBudget
+from bonsai_mlx.engine.scheduler import TokenBudget
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from bonsai_mlx.models.network import Network
@@ -114,14 +114,14 @@ def test_slots_and_pools_share_one_limit():
     gc.collect()
     before = mx.get_active_memory()
     net.run([Span(64 * len(pages) - 1, 64 * len(pages), 1, tuple(pages))], [0])
-    kept = net.store.read_page(Precision.F16, pages[-1]).data
+    kept = net.acquire_store().read_page(Precision.F16, pages[-1]).data
     for page in pages[1:-1]:
-        net.store.free_page(Precision.F16, page)
+        net.acquire_store().free_page(Precision.F16, page)
     for slot in range(1, 5):
         net.run([Span(0, 1, 1, (0,), slot=slot)], [0])
     mx.synchronize()
     assert 5 * state.slot_bytes < mx.get_active_memory() - before <= limit
-    assert net.store.read_page(Precision.F16, pages[-1]).data.tobytes() == kept.tobytes()
+    assert net.acquire_store().read_page(Precision.F16, pages[-1]).data.tobytes() == kept.tobytes()
 
 
 @pytest.fixture

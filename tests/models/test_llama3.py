@@ -9,7 +9,6 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
 from bonsai_mlx.models.loading.opening import open_checkpoint
-from bonsai_mlx.models.rope import Rope
 from tests.checkpoints import TERNARY, write_folder, write_gguf
 from tests.helpers import assert_same_bits, logits
 from tests.models.test_qwen3 import LENGTH, TOLERANCE, error
@@ -39,7 +38,9 @@ def test_published_settings_convert_to_llama_cpp_s_tensor_and_back(tmp_path, siz
     settings = {"head_dim": size, "rope_theta": 5e5, "max_position_embeddings": 131072}
     source = llama(tmp_path, scaling, **settings)
     expected = ROPE_INIT_FUNCTIONS["llama3"](LlamaConfig.from_pretrained(source))[0].numpy()
-    np.testing.assert_allclose(Rope(open_checkpoint(source).config).frequencies, expected, 2e-6)
+    np.testing.assert_allclose(
+        open_checkpoint(source).config.make_rope().frequencies, expected, 2e-6
+    )
 
     first = convert(source, tmp_path / "first.gguf", "q8_0").path
     second = convert(first, tmp_path / "second.gguf", "q8_0").path

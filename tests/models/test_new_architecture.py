@@ -90,5 +90,5 @@ def test_it_converts_loads_and_generates_as_pytorch_would(tmp_path):
 def test_a_gpu_checks_and_runs_it_too(tmp_path, monkeypatch):
     write_toy(tmp_path, size=64)
     device = make_device(thorough=False)
-    monkeypatch.setitem(registry.BACKENDS, "metal", registry.Gpu("metal", lambda: device))
+    monkeypatch.setitem(registry.BACKENDS, "metal", registry.GpuEntry("metal", lambda: device))
     assert_same_bits(*(bonsai_mlx.load(tmp_path, backend=b).logits(IDS) for b in ("metal", "cpu")))

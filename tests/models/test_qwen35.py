@@ -72,7 +72,7 @@ def unrounded(monkeypatch):
         return x @ (integers * scales[..., None]).reshape(len(integers), -1).T
 
     monkeypatch.setattr(arithmetic, "packed_product", product)
-    monkeypatch.setattr(arithmetic, "cached", lambda x, kind: Matrix.dense(x))
+    monkeypatch.setattr(arithmetic, "quantize_kv", lambda x, kind: Matrix.dense(x))
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
@@ -110,7 +110,7 @@ def test_a_memory_that_is_left_to_decay_is_never_subnormal():
     nothing, smallest = np.zeros(1, np.float32), []
     while memory.any():
         smallest.append(np.abs(memory[memory != 0]).min())
-        memory = arithmetic.remember(memory, key, key, np.float32([0.3]), nothing)
+        memory = arithmetic.delta_update(memory, key, key, np.float32([0.3]), nothing)
     assert 2.0**-40 <= min(smallest) < 2.0**-39
 
 

@@ -15,8 +15,9 @@ from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
 from bonsai_mlx.backends.cpu.eager import Kernels
 from bonsai_mlx.backends.cpu.recorder import Panels
 from bonsai_mlx.backends.step import Indexes
-from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
-from bonsai_mlx.formats.packed import Packed, Stored
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.formats.affine import AffineMatrix, StoredMatrix
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 
 
 class CpuArrayWeights(NamedTuple):
@@ -48,8 +49,8 @@ class CpuArrayOps(ReferenceArrayOps):
         finally:
             pool.shutdown(cancel_futures=True)
 
-    def matrix(self, stored: Stored) -> Weight:
-        if not isinstance(stored, Packed):
+    def matrix(self, stored: StoredMatrix) -> Weight:
+        if not isinstance(stored, AffineMatrix):
             return CpuArrayWeights(self._kernels.weights(stored))
         matrix, offsets = stored.centered()
         rest = None if offsets is None else self._kernels.weights(Matrix.dense(offsets))
@@ -59,7 +60,7 @@ class CpuArrayOps(ReferenceArrayOps):
         product, panels = self._kernels.product, weight.panels
         if (
             panels.qtype is QuantType.INT4
-        ):  # In the order that `Packed.centered` leaves its columns.
+        ):  # In the order that `AffineMatrix.centered` leaves its columns.
             x = x.reshape(-1, 16, 2).swapaxes(1, 2).reshape(x.shape)
         if self._exact and not panels.qtype.dense:
             values, scales = arithmetic.quantize(x)

@@ -11,8 +11,8 @@ from bonsai_mlx.backends.arrays.protocol import Array
 from bonsai_mlx.backends.gpu import geometry, weights
 from bonsai_mlx.backends.gpu.device import Device
 from bonsai_mlx.backends.gpu.ops import multiply
-from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.formats.packed import Packed, Stored
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.formats.affine import AffineMatrix, StoredMatrix
 
 
 class _Signs(NamedTuple):
@@ -27,11 +27,11 @@ class MetalArrayOps(MlxArrayOps):
         """If `exact`, a second product makes up for the rounding of activations to int8."""
         super().__init__()
         self._device, self._exact = device, exact
-        # So that every product takes Form.HALVES.
+        # So that every product takes ActivationFormat.HALVES.
         self._variant = replace(device.default, popcount=False, tensor=False)
 
-    def _upload(self, stored: Stored) -> Any:
-        if not isinstance(stored, Packed) or stored.bits != 1:
+    def _upload(self, stored: StoredMatrix) -> Any:
+        if not isinstance(stored, AffineMatrix) or stored.bits != 1:
             return super()._upload(stored)
         matrix, offsets = stored.centered()
         rest = None if offsets is None else self.array(offsets)
@@ -57,7 +57,7 @@ class MetalArrayOps(MlxArrayOps):
 
     def _multiply(self, x: mx.array, matrix: weights.GpuWeights) -> Array:
         tiling = geometry.tiling(self._variant, matrix.qtype, len(x))
-        return multiply(self._device, tiling, _halves(x), matrix, geometry.Ending.PLAIN)
+        return multiply(self._device, tiling, _halves(x), matrix, geometry.Epilogue.PLAIN)
 
 
 def _quantized(x: mx.array) -> tuple[mx.array, mx.array]:
@@ -67,7 +67,7 @@ def _quantized(x: mx.array) -> tuple[mx.array, mx.array]:
 
 
 def _halves(x: mx.array) -> mx.array:
-    """Form.HALVES, made on the device. The language models' kernels make it as they normalize."""
+    """ActivationFormat.HALVES, made on the device. The language models' kernels make it as they normalize."""
     values, scales = _quantized(x)
     sums = values.sum(axis=-1, keepdims=True).astype(mx.int32)
     words = [part.view(mx.uint32) for part in (values.astype(mx.float16), scales, sums)]

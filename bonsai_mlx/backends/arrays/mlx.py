@@ -16,9 +16,10 @@ from bonsai_mlx.backends.arrays.protocol import Array, Item, Keys, Result, Weigh
 from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
 from bonsai_mlx.backends.lazy import MlxMemory
 from bonsai_mlx.backends.step import Indexes
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.matrix import Floats, QuantType
-from bonsai_mlx.formats.packed import Packed, Stored
+from bonsai_mlx.formats.affine import AffineMatrix, StoredMatrix
+from bonsai_mlx.formats.matrix import QuantType
 
 _TOLERANCE = 0.02  # Relative RMS error. The newest chips multiply float32 with fewer bits.
 _PLAIN, _MEMORY = ReferenceArrayOps(), MlxMemory()
@@ -26,7 +27,7 @@ _PLAIN, _MEMORY = ReferenceArrayOps(), MlxMemory()
 
 class MlxArrayWeights(NamedTuple):
     arrays: Any
-    sample: Stored  # Some of the rows, on the host.
+    sample: StoredMatrix  # Some of the rows, on the host.
     rows: int
 
 
@@ -67,13 +68,13 @@ class MlxArrayOps:
     def layer_norm(self, x: mx.array, gain: mx.array, bias: mx.array, epsilon: float) -> Array:
         return mx.fast.layer_norm(x, gain, bias, epsilon)
 
-    def matrix(self, stored: Stored) -> Weight:
+    def matrix(self, stored: StoredMatrix) -> Weight:
         return MlxArrayWeights(self._upload(stored), stored[_spread(stored.rows)], stored.rows)
 
     def linear(self, x: mx.array, weight: MlxArrayWeights) -> Array:
         result = self._product(x, weight)
         form = weight.sample
-        packing = (form.bits, form.group) if isinstance(form, Packed) else form.qtype
+        packing = (form.bits, form.group) if isinstance(form, AffineMatrix) else form.qtype
         if self._is_new("linear", x.shape, weight.rows, packing):
             tokens = self.array(_spread(len(x)))
             expected = _PLAIN.linear(self._as_multiplied(x[tokens], weight), weight.sample)
@@ -111,15 +112,15 @@ class MlxArrayOps:
             self._compare(f"attention of {queries.shape}", self.floats(result)[tokens], expected)
         return result
 
-    def _upload(self, stored: Stored) -> Any:
-        if isinstance(stored, Packed):
+    def _upload(self, stored: StoredMatrix) -> Any:
+        if isinstance(stored, AffineMatrix):
             words = stored.codes.view(np.uint32)
             return tuple(map(self.array, (words, stored.scales, stored.biases)))
         values = self.array(stored.data)
         return values.view(mx.bfloat16) if stored.qtype is QuantType.BF16 else values
 
     def _product(self, x: mx.array, weight: MlxArrayWeights) -> Array:
-        if isinstance(form := weight.sample, Packed):
+        if isinstance(form := weight.sample, AffineMatrix):
             words, scales, biases = weight.arrays
             return mx.quantized_matmul(x, words, scales, biases, True, form.group, form.bits)
         return x @ weight.arrays.T

@@ -7,13 +7,13 @@ from typing import Any, Protocol, TypeVar
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.step import Indexes
-from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.formats.packed import Stored
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.formats.affine import StoredMatrix
 
 # NumPy's or MLX's, of float32. Models use what those share: operators, indexes, shapes and means.
 Array = Any
-Weight = Any  # A matrix in the kit's own layout.
-Keys = Any  # Keys and values in the kit's own layout.
+Weight = Any  # A matrix in the ops's own layout.
+Keys = Any  # Keys and values in the ops's own layout.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -44,7 +44,7 @@ class ArrayOps(Protocol):
 
     def layer_norm(self, x: Array, gain: Array, bias: Array, epsilon: float) -> Array: ...
 
-    def matrix(self, stored: Stored) -> Weight: ...
+    def matrix(self, stored: StoredMatrix) -> Weight: ...
 
     def linear(self, x: Array, weight: Weight) -> Array:
         """Return x @ weight.T, for x [tokens, columns]."""
@@ -69,7 +69,7 @@ def pieces(count: int, size: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def rotated(kit: ArrayOps, a: Array, b: Array, turns: Array) -> Array:
+def rotated(ops: ArrayOps, a: Array, b: Array, turns: Array) -> Array:
     """RoPE for the pairs (a, b), each [tokens, heads, pairs]. `turns` has cosines, then sines."""
     cosine, sine = turns[:, None, : a.shape[-1]], turns[:, None, a.shape[-1] :]
-    return kit.join([a * cosine - b * sine, a * sine + b * cosine], axis=-1)
+    return ops.join([a * cosine - b * sine, a * sine + b * cosine], axis=-1)

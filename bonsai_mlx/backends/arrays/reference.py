@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.backends.arrays.protocol import Array, Item, Keys, Result, Weight, pieces
 from bonsai_mlx.backends.step import Indexes
-from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.formats.packed import Stored
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.formats.affine import StoredMatrix
 
 _UNPACKED_ROWS = 1024  # Of a matrix, at a time.
 _PATCHES = 256  # Pixels whose neighbourhoods are copied out at a time, so as to stay in cache.
@@ -49,7 +49,7 @@ class ReferenceArrayOps:
     def layer_norm(self, x: Floats, gain: Floats, bias: Floats, epsilon: float) -> Array:
         return self.rms_norm(x - x.mean(axis=-1, keepdims=True), gain, epsilon) + bias
 
-    def matrix(self, stored: Stored) -> Weight:
+    def matrix(self, stored: StoredMatrix) -> Weight:
         return stored
 
     def linear(self, x: Floats, weight: Weight) -> Array:

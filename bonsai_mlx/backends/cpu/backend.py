@@ -12,9 +12,10 @@ from bonsai_mlx.backends.cpu.recorder import KINDS, PANEL, Panels, Recorder, Row
 from bonsai_mlx.backends.protocol import Forward, Launch, StepLimits
 from bonsai_mlx.backends.state import Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import Indexes, Span, Step
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Floats, Matrix, common_kind, stack
+from bonsai_mlx.formats.matrix import Matrix, common_qtype, stack
 
 _RECORDINGS = 16  # A model that drafts and embeds has five passes, in up to three precisions.
 
@@ -46,7 +47,7 @@ class CpuBackend:
     def matrix(self, parts: Sequence[Matrix], rotation: Hadamard | None = None) -> Panels:
         if any(part.rows % PANEL for part in parts[:-1]):
             parts = [stack(parts)]
-        qtype, rows, columns = common_kind(parts), sum(p.rows for p in parts), parts[0].columns
+        qtype, rows, columns = common_qtype(parts), sum(p.rows for p in parts), parts[0].columns
         rest = buffer = self._arena.take(qtype.size(padded(rows) * columns))
         for part in (part.widened(qtype) for part in parts):
             codes = part.data[..., None].view(np.uint8) if qtype.dense else part.data
@@ -68,7 +69,7 @@ class CpuBackend:
         slots = _span_table(spans), tuple(self._slot(span.slot) for span in spans)
 
         def compute(ids: Indexes) -> Floats:
-            _native.run(self._device, program, ids, *indexes, step.rotations, pages, given, *slots)
+            _native.run(self._device, program, ids, *indexes, step.rope_table, pages, given, *slots)
             return results[: len(step.outputs if selects else ids)].copy()
 
         return lambda ids: partial(compute, ids)

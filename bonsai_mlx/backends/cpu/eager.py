@@ -12,8 +12,9 @@ from bonsai_mlx.backends.cpu import _native
 from bonsai_mlx.backends.cpu.memory import Buffer, allocate
 from bonsai_mlx.backends.cpu.recorder import KINDS, OPS, Op, Panels, padded
 from bonsai_mlx.backends.step import Indexes
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.matrix import Floats, Matrix
+from bonsai_mlx.formats.matrix import Matrix
 
 _CACHE_LINE = 64
 

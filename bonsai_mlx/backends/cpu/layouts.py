@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from bonsai_mlx.backends.cpu import _native
 from bonsai_mlx.backends.cpu.memory import Buffer
 from bonsai_mlx.backends.state import DELTA_HEAD, PAGE, Recurrence, StateLayout
-from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.formats.matrix import Matrix, QuantType
 
 Views = Iterator[tuple[NDArray[Any], NDArray[Any]]]  # The same values in ours, and in the shared.
 
@@ -67,7 +68,7 @@ def _page_views(state: StateLayout, page: Buffer, rows: Matrix) -> Views:
 
 def _slot_views(recurrence: Recurrence, slot: Buffer, parts: Floats) -> Views:
     ours = slot.view(np.float32).reshape(parts.shape)
-    heads, split = (recurrence.layers, recurrence.value_heads), recurrence.memory_floats
+    heads, split = (recurrence.layers, recurrence.value_heads), recurrence.state_floats
     tiles = ours[:, :split].reshape(*heads, -1, DELTA_HEAD, _native.DELTA_TILE).swapaxes(2, 3)
     yield tiles, parts[:, :split].reshape(tiles.shape)
     yield ours[:, split:], parts[:, split:]

@@ -118,7 +118,7 @@ class Recorder:
 
     def attend(self, qkv: Rows, spec: AttentionSpec, gains: tuple[Rows, Rows] | None) -> Rows:
         shape = {"heads": spec.heads, "kv_heads": spec.kv_heads, "head_dim": spec.size}
-        shape |= {"rotary": spec.rotary, "gated": spec.gated}
+        shape |= {"rotary": spec.rope_dims, "gated": spec.gated}
         shape |= {"layer": spec.cache, "kind": self._kv_kind, "rows": PARTIALS}
         norms = {"weights": gains[0].buffer, "extra": gains[1].buffer} if gains else {}
         width = spec.heads * spec.size

@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bonsai_mlx.backends.gpu.device import Instance, KernelCall, Shape
-from bonsai_mlx.backends.gpu.forms import ActivationFormat
+from bonsai_mlx.backends.gpu.device import KernelInstance, KernelCall, Shape
+from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.state import DELTA_HEAD, Precision, Recurrence
 from bonsai_mlx.formats.matrix import QuantType
 
-KINDS = {qtype: number for number, qtype in enumerate(QuantType)}  # As in codes.metal.
+QTYPE_IDS = {qtype: number for number, qtype in enumerate(QuantType)}  # As in codes.metal.
 
 _BYTES = {
     1: ActivationFormat.BYTES_FOR_BITS,
@@ -29,18 +29,18 @@ _TILE_COST = 8  # Tokens that take as long to multiply as a gemm tile does to de
 _cached = lru_cache(maxsize=1024)
 
 
-class Ending(IntEnum):
+class Epilogue(IntEnum):
     PLAIN = 0
     RESIDUAL = 1
     SWIGLU = 2
 
 
-class Way(IntEnum):
+class HadamardMode(IntEnum):
     """Of a rotation."""
 
-    INTO = 0
+    FORWARD = 0
     NORMED = 1
-    BACK = 2
+    INVERSE = 2
 
 
 class Tiling(NamedTuple):
@@ -63,7 +63,7 @@ class Heads(NamedTuple):
 
     @classmethod
     def of(cls, spec: AttentionSpec, precision: Precision) -> "Heads":
-        return cls(spec.heads, spec.kv_heads, spec.size, precision, spec.rotary, spec.gated)
+        return cls(spec.heads, spec.kv_heads, spec.size, precision, spec.rope_dims, spec.gated)
 
     @property
     def shared(self) -> int:
@@ -77,7 +77,7 @@ def round_up(count: int, multiple: int) -> int:
 def make_call(
     kernel: str, grid: Shape, threads: int, outputs: Sequence[tuple[Shape, str]], **constants: int
 ) -> KernelCall:
-    return KernelCall(Instance(kernel, tuple(constants.items()), threads), grid, tuple(outputs))
+    return KernelCall(KernelInstance(kernel, tuple(constants.items()), threads), grid, tuple(outputs))
 
 
 @_cached
@@ -119,32 +119,32 @@ def product(
     rows: int,
     columns: int,
     tokens: int,
-    ending: Ending,
+    epilogue: Epilogue,
     form: ActivationFormat,
 ) -> KernelCall:
-    """`form` is that of the result, if the ending is SwiGLU."""
-    height = 64 if ending is Ending.SWIGLU else tiling.rows
-    output = _groups(tokens, rows // 2, form) if ending is Ending.SWIGLU else _floats(tokens, rows)
+    """`form` is that of the result, if the epilogue is SwiGLU."""
+    height = 64 if epilogue is Epilogue.SWIGLU else tiling.rows
+    output = _groups(tokens, rows // 2, form) if epilogue is Epilogue.SWIGLU else _floats(tokens, rows)
     if tiling.kernel == "gemm":
         threads, own = 128, {"PAIRED": int(tiling.paired)}
     elif tiling.kernel == "mma":
-        threads, own = 128, {"FORM": int(tiling.form)}
+        threads, own = 128, {"FORMAT": int(tiling.input_format)}
     elif tiling.kernel == "tensor_gemm":
         threads = min(4 * tiling.tokens, 128)
-        own = {"FORM": int(tiling.form), "THREADS": threads}
+        own = {"FORMAT": int(tiling.input_format), "THREADS": threads}
     else:
         threads = _gemv_threads(columns, height, tiling.tokens)
-        own = {"FORM": int(tiling.form), "HEIGHT": height, "THREADS": threads}
+        own = {"FORMAT": int(tiling.input_format), "HEIGHT": height, "THREADS": threads}
     return make_call(
         tiling.kernel,
         (threads * -(-tokens // tiling.tokens), -(-rows // height)),
         threads,
         [output],
-        KIND=KINDS[qtype],
+        QTYPE=QTYPE_IDS[qtype],
         COLUMNS=columns,
         TOKENS=tiling.tokens,
-        ENDING=int(ending),
-        NEXT=int(form),
+        EPILOGUE=int(epilogue),
+        OUT_FORMAT=int(form),
         **own,
     )
 
@@ -159,33 +159,33 @@ def _gemv_threads(columns: int, height: int, tokens: int) -> int:
 @_cached
 def embed(qtype: QuantType, columns: int, tokens: int) -> KernelCall:
     outputs = [_floats(tokens, columns)]
-    return make_call("embed", (columns, tokens), 32, outputs, KIND=KINDS[qtype], COLUMNS=columns)
+    return make_call("embed", (columns, tokens), 32, outputs, QTYPE=QTYPE_IDS[qtype], COLUMNS=columns)
 
 
 @_cached
 def norm(columns: int, epsilon: float, tokens: int, form: ActivationFormat) -> KernelCall:
     grid, outputs = (round_up(columns, 128), tokens), [_groups(tokens, columns, form)]
     return make_call(
-        "norm", grid, 128, outputs, COLUMNS=columns, EPSILON=_bits(epsilon), FORM=int(form)
+        "norm", grid, 128, outputs, COLUMNS=columns, EPSILON=_bits(epsilon), FORMAT=int(form)
     )
 
 
 @_cached
 def rotate(
-    columns: int, block: int, way: Way, epsilon: float, tokens: int, form: ActivationFormat
+    columns: int, block: int, way: HadamardMode, epsilon: float, tokens: int, form: ActivationFormat
 ) -> KernelCall:
     threads = min(block, 256)
     return make_call(
         "rotate",
         (columns // block * threads, tokens),
         threads,
-        [_floats(tokens, columns) if way is Way.BACK else _groups(tokens, columns, form)],
+        [_floats(tokens, columns) if way is HadamardMode.INVERSE else _groups(tokens, columns, form)],
         COLUMNS=columns,
         BLOCK=block,
         THREADS=threads,
-        WAY=int(way),
+        MODE=int(way),
         EPSILON=_bits(epsilon),
-        FORM=int(form),
+        FORMAT=int(form),
     )
 
 
@@ -201,7 +201,7 @@ def delta_net(spec: DeltaSpec, tokens: int, form: ActivationFormat) -> KernelCal
         HEADS=heads,
         CYCLIC=int(spec.cyclic),
         EPSILON=_bits(spec.epsilon),
-        FORM=int(form),
+        FORMAT=int(form),
     )
 
 
@@ -218,7 +218,7 @@ def rope(heads: Heads, tokens: int, epsilon: float | None) -> KernelCall:
     words = (tokens * heads.keys * 2 * heads.precision.words(heads.size),)
     outputs = [_floats(tokens, heads.queries, heads.size), (words, "uint16"), (words, "uint32")]
     grid = (32 * (heads.queries + 2 * heads.keys), tokens)
-    return make_call("rope", grid, 32, outputs, ROTARY=heads.rotary, **norms, **_of_heads(heads))
+    return make_call("rope", grid, 32, outputs, ROPE_DIMS=heads.rotary, **norms, **_of_heads(heads))
 
 
 @_cached
@@ -233,7 +233,7 @@ def attend_pages(variant: Variant, heads: Heads, tokens: int, pages: int) -> Ker
 def attend_merge(heads: Heads, tokens: int, form: ActivationFormat) -> KernelCall:
     width = heads.queries * heads.size
     outputs, constants = [_groups(tokens, width, form)], _shape_of(heads)
-    return make_call("attend_merge", (width, tokens), 32, outputs, FORM=int(form), **constants)
+    return make_call("attend_merge", (width, tokens), 32, outputs, FORMAT=int(form), **constants)
 
 
 def prefill_queries(variant: Variant, heads: Heads) -> int:
@@ -251,13 +251,13 @@ def attend_prefill(
         128,
         [_groups(tokens, heads.queries * heads.size, form)],
         COUNT=prefill_queries(variant, heads),
-        FORM=int(form),
+        FORMAT=int(form),
         **_of_heads(heads),
     )
 
 
 def _of_heads(heads: Heads) -> dict[str, int]:
-    return _shape_of(heads) | {"KIND": KINDS[heads.precision.qtype]}
+    return _shape_of(heads) | {"QTYPE": QTYPE_IDS[heads.precision.qtype]}
 
 
 def _shape_of(heads: Heads) -> dict[str, int]:

@@ -46,9 +46,9 @@ def tabulate(step: Step, recurrent: bool) -> tuple[StepLayout, list[NDArray[Any]
     lengths = tuple(span.stop - span.start for span in step.spans)
     spans = lengths if recurrent or max(lengths) > SHORT_SPAN else ()
     given = np.zeros((len(table), 0), np.float32) if step.given is None else step.given
-    widths = step.rotations.shape[1], given.shape[1]
+    widths = step.rope_table.shape[1], given.shape[1]
     layout = StepLayout(step.precision, len(table), pages, len(outputs), spans, widths)
-    return layout, [table, step.rotations, outputs, given, *recurrences]
+    return layout, [table, step.rope_table, outputs, given, *recurrences]
 
 
 def query_tiles(lengths: tuple[int, ...], shared: int, together: int) -> Indexes:

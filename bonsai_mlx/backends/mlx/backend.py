@@ -8,11 +8,11 @@ import numpy as np
 
 from bonsai_mlx.backends.gpu.pooled import Bound, Holders, PooledBackend
 from bonsai_mlx.backends.gpu.pools import Words
-from bonsai_mlx.backends.gpu.slots import Slots
+from bonsai_mlx.backends.gpu.slots import SlotBuffers
 from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
 from bonsai_mlx.backends.mlx.ops import MlxOps, State
-from bonsai_mlx.backends.mlx.weights import MlxWeights, stored_kind, upload
+from bonsai_mlx.backends.mlx.weights import MlxWeights, stored_qtype, upload
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
 from bonsai_mlx.backends.step import Step
@@ -29,7 +29,7 @@ def size_of(qtype: QuantType, weights: int) -> int:
     if qtype.dense:
         return qtype.size(weights)
     half = on_gpu()
-    return weights * stored_kind(qtype, half).bits // 8 + weights // qtype.group * 2 * (
+    return weights * stored_qtype(qtype, half).bits // 8 + weights // qtype.group * 2 * (
         2 if half else 4
     )
 
@@ -47,8 +47,8 @@ class MlxBackend(PooledBackend[mx.array, MlxWeights]):
     def __init__(self, state: StateLayout, kv_limit: int) -> None:
         memory = MlxMemory()
         # The recurrent state is a buffer of its own, so that it stays as MLX's kernel left it.
-        cuts = [state.recurrence.memory_floats] if state.recurrence else []
-        pools, slots = MirroredPools(state, memory, kv_limit), Slots(state.recurrence, memory, cuts)
+        cuts = [state.recurrence.state_floats] if state.recurrence else []
+        pools, slots = MirroredPools(state, memory, kv_limit), SlotBuffers(state.recurrence, memory, cuts)
         super().__init__(state, memory, pools, slots)
         self._half = on_gpu()
         # Norm gains in other types, by id. An entry keeps its original, so the id is not reused.

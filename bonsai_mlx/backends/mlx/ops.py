@@ -110,14 +110,20 @@ class MlxOps:
 
     def _rope(self, x: mx.array, spec: AttentionSpec) -> mx.array:
         """A pair (a, b) becomes (a, b) * cosine + (b, a) * (-sine, sine)."""
-        if (key := (spec.rotary, x.dtype)) not in self._rope_tables:
-            cosine, sine = np.split(self._step.rotations[:, None, None, : spec.rotary], 2, axis=-1)
+        if (key := (spec.rope_dims, x.dtype)) not in self._rope_tables:
+            cosine, sine = np.split(
+                self._step.rope_table[:, None, None, : spec.rope_dims], 2, axis=-1
+            )
             signed = np.concatenate([-sine, sine], axis=2)
             self._rope_tables[key] = mx.array(cosine, x.dtype), mx.array(signed, x.dtype)
         cosines, sines = self._rope_tables[key]
-        pairs = mx.unflatten(x[..., : spec.rotary], 2, (2, -1))
+        pairs = mx.unflatten(x[..., : spec.rope_dims], 2, (2, -1))
         turned = (pairs * cosines + pairs[:, :, ::-1] * sines).flatten(2)
-        return mx.concatenate([turned, x[..., spec.rotary :]], axis=2) if spec.unrotated else turned
+        return (
+            mx.concatenate([turned, x[..., spec.rope_dims :]], axis=2)
+            if spec.non_rope_dims
+            else turned
+        )
 
     def _store(self, layer: int, entries: mx.array) -> None:
         """Write the tokens' keys and values into the pool and the mirrors, in place."""

@@ -120,7 +120,7 @@ class PromptCache:
                 break
             if not (rows := _page_rows(entry, self._state, r.precision.qtype)):
                 break
-            self._network.store.write_page(r.precision, r.pages[page].number, rows)
+            self._network.acquire_store().write_page(r.precision, r.pages[page].number, rows)
             good = end
         return good
 
@@ -130,7 +130,7 @@ class PromptCache:
         (label, data), page = entry, trail.keys.index(name.partition("-")[0])
         assert self._state.recurrence
         parts = data.view(np.float32).reshape(self._state.recurrence.layers, -1)
-        self._network.store.write_slot(slot.number, parts)
+        self._network.acquire_store().write_slot(slot.number, parts)
         slot.committed = page * PAGE + label.committed
         return True
 
@@ -138,7 +138,7 @@ class PromptCache:
         label = Label(r.tokens[page * PAGE : page * PAGE + count])
         name, rank = trail.name(page, label), trail.rank(page)
         if not trail.broken and not self._is_there(r, page * PAGE + count, name, rank):
-            rows = self._network.store.read_page(r.precision, r.pages[page].number)
+            rows = self._network.acquire_store().read_page(r.precision, r.pages[page].number)
             arrays = [_first_positions(array, count) for array in (rows.data, rows.scales)]
             trail.broken = not self._files.write(name, rank, label, arrays)
         if not trail.broken:
@@ -154,7 +154,7 @@ class PromptCache:
             rank -= _GUESS_HANDICAP
         if not trail.broken and not self._is_there(r, r.computed, name, rank):
             assert self._state.recurrence
-            parts = self._network.store.read_slot(slot.number)
+            parts = self._network.acquire_store().read_slot(slot.number)
             unused = MAX_PENDING - (
                 r.computed - slot.committed
             )  # Rows that other tokens have left.

@@ -13,7 +13,7 @@ from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import Identity
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.registry import Gpu, Resources
+from bonsai_mlx.registry import GpuEntry, Resources
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,8 @@ def check_backend(name: object) -> None:
         return
     unbuilt = str(name).startswith("cpu:") and registry.BACKENDS["cpu"].why_not()
     raise BackendError(
-        unbuilt or f"There is no backend {name!r:.40} here. Use {', '.join(backend_names())}."
+        unbuilt or f"There is no backend {name!r:.40} here. Use {', '.join(backend_names())}.",
+        options=["backend"],
     )
 
 
@@ -65,7 +66,7 @@ def load_network(
     entry = registry.usable(name)
     network = Network(checkpoint, entry.create(checkpoint.config.state, resources), identity)
     entry.calibrate(network.backend, network.model, resources)
-    if isinstance(entry, Gpu) and not entry.device.virtual:
+    if isinstance(entry, GpuEntry) and not entry.device.virtual:
         network.warm_up(resources.precisions[0])
     return network
 
@@ -77,7 +78,7 @@ def _mlx_may_help(failed: str, reason: BackendError, resources: Resources) -> bo
     return has_gpu and fits and resources.only_f16
 
 
-def _takes(gpu: Gpu, checkpoint: Checkpoint) -> bool:
+def _takes(gpu: GpuEntry, checkpoint: Checkpoint) -> bool:
     from bonsai_mlx.backends.gpu.backend import why_not_for
 
     widths = (s.shape[1] for s in checkpoint.config.tensors() if s.role is not Role.VECTOR)
@@ -96,7 +97,7 @@ def _preferences(checkpoint: Checkpoint, resources: Resources) -> list[str]:
     return ["metal", *rest] if _beats_mlx(metal, checkpoint, resources) else rest
 
 
-def _beats_mlx(metal: Gpu, checkpoint: Checkpoint, resources: Resources) -> bool:
+def _beats_mlx(metal: GpuEntry, checkpoint: Checkpoint, resources: Resources) -> bool:
     """Whether `metal` clearly beats `mlx` in decode, and loses neither with a full KV pool nor in
     prefill. The race is on the first few layers.
     """
@@ -107,8 +108,8 @@ def _beats_mlx(metal: Gpu, checkpoint: Checkpoint, resources: Resources) -> bool
     if metal.device.virtual or not _takes(metal, checkpoint):
         return False
     config, qtypes = checkpoint.config, [tensor.qtype for tensor in checkpoint.tensors.values()]
-    remembered = TuningCache("metal", metal.device, "against mlx", config, qtypes)
-    if isinstance(verdict := remembered.recall(), bool):
+    tuning_cache = TuningCache("metal", metal.device, "against mlx", config, qtypes)
+    if isinstance(verdict := tuning_cache.load(), bool):
         return verdict
 
     log.info("Timing metal against mlx for this model, once.")
@@ -130,5 +131,5 @@ def _beats_mlx(metal: Gpu, checkpoint: Checkpoint, resources: Resources) -> bool
         timing.speedup(*(partial(timer, workload) for timer in timers)) for workload in workloads
     )
     verdict = decode >= MARGIN and min(serving, prefill) >= 1
-    remembered.keep(verdict)
+    tuning_cache.save(verdict)
     return verdict

@@ -6,23 +6,23 @@ from functools import partial
 
 from bonsai_mlx.backends.state import PAGE, Precision
 from bonsai_mlx.base import machine
-from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
+from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError, blame
 from bonsai_mlx.engine.cache.disk import PromptCache
 from bonsai_mlx.engine.cache.disk_files import CacheFiles, make_folder
 from bonsai_mlx.engine.cache.manager import KVCacheManager
 from bonsai_mlx.engine.cache.page_pool import PagePool
 from bonsai_mlx.engine.core import EngineCore
+from bonsai_mlx.engine.declarations import DRAFTS, QUANTS
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.loading.memory_budget import MemoryBudget
 from bonsai_mlx.engine.loading.selection import first_that_works, load_network
-from bonsai_mlx.engine.loading.settings import DRAFTS, LoadSettings
+from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.hub.sources import Source, is_on_hub
-from bonsai_mlx.models.draft_layer import DraftNetwork
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import Identity
 from bonsai_mlx.models.loading.opening import locate, open_checkpoint
-from bonsai_mlx.models.network import Network
+from bonsai_mlx.models.network import DraftNetwork, Network
 from bonsai_mlx.registry import Resources, expected_gpus, usable
 from bonsai_mlx.text import sandbox
 
@@ -34,7 +34,8 @@ def load_engine(settings: LoadSettings) -> Engine:
         usable(settings.backend)  # Before any download.
     sandbox.start()
     if settings.prompt_cache:
-        make_folder(settings.prompt_cache)
+        with blame("prompt_cache"):
+            make_folder(settings.prompt_cache)
     small = _draft_model(settings)
     if small and not is_on_hub(small):  # Every typo is found before a download.
         _locate_draft(small)
@@ -52,12 +53,15 @@ def _locate_draft(draft: Source) -> None:
     try:
         locate(draft)
     except BonsaiError as error:
-        raise type(error)(f"draft must be lookup, mtp, off or a smaller model. {error}") from None
+        raise type(error)(
+            f"draft must be lookup, mtp, off or a smaller model. {error}", options=["draft"]
+        ) from None
 
 
+@blame("model", "tokenizer")
 def open_model(settings: LoadSettings) -> Checkpoint:
     found = open_checkpoint(settings.model, tokenizer=settings.tokenizer, layout=settings.layout)
-    return found.quantized(settings.quant) if settings.quant else found
+    return found.quantized(QuantType[QUANTS[settings.quant]]) if settings.quant else found
 
 
 def budget_for(
@@ -66,11 +70,10 @@ def budget_for(
     size_of: Callable[[QuantType, int], int] = QuantType.size,
 ) -> MemoryBudget:
     if settings.precisions != (Precision.F16,) and checkpoint.config.state.head_size % 32:
-        raise InputError("A quantized KV cache needs a head size that 32 divides.")
+        raise InputError("A quantized KV cache needs a head size that 32 divides.", options=["kv"])
     finest = settings.precisions[0]
-    return MemoryBudget(
-        checkpoint.config, checkpoint.loaded_size(size_of), finest, settings.kv_bytes
-    )
+    kv_limit = None if settings.kv_memory is None else _bytes(settings.kv_memory)
+    return MemoryBudget(checkpoint.config, checkpoint.loaded_size(size_of), finest, kv_limit)
 
 
 def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> MemoryBudget:
@@ -88,7 +91,8 @@ def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
     if settings.draft == "mtp" and not checkpoint.config.draft_layer:
         raise ModelError(
             f"{checkpoint.name} has no draft layer, which --draft mtp needs. "
-            "Use a file with MTP in its name, or --draft lookup."
+            "Use a file with MTP in its name, or --draft lookup.",
+            options=["draft"],
         )
     if settings.draft not in (None, "mtp") and checkpoint.config.draft_layer:
         checkpoint = checkpoint.without_draft_layer()
@@ -121,13 +125,15 @@ def _start_on(
     if checkpoint.config.draft_layer:
         draft = DraftNetwork(checkpoint, network)
     state = checkpoint.config.state
-    if (cache := settings.cache_bytes) is None:  # Enough to keep one whole conversation.
+    if settings.cache_memory is not None:
+        cache = _bytes(settings.cache_memory)
+    else:  # Enough to keep one whole conversation.
         cache = min(
             budget.kv_size(context) + _SNAPSHOTS * state.slot_bytes, budget.kv_capacity // 2
         )
     # Part of a recurrent model's conversation is of no use, so its default may stretch.
-    elastic = settings.cache_bytes is None and state.recurrence is not None
-    pool = PagePool(state, lambda: network.store, budget.kv_capacity, cache, elastic)
+    elastic = settings.cache_memory is None and state.recurrence is not None
+    pool = PagePool(state, network.acquire_store, budget.kv_capacity, cache, elastic)
     cache_manager = KVCacheManager(pool, disk)
     return Engine(
         checkpoint, EngineCore(network, cache_manager, settings.precisions), context, draft
@@ -143,10 +149,11 @@ def _load(
     network = load_network(checkpoint, backend, resources, identity)
     entry = usable(backend)
     own_bits = "" if entry.same_bits else f"{backend} {entry.describe()} {machine.processor()}"
-    files = CacheFiles(settings.prompt_cache, settings.prompt_cache_bytes)
+    files = CacheFiles(settings.prompt_cache, _bytes(settings.prompt_cache_size))
     return network, PromptCache(files, network, identity.digest() + own_bits.encode())
 
 
+@blame("draft")
 def _draft_engine(
     target: Checkpoint, small: Checkpoint, main: LoadSettings, context: int, budget: MemoryBudget
 ) -> Engine:
@@ -157,4 +164,8 @@ def _draft_engine(
     needed += _SNAPSHOTS * small.config.state.slot_bytes
     size = min(needed, budget.kv_capacity // 3)
     own = LoadSettings(small.path, main.backend, threads=main.threads, draft="off")
-    return start_engine(small, replace(own, kv_bytes=size, cache_bytes=size))
+    return start_engine(small, replace(own, kv_memory=size / 1e6, cache_memory=size / 1e6))
+
+
+def _bytes(megabytes: float) -> int:
+    return round(1e6 * megabytes)

@@ -6,11 +6,11 @@ import weakref
 import numpy as np
 
 from bonsai_mlx.backends.step import Span
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.sampling.sampler import Sampler
 from bonsai_mlx.engine.speculative.drafter import Drafter, Pace
-from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.models.draft_layer import DraftNetwork
+from bonsai_mlx.models.network import DraftNetwork
 
 _MOST_UNREAD = 32  # While no guess is wanted, the layer reads states in batches, which is cheaper.
 

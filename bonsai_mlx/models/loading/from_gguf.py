@@ -88,10 +88,10 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
 
 
 def _with_divisors(config: Config, divisors: Tensor, path: Path) -> Config:
-    if divisors.shape != (config.rotary // 2,):
+    if divisors.shape != (config.rope_dims // 2,):
         raise ModelError(
             f"{path}: {ROPE_DIVISORS} has shape {list(divisors.shape)}, "
-            f"but the model's settings imply {[config.rotary // 2]}."
+            f"but the model's settings imply {[config.rope_dims // 2]}."
         )
     return replace(config, rope_divisors=tuple(divisors.read().floats()[0].tolist()))
 

@@ -11,10 +11,9 @@ from bonsai_mlx.backends.protocol import AnyBackend
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix
-from bonsai_mlx.formats.quantize import recognize
+from bonsai_mlx.formats.quantize import detect_low_bit
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
-from bonsai_mlx.models.rope import Rope
 
 
 class Identity:
@@ -24,7 +23,7 @@ class Identity:
     """
 
     def __init__(self, config: Config) -> None:
-        rope, self._parts = Rope(config), dict[str, bytes]()
+        rope, self._parts = config.make_rope(), dict[str, bytes]()
         sizes = config.heads, config.kv_heads, config.head_dim, config.state.caches
         numbers = struct.pack("<4I2f", *sizes, config.norm_epsilon, rope.magnitude)
         self._parts[config.architecture] = numbers + rope.frequencies.tobytes()
@@ -77,7 +76,7 @@ class BackendLoader:
     def _packed(self, name: str) -> Matrix:
         """Floats that are really 1-bit or ternary are packed on the way."""
         stored = self.checkpoint.matrix(name)
-        matrix = found.matrix if (found := recognize(stored)) else stored
+        matrix = found.matrix if (found := detect_low_bit(stored)) else stored
         if self.identity:
             self.identity.add(name, matrix, self.checkpoint.rotations.get(name))
         return matrix

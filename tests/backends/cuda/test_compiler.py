@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from bonsai_mlx import BackendError
 from bonsai_mlx.backends.gpu import source
-from bonsai_mlx.backends.gpu.geometry import Ending, Way, make_call
+from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode, make_call
 from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
     TracedAttention,
@@ -55,10 +55,10 @@ def instances(size, kind, variants):
         TracedAttention(
             AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, c.norm_epsilon), True, kind
         ),
-        TracedProduct(kind, c.hidden, Ending.PLAIN),
-        TracedProduct(kind, c.heads * c.head_dim, Ending.RESIDUAL),
-        TracedProduct(kind, c.hidden, Ending.SWIGLU, kind),
-        TracedProduct(kind, c.feed_forward, Ending.RESIDUAL),
+        TracedProduct(kind, c.hidden, Epilogue.PLAIN),
+        TracedProduct(kind, c.heads * c.head_dim, Epilogue.RESIDUAL),
+        TracedProduct(kind, c.hidden, Epilogue.SWIGLU, kind),
+        TracedProduct(kind, c.feed_forward, Epilogue.RESIDUAL),
     ]
     check = SelfCheck(None, uses, Precision)
     return [instance for variant in variants for instance in check.instances(variant)]
@@ -68,13 +68,13 @@ def hybrid_instances(size, variants, precisions):
     """What a hybrid adds. The rotated ones' producers write floats."""
     c, block, kind = HYBRID_SHAPES[size], HADAMARD_BLOCKS.get(size), QuantType.TERNARY
     feeds, epsilon = QuantType.F32 if block else kind, c.norm_epsilon
-    spec = AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, epsilon, c.unrotated, gated=True)
+    spec = AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, epsilon, c.non_rope_dims, gated=True)
     uses = [
         TracedAttention(spec, True, feeds),
         TracedDeltaNet(DeltaSpec(16, c.value_heads, 0, epsilon), feeds),
     ]
     if block:
-        uses += [TracedHadamard(c.hidden, block, way, epsilon, kind) for way in Way]
+        uses += [TracedHadamard(c.hidden, block, way, epsilon, kind) for way in HadamardMode]
     check = SelfCheck(None, uses, precisions)
     return [instance for variant in variants for instance in check.instances(variant)]
 

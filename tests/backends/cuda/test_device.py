@@ -41,7 +41,7 @@ def driver(monkeypatch, tmp_path):
     from tests.emulator.driver import EmulatedCard, install
 
     monkeypatch.setenv("BONSAI_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setitem(registry.BACKENDS, "cuda", registry.Gpu("cuda", EmulatedCard))
+    monkeypatch.setitem(registry.BACKENDS, "cuda", registry.GpuEntry("cuda", EmulatedCard))
     yield install()
     gc.collect()
     complaints = install().complaints

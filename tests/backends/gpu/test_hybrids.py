@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from bonsai_mlx import registry
-from bonsai_mlx.backends.gpu.forms import ActivationFormat
-from bonsai_mlx.backends.gpu.geometry import Way
+from bonsai_mlx.backends.gpu.activations import ActivationFormat
+from bonsai_mlx.backends.gpu.geometry import HadamardMode
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import TracedAttention, TracedHadamard
 from bonsai_mlx.backends.gpu.tuning.report import hybrid_check
 from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
@@ -38,13 +38,13 @@ def gpu(request, monkeypatch, tmp_path):
     name = request.param
     monkeypatch.setenv("BONSAI_CACHE", str(tmp_path))
     if name == "metal":
-        monkeypatch.setitem(registry.BACKENDS, name, registry.Gpu(name, make_device))
+        monkeypatch.setitem(registry.BACKENDS, name, registry.GpuEntry(name, make_device))
     elif not registry.BACKENDS[name].expected():
         if not EMULATED:
             pytest.skip("needs a card, or x86-64 Linux")
         from tests.emulator.driver import EmulatedCard
 
-        monkeypatch.setitem(registry.BACKENDS, name, registry.Gpu(name, EmulatedCard))
+        monkeypatch.setitem(registry.BACKENDS, name, registry.GpuEntry(name, EmulatedCard))
     return name
 
 
@@ -102,8 +102,8 @@ def test_a_memory_decays_to_nothing_with_the_reference_s_bits(gpu):
     found = list(results(on(gpu, model), lambda x: x.make(ActivationFormat.FLOATS)))
     expected = list(results(ReferenceBackend(model.config.state), lambda x: x))
     assert_same_bits(*(np.concatenate(each, axis=None) for each in (found, expected)))
-    assert found[1][0, : layout.memory_floats].any()
-    assert not found[-1][0, : layout.memory_floats].any()
+    assert found[1][0, : layout.state_floats].any()
+    assert not found[-1][0, : layout.state_floats].any()
 
 
 def hand_over(model, backends, precision):
@@ -159,7 +159,7 @@ def test_the_27b_s_widths_match_the_cpu():
 
 @pytest.mark.slow
 def test_small_blocks_and_other_rotary_widths_pass_the_self_check():
-    uses = [TracedHadamard(192, 32, Way.NORMED, 1e-6), TracedHadamard(4096, 2048, Way.INTO)]
+    uses = [TracedHadamard(192, 32, HadamardMode.NORMED, 1e-6), TracedHadamard(4096, 2048, HadamardMode.FORWARD)]
     uses.append(
         TracedAttention(AttentionSpec(2, 2, 64, 0, 1e-6, 48, gated=True), True, QuantType.F32)
     )
@@ -180,7 +180,7 @@ def test_a_compiler_that_fuses_anyway_changes_nothing():
         ("floored(x[i]);", "x[i];", "rotate"),
         ("16 >> n / 4", "4 << n / 4", "delta_net"),
         ("row < inputs.blank ? 0.0f : value", "value", "delta_net"),
-        ("n + 1 == settled", "n + 1 == tokens", "delta_net"),
+        ("n + 1 == committed", "n + 1 == tokens", "delta_net"),
     ],
 )
 @pytest.mark.slow

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import bonsai_mlx
-from bonsai_mlx.backends.gpu.pools import Pools
+from bonsai_mlx.backends.gpu.pools import KVPools
 from bonsai_mlx.backends.gpu.tuning import calibration
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.lazy import MlxMemory
@@ -121,12 +121,12 @@ def test_a_slot_takes_memory_only_once_it_differs_and_a_step_copies_no_other():
 
     net = hybrid_network()
     net.run(decode(0), [0])
-    net.store.free_slot(0)
+    net.acquire_store().free_slot(0)
     gc.collect()
     size, before = net.config.state.slot_bytes, mx.get_active_memory()
     net.run(decode(0), [0])
     for snapshot in range(1, 9):
-        net.store.copy_slot(0, snapshot)
+        net.acquire_store().copy_slot(0, snapshot)
     assert slots_held() == 1
     for slot in range(9):
         net.run([Span(1, 2, 1, (0,), slot=slot)], [0])
@@ -135,7 +135,7 @@ def test_a_slot_takes_memory_only_once_it_differs_and_a_step_copies_no_other():
     for n in range(2, 9):
         net.run(decode(n), [0], decode(n + 1))
     assert mx.get_peak_memory() - before < 11.5 * size
-    net.store.free_pages()
+    net.acquire_store().free_pages()
     assert slots_held() == 0
 
 
@@ -175,17 +175,17 @@ def test_an_interrupt_at_any_call_leaves_the_device_to_other_threads():
 def test_after_an_interrupt_in_a_recording_or_a_copy_freeing_the_pages_mends_all():
     def work():
         first = net.run(decode(0), [1], decode(1))
-        net.store.copy_page(Precision.F16, 0, 7)
-        net.store.copy_slot(0, 1)
+        net.acquire_store().copy_page(Precision.F16, 0, 7)
+        net.acquire_store().copy_slot(0, 1)
         return first.tobytes(), net.run([Span(1, 2, 1, (7,), slot=1)], [2]).tobytes()
 
     net, tries = hybrid_network(), 0
     expected = work()
-    net.store.free_pages()
+    net.acquire_store().free_pages()
     for _ in interrupts(work, stride=17):
-        net.store.free_pages()
+        net.acquire_store().free_pages()
         assert work() == expected
-        net.store.free_pages()
+        net.acquire_store().free_pages()
         tries += 1
     assert tries > 20
 
@@ -292,10 +292,10 @@ def test_decode_does_not_copy_the_cache(held, replay):
 def test_pools_keep_every_page_and_stay_within_their_limit_at_every_moment(layers, seed):
     config, memory, rng = replace(SMALL, layers=layers), MlxMemory(), np.random.default_rng(seed)
     limit, live = 24 * config.state.page_bytes(), {}
-    pools = Pools(config.state, memory, limit)
+    pools = KVPools(config.state, memory, limit)
 
     def first_words(precision, page):
-        at = pools.slots(precision, [page])[0] * config.state.page_bytes(precision) // layers // 2
+        at = pools.page_numbers(precision, [page])[0] * config.state.page_bytes(precision) // layers // 2
         return [np.asarray(layer)[at : at + 1] for layer in pools.layers(precision)]
 
     gc.collect()

@@ -28,7 +28,7 @@ SMALL = replace(SHAPES["1.7b"], layers=3, hidden=128, feed_forward=128, vocabula
 @pytest.fixture(autouse=True)
 def trusted_stand_in(monkeypatch, tmp_path):
     monkeypatch.setenv("BONSAI_CACHE", str(tmp_path))
-    monkeypatch.setitem(registry.BACKENDS, "metal", registry.Gpu("metal", StandIn))
+    monkeypatch.setitem(registry.BACKENDS, "metal", registry.GpuEntry("metal", StandIn))
     monkeypatch.setattr(SelfCheck, "first_fault", lambda *_: None)
     for module in (calibration, report):
         monkeypatch.setattr(module, "run_probes", lambda _: {})
@@ -64,7 +64,7 @@ def test_the_default_is_left_only_for_a_choice_that_wins_clearly_and_is_right(mo
 
 def test_a_hybrid_is_timed_through_both_kinds_of_layer_and_left_with_no_slot(monkeypatch):
     def seconds(backend, forward, workload):
-        assert {TracedAttention, TracedDeltaNet} <= set(map(type, KernelTrace(forward).uses))
+        assert {TracedAttention, TracedDeltaNet} <= set(map(type, KernelTrace(forward).ops))
         if (workload, backend.variant.gemm_tokens) == (timing.PREFILL, 64):
             assert really_timed(backend, forward, workload) > 0
             return 0.5
@@ -95,7 +95,7 @@ def test_the_tensor_unit_is_kept_only_for_the_steps_on_which_it_wins(
             return tensor_seconds if workload.tokens > 8 else 2
         return 1 if tiling.paired or tiling.kernel == "gemv" else 0.9 if workload.tokens > 8 else 1
 
-    monkeypatch.setitem(registry.BACKENDS, "metal", registry.Gpu("metal", M5))
+    monkeypatch.setitem(registry.BACKENDS, "metal", registry.GpuEntry("metal", M5))
     monkeypatch.setattr(timing, "seconds", seconds)
     assert replace(load().variant, drain=True) == Variant(**changes)
 
@@ -151,7 +151,7 @@ class Slow(StandIn):
 
 def test_the_wait_after_each_step_is_kept_where_dropping_it_copies_the_cache(monkeypatch):
     monkeypatch.setattr(timing, "MIN_BYTES", 10**8)
-    monkeypatch.setitem(registry.BACKENDS, "metal", registry.Gpu("metal", Slow))
+    monkeypatch.setitem(registry.BACKENDS, "metal", registry.GpuEntry("metal", Slow))
     assert load().variant == Variant(replay=True, drain=True)
 
     class Prompt(StandIn):
@@ -160,7 +160,7 @@ def test_the_wait_after_each_step_is_kept_where_dropping_it_copies_the_cache(mon
         def read(self, buffer):
             return (super().read(buffer), self.drain())[0]
 
-    monkeypatch.setitem(registry.BACKENDS, "metal", registry.Gpu("metal", Prompt))
+    monkeypatch.setitem(registry.BACKENDS, "metal", registry.GpuEntry("metal", Prompt))
     assert load().variant == Variant(replay=True, drain=False)
 
 

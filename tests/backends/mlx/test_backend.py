@@ -113,7 +113,7 @@ def test_decode_copies_no_sequence_s_cache(monkeypatch, sequences, room, copies)
     monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", attention)
     net = network(random_checkpoint("", SMALL, QuantType.TERNARY), room * SMALL.state.page_bytes())
     with net.backend.memory.session():
-        net.backend.pools.slots(Precision.F16, range(120))
+        net.backend.pools.page_numbers(Precision.F16, range(120))
     steps = [[decode(n, pages) for pages in sequences] for n in range(59 * 64 - 5, 59 * 64 + 5)]
     net.run(steps[0], [0] * len(sequences))
     before = active_bytes()
@@ -148,7 +148,7 @@ def random_life(net, seed, room):
     def release(pages):
         for page in pages:
             if not any(page in other for other, _ in sequences):
-                net.store.free_page(Precision.F16, page)
+                net.acquire_store().free_page(Precision.F16, page)
                 free.append(page)
 
     for _ in range(70):
@@ -162,10 +162,10 @@ def random_life(net, seed, room):
             if length % 64 and len(sequences) < 3:
                 own, source = free.pop(rng.randrange(len(free))), pages[length // 64]
                 if action < 0.2:
-                    net.store.copy_page(Precision.F16, source, own)
+                    net.acquire_store().copy_page(Precision.F16, source, own)
                 else:
-                    rows = net.store.read_page(Precision.F16, source)
-                    net.store.write_page(Precision.F16, own, rows)
+                    rows = net.acquire_store().read_page(Precision.F16, source)
+                    net.acquire_store().write_page(Precision.F16, own, rows)
                 sequences.append([[*pages[: length // 64], own], length])
         else:
             spans = []
@@ -203,7 +203,7 @@ def test_mirrors_change_no_bit_and_stay_within_the_limit(monkeypatch, seed):
 @pytest.mark.parametrize("change", ["overwritten", "freed"])
 def test_a_mirror_does_not_outlive_a_change_to_its_page(change):
     pools = network(random_checkpoint("", TINY, QuantType.F32)).backend.pools
-    pools.slots(Precision.F16, range(4))
+    pools.page_numbers(Precision.F16, range(4))
     span = decode(70, [0, 2])
     (first,) = pools.mirrors_for([span])
     assert pools.mirrors_for([span]) == [first]
@@ -216,7 +216,7 @@ def test_a_mirror_does_not_outlive_a_change_to_its_page(change):
 
 def test_two_sequences_that_part_at_the_end_of_a_mirror_get_one_each():
     pools = network(random_checkpoint("", TINY, QuantType.F32)).backend.pools
-    pools.slots(Precision.F16, range(6))
+    pools.page_numbers(Precision.F16, range(6))
     (first,) = pools.mirrors_for([decode(127, [0, 2])])
     one, other = pools.mirrors_for([decode(128, [0, 2, n]) for n in (4, 5)])
     assert one is first and (one.slots, other.slots) == ((0, 2, 4), (0, 2, 5))
@@ -226,10 +226,10 @@ def test_a_page_that_defragmenting_has_moved_is_not_taken_for_an_empty_one():
     pools = network(
         random_checkpoint("", TINY, QuantType.F32), 21 * TINY.state.page_bytes()
     ).backend.pools
-    pools.slots(Precision.F16, range(12))
+    pools.page_numbers(Precision.F16, range(12))
     pools.mirrors_for([decode(0, [3])])  # Only this page is written.
     pools.defragment((0, 2, 4, 6, 8, 10))
-    slots = pools.slots(Precision.F16, [1, 5, 3])
+    slots = pools.page_numbers(Precision.F16, [1, 5, 3])
     (before,) = pools.mirrors_for([decode(127, slots)])
     (after,) = pools.mirrors_for([decode(128, slots)])
     assert slots == [0, 2, 1] and after.slots == (0, 2, 1) and after is not before

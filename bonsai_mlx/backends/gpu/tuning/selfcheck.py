@@ -14,9 +14,9 @@ import numpy as np
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.gpu import geometry
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.device import Buffer, Device, Instance, KernelCall
-from bonsai_mlx.backends.gpu.forms import ActivationFormat
-from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling, Way
+from bonsai_mlx.backends.gpu.device import Buffer, Device, KernelInstance, KernelCall
+from bonsai_mlx.backends.gpu.activations import ActivationFormat
+from bonsai_mlx.backends.gpu.geometry import Epilogue, Heads, Tiling, HadamardMode
 from bonsai_mlx.backends.gpu.ops import multiply, rotate
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
     TracedAttention,
@@ -25,18 +25,19 @@ from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
     TracedHadamard,
     TracedNorm,
     TracedProduct,
-    Use,
+    TracedOp,
 )
 from bonsai_mlx.backends.gpu.tuning.progress import with_progress
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.gpu.weights import Basis, upload
+from bonsai_mlx.backends.gpu.weights import GpuHadamard, upload
 from bonsai_mlx.backends.protocol import DeltaWeights, Ops
 from bonsai_mlx.backends.reference import ReferenceBackend, ReferenceOps, product
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import SHORT_SPAN, Span, Step
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType, stack
+from bonsai_mlx.formats.matrix import Matrix, QuantType, stack
 from bonsai_mlx.formats.synthetic import random_matrix
 
 _COUNTS = range(1, 129)  # Larger steps repeat the tilings of these.
@@ -71,14 +72,14 @@ class SelfCheck:
     """What has passed is not run again for another variant."""
 
     def __init__(
-        self, device: Device, uses: Iterable[Use], precisions: Iterable[Precision]
+        self, device: Device, uses: Iterable[TracedOp], precisions: Iterable[Precision]
     ) -> None:
         self._device = device
         self._uses, self._precisions = list(uses), list(precisions)
         self._passed: set[tuple[KernelCall, ...]] = set()
         self._rng = np.random.default_rng(0)
 
-    def instances(self, variant: Variant) -> list[Instance]:
+    def instances(self, variant: Variant) -> list[KernelInstance]:
         calls = (call for case in self._cases(variant) for call in case.calls)
         return list(dict.fromkeys(call.instance for call in calls))
 
@@ -122,9 +123,9 @@ class SelfCheck:
                         calls = tuple(_attention_calls(variant, use, precision))
                         agrees = partial(self._attention, variant, use, precision)
                         yield _Case("attention", calls, agrees)
-                case TracedProduct(qtype, columns, ending, _):
+                case TracedProduct(qtype, columns, epilogue, _):
                     for tiling, form in _tilings(variant, use):
-                        call = geometry.product(tiling, qtype, 64, columns, 1, ending, form)
+                        call = geometry.product(tiling, qtype, 64, columns, 1, epilogue, form)
                         agrees = partial(self._product, use, tiling, form)
                         yield _Case(tiling.kernel, (call,), agrees)
 
@@ -147,11 +148,11 @@ class SelfCheck:
         rotation = Hadamard(np.copysign(np.float32(1), self._normal(use.columns)), use.block)
         x = self._normal(24, use.columns) ** 3
         x[0] *= use.epsilon**0.5 or arithmetic.FLOOR  # So that the one or the other matters.
-        norm = (device.upload(gain), use.epsilon) if use.way is Way.NORMED else None
-        basis = Basis(device.upload(rotation.signs), use.block)
+        norm = (device.upload(gain), use.epsilon) if use.way is HadamardMode.NORMED else None
+        basis = GpuHadamard(device.upload(rotation.signs), use.block)
         found = rotate(device, device.upload(x), basis, use.way, form, norm)
         x = arithmetic.rms_norm(x, gain, use.epsilon) if norm else x
-        turn = arithmetic.out_of_basis if use.way is Way.BACK else arithmetic.into_basis
+        turn = arithmetic.out_of_basis if use.way is HadamardMode.INVERSE else arithmetic.into_basis
         return self._same(found, form.encode(turn(x, rotation)))
 
     def _delta_net(self, variant: Variant, use: TracedDeltaNet) -> bool:
@@ -191,17 +192,17 @@ class SelfCheck:
         return True
 
     def _product(self, use: TracedProduct, tiling: Tiling, form: ActivationFormat) -> bool:
-        device, is_swiglu = self._device, use.ending is Ending.SWIGLU
+        device, is_swiglu = self._device, use.epilogue is Epilogue.SWIGLU
         matrix = self._extreme_matrix(use.qtype, 128 if is_swiglu else _ROWS, use.columns)
         x, add = self._extreme_tokens(tiling.tokens + 2, use.columns), None
         expected = product(x, matrix)
         if is_swiglu:
             expected = form.encode(arithmetic.swiglu(*np.split(expected, 2, axis=1)))
-        elif use.ending is Ending.RESIDUAL:
+        elif use.epilogue is Epilogue.RESIDUAL:
             residual = self._normal(*expected.shape)
             expected, add = expected + residual, device.upload(residual)
-        given, weights = device.upload(tiling.form.encode(x)), upload(device, matrix)
-        return self._same(multiply(device, tiling, given, weights, use.ending, add, form), expected)
+        given, weights = device.upload(tiling.input_format.encode(x)), upload(device, matrix)
+        return self._same(multiply(device, tiling, given, weights, use.epilogue, add, form), expected)
 
     def _attention(self, variant: Variant, use: TracedAttention, precision: Precision) -> bool:
         device, spec = self._device, use.spec
@@ -217,7 +218,8 @@ class SelfCheck:
         for span, forms in ((_FILL, prefill[:1]), (_PREFILL, prefill), (_DECODE, decode)):
             ids = np.zeros(span.outputs, np.int32)
             step = Step.of(
-                [span._replace(precision=precision)], lambda at: self._normal(len(at), spec.rotary)
+                [span._replace(precision=precision)],
+                lambda at: self._normal(len(at), spec.rope_dims),
             )
             heads = spec.heads * (1 + spec.gated) + 2 * spec.kv_heads
             qkv = self._normal(len(ids), heads * spec.size)
