@@ -1,4 +1,8 @@
-"""What every later release must keep. Add to tests/stored; never change what is there."""
+"""What every later release must keep: the interface that the docs show, and users' files.
+
+In tests/stored, surface.txt and json-keys.json pin the interface. The other files are what
+earlier releases wrote for users: add to those, and never change one.
+"""
 
 import dataclasses
 import hashlib
@@ -7,6 +11,7 @@ import json
 import os
 import re
 import shutil
+from functools import cache
 
 import numpy as np
 import pytest
@@ -16,17 +21,20 @@ from huggingface_hub import constants
 import bonsai_mlx
 import bonsai_mlx.convert
 import bonsai_mlx.image
+from bonsai_mlx.cli.flags import options
 from bonsai_mlx.cli.group import ALIASES, cli
 from bonsai_mlx.diagnostics import doctor, known_answer
-from bonsai_mlx.engine.loading.settings import LoadOptions
-from bonsai_mlx.engine.options import GenerateOptions, Options
+from bonsai_mlx.engine.declarations import GenerateOptions, LoadOptions
 from bonsai_mlx.server.app import create_app
 from bonsai_mlx.server.worker import Worker
 from tests.checkpoints import ROOT, tokenizer
 from tests.cli.inline import call
 
 STORED = ROOT / "tests/stored"
+SURFACE = (STORED / "surface.txt").read_text().splitlines()
 JSON_KEYS = json.loads((STORED / "json-keys.json").read_text())
+MAINTAINERS_PAGES = ("architecture.md", "cpu.md", "gpu.md")
+SHARED_FLAGS = {"model flags": options.model, "sampling flags": options.sampling}
 TAKE_A_WORD = [
     "pull",
     "convert --quant",
@@ -42,57 +50,97 @@ def downloads(tmp_path, monkeypatch):
     return tmp_path / "hub"
 
 
+@cache
+def documented_code():
+    """All that the users' pages set as code, in blocks or within a line."""
+    pages = [page for page in ROOT.glob("docs/*.md") if page.name not in MAINTAINERS_PAGES]
+    text = "\n".join(page.read_text() for page in (ROOT / "README.md", *pages))
+    return "\n".join(re.findall(r"```.*?```|`[^`]+`", text, re.S))
+
+
+def in_docs(word):
+    return bool(re.search(rf"(?<![\w-]){re.escape(word)}(?![\w-])", documented_code()))
+
+
+# Each of these yields the lines of surface.txt, and with each whether the docs show it.
+
+
 def python_surface():
-    lines = {f"load({name}=)" for name in LoadOptions.__annotations__}
-    lines |= {f"generate({name}=)" for name in GenerateOptions.__annotations__}
+    """The docs call every name in an `__all__` public, but only the members that they mention."""
+    for function, keywords in (("load", LoadOptions), ("generate", GenerateOptions)):
+        yield from ((f"{function}({name}=)", in_docs(name)) for name in keywords.__annotations__)
+    model = bonsai_mlx.load("demo")
+    instances = {type(made): made for made in (model, model.chat(), model.weight("token_embd"))}
     for module in (bonsai_mlx, bonsai_mlx.convert, bonsai_mlx.image):
         for name in module.__all__:
-            lines |= _described(f"{module.__name__}.{name}", getattr(module, name))
-    model = bonsai_mlx.load("demo")
-    for made in (model, model.chat(), model.weight("token_embd")):
-        lines |= {f"bonsai_mlx.{type(made).__name__}.{key}" for key in vars(made) if key[0] != "_"}
-    return lines
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            yield path + parameters(value), True
+            if inspect.isclass(value):
+                for key, member in members(value, instances.get(value)).items():
+                    # The tokenizer's internals have names that the docs use for other things.
+                    mention = f"tokenizer.{key}" if value is bonsai_mlx.Tokenizer else key
+                    yield f"{path}.{key}{parameters(member)}", in_docs(mention)
+
+
+def members(cls, instance):
+    attributes = [*getattr(cls, "__dataclass_fields__", ()), *getattr(instance, "__dict__", ())]
+    found = dict.fromkeys(attributes) | dict(vars(cls))
+    return {key: member for key, member in found.items() if not key.startswith("_")}
+
+
+def parameters(value):
+    is_function = inspect.isfunction(value)
+    return f"({', '.join(inspect.signature(value).parameters)})" if is_function else ""
 
 
 def command_surface():
-    lines = {f"bonsai-mlx {alias}" for alias in ALIASES}
+    """A group of flags is spelled out once, and a command that has the whole group names it."""
+    yield from ((f"bonsai-mlx {name}", in_docs(name)) for name in (*cli.commands, *ALIASES))
     for name, command in cli.commands.items():
+        owners = {option.name: f"bonsai-mlx {name}" for option in command.params}
+        for title, group in SHARED_FLAGS.items():
+            if owners.keys() >= set(group.keywords):
+                owners |= dict.fromkeys(group.keywords, f"[{title}]")
+                yield f"bonsai-mlx {name} [{title}]", True
         for option in command.params:
-            flags = [
-                flag for flag in (*option.opts, *option.secondary_opts) if flag.startswith("-")
-            ]
-            lines |= {f"bonsai-mlx {name} {flag}" for flag in flags}
-            lines |= {option.envvar} - {None}
+            for flag in (*option.opts, *option.secondary_opts):
+                if flag.startswith("-"):
+                    yield f"{owners[option.name]} {flag}", in_docs(flag)
+            if option.envvar:  # The docs give a rule for these names.
+                yield option.envvar, True
 
     shell = ShellComplete(cli, {}, "bonsai-mlx", "_BONSAI_MLX_COMPLETE")
     for start in TAKE_A_WORD:
-        words = [item.value for item in shell.get_completions(start.split(), "")]
-        lines |= {f"bonsai-mlx {start} {word}" for word in words if not word.startswith("cpu:")}
+        for item in shell.get_completions(start.split(), ""):
+            if not item.value.startswith("cpu:"):  # The tiers differ between machines.
+                yield f"bonsai-mlx {start} {item.value}", in_docs(item.value)
     for name, mark in (("chat", "/"), ("repl", ":")):
         done = call(name, "-m", "demo", input=f"{mark}help\n")
-        listed = re.findall(rf"^{mark}\w+", done.stdout + done.stderr, re.M)
-        lines |= {f"in {name}: {word}" for word in listed}
-    outcome = dataclasses.fields(known_answer.Outcome)  # It takes a published model to print one.
-    return lines | {f"bonsai-mlx verify --known-answer: {field.name}" for field in outcome}
+        for word in re.findall(rf"^{mark}\w+", done.stdout + done.stderr, re.M):
+            yield f"in {name}: {word}", in_docs(word)
+    # These keys are not in json-keys.json, since it takes a published model to print them.
+    for field in dataclasses.fields(known_answer.KnownAnswerResult):
+        yield f"bonsai-mlx verify --known-answer: {field.name}", True
 
 
 def server_surface():
-    routes = create_app(Worker(1), None).routes
-    return {f"{method} {route.path}" for route in routes for method in route.methods}
+    """The docs promise every route but the chat page's own, some by a rule about `/v1`."""
+    for route in create_app(Worker(1), None).routes:
+        for method in route.methods - {"HEAD"}:
+            yield f"{method} {route.path}", not route.path.startswith("/page/")
 
 
-def _described(name, value):
-    if inspect.isfunction(value):
-        return {f"{name}({', '.join(inspect.signature(value).parameters)})"}
-    members = {key: item for key, item in getattr(value, "__dict__", {}).items() if key[0] != "_"}
-    if dataclasses.is_dataclass(value):
-        members |= dict.fromkeys(value.__dataclass_fields__)
-    return {name}.union(*(_described(f"{name}.{key}", item) for key, item in members.items()))
+@cache
+def surface():
+    return dict([*python_surface(), *command_surface(), *server_surface()])
 
 
-def test_the_public_names_flags_and_routes_are_the_pinned_ones():
-    surface = python_surface() | command_surface() | server_surface()
-    assert surface >= set((STORED / "surface.txt").read_text().splitlines())
+def test_every_pinned_name_flag_and_route_is_still_there():
+    assert [line for line in SURFACE if line not in surface()] == []
+
+
+def test_every_name_flag_and_route_that_the_docs_show_is_pinned():
+    assert [line for line, shown in surface().items() if shown and line not in SURFACE] == []
 
 
 def keys_of(value, path=""):
@@ -106,7 +154,7 @@ def keys_of(value, path=""):
 
 @pytest.mark.parametrize("arguments", JSON_KEYS)
 def test_a_command_s_json_has_the_pinned_keys(arguments, tmp_path, downloads, monkeypatch):
-    """A later entry for a command lists only the keys that the earlier ones lack."""
+    """Flags may add keys, so a command may have several entries. Together they list every key."""
     command = arguments.split()[0]
     (tmp_path / "text.txt").write_text("A bonsai is a small tree.")
     (tmp_path / "hybrid.gguf").symlink_to(STORED / "ptq1_0.gguf")
@@ -117,20 +165,30 @@ def test_a_command_s_json_has_the_pinned_keys(arguments, tmp_path, downloads, mo
     assert set(JSON_KEYS[arguments].split()) <= found <= set(" ".join(pinned).split())
 
 
+def greedy_digest(model, allowed_ids):
+    """Hash the logits behind three greedy tokens, each chosen from the first `allowed_ids` ids."""
+    ids, rows = model.tokenizer.encode(model.render("Hi")), []
+    for _ in range(3):
+        rows.append(model.logits(ids)[-1])
+        ids.append(int(rows[-1][:allowed_ids].argmax()))
+    return hashlib.sha256(np.array(rows, "<f4").tobytes()).hexdigest()
+
+
 @pytest.mark.parametrize(
     ("name", "digest"), json.loads((STORED / "logits.json").read_text()).items()
 )
 def test_a_gguf_that_an_earlier_release_wrote_gives_the_same_logits(name, digest):
+    """The digests date from when a reply could take a padding row, which stands for no token.
+
+    Only the 1-bit file's reply did so. Its logits are the same, but today it takes another token.
+    """
     model = bonsai_mlx.load(STORED / name, backend="cpu")
-    ids, rows = model._engine.generation("Hi", Options.parse({})).tokens, []
-    for _ in range(3):  # The digest is of a greedy reply that could take any row, even a spare one.
-        rows.append(model.logits(ids)[-1])
-        ids.append(int(rows[-1].argmax()))
-    assert hashlib.sha256(np.array(rows, "<f4").tobytes()).hexdigest() == digest
+    assert greedy_digest(model, model.config.vocabulary) == digest
 
     reply = model.generate("Hi", max_tokens=3, temperature=0, fingerprint=True)
-    took_a_spare_row = max(ids[:-1]) >= tokenizer().get_vocab_size()
-    assert (reply.logits_sha256 != digest) == took_a_spare_row
+    assert reply.logits_sha256 == greedy_digest(model, tokenizer().get_vocab_size())
+    if name != "q1_0_g128.gguf":
+        assert reply.logits_sha256 == digest
 
 
 def test_a_saved_chat_opens_whole(demo):
@@ -188,8 +246,8 @@ def test_the_record_of_a_download_is_still_understood(downloads):
 def test_a_prompt_cache_still_serves_and_its_model_keeps_its_bits(family, source, kv, tmp_path):
     """The digests are the reference backend's, with no cache."""
     digest = json.loads((STORED / "prompt-cache.json").read_text())[family]
-    for cache in (None, shutil.copytree(STORED / "prompt-cache", tmp_path / "cache")):
-        model = bonsai_mlx.load(source, backend="cpu", kv=kv, draft="off", prompt_cache=cache)
+    for folder in (None, shutil.copytree(STORED / "prompt-cache", tmp_path / "cache")):
+        model = bonsai_mlx.load(source, backend="cpu", kv=kv, draft="off", prompt_cache=folder)
         reply = model.generate("What is 2 + 2?", max_tokens=3, temperature=0, fingerprint=True)
         assert reply.logits_sha256 == digest
-        assert reply.cached_tokens == (reply.prompt_tokens - 1 if cache else 0)
+        assert reply.cached_tokens == (reply.prompt_tokens - 1 if folder else 0)

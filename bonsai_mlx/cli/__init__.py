@@ -1,1 +1,1 @@
-"""The command line: a file for each command. Heavy imports wait until a command runs."""
+"""The command line. Heavy imports wait until a command runs, so that --help and Tab are quick."""

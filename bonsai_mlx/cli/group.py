@@ -1,52 +1,26 @@
-"""The list of commands."""
+"""The top-level click group, which lists the commands."""
+
+from importlib import import_module
 
 import click
 
 from bonsai_mlx import __version__
-from bonsai_mlx.cli.commands.batch import batch
-from bonsai_mlx.cli.commands.benchmark import benchmark
-from bonsai_mlx.cli.commands.chat import chat
-from bonsai_mlx.cli.commands.convert import convert
-from bonsai_mlx.cli.commands.doctor import doctor
-from bonsai_mlx.cli.commands.embed import embed
-from bonsai_mlx.cli.commands.generate import generate
-from bonsai_mlx.cli.commands.image import image
-from bonsai_mlx.cli.commands.info import info
-from bonsai_mlx.cli.commands.list import list_models
-from bonsai_mlx.cli.commands.perplexity import perplexity
-from bonsai_mlx.cli.commands.pull import pull
-from bonsai_mlx.cli.commands.repl import repl
-from bonsai_mlx.cli.commands.rm import rm
-from bonsai_mlx.cli.commands.run import run
-from bonsai_mlx.cli.commands.serve import serve
-from bonsai_mlx.cli.commands.verify import verify
 from bonsai_mlx.cli.flags.variables import Variables
 
+# In the order of --help. Each is the function `command` in commands/NAME.py.
 COMMANDS = [
-    run,
-    generate,
-    chat,
-    image,
-    repl,
-    serve,
-    batch,
-    embed,
-    convert,
-    pull,
-    list_models,
-    rm,
-    info,
-    verify,
-    doctor,
-    benchmark,
-    perplexity,
-]
+    "run", "generate", "chat", "image", "repl", "serve", "batch", "embed",
+    "convert", "pull", "list", "rm", "info",
+    "verify", "doctor", "benchmark", "perplexity",
+]  # fmt: skip
 ALIASES = {"ls": "list"}
 
 
 class _Commands(click.Group):
+    """A group that keeps its commands in order, and knows their aliases."""
+
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)  # In the order above, where click would sort them.
+        return COMMANDS
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         return super().get_command(ctx, ALIASES.get(cmd_name, cmd_name))
@@ -54,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=COMMANDS,
+    commands={name: import_module(f"bonsai_mlx.cli.commands.{name}").command for name in COMMANDS},
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
     epilog="Try it with no download:  bonsai-mlx run demo 'Why is the sky blue?'",
 )

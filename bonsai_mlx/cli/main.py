@@ -2,7 +2,7 @@
 
 import sys
 
-try:  # These take most of the start, so an early Ctrl-C lands here.
+try:  # These imports take most of the start-up time, so an early Ctrl-C lands here.
     import os
     import signal
     from collections.abc import Sequence
@@ -33,11 +33,14 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         console.note("Interrupted.")
         sys.exit(130)
     except BonsaiError as error:
-        _fail("\n".join([str(error), *variables.behind(str(error))]))
+        at_fault = [name for option, name in variables.in_use.items() if option in error.options]
+        origins = [f"{name} is set in {variables.origin(name)}." for name in at_fault]
+        _fail("\n".join([str(error), *origins]))
     except MemoryError:
         _fail("Out of memory. Use a smaller model or --context.")
     except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or a failed write would fail again at exit.
+        # Python flushes stdout at exit, where a write that has failed would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         _fail(f"{error.filename or 'Cannot write the output'}: {error.strerror or error}.")
     sys.exit(0)
 
@@ -46,7 +49,8 @@ def _set_up() -> None:
     console.set_up()
     if not sys.stdout:
         _fail("Cannot write the output: standard output is closed.")
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads would spin beside ours.
+    # OpenBLAS's idle threads would spin beside those of our own kernels.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     for name in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(name) is signal.SIG_DFL:
             signal.signal(name, _unwind)
@@ -58,5 +62,5 @@ def _fail(message: str) -> NoReturn:
 
 
 def _unwind(number: int, _: Any) -> NoReturn:
-    """Leave by an exception, so that a partial file is removed on the way."""
+    """Turn a signal into SystemExit, so that partial files are removed on the way out."""
     sys.exit(128 + number)

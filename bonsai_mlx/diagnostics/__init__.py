@@ -1,1 +1,1 @@
-"""What `info`, `doctor` and `benchmark` find out."""
+"""The measurements and checks behind `info`, `doctor`, `benchmark`, `verify` and `pull`."""

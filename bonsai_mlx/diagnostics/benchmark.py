@@ -1,9 +1,7 @@
 """Speed and memory, measured through the engine as a user meets them."""
 
 import random
-import resource
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,6 +11,7 @@ import numpy as np
 from bonsai_mlx import registry
 from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
+from bonsai_mlx.base import machine
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Reply
@@ -111,10 +110,7 @@ class Benchmark:
 
     def peak_memory(self) -> int:
         """Peak bytes of the process, or on a GPU of the device's arrays."""
-        if self._memory:
-            return self._memory.peak_bytes()
-        unit = 1 if sys.platform == "darwin" else 1024
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+        return self._memory.peak_bytes() if self._memory else machine.peak_memory()
 
     def _tokens(self, count: int) -> list[int]:
         return self._random.choices(range(self._engine.tokenizer.size), k=count)

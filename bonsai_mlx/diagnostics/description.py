@@ -20,15 +20,23 @@ from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from bonsai_mlx.registry import cpu_tiers
 
+# The members of Config that `info --json` gives. The others are not public.
+_CONFIG_KEYS = [
+    "architecture", "layers", "hidden", "feed_forward", "heads", "kv_heads", "head_dim",
+    "vocabulary", "context", "tied", "draft_layer",
+]  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Description:
+    """A model, and whether it fits this machine. Each field is a documented key of the JSON."""
+
     name: str
     path: Path | None
     repo: str | None
-    layout: str
-    layouts: dict[str, int]
-    kind: str
+    layout: str  # The commonest of `layouts`.
+    layouts: dict[str, int]  # How many matrices are stored in each layout.
+    kind: str  # The quant type's label.
     weights: int
     size: int
     bits_per_weight: float
@@ -40,15 +48,18 @@ class Description:
     template: str
     engines: list[str]
     context: int
-    memory: int
+    memory: int  # Bytes, with a full context.
     fits: bool
     longest_context: int
     cpu_tiers: list[str]
 
+    def as_json(self) -> dict[str, object]:
+        return vars(self) | {"config": {key: getattr(self.config, key) for key in _CONFIG_KEYS}}
+
 
 def describe(settings: LoadSettings) -> Description:
     model = str(settings.model)
-    published = _yet_to_download(model)  # Then a stand-in has its shapes.
+    published = _yet_to_download(model)  # If so, a stand-in with its shapes is described.
     drafts = model.lower().endswith(WITH_DRAFT_LAYER)
     checkpoint = (
         published_checkpoint(model, published.shape, published.layout.qtype, drafts)
@@ -56,12 +67,13 @@ def describe(settings: LoadSettings) -> Description:
         else open_model(settings)
     )
 
-    tensors, config = checkpoint.tensors.values(), checkpoint.config
+    config = checkpoint.config
     matrices = [spec for spec in config.tensors() if spec.role is not Role.VECTOR]
     layouts = Counter(checkpoint.tensors[spec.name].layout for spec in matrices)
     if published:  # Files differ in how they store their gates and their draft layers.
         layouts = Counter({published.layout.name: layouts[published.layout.qtype.label]})
-    layout, weights = layouts.most_common(1)[0][0], sum(tensor.weights for tensor in tensors)
+    layout = layouts.most_common(1)[0][0]
+    weights = sum(tensor.weights for tensor in checkpoint.tensors.values())
     size = published.size if published else _stored_size(checkpoint)
     budget = expected_budget(checkpoint, settings)
     context = settings.context or config.context
@@ -78,7 +90,7 @@ def describe(settings: LoadSettings) -> Description:
         bits_per_weight=8 * size / weights,
         zero_share=None if published else _zero_share(checkpoint),
         config=config,
-        hadamard_block=max((one.block for one in checkpoint.rotations.values()), default=None),
+        hadamard_block=max((r.block for r in checkpoint.rotations.values()), default=None),
         state_bytes=config.state.slot_bytes,
         kv_bytes_per_token=config.state.page_bytes(budget.precision) // PAGE,
         template=usual if published else _template(checkpoint.vocabulary.chat_template),
@@ -92,12 +104,13 @@ def describe(settings: LoadSettings) -> Description:
 
 
 def _yet_to_download(model: str) -> Published | None:
+    """Return the catalog's entry if `model` is a short name that is not downloaded."""
     published, address = PUBLISHED.get(model.lower()), address_of(model)
     if not published or not address or on_disk(model):
         return None
-    from bonsai_mlx.hub.repos import held
+    from bonsai_mlx.hub.repos import find_cached
 
-    return None if held(address) else published
+    return None if find_cached(address) else published
 
 
 def _stored_size(checkpoint: Checkpoint) -> int:
@@ -107,12 +120,14 @@ def _stored_size(checkpoint: Checkpoint) -> int:
 
 
 def _zero_share(checkpoint: Checkpoint) -> float:
+    """Estimate the share of zero weights from the first 512 rows of up to 16 matrices."""
     names = checkpoint.named(Role.MATRIX)
     samples = [checkpoint.read(name)[:512].floats() for name in names[:: len(names) // 16 + 1]]
     return 1 - sum(map(np.count_nonzero, samples)) / sum(sample.size for sample in samples)
 
 
 def _template(source: str | None) -> str:
+    """List what a chat template can do, judging by the variables that it mentions."""
     if source is None:
         return "none"
     abilities = {"tools": "tools", "enable_thinking": "thinking"}
@@ -120,8 +135,9 @@ def _template(source: str | None) -> str:
 
 
 def _engines(layout: str, config: Config, is_gguf: bool) -> list[str]:
+    """List the programs that can open the model as it is stored."""
     if is_gguf:
         known = (*blocks.BY_ID.values(), *type42.LAYOUTS.values())
-        return engines(next((one for one in known if one.name == layout), None), config)
+        return engines(next((block for block in known if block.name == layout), None), config)
     others = {"MLX": ["mlx-lm"], "ONNX": ["onnxruntime"]}
     return ["bonsai-mlx", *others.get(layout.split()[0], ["transformers", "mlx-lm"])]

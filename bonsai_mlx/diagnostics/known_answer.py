@@ -16,7 +16,9 @@ _PLAIN = {"raw": True, "temperature": 0, "presence_penalty": 0, "repetition_pena
 
 
 @dataclass(frozen=True)
-class Outcome:
+class KnownAnswerResult:
+    """What `verify --known-answer --json` prints."""
+
     model: str
     passed: bool
     text: str
@@ -26,6 +28,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class KnownAnswer:
+    """A published model's greedy continuation of one raw prompt."""
+
     model: str
     config: Config
     qtype: QuantType
@@ -33,12 +37,13 @@ class KnownAnswer:
     prompt_ids: list[int]
     answer_ids: list[int]
 
-    def check(self, engine: Engine) -> Outcome:
+    def check(self, engine: Engine) -> KnownAnswerResult:
         options = Options.parse(_PLAIN | {"max_tokens": len(self.answer_ids)})
         (reply,) = engine.all_replies([engine.generation(self.prompt, options)])
         found = [*engine.tokenizer.encode(self.prompt), *reply.token_ids]
         expected = self.prompt_ids + self.answer_ids
-        return Outcome(self.model, found == expected, self.prompt + reply.text, found, expected)
+        text = self.prompt + reply.text
+        return KnownAnswerResult(self.model, found == expected, text, found, expected)
 
 
 _CAPITALS = (
@@ -63,7 +68,7 @@ KNOWN_ANSWERS = [
 
 
 def known_answer(checkpoint: Checkpoint) -> KnownAnswer:
-    """A model is told by its shape and its kind of weights, since files get renamed."""
+    """Find a model's known answer by its shape and quant type, since files get renamed."""
     for known in KNOWN_ANSWERS:
         if _SIZES(known.config) == _SIZES(checkpoint.config) and known.qtype is checkpoint.qtype:
             return known

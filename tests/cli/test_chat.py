@@ -296,5 +296,15 @@ def test_a_pipe_is_read_in_any_encoding_and_a_line_at_a_time(tmp_path, encoding)
     assert json.loads((tmp_path / "c").read_text())[0]["content"] == system
 
 
+@pytest.mark.slow
+def test_a_first_line_shorter_than_a_byte_order_mark_is_answered_at_once():
+    command = [*COMMAND, "chat", "-m", "demo", "--max-tokens", "2"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as chat:
+        os.write(chat.stdin.fileno(), b"1\n")
+        assert select.select([chat.stdout], [], [], 60)[0]
+        chat.communicate()
+    assert chat.returncode == 0
+
+
 def test_a_closed_input_ends_the_chat():
     assert run("chat", "-m", "demo", preexec_fn=lambda: os.close(0)).returncode == 0

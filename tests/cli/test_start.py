@@ -9,7 +9,7 @@ from tests.cli.inline import call
 from tests.helpers import COMMAND
 
 
-@pytest.mark.parametrize("module", ["typing", "click", "bonsai_mlx.cli.commands.serve", "numpy"])
+@pytest.mark.parametrize("module", ["typing", "click", "bonsai_mlx.cli.flags.api_key", "numpy"])
 def test_ctrl_c_during_an_import_shows_no_traceback(module):
     script = f"""
 import signal, sys
@@ -24,7 +24,13 @@ main()"""
 
 @pytest.mark.parametrize(
     "line",
-    ["TOP_P=7", "THREADS=0", "CONTEXT=99999999", "SEED=x", "MODEL=./no.gguf", "JSON_SCHEMA=no"],
+    [
+        *("TOP_P=7", "SEED=x", "PRESET=wild", "JSON_SCHEMA=no", "GRAMMAR=.env", "REGEX=("),
+        *("MODEL=./no.gguf", "TOKENIZER=no.json", "LAYOUT=q2_0", "QUANT=q4_0", "DRAFT=on"),
+        *("BACKEND=none", "THREADS=0", "CONTEXT=99999999", "CONTEXT=2", "KV=q9", "KV_MEMORY=0.1"),
+        *("DRAFT=mtp", "PROMPT_CACHE=.env", "STOP=" + "x" * 300),
+    ],
+    ids=lambda line: line[:20],
 )
 def test_an_error_about_a_variable_names_its_file(tmp_path, line):
     (tmp_path / ".env").write_text(f"BONSAI_MODEL=demo\nBONSAI_MIN_P=0\nBONSAI_{line}\n")
@@ -34,6 +40,18 @@ def test_an_error_about_a_variable_names_its_file(tmp_path, line):
     assert str(tmp_path / ".env") in done.stderr and "MIN_P" not in done.stderr
 
 
+@pytest.mark.parametrize("line", ["CORS_ORIGIN=nonsense", "MODEL=./no.gguf"])
+def test_an_error_about_a_server_s_variable_names_it(line):
+    name, value = f"BONSAI_{line}".split("=")
+    done = call("serve", "--port", 0, variables={"BONSAI_MODEL": "./no.gguf", name: value})
+    assert done.returncode == 1 and done.stderr.endswith(f"{name} is set in the environment.\n")
+
+
+def test_a_variable_is_not_blamed_for_a_word_in_the_message():
+    done = call("generate", "-m", "./seed.gguf", "Hi", variables={"BONSAI_SEED": "1"})
+    assert "seed.gguf" in done.stderr and "BONSAI_SEED" not in done.stderr
+
+
 def test_the_file_is_not_blamed_for_a_flag_or_a_variable(tmp_path):
     (tmp_path / ".env").write_text("BONSAI_MODEL=demo\nBONSAI_TOP_P=0.5\n")
     assert "BONSAI" not in call("generate", "Hi", "--top-p", 7, cwd=tmp_path).stderr
@@ -41,13 +59,21 @@ def test_the_file_is_not_blamed_for_a_flag_or_a_variable(tmp_path):
     assert done.stderr.endswith("BONSAI_TOP_P is set in the environment.\n")
 
 
-def test_dotenv_s_model_is_beside_it_and_its_schema_is_in_the_current_folder(tmp_path):
-    (tmp_path / ".env").write_text("BONSAI_MODEL=m.gguf\nBONSAI_JSON_SCHEMA=s.json\n")
+@pytest.mark.parametrize(
+    ("variable", "form"),
+    [("BONSAI_JSON_SCHEMA", '{"const": %d}'), ("BONSAI_GRAMMAR", 'start: "%d"')],
+)
+def test_dotenv_s_paths_start_at_its_own_folder(tmp_path, variable, form):
+    (tmp_path / ".env").write_text(f"BONSAI_MODEL=m.gguf\n{variable}=form\n")
     (tmp_path / "m.gguf").symlink_to(DEMO)
-    (tmp_path / "below").mkdir()
-    (tmp_path / "s.json").write_text('{"const": 1}')
-    (tmp_path / "below/s.json").write_text('{"const": 2}')
-    assert call("generate", "Hi", cwd=tmp_path / "below").stdout == "2\n"
+    (below := tmp_path / "below").mkdir()
+    (tmp_path / "form").write_text(form % 1)
+    (below / "form").write_text(form % 2)
+    assert call("generate", "Hi", cwd=below).stdout == "1\n"
+    assert call("generate", "Hi", cwd=below, variables={variable: "form"}).stdout == "2\n"
+
+    (tmp_path / "form").unlink()
+    assert f"Cannot read {tmp_path / 'form'}" in call("generate", "Hi", cwd=below).stderr
 
 
 def test_a_file_that_dotenv_names_may_start_at_the_home_folder(tmp_path):

@@ -40,7 +40,7 @@ def test_every_published_shape_is_offered():
     assert set(cli.SHAPES) == {*SHAPES, *HYBRID_SHAPES}
 
 
-def test_a_hybrids_memories_are_read_and_written_for_each_token():
+def test_a_hybrid_s_recurrent_state_is_read_and_written_for_each_token():
     checkpoint = random_hybrid()  # Two DeltaNets of four heads.
     bench = Benchmark(in_memory(checkpoint, backend="cpu")._engine, repeats=1)
     assert bench.bytes_per_token() - checkpoint.loaded_size() == 2 * (2 * 4 * 128 * 128 * 4)

@@ -1,1 +1,1 @@
-"""The commands, each in a module of its name."""
+"""The commands: a module for each, whose click command is the function `command`."""

@@ -1,4 +1,4 @@
-"""bonsai-mlx batch"""
+"""`bonsai-mlx batch`: answer a file of requests."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from bonsai_mlx.base.errors import BonsaiError, InputError
+from bonsai_mlx.base.errors import BonsaiError, InputError, blame
 from bonsai_mlx.cli.flags import options
 from bonsai_mlx.cli.terminal import console
 
 
-@click.command()
+@click.command("batch")
 @click.argument("source", metavar="IN", type=options.PATH)
 @click.argument("out", metavar="OUT.jsonl", type=options.PATH)
 @click.option(
@@ -36,7 +36,7 @@ from bonsai_mlx.cli.terminal import console
     help="For --ray.  [default: one a node, or 2 here]",
 )
 @options.as_json
-def batch(
+def command(
     source: Path,
     out: Path,
     template: str | None,
@@ -91,8 +91,9 @@ def batch(
         )
 
 
+@blame("model")
 def _model_files(named: str, loaded: object, *, remote: bool) -> Path | None:
-    """The file or folder by which a rerun knows the model, or None if its name must do."""
+    """Return the file or folder that identifies the model to a rerun, or None to use its name."""
     from bonsai_mlx.hub.sources import on_disk
     from bonsai_mlx.models.loading.opening import locate
 

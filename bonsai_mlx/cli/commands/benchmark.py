@@ -1,4 +1,4 @@
-"""bonsai-mlx benchmark"""
+"""`bonsai-mlx benchmark`: measure speed and memory."""
 
 import gc
 from dataclasses import replace
@@ -17,9 +17,25 @@ if TYPE_CHECKING:
 
 SHAPES = ("1.7b", "4b", "8b", "27b", "2-2b", "2-4b", "2-9b", "2-27b")
 _COUNT: dict[str, Any] = {"type": click.IntRange(0), "show_default": True, "metavar": "N"}
+# The table's name for each key of a result, to be filled in with the flags' values.
+_LABELS = {
+    "backend": "",
+    "prefill_tps": "prefill {prefill}, tokens/s",
+    "decode_tps": "decode {decode}, tokens/s",
+    "prefill_tps_at_depth": "prefill at depth {depth}",
+    "decode_tps_at_depth": "decode at depth {depth}",
+    "batch_tps": "decode {batch} together",
+    "first_token_ms": "first token, ms",
+    "first_turn_ms": "first turn of {turn}, ms",
+    "second_turn_ms": "second turn, ms",
+    "peak_memory": "peak memory",
+    "decode_gb_per_s": "decode reads, GB/s",
+    "read_gb_per_s": "a plain read, GB/s",
+    "bandwidth_share": "share of bandwidth",
+}
 
 
-@click.command()
+@click.command("benchmark")
 @options.for_comparing
 @click.option("--shape", type=click.Choice(SHAPES), help="Random weights; no download.")
 @click.option(
@@ -47,7 +63,7 @@ _COUNT: dict[str, Any] = {"type": click.IntRange(0), "show_default": True, "meta
 @click.option("--sampled", is_flag=True, help="Sample with the defaults instead of greedily.")
 @click.option("-r", "--repeats", type=click.IntRange(1), default=3, show_default=True, metavar="N")
 @options.as_json
-def benchmark(
+def command(
     shape: str | None, weights: str, backend: tuple[str, ...], as_json: bool, **given: Any
 ) -> None:
     """Measure speed, memory and the share of the bandwidth.
@@ -78,7 +94,7 @@ def benchmark(
         settings = replace(loading, backend=name)
         results.append(_measure(start_engine(checkpoint, settings), loading.precisions[0], given))
         gc.collect()
-    for result in results:  # After every peak is known, since this takes memory too.
+    for result in results:  # Only once every peak is known, since the plain read takes memory.
         result["read_gb_per_s"] = bandwidth(result["backend"], threads) / 1e9
         if "decode_gb_per_s" in result:
             result["bandwidth_share"] = result["decode_gb_per_s"] / result["read_gb_per_s"]
@@ -96,9 +112,10 @@ def _measure(engine: "Engine", precision: "Precision", given: dict[str, Any]) ->
 
     bench = Benchmark(engine, given["repeats"], sampled=given["sampled"])
     result: dict[str, Any] = {"backend": engine.network.backend.name}
-    for suffix, depth in {"": 0, "_at_depth": given["depth"]}.items():
+    for depth in sorted({0, given["depth"]}):
+        suffix = "_at_depth" if depth else ""
         for name, measure in (("prefill", bench.prefill), ("decode", bench.decode)):
-            if given[name] and (depth or not suffix):
+            if given[name]:
                 result[f"{name}_tps{suffix}"] = measure(given[name], depth)
     if given["batch"]:
         result["batch_tps"] = bench.batch(given["decode"] or 32, given["batch"])
@@ -114,28 +131,11 @@ def _measure(engine: "Engine", precision: "Precision", given: dict[str, Any]) ->
 
 
 def _rows(key: str, results: list[dict[str, Any]], given: dict[str, Any]) -> list[list[str]]:
+    """Return the table's rows for one key, with a column for each backend."""
     if key == "step_ms":
         sizes = enumerate(zip(*(result[key] for result in results), strict=True), 1)
         return [[f"step of {n}, ms", *(_cell(key, ms) for ms in times)] for n, times in sizes]
-    return [[_label(key, given), *(_cell(key, result[key]) for result in results)]]
-
-
-def _label(key: str, given: dict[str, Any]) -> str:
-    return {
-        "backend": "",
-        "prefill_tps": "prefill {prefill}, tokens/s",
-        "decode_tps": "decode {decode}, tokens/s",
-        "prefill_tps_at_depth": "prefill at depth {depth}",
-        "decode_tps_at_depth": "decode at depth {depth}",
-        "batch_tps": "decode {batch} together",
-        "first_token_ms": "first token, ms",
-        "first_turn_ms": "first turn of {turn}, ms",
-        "second_turn_ms": "second turn, ms",
-        "peak_memory": "peak memory",
-        "decode_gb_per_s": "decode reads, GB/s",
-        "read_gb_per_s": "a plain read, GB/s",
-        "bandwidth_share": "share of bandwidth",
-    }[key].format(**given)
+    return [[_LABELS[key].format(**given), *(_cell(key, result[key]) for result in results)]]
 
 
 def _cell(key: str, value: Any) -> str:

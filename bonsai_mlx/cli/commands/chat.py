@@ -1,25 +1,26 @@
-"""bonsai-mlx chat"""
+"""`bonsai-mlx chat`: converse in the terminal."""
 
 from typing import Any
 
 import click
 
 from bonsai_mlx.cli.flags import options
-from bonsai_mlx.cli.flags.positional import model_argument
+from bonsai_mlx.cli.flags.arguments import model_argument, with_model
 
 
-@click.command()
+@click.command("chat")
 @model_argument
 @options.model
 @options.sampling
-def chat(**given: Any) -> None:
+def command(name: str | None, **given: Any) -> None:
     """Converse in the terminal. Type /help for the commands."""
-    converse(given)
+    converse(with_model(name, given))
 
 
 def converse(given: dict[str, Any]) -> None:
-    from bonsai_mlx.cli.terminal.session import Session
+    from bonsai_mlx.cli.terminal.chat_session import ChatSession
     from bonsai_mlx.engine.loading.startup import load_engine
 
     sampling = options.reply_options(options.sampling.pick(given))
-    Session(load_engine(options.load_settings(options.model.pick(given))), sampling.given()).run()
+    engine = load_engine(options.load_settings(options.model.pick(given)))
+    ChatSession(engine, sampling.given()).run()

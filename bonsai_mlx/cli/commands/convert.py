@@ -1,5 +1,6 @@
-"""bonsai-mlx convert"""
+"""`bonsai-mlx convert`: write a model as a GGUF."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
     from bonsai_mlx.convert import Report
 
 
-@click.command()
+@click.command("convert")
 @click.argument("paths", metavar="SOURCE OUT", nargs=-1, shell_complete=options.PATH.shell_complete)
 @click.option(
     "--quant",
@@ -44,7 +45,7 @@ if TYPE_CHECKING:
 @click.option("-f", "--force", is_flag=True, help="Replace OUT if it exists.")
 @options.repairs
 @options.as_json
-def convert(
+def command(
     paths: tuple[str, ...],
     source: str | None,
     out: str | None,
@@ -80,24 +81,21 @@ def convert(
         console.write_table(_rows(report))
 
 
-def _rows(report: "Report") -> list[tuple[str, str]]:
+def _rows(report: "Report") -> Iterator[tuple[str, str]]:
     weights = "kept as read" if report.approximated else "kept exactly"
     if report.uneven_groups:
         weights = (
             f"kept; {report.uneven_groups:,} slightly uneven groups took their larger magnitude"
         )
     if report.rounded:
-        name = max(report.rounded, key=report.rounded.__getitem__)
-        weights = (
-            f"{len(report.rounded)} matrices rounded, "
-            f"by up to {report.rounded[name]:.1%} (RMS, in {name})"
-        )
+        name, error = max(report.rounded.items(), key=lambda item: item[1])
+        weights = f"{len(report.rounded)} matrices rounded, by up to {error:.1%} (RMS, in {name})"
     kept = ", ".join(report.kept) if len(report.kept) < 4 else f"{len(report.kept)} matrices"
-    return [
-        ("Wrote", f"{report.path} ({report.quant}, {report.tensors} tensors)"),
-        ("Size", f"{format_size(report.size)}, {report.bits_per_weight:.2f} bits per weight"),
-        *([("On reading", str(report.approximated))] if report.approximated else []),
-        ("Weights", weights),
-        *([("Left as stored", kept)] if kept else []),
-        ("Opens in", ", ".join(report.engines)),
-    ]
+    yield "Wrote", f"{report.path} ({report.quant}, {report.tensors} tensors)"
+    yield "Size", f"{format_size(report.size)}, {report.bits_per_weight:.2f} bits per weight"
+    if report.approximated:
+        yield "On reading", str(report.approximated)
+    yield "Weights", weights
+    if kept:
+        yield "Left as stored", kept
+    yield "Opens in", ", ".join(report.engines)

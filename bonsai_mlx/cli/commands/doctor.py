@@ -1,4 +1,4 @@
-"""bonsai-mlx doctor"""
+"""`bonsai-mlx doctor`: describe this machine and check its kernels."""
 
 import click
 
@@ -7,9 +7,9 @@ from bonsai_mlx.cli.flags import options
 from bonsai_mlx.cli.terminal import console
 
 
-@click.command()
+@click.command("doctor")
 @options.as_json
-def doctor(as_json: bool) -> None:
+def command(as_json: bool) -> None:
     """Describe this machine, and check every kernel on it.
 
     The output is a report to paste into a bug. It exits with 1 if a check fails.

@@ -1,4 +1,4 @@
-"""bonsai-mlx embed"""
+"""`bonsai-mlx embed`: print the embedding of each text."""
 
 import re
 from typing import Any
@@ -6,18 +6,17 @@ from typing import Any
 import click
 
 from bonsai_mlx.cli.flags import options
-from bonsai_mlx.cli.flags.positional import refuse_model_as_prompt
-from bonsai_mlx.cli.flags.prompts import mention_unread_input, piped
+from bonsai_mlx.cli.flags.arguments import mention_unread_input, read_pipe, refuse_model_as_prompt
 from bonsai_mlx.cli.terminal import console
 
 
-@click.command()
+@click.command("embed")
 @click.argument("texts", metavar="[TEXT]...", nargs=-1)
 @options.model
 @click.option(
     "--dimensions", type=click.IntRange(1), metavar="N", help="Keep each vector's first N values."
 )
-def embed(texts: tuple[str, ...], dimensions: int | None, **given: Any) -> None:
+def command(texts: tuple[str, ...], dimensions: int | None, **given: Any) -> None:
     """Print each text's vector, as a line of JSON.
 
     With no TEXT, each line of standard input that is not blank is one. A chat model makes a weak
@@ -25,7 +24,7 @@ def embed(texts: tuple[str, ...], dimensions: int | None, **given: Any) -> None:
     """
     refuse_model_as_prompt(texts[0] if texts else None)
     if texts in ((), ("-",)):
-        texts = tuple(line for line in re.split("[\r\n]", piped()) if line.strip())
+        texts = tuple(line for line in re.split("[\r\n]", read_pipe()) if line.strip())
     if not texts:
         raise click.UsageError("There is no text. Try: bonsai-mlx embed -m demo oak elm")
     mention_unread_input("To embed it, give no TEXT.")

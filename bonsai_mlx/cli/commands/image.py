@@ -1,4 +1,4 @@
-"""bonsai-mlx image"""
+"""`bonsai-mlx image`: make one picture."""
 
 import sys
 from dataclasses import asdict
@@ -6,22 +6,21 @@ from typing import Any
 
 import click
 
-from bonsai_mlx.cli.flags import options
-from bonsai_mlx.cli.flags.positional import refuse_model_as_prompt
-from bonsai_mlx.cli.flags.prompts import mention_unread_input, read_prompt
+from bonsai_mlx.cli.flags import image_options, options
+from bonsai_mlx.cli.flags.arguments import mention_unread_input, read_prompt, refuse_model_as_prompt
 from bonsai_mlx.cli.terminal import console, pictures
 from bonsai_mlx.cli.terminal.destination import Destination
 
 
-@click.command()
+@click.command("image")
 @click.argument("text", metavar="[PROMPT]", required=False)
 @options.prompt
-@pictures.out
-@pictures.settings
-@pictures.loading
-@pictures.viewer
+@image_options.out
+@image_options.request
+@image_options.loading
+@image_options.viewer
 @options.as_json
-def image(
+def command(
     text: str | None,
     prompt: str | None,
     out: str | None,
@@ -30,17 +29,17 @@ def image(
     **given: Any,
 ) -> None:
     """Make a picture from a prompt, and print its path. Progress goes to stderr."""
-    from bonsai_mlx.image import load
     from bonsai_mlx.image.request import ImageRequest
 
     refuse_model_as_prompt(text)
-    keywords = pictures.keywords(given)
+    keywords = image_options.request_keywords(given)
     request = ImageRequest.parse(read_prompt(text, prompt).strip(), **keywords)
     mention_unread_input("To use it, give no prompt.")
     if out == "-" and (as_json or in_viewer or sys.stdout.isatty()):
         raise click.UsageError("--out - needs a pipe, and rules out --json and --open.")
     destination = None if out == "-" else Destination(out, replace=True)
-    picture, seconds = pictures.paint(load(**pictures.loading.pick(given)), **asdict(request))
+    model = pictures.load_model(**image_options.loading.pick(given))
+    picture, seconds = pictures.generate(model, **asdict(request))
     if not destination:
         click.echo(picture.encoded(), nl=False)
         return

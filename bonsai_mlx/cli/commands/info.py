@@ -1,4 +1,4 @@
-"""bonsai-mlx info"""
+"""`bonsai-mlx info`: describe a model."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -7,7 +7,7 @@ import click
 
 from bonsai_mlx.base.files import format_size
 from bonsai_mlx.cli.flags import options
-from bonsai_mlx.cli.flags.positional import model_argument
+from bonsai_mlx.cli.flags.arguments import model_argument, with_model
 from bonsai_mlx.cli.flags.settings import Group
 from bonsai_mlx.cli.terminal import console
 
@@ -17,17 +17,17 @@ if TYPE_CHECKING:
 _OPTIONS = Group(options.source, options.context, options.kv)
 
 
-@click.command()
+@click.command("info")
 @model_argument
 @_OPTIONS
 @options.as_json
-def info(as_json: bool, **given: Any) -> None:
+def command(name: str | None, as_json: bool, **given: Any) -> None:
     """Describe a model, and say whether it fits this machine. A short name needs no download."""
     from bonsai_mlx.diagnostics.description import describe
 
-    model = describe(options.load_settings(_OPTIONS.pick(given)))
+    model = describe(options.load_settings(_OPTIONS.pick(with_model(name, given))))
     if as_json:
-        console.write_json(model)
+        console.write_json(model.as_json())
     else:
         console.write_table([*_file_rows(model), *_shape_rows(model), *_use_rows(model)])
 

@@ -1,4 +1,4 @@
-"""bonsai-mlx list"""
+"""`bonsai-mlx list`: show the models that are downloaded or can be."""
 
 import click
 
@@ -9,7 +9,7 @@ from bonsai_mlx.cli.terminal import console
 
 @click.command("list")
 @options.as_json
-def list_models(as_json: bool) -> None:
+def command(as_json: bool) -> None:
     """Show the models that are downloaded, and those that can be. Also `ls`."""
     from bonsai_mlx.hub import library
 

@@ -1,4 +1,4 @@
-"""bonsai-mlx perplexity"""
+"""`bonsai-mlx perplexity`: score a text."""
 
 import math
 from pathlib import Path
@@ -12,12 +12,12 @@ from bonsai_mlx.cli.flags import options
 from bonsai_mlx.cli.terminal import console
 
 
-@click.command()
+@click.command("perplexity")
 @click.argument("file", type=options.PATH)
 @options.model
 @click.option("--window", type=click.IntRange(2), default=512, show_default=True, metavar="N")
 @options.as_json
-def perplexity(file: Path, window: int, as_json: bool, **given: Any) -> None:
+def command(file: Path, window: int, as_json: bool, **given: Any) -> None:
     """Score a text; lower is better.
 
     The text is cut into windows of N tokens, and each token but a window's first is predicted from
@@ -28,7 +28,8 @@ def perplexity(file: Path, window: int, as_json: bool, **given: Any) -> None:
     from bonsai_mlx.engine.scoring import score
 
     engine = load_engine(options.load_settings(options.model.pick(given)))
-    ids, window = engine.tokenizer.encode(text, markers=False), min(window, engine.context)
+    ids = engine.tokenizer.encode(text, markers=False)
+    window = min(window, engine.context)
     if len(ids) < 2:
         raise InputError(f"{file} has {len(ids)} tokens; scoring needs at least 2.")
 
@@ -40,7 +41,7 @@ def perplexity(file: Path, window: int, as_json: bool, **given: Any) -> None:
             progress(start + len(part), len(ids))
 
     loss = -math.fsum(scores) / len(scores)
-    result = math.exp(min(loss, 700))  # Beyond that, it overflows.
+    result = math.exp(min(loss, 700))  # A larger exponent would overflow.
     if as_json:
         console.write_json(
             {"perplexity": result, "loss": loss, "tokens": len(scores), "window": window}

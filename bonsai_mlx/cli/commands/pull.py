@@ -1,4 +1,4 @@
-"""bonsai-mlx pull"""
+"""`bonsai-mlx pull`: download a model."""
 
 from pathlib import Path
 
@@ -8,11 +8,11 @@ from bonsai_mlx.cli.flags import completion, options
 from bonsai_mlx.cli.terminal import console
 
 
-@click.command()
+@click.command("pull")
 @click.argument("model", shell_complete=completion.any_models)
 @click.option("--update", is_flag=True, help="Fetch what has changed since it was downloaded.")
 @options.as_json
-def pull(model: str, update: bool, as_json: bool) -> None:
+def command(model: str, update: bool, as_json: bool) -> None:
     """Download a model, and print where it is.
 
     MODEL is a short name that `list` shows, OWNER/REPO, OWNER/REPO:Q2_0, OWNER/REPO/FILE.gguf or
@@ -21,7 +21,8 @@ def pull(model: str, update: bool, as_json: bool) -> None:
     from bonsai_mlx.hub import repos, sources
     from bonsai_mlx.hub.address import address_of
 
-    address, updated = None if sources.on_disk(model) else address_of(model), False
+    address = None if sources.on_disk(model) else address_of(model)
+    updated = False
     if address and update:
         from bonsai_mlx.diagnostics.trial import try_model
         from bonsai_mlx.hub.update import update_model
@@ -40,15 +41,16 @@ def pull(model: str, update: bool, as_json: bool) -> None:
 
 
 def _vet(folder: Path) -> None:
+    """Refuse an unsupported language model by its settings, before its weights are fetched."""
     from bonsai_mlx.hub.sources import is_image
-    from bonsai_mlx.models.loading.opening import vet
+    from bonsai_mlx.models.loading.opening import check_supported
 
     if not is_image(folder):
-        vet(folder)
+        check_supported(folder)
 
 
 def _opened(model: Path | str) -> Path:
-    """Open it, so that a file that cannot be used is noticed now."""
+    """Open the model and return its path, so that an unusable file is noticed now."""
     from bonsai_mlx.hub.sources import is_image, locate_pack
     from bonsai_mlx.models.loading.opening import open_checkpoint
 

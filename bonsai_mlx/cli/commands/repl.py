@@ -1,13 +1,13 @@
-"""bonsai-mlx repl"""
+"""`bonsai-mlx repl`: make many pictures from one load of the model."""
 
-import sys
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from bonsai_mlx.base.checks import check_choice
-from bonsai_mlx.base.errors import BonsaiError, InputError
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.cli.flags import image_options
 from bonsai_mlx.cli.terminal import console, pictures
 from bonsai_mlx.cli.terminal.destination import Destination
 
@@ -28,46 +28,46 @@ _COMMANDS = {
 }
 
 
-@click.command()
-@pictures.out
-@pictures.settings
-@pictures.loading
-@pictures.viewer
-def repl(out: str | None, in_viewer: bool, **given: Any) -> None:
+@click.command("repl")
+@image_options.out
+@image_options.request
+@image_options.loading
+@image_options.viewer
+def command(out: str | None, in_viewer: bool, **given: Any) -> None:
     """Make many pictures from one load. Each line is a prompt, or a command such as :help."""
-    from bonsai_mlx.cli.terminal.editor import is_interactive, line_reader
-    from bonsai_mlx.image import load
+    from bonsai_mlx.cli.terminal.editor import is_interactive, line_reader, run_loop
 
-    studio = _Studio({}, Destination(out, replace=False), in_viewer)
-    studio.change(**pictures.keywords(given))
-    model = load(**pictures.loading.pick(given), keep=True)
+    session = _ImageSession({}, Destination(out, replace=False), in_viewer)
+    session.change(**image_options.request_keywords(given))
+    model = pictures.load_model(**image_options.loading.pick(given), keep=True)
     console.note(f"{model.name} on {model.backend}. Type a prompt, or :help.", dim=True)
-    read = line_reader([usage.split()[0] for usage in _COMMANDS], studio.status)
-    interactive, failed = is_interactive(), False
-    while True:
+    read = line_reader([usage.split()[0] for usage in _COMMANDS], session.status)
+
+    def turn() -> None:
         try:
-            if (line := read("> ").strip()).startswith(":"):
-                studio.obey(line)
+            line = read("> ").strip()
+            if line.startswith(":"):
+                session.run_command(line)
             elif line:
-                studio.paint(model, line)
-        except EOFError:
-            sys.exit(int(failed and not interactive))
-        except BonsaiError as error:
-            console.note(f"Error: {error}")
-            failed = True
+                session.generate(model, line)
         except KeyboardInterrupt:
-            if not interactive:
+            if not is_interactive():
                 raise
             console.note("Interrupted. :quit leaves.", dim=True)
 
+    run_loop(turn)
+
 
 @dataclass
-class _Studio:
+class _ImageSession:
+    """The settings for the next picture, and the commands that change them."""
+
     settings: dict[str, Any]
     destination: Destination
     in_viewer: bool
 
     def change(self, **changes: int | None) -> None:
+        """Check the changes and apply them. With no seed, each picture gets a new one."""
         from bonsai_mlx.image.request import ImageRequest
 
         settings = self.settings | changes
@@ -81,14 +81,14 @@ class _Studio:
         viewer = "on" if self.in_viewer else "off"
         return f"{shape}, seed {seed}, out {self.destination.path}, open {viewer}"
 
-    def paint(self, model: "ImageModel", prompt: str) -> None:
-        picture, _ = pictures.paint(model, prompt=prompt, **self.settings)
+    def generate(self, model: "ImageModel", prompt: str) -> None:
+        picture, _ = pictures.generate(model, prompt=prompt, **self.settings)
         path = self.destination.save(picture)
         pictures.present(picture, path)
         if self.in_viewer:
             pictures.open_in_viewer(path)
 
-    def obey(self, line: str) -> None:
+    def run_command(self, line: str) -> None:
         from bonsai_mlx.image.request import parse_size
 
         match line.split(maxsplit=1):
@@ -103,7 +103,7 @@ class _Studio:
             case [":seed"] | [":seed", "random"]:
                 self.change(seed=None)
             case [":seed" | ":steps" as command, number]:
-                self.change(**{command[1:]: _whole(number)})
+                self.change(**{command[1:]: _integer(number)})
             case [":size", size]:
                 self.change(**parse_size(size))
             case [":fast"]:
@@ -120,7 +120,7 @@ class _Studio:
         console.note(self.status(), dim=True)
 
 
-def _whole(text: str) -> int:
+def _integer(text: str) -> int:
     try:
         return int(text)
     except ValueError:

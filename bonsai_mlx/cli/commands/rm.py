@@ -1,4 +1,4 @@
-"""bonsai-mlx rm"""
+"""`bonsai-mlx rm`: delete a downloaded model."""
 
 from typing import TYPE_CHECKING
 
@@ -13,24 +13,20 @@ if TYPE_CHECKING:
     from bonsai_mlx.hub.address import Address
 
 
-@click.command()
+@click.command("rm")
 @click.argument(
     "models", metavar="MODEL...", nargs=-1, required=True, shell_complete=completion.downloads
 )
-@click.option(
-    "--force",
-    is_flag=True,
-    help="Delete it even if another program, or bonsai-mlx 0.1, downloaded it.",
-)
+@click.option("--force", is_flag=True, help="Delete it even if another program downloaded it.")
 @options.as_json
-def rm(models: tuple[str, ...], force: bool, as_json: bool) -> None:
+def command(models: tuple[str, ...], force: bool, as_json: bool) -> None:
     """Delete a model that bonsai-mlx downloaded.
 
     MODEL is a name that `list` shows. OWNER/REPO means all of that repo's models.
     """
     from bonsai_mlx.hub.library import remove
 
-    addresses = {model: _address(model) for model in models}  # Every typo is found first.
+    addresses = {model: _address(model) for model in models}  # Find typos before deleting.
     removals = {model: remove(address, force=force) for model, address in addresses.items()}
     if as_json:
         freed = sum(removal.freed for removal in removals.values())
@@ -65,6 +61,6 @@ def _address(model: str) -> "Address":
 
 def _why_kept(model: str, names: list[str]) -> str:
     return (
-        f"Kept {', '.join(sorted(set(names)))}, which another program or bonsai-mlx 0.1 put in "
-        f"the shared cache. To delete that too, run `bonsai-mlx rm --force {model}`."
+        f"Kept {', '.join(sorted(set(names)))}, which another program put in the shared cache. "
+        f"To delete that too, run `bonsai-mlx rm --force {model}`."
     )

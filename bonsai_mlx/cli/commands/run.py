@@ -1,4 +1,4 @@
-"""bonsai-mlx run"""
+"""`bonsai-mlx run`: answer a prompt or start a chat, as Ollama's command does."""
 
 import os
 from pathlib import Path
@@ -7,22 +7,21 @@ from typing import Any
 import click
 
 from bonsai_mlx.cli.commands.chat import converse
-from bonsai_mlx.cli.commands.generate import FORM, answer
+from bonsai_mlx.cli.commands.generate import REPLY_FLAGS, answer
 from bonsai_mlx.cli.flags import completion, options
-from bonsai_mlx.cli.flags.positional import with_model
-from bonsai_mlx.cli.flags.prompts import piped, read_prompt
+from bonsai_mlx.cli.flags.arguments import read_pipe, read_prompt, with_model
 from bonsai_mlx.cli.flags.settings import on_command_line
 
 
-@click.command()
+@click.command("run")
 @click.argument("name", metavar="MODEL", required=False, shell_complete=completion.models)
 @click.argument("words", metavar="[PROMPT]", nargs=-1)
 @click.option("-p", "--prompt", help="The prompt, if it is not an argument.")
 @click.option("--prompt-file", type=options.PATH, metavar="FILE", help="Add this file's text.")
 @options.model
-@FORM
+@REPLY_FLAGS
 @options.as_json
-def run(
+def command(
     name: str | None,
     words: tuple[str, ...],
     prompt: str | None,
@@ -41,7 +40,8 @@ def run(
     parts = []
     if words or prompt is not None or prompt_file:
         parts.append(read_prompt(" ".join(words) if words else None, prompt, prompt_file))
-    if (text := piped(optional=True)).strip():
+    text = read_pipe(optional=True)
+    if text.strip():
         parts.append(text)
 
     if parts:

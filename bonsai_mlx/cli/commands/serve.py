@@ -1,4 +1,4 @@
-"""bonsai-mlx serve"""
+"""`bonsai-mlx serve`: run the HTTP server."""
 
 import math
 from dataclasses import replace
@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bonsai_mlx.cli.flags import options
+from bonsai_mlx.cli.flags import image_options, options
 from bonsai_mlx.cli.flags.api_key import find_key
-from bonsai_mlx.cli.flags.positional import model_argument
+from bonsai_mlx.cli.flags.arguments import model_argument, with_model
 from bonsai_mlx.cli.flags.settings import Group, on_command_line, setting
 from bonsai_mlx.cli.flags.variables import Variables
 from bonsai_mlx.cli.terminal import pictures
@@ -65,22 +65,26 @@ _SERVER = Group(
 )
 
 
-@click.command()
+@click.command("serve")
 @model_argument
 @options.model
 @_SERVER
 @setting("--allow-token-ids", is_flag=True, help="Take token ids in /v1/embeddings.")
 @options.choosing
-@pictures.exact
-def serve(**given: Any) -> None:
+@image_options.exact
+def command(name: str | None, **given: Any) -> None:
     """Serve a chat page, and OpenAI's and Anthropic's APIs.
 
     Sampling flags set the defaults for requests. An image model serves pictures instead.
     """
+    given = with_model(name, given)
     settings = _server_settings(given)
     from bonsai_mlx.hub.sources import is_image
 
-    (_serve_pictures if is_image(given["model"]) else _serve_text)(given, settings)
+    if is_image(given["model"]):
+        _serve_pictures(given, settings)
+    else:
+        _serve_text(given, settings)
 
 
 def _server_settings(given: dict[str, Any]) -> "Settings":
@@ -95,15 +99,14 @@ def _server_settings(given: dict[str, Any]) -> "Settings":
 
 
 def _serve_pictures(given: dict[str, Any], settings: "Settings") -> None:
-    from bonsai_mlx.image import load
     from bonsai_mlx.server.routes.images import serve
 
     taken = ("model", "backend", "threads", "exact")
-    for name in given.keys() - {*_SERVER.pick(given), *taken}:
+    for name in given.keys() - {*_SERVER.keywords, *taken}:
         if on_command_line(name):
             raise click.UsageError(f"--{name.replace('_', '-')} is for language models.")
     loading = {name: given[name] for name in taken if given[name] is not None}
-    serve(lambda: load(**loading, keep=True), settings)
+    serve(lambda: pictures.load_model(**loading, keep=True), settings)
 
 
 def _serve_text(given: dict[str, Any], settings: "Settings") -> None:

@@ -1,4 +1,4 @@
-"""bonsai-mlx verify"""
+"""`bonsai-mlx verify`: check that the backends give the same logits."""
 
 from dataclasses import replace
 from itertools import zip_longest
@@ -8,17 +8,17 @@ import click
 
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.cli.flags import completion, options
-from bonsai_mlx.cli.flags.positional import refuse_model_as_prompt
+from bonsai_mlx.cli.flags.arguments import refuse_model_as_prompt
 from bonsai_mlx.cli.flags.settings import on_command_line
 from bonsai_mlx.cli.terminal import console
 
 if TYPE_CHECKING:
     from bonsai_mlx.engine.loading.settings import LoadSettings
 
-_SMALL = 100_000_000  # Weights that the reference gets through in a few seconds a token.
+_SMALL = 100_000_000  # With this many weights, the reference takes a few seconds a token.
 
 
-@click.command()
+@click.command("verify")
 @click.argument("prompt", default="What is the capital of France?")
 @options.for_comparing
 @click.option(
@@ -39,7 +39,7 @@ _SMALL = 100_000_000  # Weights that the reference gets through in a few seconds
     help="Instead, compare a published model's tokens with those that other engines give.",
 )
 @options.as_json
-def verify(
+def command(
     prompt: str,
     names: tuple[str, ...],
     reference: bool,
@@ -59,7 +59,8 @@ def verify(
 
     refuse_model_as_prompt(prompt)
     greedy = {"max_tokens": max_tokens, "temperature": 0, "raw": raw, "fingerprint": True}
-    form, named = options.reply_options(greedy), options.backend_list(names)
+    reply_options = options.reply_options(greedy)
+    named = options.backend_list(names)
     loading = options.load_settings(options.for_comparing.pick(given))
     if known:
         if reference or len(named) > 1 or any(map(on_command_line, ("prompt", "max_tokens"))):
@@ -78,8 +79,8 @@ def verify(
     for backend in backends:
         console.note(f"Running {backend}", dim=True)
         engine = start_engine(checkpoint, replace(loading, backend=backend))
-        replies += engine.all_replies([engine.generation(prompt, form)])
-        del engine  # So that two are never in memory together.
+        replies += engine.all_replies([engine.generation(prompt, reply_options)])
+        del engine  # So that two engines are never in memory together.
     first = replies[0]
     odd = next((reply for reply in replies if reply.logits_sha256 != first.logits_sha256), None)
     if as_json:
@@ -90,10 +91,10 @@ def verify(
         console.write_table((reply.backend, reply.logits_sha256) for reply in replies)
     if odd:
         pairs = enumerate(zip_longest(first.token_ids, odd.token_ids), 1)
-        split = next((f"the text differs from token {n}" for n, (a, b) in pairs if a != b), None)
+        differing = [number for number, (ours, theirs) in pairs if ours != theirs]
+        text = f"differs from token {differing[0]}" if differing else "is the same"
         raise BonsaiError(
-            f"The logits of {odd.backend} differ from those of {first.backend}; "
-            f"{split or 'the text is the same'}."
+            f"The logits of {odd.backend} differ from those of {first.backend}; the text {text}."
         )
     if not as_json:
         console.write(f"\nIdentical: {first.generated_tokens} tokens on {len(replies)} backends.")

@@ -10,14 +10,15 @@ from bonsai_mlx.cli.flags.variables import API_KEY
 
 # A near miss, such as BONSAI_APIKEY or BONSAI_API_KEY_FILE, also shows that a key was meant.
 _LIKE_API_KEY = r"(?i)\bBONSAI[-_]?(?:API[-_]?)?KEY(?![a-z])"
-# A shell would expand these. Taken as they are, they would make a key that is easy to guess.
+# $NAME, $(...) and ${...}, which a shell would expand. Unexpanded, such a key is easy to guess.
 _UNEXPANDED = r"^\$[A-Z_][A-Z0-9_]*$|\$[({].*[)}]"
 
 
 def find_key(given: str | None, *, allow_no_key: bool) -> tuple[str | None, Path | None]:
-    """Return the key, and the .env that it came from. `given` is the flag's or the variable's.
+    """Return the key, and the .env that it came from, if any.
 
-    Unlike other settings, the key may be in any .env above: a nearer file must not hide it.
+    `given` is the value of --api-key or of its variable. Unlike other settings, the key may be in
+    any .env above the current folder, so that a nearer file cannot hide it.
     """
     if given is not None:
         return _checked(given, f"The key from --api-key or {API_KEY}"), None
@@ -45,7 +46,8 @@ def find_key(given: str | None, *, allow_no_key: bool) -> tuple[str | None, Path
 def _key_in(file: EnvFile) -> str:
     what = f"{API_KEY} in {file.path}"
     try:
-        values, written = file.values(), file.values(interpolate=False).get(API_KEY)
+        values = file.values()
+        written = file.values(interpolate=False).get(API_KEY)
     except InputError as error:
         raise InputError(f"Cannot read {API_KEY}. {error}") from None
     if written is None:
@@ -53,7 +55,8 @@ def _key_in(file: EnvFile) -> str:
     for name in re.findall(r"\$\{(\w+)(?::-)?\}", written):
         if not values.get(name, os.environ.get(name)):
             raise InputError(f"{what} uses ${{{name}}}, which is unset or empty.")
-    if re.search(_UNEXPANDED, key := values[API_KEY] or ""):
+    key = values[API_KEY] or ""
+    if re.search(_UNEXPANDED, key):
         raise InputError(f"{what} needs a shell. In a .env, write the key itself or ${{NAME}}.")
     return _checked(key, what)
 

@@ -1,4 +1,4 @@
-"""The .env files of this folder and its parents, and which of them may be obeyed."""
+"""The .env files of this folder and its parents, and which of them can be trusted."""
 
 import io
 import os
@@ -17,12 +17,14 @@ _COMMENT = re.compile(r"(^|\s)#.*")
 
 @dataclass(frozen=True)
 class EnvFile:
+    """A .env file as it was read, whether or not it can be trusted."""
+
     path: Path
     data: bytes | None  # None if the file cannot be read.
-    objection: str | None  # Why the file must not be obeyed, such as "another user owns it".
+    objection: str | None  # Why the file cannot be trusted, such as "another user owns it".
 
     def values(self, *, interpolate: bool = True) -> dict[str, str | None]:
-        """The variables on the lines that parse. Raise InputError if the file is not text."""
+        """Return the variables on the lines that parse. Raise InputError if this is not text."""
         from dotenv import dotenv_values
 
         text = decode_text(self.data or b"", self.path)
@@ -33,7 +35,7 @@ class EnvFile:
         return dotenv_values(stream=io.StringIO(text), interpolate=interpolate)
 
     def mentions(self, pattern: str) -> list[str]:
-        """What a regex finds outside comments, even in a file that does not decode or parse."""
+        """Return a regex's matches outside comments, even if the file does not decode or parse."""
         # ASCII has the same bytes in every encoding, but for the zeros of UTF-16 and UTF-32.
         lines = (self.data or b"").replace(b"\0", b"").splitlines()
         settings = (_COMMENT.sub("", line.decode("ascii", "ignore")) for line in lines)
@@ -41,9 +43,10 @@ class EnvFile:
 
 
 def env_files() -> Iterator[EnvFile]:
-    """Yield the nearest first."""
+    """Yield the .env of the current folder and of each parent, the nearest first."""
     here = Path.cwd()
-    for path in (folder / ".env" for folder in (here, *here.parents)):
+    for folder in (here, *here.parents):
+        path = folder / ".env"
         if os.path.lexists(path) and not os.path.isdir(path):
             yield _read(path)
 

@@ -11,7 +11,7 @@ from bonsai_mlx.base.files import has_content, read_json
 
 
 class ChatFiles:
-    """Replaces a file only if the file holds an earlier state of the same conversation."""
+    """Saves and loads a chat. Saving replaces only an earlier state of the same conversation."""
 
     def __init__(self, chat: Chat) -> None:
         self._chat = chat
@@ -25,27 +25,30 @@ class ChatFiles:
                 "Choose another name, or delete the file first."
             )
         self._chat.save(path)
-        self._remember(path)
+        self._record(path)
 
     def load(self, name: str) -> None:
         self._chat.load(name)
         self.forget()
-        self._remember(check_path("The file", name))
+        self._record(check_path("The file", name))
 
     def forget(self) -> None:
-        """Call this when another conversation starts."""
+        """Forget which files are the conversation's, because another conversation starts."""
         self._digests.clear()
 
     def _objection(self, path: Path) -> str | None:
-        if (known := self._digests.get(os.path.realpath(path))) is None:
+        """Return why the file must not be replaced, or None if it may be."""
+        known = self._digests.get(os.path.realpath(path))
+        if known is None:
             return "is not a file that this conversation loaded or saved"
         if known != _digest(path):
             return "has changed since this conversation loaded or saved it"
-        if isinstance(stored := read_json(path), dict) and stored.keys() != {"messages"}:
+        stored = read_json(path)
+        if isinstance(stored, dict) and stored.keys() != {"messages"}:
             return "holds other fields beside its messages"
         return None
 
-    def _remember(self, path: Path) -> None:
+    def _record(self, path: Path) -> None:
         self._digests[os.path.realpath(path)] = _digest(path)
 
 

@@ -1,6 +1,5 @@
 """Where a picture is saved."""
 
-import itertools
 import os
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -17,10 +16,13 @@ _FORMATS = {"": "PNG", ".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": 
 
 
 class Destination:
-    """Making one checks that a picture can be written there."""
+    """The file or folder of --out, checked at once, since making a picture may take minutes.
+
+    With `replace`, a named file is written over if it holds a picture. Otherwise a name that is
+    taken gets a number.
+    """
 
     def __init__(self, path: str | None, *, replace: bool) -> None:
-        """Only a picture that is named, and only with `replace`, is ever written over."""
         self.path = check_path("out", path or ".")
         self._is_folder = os.path.isdir(self.path) or str(path).endswith("/")
         self._replace = replace and not self._is_folder
@@ -72,10 +74,10 @@ def _holds_other_data(path: Path) -> bool:
 
 def _claim(path: Path) -> Path:
     """Create the first of NAME, NAME-2, NAME-3 and so on that is free."""
-    free = path
-    for number in itertools.count(2):
+    candidate, number = path, 1
+    while True:
         with suppress(FileExistsError):
-            free.touch(exist_ok=False)
-            break
-        free = path.with_stem(f"{path.stem}-{number}")
-    return free
+            candidate.touch(exist_ok=False)
+            return candidate
+        number += 1
+        candidate = path.with_stem(f"{path.stem}-{number}")

@@ -1,13 +1,11 @@
-"""A chat's input: a line editor on a terminal, and plain lines through a pipe."""
+"""The input loop of `chat` and `repl`: a line editor on a terminal, or plain lines from a pipe."""
 
-import codecs
 import io
 import os
 import sys
 from collections import deque
 from collections.abc import Callable
-from functools import cached_property
-from typing import cast
+from typing import NoReturn, cast
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import WordCompleter
@@ -15,13 +13,29 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings
 
 from bonsai_mlx.base import machine
-from bonsai_mlx.base.files import decode_text
-
-_WIDE_NEWLINES = {codecs.BOM_UTF16_LE: b"\n\0", codecs.BOM_UTF16_BE: b"\0\n"}
+from bonsai_mlx.base.errors import BonsaiError
+from bonsai_mlx.base.files import TextDecoder
+from bonsai_mlx.cli.terminal import console
 
 
 def is_interactive() -> bool:
     return bool(sys.stdin and sys.stdin.isatty())
+
+
+def run_loop(turn: Callable[[], None]) -> NoReturn:
+    """Call `turn` until it raises EOFError, and report each error without leaving.
+
+    Nobody watches a piped session, so there the exit code is 1 if any turn failed.
+    """
+    failed = False
+    while True:
+        try:
+            turn()
+        except EOFError:
+            sys.exit(1 if failed and not is_interactive() else 0)
+        except BonsaiError as error:
+            console.note(f"Error: {error}")
+            failed = True
 
 
 def line_reader(commands: list[str], status: Callable[[], str]) -> Callable[[str], str]:
@@ -43,35 +57,33 @@ def line_reader(commands: list[str], status: Callable[[], str]) -> Callable[[str
 
 
 class _Pipe:
-    """Gives each line as soon as it is whole, since the writer may be waiting for the reply."""
+    """Reads standard input by lines, each as soon as it is whole: the writer may await a reply."""
 
     def __init__(self) -> None:
-        self._waiting: deque[str] = deque()
-
-    @cached_property
-    def _mark(self) -> bytes:
-        """UTF-16's byte order mark, which only the first line has, though each needs it."""
-        stream = cast(io.BufferedReader, sys.stdin.buffer)
-        return stream.read(2) if stream.peek(2)[:2] in _WIDE_NEWLINES else b""
+        self._decoder = TextDecoder("Standard input")
+        self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
+        self._lines = deque([""])  # The last line is still unfinished.
+        self._started = False
 
     def read(self) -> str:
-        if not self._waiting:
-            if not (line := sys.stdin and self._line()):
-                raise EOFError
-            text = decode_text(self._mark + line, "Standard input")
-            self._waiting += text.removesuffix("\n").split("\r")
-        return self._waiting.popleft()
-
-    def _line(self) -> bytes:
-        if not self._mark:
-            return sys.stdin.buffer.readline()
-        line, newline = bytearray(), _WIDE_NEWLINES[self._mark]
-        while not line.endswith(newline) and (unit := sys.stdin.buffer.read(2)):
-            line += unit
-        return bytes(line)
+        while len(self._lines) == 1:
+            data = cast(io.BufferedReader, sys.stdin.buffer).read1() if sys.stdin else b""
+            # The decoder waits for three bytes to see a byte order mark. A line may be shorter.
+            is_short_line = not self._started and len(data) < 3 and data.endswith(b"\n")
+            self._started = True
+            text = self._decoder.decode(data, final=is_short_line or not data)
+            first, *others = self._newlines.decode(text, final=not data).split("\n")
+            self._lines[-1] += first
+            self._lines += others
+            if not data and not others:
+                if not self._lines[0]:
+                    raise EOFError
+                self._lines.append("")
+        return self._lines.popleft()
 
 
 def _history() -> History:
+    """Keep the history in a file that only this user can read, or else in memory."""
     path = machine.cache_folder() / "history"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

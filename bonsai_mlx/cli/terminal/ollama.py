@@ -1,6 +1,7 @@
 """What users of Ollama and OxiBonsai type in a chat: their commands' names, and triple quotes."""
 
 import json
+import re
 import shlex
 from collections.abc import Callable
 
@@ -24,12 +25,12 @@ _PARAMETERS = {"num_predict": "max_tokens", "repeat_penalty": "repetition_penalt
 
 def first_word(text: str) -> tuple[str, str]:
     """Split a text into its first word and the rest."""
-    word, rest = [*text.strip().split(maxsplit=1), "", ""][:2]
+    word, _, rest = re.sub(r"\s+", " ", text.strip(), count=1).partition(" ")
     return word, rest
 
 
-def translated(command: str, argument: str, context: int) -> tuple[str, str]:
-    """Our own command and argument for Ollama's. Any other is returned as it is."""
+def translate(command: str, argument: str, context: int) -> tuple[str, str]:
+    """Turn a command of Ollama's, with its argument, into ours. Leave any other unchanged."""
     if command != "/set":
         return ALIASES.get(command, command), argument
     if phrase := _PHRASES.get(" ".join(argument.split())):
@@ -45,6 +46,7 @@ def translated(command: str, argument: str, context: int) -> tuple[str, str]:
 
 
 def _parameter(name: str, value: str, context: int) -> str:
+    """Turn the argument of Ollama's `/set parameter` into that of our `/set`."""
     if name == "num_ctx":
         raise InputError("The context is fixed when the model loads. Start with --context N.")
     if name == "num_predict" and value in ("-1", "-2"):  # No limit but the context.
@@ -59,8 +61,8 @@ def _parameter(name: str, value: str, context: int) -> str:
     return f"{_PARAMETERS.get(name, name)} {value}"
 
 
-def unquoted(start: str, read_line: Callable[[], str]) -> str:
-    """If `start` opens triple quotes, read on and return what they hold. Otherwise return it."""
+def read_quoted(start: str, read_line: Callable[[], str]) -> str:
+    """If `start` opens triple quotes, read on and return the quoted text. Else return `start`."""
     lines = [start.removeprefix(_QUOTES)]
     closes_early = _QUOTES in lines[0] and not lines[0].rstrip().endswith(_QUOTES)
     if not start.startswith(_QUOTES) or closes_early:

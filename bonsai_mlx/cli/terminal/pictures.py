@@ -1,4 +1,4 @@
-"""What `image` and `repl` share: their flags, and how they show progress and a picture."""
+"""Making a picture with progress bars, and showing the picture in a terminal."""
 
 import base64
 import os
@@ -11,10 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from bonsai_mlx.cli.flags import completion, options
-from bonsai_mlx.cli.flags.settings import Group, setting
+from bonsai_mlx.base.errors import blame
 from bonsai_mlx.cli.terminal import console
-from bonsai_mlx.hub import DEFAULT_IMAGE_MODEL
 
 if TYPE_CHECKING:
     from bonsai_mlx.image import ImageModel, Picture
@@ -22,68 +20,14 @@ if TYPE_CHECKING:
 _KITTY_CHUNK = 4096
 
 
-def _usual_model() -> str:
-    """BONSAI_MODEL is most often a language model, and then has no say."""
-    from bonsai_mlx.hub.sources import is_image
+@blame("model")
+def load_model(**keywords: Any) -> "ImageModel":
+    from bonsai_mlx.image import load
 
-    model = os.environ.get("BONSAI_MODEL")
-    return model if model and (model == "demo" or is_image(model)) else DEFAULT_IMAGE_MODEL
-
-
-exact = setting(
-    "--exact", is_flag=True, help="Make up for int8 rounding in pictures, in twice the time."
-)
-loading = Group(
-    setting(
-        "-m",
-        "--model",
-        envvar="BONSAI_IMAGE_MODEL",
-        metavar="MODEL",
-        shell_complete=completion.image_models,
-        default=_usual_model,
-        help="image-ternary (the default), image-1bit, a Hub repo, a folder, or demo (noise).",
-    ),
-    setting(
-        "--backend",
-        metavar="NAME",
-        shell_complete=completion.backends,
-        help="auto (the default), metal, mlx, cpu, cpu:TIER or reference.",
-    ),
-    options.threads,
-    exact,
-    click.option("--cpu-te", "cpu_encoder", is_flag=True, help="Encode the prompt on the CPU."),
-)
-settings = Group(
-    setting("--seed", type=int, metavar="N", help="[default: a new one for each picture]"),
-    click.option("--steps", type=int, metavar="N", help="[default: 4]"),
-    click.option("--width", type=int, metavar="N", help="A multiple of 16.  [default: 512]"),
-    click.option("--height", type=int, metavar="N", help="A multiple of 16.  [default: 512]"),
-    click.option("--size", metavar="WxH", help="Both at once; one number makes a square."),
-)
-out = click.option(
-    "-o",
-    "--out",
-    "--output",
-    type=click.Path(readable=False),
-    metavar="PATH",
-    help="A .png, .jpg or .webp file, or a folder.  [default: bonsai-SEED.png]",
-)
-viewer = click.option("--open", "in_viewer", is_flag=True, help="Open it in the system's viewer.")
+    return load(**keywords)
 
 
-def keywords(given: dict[str, Any]) -> dict[str, int]:
-    """The flags of `settings` as those of `generate`."""
-    from bonsai_mlx.image.request import parse_size
-
-    picked = settings.pick(given)
-    if "size" not in picked:
-        return picked
-    if picked.keys() & {"width", "height"}:
-        raise click.UsageError("Give --size, or --width and --height, but not both.")
-    return parse_size(picked.pop("size")) | picked
-
-
-def paint(model: "ImageModel", **request: Any) -> tuple["Picture", dict[str, float]]:
+def generate(model: "ImageModel", **request: Any) -> tuple["Picture", dict[str, float]]:
     """Return the picture, and the seconds that each stage took."""
     seconds: dict[str, float] = {}
     current, bar = "", None
@@ -102,7 +46,7 @@ def paint(model: "ImageModel", **request: Any) -> tuple["Picture", dict[str, flo
 
 @contextmanager
 def _timed(stage: str, seconds: dict[str, float]) -> Iterator[Callable[[int, int], None] | None]:
-    """Yield the stage's bar, if there is a terminal, and at its end add its time to `seconds`."""
+    """Time a stage into `seconds`, and yield its progress bar, or None with no terminal."""
     start = time.perf_counter()
     with console.progress(stage) if sys.stderr.isatty() else nullcontext() as bar:
         yield bar
@@ -111,7 +55,7 @@ def _timed(stage: str, seconds: dict[str, float]) -> Iterator[Callable[[int, int
 
 
 def present(picture: "Picture", path: Path) -> None:
-    """Show it where the terminal can, and print its path."""
+    """Draw the picture if the terminal can, and print its path and its settings."""
     if sys.stdout.isatty() and (escapes := _inline(picture)):
         print(escapes, flush=True)
     console.write(str(path))
@@ -125,7 +69,10 @@ def open_in_viewer(path: Path) -> None:
 
 
 def _inline(picture: "Picture") -> str:
-    """Inside tmux, which passes on neither protocol, these variables are its own."""
+    """Return the escapes that draw a picture by iTerm2's or kitty's protocol, or else "".
+
+    tmux passes on neither protocol. It also replaces both variables, so it needs no check.
+    """
     names = {os.environ.get("TERM"), os.environ.get("TERM_PROGRAM")}
     data = base64.b64encode(picture.encoded()).decode()
     if names & {"iTerm.app", "WezTerm"}:
@@ -133,7 +80,6 @@ def _inline(picture: "Picture") -> str:
     if not names & {"xterm-kitty", "xterm-ghostty", "ghostty"}:
         return ""
     chunks = [data[start : start + _KITTY_CHUNK] for start in range(0, len(data), _KITTY_CHUNK)]
-    return "".join(
-        f"\x1b_G{'' if n else 'a=T,f=100,q=2,'}m={int(n + 1 < len(chunks))};{chunk}\x1b\\"
-        for n, chunk in enumerate(chunks)
-    )
+    # The first chunk says to show a PNG and send no reply. m=1 says that more chunks follow.
+    first_parts = "".join(f"m=1;{chunk}\x1b\\\x1b_G" for chunk in chunks[:-1])
+    return f"\x1b_Ga=T,f=100,q=2,{first_parts}m=0;{chunks[-1]}\x1b\\"

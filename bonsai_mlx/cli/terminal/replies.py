@@ -15,7 +15,7 @@ class PlainView:
     """Writes a reply's text to stdout, and its reasoning to stderr."""
 
     def __init__(self) -> None:
-        self._reasoning = self._writing = False
+        self._reasoning = self._writing = False  # Whether stderr, and stdout, are in mid-line.
 
     def add(self, piece: "Piece") -> None:
         self.add_reasoning(piece)
@@ -23,6 +23,7 @@ class PlainView:
         console.write(piece.text, end="")
 
     def add_reasoning(self, piece: "Piece") -> None:
+        """Write the piece's reasoning, and a blank line where the answer starts."""
         if piece.reasoning or (self._reasoning and piece.text):
             self._reasoning = not piece.text
             console.note(piece.reasoning, end="" if self._reasoning else "\n\n", dim=True)
@@ -45,7 +46,7 @@ def statistics(reply: "Reply") -> str:
 def report_cut(
     reply: "Reply", options: "Options", context: int, setting: str = "--max-tokens"
 ) -> None:
-    """Say so if the reply was cut. That is an error if a schema, regex or grammar was to hold."""
+    """Tell the user if the reply was cut. Under a schema, regex or grammar, raise an error."""
     if reply.stop is not None and options.schema is not None:
         parse_json(reply.text, f"The reply, cut at the stop string {reply.stop!r},", BonsaiError)
     if reply.finish_reason != "length":

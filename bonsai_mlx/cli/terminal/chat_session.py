@@ -2,21 +2,21 @@
 
 import json
 import re
-import sys
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from bonsai_mlx.api.chat import Chat, Turn
-from bonsai_mlx.base.errors import BonsaiError, InputError
+from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.cli.terminal import console, ollama
 from bonsai_mlx.cli.terminal.chat_files import ChatFiles
-from bonsai_mlx.cli.terminal.editor import is_interactive, line_reader
+from bonsai_mlx.cli.terminal.editor import line_reader, run_loop
 from bonsai_mlx.cli.terminal.markdown import ReplyView
 from bonsai_mlx.cli.terminal.replies import report_cut, statistics
+from bonsai_mlx.engine.declarations import PRESETS
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.sampling.parameters import PRESETS
 
 _KEYS = """
 Enter sends, and Alt-Enter starts a new line. Or put several lines between triple quotes.
@@ -29,11 +29,15 @@ _SETTINGS = [
 ]  # fmt: skip
 
 
-class Session:
+class ChatSession:
+    """Sends each line to the model, unless the line is a command such as /save."""
+
     def __init__(self, engine: Engine, options: dict[str, Any]) -> None:
-        self._engine, self._chat = engine, Chat(engine, [], options)
+        self._engine = engine
+        self._chat = Chat(engine, [], options)
         self._status = self._title = f"{engine.checkpoint.name} on {engine.network.backend.name}"
-        self._files, self._verbose = ChatFiles(self._chat), False
+        self._files = ChatFiles(self._chat)
+        self._verbose = False
         self._commands: dict[str, tuple[Callable[[str], None], str]] = {
             "/clear": (self._clear, "Forget the conversation, but not the system message"),
             "/think": (self._think, "on|off: reason before answering"),
@@ -48,42 +52,33 @@ class Session:
             "/exit": (self._exit, "Leave"),
             "/quit": (self._exit, "Leave"),
         }
+        completions = [*self._commands, *ollama.ALIASES, "/think on", "/think off"]
+        completions += [f"/set {name}" for name in _SETTINGS]
+        completions += [f"/set preset {name}" for name in PRESETS]
+        self._read = line_reader(completions, lambda: self._status)
 
     def run(self) -> None:
-        """Through a pipe, exit with 1 if a message or a command got an error."""
-        phrases = [
-            *self._commands,
-            *ollama.ALIASES,
-            "/think on",
-            "/think off",
-            *(f"/set {name}" for name in _SETTINGS),
-        ]
-        read = line_reader(
-            phrases + [f"/set preset {name}" for name in PRESETS], lambda: self._status
-        )
         console.note(f"{self._title}. Type /help for the commands.", dim=True)
         if self._chat.options.get("think"):
             self._think("on")
-        failed = False
-        while True:
-            try:
-                self._handle(read("> "), lambda: read("... "))
-            except EOFError:
-                sys.exit(int(failed and not is_interactive()))
-            except KeyboardInterrupt:
-                console.note("Stopped.", dim=True)
-            except BonsaiError as error:
-                console.note(f"Error: {error}")
-                failed = True
+        run_loop(self._turn)
 
-    def _handle(self, line: str, read_more: Callable[[], str]) -> None:
+    def _turn(self) -> None:
+        try:
+            self._handle(self._read("> "))
+        except KeyboardInterrupt:
+            console.note("Stopped.", dim=True)
+
+    def _handle(self, line: str) -> None:
+        read_more = partial(self._read, "... ")
         if _is_command(line):
-            command, argument = ollama.translated(*ollama.first_word(line), self._engine.context)
+            command, argument = ollama.translate(*ollama.first_word(line), self._engine.context)
             if command not in self._commands:
                 raise InputError(f"There is no command {command}. Type /help.")
-            self._commands[command][0](ollama.unquoted(argument, read_more))
+            action, _ = self._commands[command]
+            action(ollama.read_quoted(argument, read_more))
             return
-        text = line[1:] if line.startswith("//") else ollama.unquoted(line, read_more)
+        text = line[1:] if line.startswith("//") else ollama.read_quoted(line, read_more)
         if text.strip():
             self._reply(text)
 
@@ -100,7 +95,7 @@ class Session:
             report_cut(reply, Options.parse(self._chat.options), context, "/set max_tokens")
 
     def _clear(self, _: str) -> None:
-        self._chat.messages[self._has_system :] = []
+        self._chat.messages = self._system_messages()
         self._files.forget()
         self._status = self._title
         console.note("Cleared.", dim=True)
@@ -127,24 +122,27 @@ class Session:
             console.note(self._engine.tokenizer.vocabulary.chat_template or "The model has none.")
 
     def _system(self, text: str) -> None:
-        messages = self._chat.messages
-        if text:
-            messages[: self._has_system] = (
-                [] if text == "off" else [{"role": "system", "content": text}]
-            )
-        console.note(f"System message: {messages[0]['content'] if self._has_system else '(none)'}")
+        if text and self._system_messages():
+            del self._chat.messages[0]
+        if text and text != "off":
+            self._chat.messages.insert(0, {"role": "system", "content": text})
+        system = self._system_messages()
+        console.note(f"System message: {system[0]['content'] if system else '(none)'}")
 
     def _set(self, argument: str) -> None:
-        name, text = [*re.split(r"\s*=\s*|\s+", argument, maxsplit=1), ""][:2]
-        name, options = name.replace("-", "_"), self._chat.options
+        """Change an option, given as NAME VALUE or NAME=VALUE, and show all of the options."""
+        name, _, text = re.sub(r"\s*=\s*|\s+", " ", argument, count=1).partition(" ")
+        name = name.replace("-", "_")
+        options = self._chat.options
         if name:
             if name not in _SETTINGS or not text:
                 raise InputError(f"Use /set NAME VALUE, with one of {', '.join(_SETTINGS)}.")
             change = {name: text if name == "regex" and text != "default" else _value(text)}
             options = Options.parse(change).over(Options.parse(options | {name: None})).given()
-        # A trial shows that they can work together, and which of the model's defaults apply.
+        # A request that never runs checks the options together, and fills in the model's defaults.
         sampling = self._engine.generation("Hi", Options.parse(options)).sampler.settings
-        self._chat.options, now = options, options | vars(sampling)
+        self._chat.options = options
+        now = options | vars(sampling)
         now["presence_penalty"] += sampling.recent_penalty
         console.note(
             ", ".join(f"{key} {json.dumps(now[key])}" for key in _SETTINGS if key in now), dim=True
@@ -178,13 +176,13 @@ class Session:
     def _exit(self, _: str) -> None:
         raise EOFError
 
-    @property
-    def _has_system(self) -> bool:
-        return bool(self._chat.messages) and self._chat.messages[0]["role"] == "system"
+    def _system_messages(self) -> list[dict[str, Any]]:
+        """Return the system message that opens the chat, as a list that may be empty."""
+        return [message for message in self._chat.messages[:1] if message["role"] == "system"]
 
 
 def _is_command(line: str) -> bool:
-    """A path such as /usr/bin starts a message."""
+    """Whether a line starts with a command. A path such as /usr/bin is not one."""
     word, _ = ollama.first_word(line)
     return word in ollama.ALIASES or (word.startswith("/") and word[1:].isalpha())
 
@@ -196,6 +194,7 @@ def _is_on(command: str, switch: str) -> bool:
 
 
 def _value(text: str) -> Any:
+    """Read a /set value as JSON, or else as a string. "default" is None, which unsets."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
