@@ -1,8 +1,10 @@
-"""What the registry knows of each kind of backend: whether it runs here, and how to make it."""
+"""The one list of backends: whether each runs here, and how to make it and its array ops.
+
+A backend's own modules are imported only when it is used, which keeps start-up fast.
+"""
 
 import importlib
 import os
-import platform
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -33,9 +35,11 @@ ROSETTA = (
 
 @dataclass(frozen=True)
 class Resources:
+    """What the engine allows a backend to use."""
+
     threads: int = 1
-    precisions: Sequence[Precision] = (Precision.F16,)  # Those that requests may be given.
-    kv_limit: int = sys.maxsize  # Bytes.
+    precisions: Sequence[Precision] = (Precision.F16,)  # The KV precisions that requests may get.
+    kv_limit: int = sys.maxsize  # The most bytes that the KV cache may take.
 
     @property
     def only_f16(self) -> bool:
@@ -44,17 +48,20 @@ class Resources:
 
 
 class BackendEntry(ABC):
-    same_bits = True  # Whether it promises the reference's logits.
+    """What the registry knows of a backend, without importing it."""
+
+    same_bits = True  # Whether the backend promises the reference's logits, bit for bit.
 
     def why_not(self) -> str | None:
-        """Why it cannot run on this machine, and the remedy."""
+        """Say why the backend cannot run on this machine, and the remedy. None if it can."""
         return None
 
     def describe(self) -> str:
+        """The backend's version or hardware, as `doctor` shows it."""
         return "available"
 
     def memory(self) -> "Memory | None":
-        """Where it keeps its arrays, unless that is the process's ordinary memory."""
+        """The device memory that holds the backend's arrays, or None for ordinary memory."""
         return None
 
     def size_of(self, qtype: QuantType, weights: int) -> int:
@@ -63,7 +70,7 @@ class BackendEntry(ABC):
 
     @abstractmethod
     def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
-        """Raises BackendError if it cannot take this model."""
+        """Make the backend for a model. Raises BackendError if it cannot take the model."""
 
     @abstractmethod
     def array_ops(self, threads: int, exact: bool) -> "ArrayOps":
@@ -72,14 +79,16 @@ class BackendEntry(ABC):
     def calibrate(  # noqa: B027
         self, backend: Any, model: Passes, resources: Resources
     ) -> None:
-        """Called once the weights are loaded. Raises BackendError if it is not to be trusted."""
+        """Check and tune the backend on the loaded model. Raises BackendError if a check fails."""
 
     def checks(self) -> Iterator[Check]:
-        """What `doctor` checks."""
+        """Run the backend's self-checks, for `doctor`."""
         return iter(())
 
 
 class ReferenceEntry(BackendEntry):
+    """The NumPy backend, which runs anywhere."""
+
     def create(self, state: StateLayout, resources: Resources) -> AnyBackend:
         return ReferenceBackend(state)
 
@@ -90,7 +99,7 @@ class ReferenceEntry(BackendEntry):
 
 
 def cpu_tiers() -> list[str]:
-    """The tiers that run here, fastest first; none if the C kernels were not compiled."""
+    """The CPU instruction sets that run here, fastest first. Empty if the C was not compiled."""
     try:
         return list(importlib.import_module("bonsai_mlx.backends.cpu._native").tiers())
     except ImportError:
@@ -99,13 +108,15 @@ def cpu_tiers() -> list[str]:
 
 @dataclass
 class CpuEntry(BackendEntry):
+    """Our C kernels, on the given tier or else the fastest."""
+
     tier: str | None = None
 
     def why_not(self) -> str | None:
         if cpu_tiers():
             return None
         step = "install gcc and Python's headers (python3-dev)"
-        if sys.platform == "darwin":
+        if machine.is_mac():
             step = "run `xcode-select --install`"
         return f"The CPU kernels were not compiled. To get them, {step} and reinstall bonsai-mlx."
 
@@ -145,23 +156,25 @@ _MAC_VARIABLES = {
 
 
 def _import_mlx() -> None:
-    """Import MLX, having set on a Mac whichever of these variables the user has not."""
-    if sys.platform == "darwin":
+    """Import MLX. On a Mac, first set any of `_MAC_VARIABLES` that the user has not."""
+    if machine.is_mac():
         for name, value in _MAC_VARIABLES.items():
             os.environ.setdefault(name, value)
     importlib.import_module("mlx.core")
 
 
 class MlxEntry(BackendEntry):
+    """MLX's built-in operations, whose logits differ from ours in their last bits."""
+
     same_bits = False
 
     def why_not(self) -> str | None:
         try:
             _import_mlx()
         except (ImportError, RuntimeError) as error:
-            if 0 < int(platform.mac_ver()[0].partition(".")[0] or 0) < 14:
+            if 0 < machine.macos_version() < 14:
                 return "Metal and MLX need macOS 14 or later."
-            package = "mlx" if sys.platform == "darwin" else "mlx[cpu]"
+            package = "mlx" if machine.is_mac() else "mlx[cpu]"
             return f"MLX cannot be imported ({error}). {machine.install_hint(package)}"
         return None
 
@@ -193,12 +206,12 @@ class MlxEntry(BackendEntry):
 
 @dataclass
 class GpuEntry(BackendEntry):
-    """Our kernels on a device."""
+    """Our GPU kernels, on the device that `open` returns."""
 
     name: str
-    open: Callable[[], "Device"]  # Raises BackendError if there is none.
-    expected: Callable[[], bool] = lambda: True  # A cheap guess at whether there should be one.
-    validation: dict[str, str] = field(default_factory=dict)  # Variables for its maker's checks.
+    open: Callable[[], "Device"]  # Raises BackendError if there is no such GPU.
+    expected: Callable[[], bool] = lambda: True  # A cheap guess at whether the GPU exists.
+    validation: dict[str, str] = field(default_factory=dict)  # Environment for its debug layer.
 
     @cached_property
     def device(self) -> "Device":
@@ -247,14 +260,10 @@ class GpuEntry(BackendEntry):
         yield from report.checks(self.name, self.device)
 
 
-def _is_apple_silicon() -> bool:
-    return sys.platform == "darwin" and platform.machine() == "arm64"
-
-
 def _open_metal() -> "Device":
     if machine.under_rosetta():
         raise BackendError(ROSETTA)
-    if not _is_apple_silicon():
+    if not machine.is_apple_silicon():
         raise BackendError("Metal needs a Mac with Apple Silicon.")
     if problem := MlxEntry().why_not():
         raise BackendError(problem, options=["backend"])
@@ -271,7 +280,7 @@ def _has_nvidia_driver() -> bool:
 
 
 def _open_cuda() -> "Device":
-    if sys.platform != "linux":
+    if not machine.is_linux():
         raise BackendError("CUDA needs Linux and an NVIDIA card.")
     try:
         from bonsai_mlx.backends.cuda.device import CudaDevice
@@ -292,7 +301,7 @@ _METAL_VALIDATION = {
 
 # In the order that `auto` prefers.
 BACKENDS: dict[str, BackendEntry] = {
-    "metal": GpuEntry("metal", _open_metal, _is_apple_silicon, _METAL_VALIDATION),
+    "metal": GpuEntry("metal", _open_metal, machine.is_apple_silicon, _METAL_VALIDATION),
     "cuda": GpuEntry("cuda", _open_cuda, _has_nvidia_driver),
     "cpu": CpuEntry(),
     "mlx": MlxEntry(),
@@ -303,7 +312,7 @@ _WITH_ARRAY_OPS = ("metal", "mlx", "cpu", "reference")
 
 
 def entries() -> dict[str, BackendEntry]:
-    """Every name that a user may give, but `auto`."""
+    """The entries by every name that a user may give, such as `cpu:avx2`, except `auto`."""
     found: dict[str, BackendEntry] = {}
     for name, entry in BACKENDS.items():
         found[name] = entry
@@ -313,12 +322,14 @@ def entries() -> dict[str, BackendEntry]:
 
 
 def expected_gpus() -> list[GpuEntry]:
+    """The GPUs that this machine seems to have. None is opened to find out."""
     return [
         entry for entry in BACKENDS.values() if isinstance(entry, GpuEntry) and entry.expected()
     ]
 
 
 def usable(name: str) -> BackendEntry:
+    """Return a backend's entry, or raise BackendError with the reason that it cannot run."""
     entry = entries()[name]
     if problem := entry.why_not():
         raise BackendError(problem)

@@ -11,7 +11,7 @@ from typing import Any
 import mlx.core as mx
 
 from bonsai_mlx.backends.gpu import source
-from bonsai_mlx.backends.gpu.device import Instance, KernelCall, Pass
+from bonsai_mlx.backends.gpu.device import KernelCall, KernelInstance, Pass
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 
@@ -25,13 +25,14 @@ def has_tensor_unit(architecture: str, darwin: str) -> bool:
     That is Darwin 25.2, which we go by since some builds of Python are told that macOS 26 is 16.0.
     """
     chip = re.fullmatch(r"applegpu_g(\d+)([a-z])", architecture)
-    version = tuple(map(int, re.findall(r"\d+", darwin)))
-    return (
-        chip is not None and int(chip[1]) >= (18 if chip[2] == "p" else 17) and version >= (25, 2)
-    )
+    if not chip or [int(part) for part in re.findall(r"\d+", darwin)] < [25, 2]:
+        return False
+    return int(chip[1]) >= (18 if chip[2] == "p" else 17)
 
 
 class MetalDevice(MlxMemory):
+    """A Mac's GPU. Launches join MLX's lazy graph, and `mx.compile` records steps."""
+
     step_limits = STEP_LIMITS
 
     def __init__(self, kernels: Path) -> None:
@@ -58,15 +59,17 @@ class MetalDevice(MlxMemory):
     def virtual(self) -> bool:
         return "Paravirtual" in self.name
 
-    def preload(self, instances: Iterable[Instance]) -> None:
-        """MLX compiles a kernel only at its first launch."""
+    def preload(self, instances: Iterable[KernelInstance]) -> None:
+        """Do nothing, since MLX compiles a kernel only at its first launch."""
 
     def launch(self, call: KernelCall, inputs: Sequence[mx.array]) -> list[mx.array]:
         return self._bound(call)(inputs=inputs)
 
     def record(self, run: Pass) -> Pass:
-        """MLX keeps a trace for each thread, under the function's address, and drops only that of
-        the last caller. One function for each thread leaves none behind, to be found by mistake.
+        """Return a pass that `mx.compile` traces once on each thread.
+
+        MLX keeps a trace for each thread, under the function's address, and frees only the trace of
+        the last caller. A function for each thread leaves no stale trace to be found by mistake.
         """
         own = threading.local()
 
@@ -78,21 +81,17 @@ class MetalDevice(MlxMemory):
         return replay
 
     def create(self, **definition: Any) -> Any:
+        """Define a kernel in MLX. The emulator overrides this."""
         return mx.fast.metal_kernel(**definition)
 
-    def _define(self, name: str) -> Kernel:
-        """MLX wants a kernel's body and its buffers' names, and writes the signature itself."""
+    def _define(self, name: str) -> Any:
+        """Define a kernel by its body and its buffers' names. MLX writes the signature itself."""
         text = source.read(self._folders, name)
-        kernel: Kernel = self.create(
-            name=f"bonsai_{name}",
-            input_names=text.inputs,
-            output_names=text.outputs,
-            header=text.header,
-            source=text.body,
-        )
-        return kernel
+        names = {"input_names": text.inputs, "output_names": text.outputs}
+        return self.create(name=f"bonsai_{name}", header=text.header, source=text.body, **names)
 
     def _bind(self, call: KernelCall) -> Kernel:
+        """Return the function that launches this call on its inputs."""
         name, given, threads = call.instance
         constants = dict(given)
         return partial(

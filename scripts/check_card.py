@@ -2,9 +2,9 @@
 
 python -m scripts.check_card [PATH/TO/llama-bench] [STAGE ...]
 
-It uses this Python, which must have the project's dependencies and the extra `cuda`. It needs no
-network. It always builds. Stages go on after a failure, and each has a deadline; together they
-make 590 seconds.
+The script uses this Python, which must have the project's dependencies and the extra `cuda`, and
+needs no network. The build stage always runs. Stages go on after a failure, and each has a
+deadline; together they make 590 seconds.
 """
 
 import os
@@ -41,7 +41,7 @@ def doctor(bench: str) -> None:
 
 
 def kernels(bench: str) -> None:
-    """CUDA's own, and the Mac's in every variant."""
+    """Check CUDA's own kernels and the Mac's, in every variant."""
     from bonsai_mlx import registry
     from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
     from bonsai_mlx.backends.gpu.tuning.report import subjects
@@ -93,7 +93,7 @@ def hashes(bench: str) -> None:
         variant = vars(pair[0].backend)["variant"]
         print(f"{size} {quant}: the same logits, with {variant}", flush=True)
         if not (variant.gemm and variant.replay):
-            sys.exit("It had to do without the tensor cores or graphs.")
+            sys.exit("The model had to do without the tensor cores or graphs.")
 
 
 def speed(bench: str) -> None:
@@ -165,7 +165,8 @@ def main(arguments: list[str]) -> None:
         print(f"\n== {name}", flush=True)
         start, passed = time.perf_counter(), _passes(name, bench)
         print(f"== {name}: {'ok' if passed else 'FAILED'} in {time.perf_counter() - start:.0f} s")
-        failed += [] if passed else [name]
+        if not passed:
+            failed.append(name)
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

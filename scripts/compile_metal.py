@@ -32,7 +32,7 @@ from tests.emulator.generated import export
 PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts this before each kernel.
 HEADERS = Path(mx.__file__).with_name("include")
 COMPILER = ["xcrun", "-sdk", "macosx", "metal", f"-I{HEADERS}", "-x", "metal", "-c", "-"]
-LANGUAGES: list[list[str]] = [["-std=metal3.1"], []]  # The oldest that MLX uses, and this Mac's.
+LANGUAGES: list[list[str]] = [["-std=metal3.1"], []]  # The oldest that MLX ops, and this Mac's.
 TENSOR_LANGUAGES = [["-std=metal4.0", "-mmacosx-version-min=26.2"]]
 
 
@@ -62,10 +62,10 @@ def generated_sources(tensor: bool) -> dict[str, str]:
         probes.has_feature(device, matrix=matrix)
     config = replace(SHAPES["1.7b"], layers=1, hidden=512, feed_forward=512, vocabulary=333)
     default = Variant(tensor=tensor, replay=False)
-    for kind in QuantType:
+    for qtype in QuantType:
         backend = GpuBackend("metal", config.state, device, sys.maxsize)
-        network = Network(random_checkpoint("model", config, kind), backend)
-        variants = variants_to_check(default, every_choice=kind.low_bit)
+        network = Network(random_checkpoint("model", config, qtype), backend)
+        variants = variants_to_check(default, every_choice=qtype.low_bit)
         for variant, tokens, precision in product(variants, (1, 7, 64), Precision):
             backend.variant = variant
             network.run([Span(0, tokens, tokens, (0,), precision)], [0] * tokens)

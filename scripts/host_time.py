@@ -2,7 +2,7 @@
 
 python -m scripts.host_time
 
-It needs no Mac: within an export, MLX builds the real graph nodes on any system.
+The script needs no Mac: within an export, MLX builds the real graph nodes on any system.
 """
 
 import statistics
@@ -29,7 +29,7 @@ def main() -> None:
     config = SHAPES["1.7b"]
     backend = GpuBackend("metal", config.state, MetalDevice(KERNELS), sys.maxsize)
     network = Network(random_checkpoint("1.7b", config, QuantType.BINARY), backend)
-    backend.pools.slots(Precision.F16, PAGES)
+    backend.pools.page_numbers(Precision.F16, PAGES)
     assert backend.device.lazy
     samples: dict[bool, list[float]] = {False: [], True: []}
 

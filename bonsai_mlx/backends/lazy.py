@@ -38,7 +38,7 @@ _CAUSES = {
 
 
 def has_metal() -> bool:
-    """In a Mac's build the first is always true, even where the process may use no GPU."""
+    """Whether MLX can use a GPU. On a Mac, `is_available` is true even where it cannot."""
     return mx.metal.is_available() and mx.device_count(mx.gpu) > 0
 
 
@@ -72,7 +72,12 @@ def _late_writes_work() -> bool:
     return bool(result[0].item() == 7)
 
 
+def silu(x: mx.array) -> mx.array:
+    return x * mx.sigmoid(x)
+
+
 def _explained(error: Exception) -> str:
+    """Shorten MLX's error, and put its cause and remedy first if they are known."""
     lines = str(error).splitlines()  # A compiler's warnings would crowd out its errors.
     gist = " ".join([*lines[:1], *(line for line in lines[1:] if "error" in line)])
     causes = [cause for words, cause in _CAUSES.items() if words in gist]
@@ -80,7 +85,9 @@ def _explained(error: Exception) -> str:
 
 
 class MlxMemory:
-    lock = threading.RLock()  # One for all, since they share a stream.
+    """A device's Memory, made of MLX arrays. Work is built as a graph, and runs at `start`."""
+
+    lock = threading.RLock()  # Shared by all instances, as the stream is.
 
     @contextmanager
     def session(self) -> Iterator[None]:
@@ -104,8 +111,8 @@ class MlxMemory:
         taken = mx.take(buffer.reshape(-1, width), rows, axis=0)
         return taken.reshape(-1, *buffer.shape[1:])
 
-    def scatter(self, pool: mx.array, places: mx.array, words: mx.array) -> mx.array:
-        return mx.put_along_axis(pool, places, words, axis=0)
+    def scatter(self, pool: mx.array, indexes: mx.array, words: mx.array) -> mx.array:
+        return mx.put_along_axis(pool, indexes, words, axis=0)
 
     def copy(self, buffer: mx.array, into: mx.array | None = None) -> mx.array:
         return buffer
@@ -121,11 +128,11 @@ class MlxMemory:
             running = stage
 
     def read(self, buffer: mx.array) -> NDArray[Any]:
-        mx.eval(buffer)  # Or a failure would surface inside NumPy, where it aborts the process.
+        mx.eval(buffer)  # Otherwise a failure would surface inside NumPy, and abort the process.
         return np.array(buffer)
 
     def drain(self) -> None:
-        """`eval` can return while Metal's completion handlers still hold the inputs."""
+        """Wait for Metal's completion handlers, which may hold the inputs after `eval` returns."""
         mx.synchronize()
 
     def settle(self, buffers: list[mx.array]) -> None:

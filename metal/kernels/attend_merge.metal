@@ -1,11 +1,11 @@
-// Decode attention, second half: merges a head's pages in order, into Groups.
+// Split attention, second half: merges a head's partial results in page order, and writes Groups.
 //
 // Grid    (HEADS * SIZE, tokens). A thread takes one dimension of one head.
-// Method  The running peak is a prefix maximum, so the lanes find 32 pages' shares at once. Only a
-//         multiply and an fma for each page are left in a row.
+// Method  The running peak is a prefix maximum, so the lanes find 32 pages' shares at once. The
+//         serial work that is left is a multiply and an fma for each page.
 #include "softmax.metal"
 
-template <int HEADS, int KV_HEADS, int SIZE, int GATED, int FORM>
+template <int HEADS, int KV_HEADS, int SIZE, int GATED, int FORMAT>
 [[kernel]] void attend_merge(const device float *partials, const constant int *partials_shape,
                              const device int32_t *table, const device float *qkv, device float *y,
                              uint3 thread_position_in_grid [[thread_position_in_grid]]) {
@@ -44,5 +44,5 @@ template <int HEADS, int KV_HEADS, int SIZE, int GATED, int FORM>
         }
     }
     result *= precise::divide(1.0f, all.total);
-    emit(GATED ? times_sigmoid(result, gate) : result, lane, (device Group<FORM> *)y + at / 32);
+    emit(GATED ? times_sigmoid(result, gate) : result, lane, (device Group<FORMAT> *)y + at / 32);
 }

@@ -1,14 +1,14 @@
-// Prefill attention, into Groups. No partial result goes through device memory.
+// Attention for long spans, written as Groups. No partial result goes through device memory.
 //
 // Grid    (128 for each KV head, tiles). A threadgroup walks its tile's pages in order, and each of
 //         its four SIMD groups has COUNT of the tile's queries, which is 8 at most.
 // Tiles   Query n of a KV head is head n % SHARED, among those that share it, of token n / SHARED.
-//         `tiles` has a (first, last) pair of them for each tile, within one sequence.
+//         `tiles` has a (first, last) pair of queries for each tile, within one sequence.
 // Method  The threadgroup decodes a page once, a slice at a time, into 16 kB of floats: 64
 //         dimensions of the keys, or SLICE values beside the weights.
 #include "softmax.metal"
 
-template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int COUNT, int FORM>
+template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int COUNT, int FORMAT>
 [[kernel]] void attend_prefill(const device float *queries, const device uint16_t *pool,
                                const device int32_t *table, const constant int *table_shape,
                                const device int32_t *tiles, const device float *qkv,
@@ -19,11 +19,11 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int COUNT, int
     constexpr uint SHARED = HEADS / KV_HEADS, EACH = SIZE / 32;
     constexpr uint SLICE = SIZE <= 128 ? 16 : 8; // SIZE is 256 at most.
     threadgroup float4 stage[1024];
-    uint me = thread_index_in_threadgroup, lane = me % 32, team = me / 32;
-    threadgroup float4 *weights = stage + 512 + team * COUNT * 16;
+    uint tid = thread_index_in_threadgroup, lane = tid % 32, simd_gid = tid / 32;
+    threadgroup float4 *weights = stage + 512 + simd_gid * COUNT * 16;
 
     uint kv_head = threadgroup_position_in_grid.x, width = uint(table_shape[1]);
-    uint first = uint(tiles[2 * threadgroup_position_in_grid.y]) + team * COUNT;
+    uint first = uint(tiles[2 * threadgroup_position_in_grid.y]) + simd_gid * COUNT;
     uint last = uint(tiles[2 * threadgroup_position_in_grid.y + 1]);
     const device int32_t *row = table + last / SHARED * width;
     uint last_position = uint(row[0]);
@@ -44,8 +44,8 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int COUNT, int
 
     NO_UNROLL
     for (uint start = 0; start <= last_position; start += 64) {
-        Page<KIND, SIZE> page =
-            page_at<KIND, SIZE>(pool, ulong(row[1 + start / 64]) * KV_HEADS + kv_head);
+        Page<QTYPE, SIZE> page =
+            page_at<QTYPE, SIZE>(pool, ulong(row[1 + start / 64]) * KV_HEADS + kv_head);
         // A SIMD group with nothing to see only helps with the staging.
         uint seen = first <= last ? visible_keys(positions[COUNT - 1], start) : 0;
 
@@ -54,12 +54,12 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int COUNT, int
         for (uint q = 0; q < COUNT; q++) scores[q] = float2(0.0f);
         NO_UNROLL
         for (uint slice = 0; slice < SIZE / 64; slice++) {
-            Key<KIND> key;
-            load(page, me % 64, 2 * slice + me / 64, &key);
+            Key<QTYPE> key;
+            load(page, tid % 64, 2 * slice + tid / 64, &key);
             threadgroup_barrier(mem_flags::mem_threadgroup);
             UNROLL
             for (uint i = 0; i < 8; i++)
-                stage[(me / 64 * 8 + i) * 64 + me % 64] = decode_four(&key, 4 * i);
+                stage[(tid / 64 * 8 + i) * 64 + tid % 64] = decode_four(&key, 4 * i);
             threadgroup_barrier(mem_flags::mem_threadgroup);
             NO_UNROLL
             for (uint i = 0; i < 16 && seen > 0; i++) {
@@ -91,13 +91,15 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int COUNT, int
 
         NO_UNROLL
         for (uint done = 0; done < visible_keys(last_position, start); done += SLICE) {
-            Value<KIND, SIZE> values[4];
+            Value<QTYPE, SIZE> values[4];
             UNROLL
-            for (uint n = 0; n < 4; n++) load(page, done + 4 * team % SLICE + n, lane, values + n);
+            for (uint n = 0; n < 4; n++)
+                load(page, done + 4 * simd_gid % SLICE + n, lane, values + n);
             if (done > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
             UNROLL
             for (uint i = 0; i < EACH; i++)
-                if (4 * team < SLICE) stage[team * SIZE + 32 * i + lane] = decode_four(values, i);
+                if (4 * simd_gid < SLICE)
+                    stage[simd_gid * SIZE + 32 * i + lane] = decode_four(values, i);
             threadgroup_barrier(mem_flags::mem_threadgroup);
             NO_UNROLL
             for (uint n = 0; n < SLICE / 4 && done + 4 * n < seen; n++) {
@@ -122,7 +124,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int COUNT, int
             uint at = offsets[q] + 32 * i + lane;
             float result = results[q * EACH + i] * factor;
             if (GATED) result = times_sigmoid(result, gate_of<HEADS, KV_HEADS, SIZE>(qkv, at));
-            emit(result, lane, (device Group<FORM> *)y + offsets[q] / 32 + i);
+            emit(result, lane, (device Group<FORMAT> *)y + offsets[q] / 32 + i);
         }
     }
 }

@@ -1,13 +1,18 @@
-// All of a Gated DeltaNet between its products, for one span, into Groups.
+// A Gated DeltaNet layer between its input and output projections, for one span: the convolution,
+// the gates, the delta rule, the norm and the output gate. The result is written as Groups.
 //
 // Grid    (256 for each value head, then a thread for each column of the window).
-// Layout  `part` and its successor `next` are as backends/state.py says. `span` has the span's
-//         first token in the step, its count, how many are replayed and pending, and whether
-//         it is fresh.
-// Method  A head's memory is read once, stays in registers, and is written once. A thread has four
-//         columns of one strand. Tokens go CHUNK at a time, in three stages: a SIMD group convolves
-//         one query, key or value; all run the recurrence; a SIMD group norms and gates one result.
-// Limits  `gates`, `rates` and `biases` may be short, and so `constant`. They go to no function.
+// Layout  `part` is this layer's part of the sequence's slot, as backends/state.py lays it out: the
+//         recurrent state, then the convolution's window. `next` is the part after the step.
+//         `span` holds the span's first token in the step, its length, how many tokens are replayed
+//         and pending, and whether the state starts from zeros. See Span in backends/step.py.
+// Method  A head's 128 x 128 state is read once, stays in registers, and is written once, after the
+//         last committed token. Strand s is rows s, s + 8, ... of the state, and a thread holds
+//         four columns of one strand. Tokens go CHUNK at a time, in three stages: a SIMD group
+//         convolves one query, key or value; all threads run the recurrence; a SIMD group norms and
+//         gates one result. The threads past the last head only shift the window.
+// Limits  MLX puts a short array in the `constant` address space. `gates`, `rates` and `biases` may
+//         be short, so no function takes them as arguments.
 #include "groups.metal"
 
 namespace bonsai {
@@ -29,7 +34,7 @@ inline float input_at(const thread Inputs<ROW, WIDTH> &inputs, uint row, uint co
     return row < inputs.blank ? 0.0f : value;
 }
 
-// A lane's four channels of one head, for the token whose oldest tap is on `row`.
+// Convolves a lane's four channels of one head, for the token whose oldest tap is on `row`.
 template <int CHANNELS, int ROW, int WIDTH>
 inline float4 convolve(const thread Inputs<ROW, WIDTH> &inputs, const device float *taps, uint row,
                        uint channel) {
@@ -48,7 +53,8 @@ inline float4 convolve(const thread Inputs<ROW, WIDTH> &inputs, const device flo
     return sums;
 }
 
-inline float4 with_length(float4 x, float length) {
+// Scales a head, of which each lane holds four values, to the given length.
+inline float4 l2_normalize(float4 x, float length) {
     float squares[4];
     UNROLL
     for (uint i = 0; i < 4; i++) squares[i] = fma(x[i], x[i], 0.0f);
@@ -66,15 +72,16 @@ inline float softplus(float x) {
     return fma(fma(sum, square, 2.0f), z, fmax(x, 0.0f));
 }
 
+// Returns this thread's four columns of key @ state.
 // A key or query is staged so that `key[8 * i]` has the next four rows of this thread's strand.
-inline float4 recall(const thread float4 *memory, const threadgroup float4 *key) {
+inline float4 readout(const thread float4 *state, const threadgroup float4 *key) {
     float4 sums = float4(0.0f);
     UNROLL
     for (uint i = 0; i < 4; i++) {
         float4 four = key[8 * i];
         UNROLL
         for (uint n = 0; n < 16; n++)
-            sums[n % 4] = fma(four[n / 4], memory[4 * i + n / 4][n % 4], sums[n % 4]);
+            sums[n % 4] = fma(four[n / 4], state[4 * i + n / 4][n % 4], sums[n % 4]);
     }
     UNROLL
     for (uint n = 0; n < 12; n++) {
@@ -84,30 +91,31 @@ inline float4 recall(const thread float4 *memory, const threadgroup float4 *key)
     return float4(floored(sums[0]), floored(sums[1]), floored(sums[2]), floored(sums[3]));
 }
 
-inline void remember(thread float4 *memory, const threadgroup float4 *key, float4 value, float kept,
-                     float written) {
-    float4 change = recall(memory, key);
+// The gated delta rule: state = decay * state + outer(key, beta * (value - decay * key @ state)).
+inline void delta_update(thread float4 *state, const threadgroup float4 *key, float4 value,
+                         float decay, float beta) {
+    float4 delta = readout(state, key);
     UNROLL
-    for (uint c = 0; c < 4; c++) change[c] = floored(written * fma(-kept, change[c], value[c]));
+    for (uint c = 0; c < 4; c++) delta[c] = floored(beta * fma(-decay, delta[c], value[c]));
     UNROLL
     for (uint i = 0; i < 4; i++) {
         float4 four = key[8 * i];
         UNROLL
         for (uint n = 0; n < 16; n++) {
             uint r = 4 * i + n / 4, c = n % 4;
-            memory[r][c] = floored(fma(four[n / 4], change[c], memory[r][c] * kept));
+            state[r][c] = floored(fma(four[n / 4], delta[c], state[r][c] * decay));
         }
     }
 }
 
-inline void keep(const thread float4 *memory, device float4 *mine) {
+inline void store_state(const thread float4 *state, device float4 *mine) {
     UNROLL
-    for (uint r = 0; r < 16; r++) mine[256 * r] = memory[r];
+    for (uint r = 0; r < 16; r++) mine[256 * r] = state[r];
 }
 
 } // namespace bonsai
 
-template <int KEY_HEADS, int HEADS, int CYCLIC, int EPSILON, int FORM>
+template <int KEY_HEADS, int HEADS, int CYCLIC, int EPSILON, int FORMAT>
 [[kernel]] void
 delta_net(const device float *qkvz, const device float *gates, const device float *taps,
           const device float *rates, const device float *biases, const device float *gain,
@@ -115,24 +123,24 @@ delta_net(const device float *qkvz, const device float *gates, const device floa
           uint3 thread_position_in_grid [[thread_position_in_grid]]) {
     using namespace bonsai;
     constexpr uint CHANNELS = (2 * KEY_HEADS + HEADS) * HEAD, WIDTH = CHANNELS + HEADS * HEAD;
-    constexpr uint ROW = CHANNELS + 2 * HEADS, MEMORIES = HEADS * HEAD * HEAD;
+    constexpr uint ROW = CHANNELS + 2 * HEADS, STATE_FLOATS = HEADS * HEAD * HEAD;
     threadgroup float4 stage[CHUNK * 3 * 32]; // [token][QUERY, KEY, VALUE]
-    threadgroup float4 readings[CHUNK * 32];
-    threadgroup float2 factors[CHUNK]; // What is kept, and what is written.
-    uint head = thread_position_in_grid.x / 256, me = thread_position_in_grid.x % 256;
+    threadgroup float4 readouts[CHUNK * 32];
+    threadgroup float2 decay_beta[CHUNK]; // For each token.
+    uint head = thread_position_in_grid.x / 256, tid = thread_position_in_grid.x % 256;
     uint first = uint(span[0]), replayed = uint(span[2]), pending = uint(span[3]);
-    uint tokens = replayed + uint(span[1]), settled = tokens - pending;
+    uint tokens = replayed + uint(span[1]), committed = tokens - pending;
     bool fresh = span[4] != 0;
-    Inputs<ROW, WIDTH> inputs = {part + MEMORIES, qkvz + first * WIDTH, fresh ? uint(TAPS - 1) : 0u,
-                                 TAPS - 1 + replayed};
+    Inputs<ROW, WIDTH> inputs = {part + STATE_FLOATS, qkvz + first * WIDTH,
+                                 fresh ? uint(TAPS - 1) : 0u, TAPS - 1 + replayed};
 
-    if (head >= HEADS) {
+    if (head >= HEADS) { // Shift one column of the window past the committed tokens.
         uint column = thread_position_in_grid.x - 256 * HEADS;
         if (column >= ROW) return;
         float moved[WINDOW];
         UNROLL
         for (uint n = 0; n < WINDOW; n++) {
-            uint row = settled + n;
+            uint row = committed + n;
             if (n >= TAPS - 1 + pending)
                 moved[n] = inputs.window[n * ROW + column];
             else if (column < CHANNELS || row < inputs.held)
@@ -141,24 +149,24 @@ delta_net(const device float *qkvz, const device float *gates, const device floa
                 moved[n] = gates[(first + row - inputs.held) * 2 * HEADS + column - CHANNELS];
         }
         UNROLL
-        for (uint n = 0; n < WINDOW; n++) next[MEMORIES + n * ROW + column] = moved[n];
+        for (uint n = 0; n < WINDOW; n++) next[STATE_FLOATS + n * ROW + column] = moved[n];
         return;
     }
 
-    uint lane = me % 32, team = me / 32, strand = lane / 4, quad = 4 * team + lane % 4;
+    uint lane = tid % 32, simd_gid = tid / 32, strand = lane / 4, quad = 4 * simd_gid + lane % 4;
     uint key_head = CYCLIC ? head % KEY_HEADS : head / (HEADS / KEY_HEADS);
     uint mine = (head * HEAD + strand) * 32 + quad;
-    float4 memory[16];
+    float4 state[16];
     UNROLL
     for (uint r = 0; r < 16; r++)
-        memory[r] = fresh ? float4(0.0f) : ((const device float4 *)part)[mine + 256 * r];
-    if (settled == 0) keep(memory, (device float4 *)next + mine);
+        state[r] = fresh ? float4(0.0f) : ((const device float4 *)part)[mine + 256 * r];
+    if (committed == 0) store_state(state, (device float4 *)next + mine);
 
     NO_UNROLL
     for (uint done = 0; done < tokens; done += CHUNK) {
         uint count = min(tokens - done, uint(CHUNK));
         NO_UNROLL
-        for (uint job = team; job < 3 * count; job += 8) {
+        for (uint job = simd_gid; job < 3 * count; job += 8) {
             uint token = done + job / 3, role = job % 3;
             float alpha_beta[2], rate = rates[head], bias = biases[head];
             UNROLL
@@ -170,9 +178,9 @@ delta_net(const device float *qkvz, const device float *gates, const device floa
             uint channel = (role * KEY_HEADS + (role == VALUE ? head : key_head)) * HEAD + lane;
             float4 x = convolve<CHANNELS>(inputs, taps, token, channel);
             if (role != VALUE)
-                x = with_length(x, role == KEY ? 1.0f : 0.0883883461f);
+                x = l2_normalize(x, role == KEY ? 1.0f : 0.0883883461f);
             else if (lane == 0)
-                factors[job / 3] =
+                decay_beta[job / 3] =
                     float2(floored(exponential(rate * softplus(alpha_beta[0] + bias))),
                            times_sigmoid(1.0f, alpha_beta[1]));
             uint place = role == VALUE ? lane : lane % 8 * 4 + lane / 8;
@@ -185,20 +193,21 @@ delta_net(const device float *qkvz, const device float *gates, const device floa
         NO_UNROLL
         for (uint n = 0; n < count; n++) {
             const threadgroup float4 *own = stage + n * 3 * 32;
-            float2 factor = factors[n];
-            remember(memory, own + 32 * KEY + strand, own[32 * VALUE + quad], factor[0], factor[1]);
-            float4 reading = recall(memory, own + 32 * QUERY + strand);
-            if (strand == 0) readings[32 * n + quad] = reading;
-            if (done + n + 1 == settled) keep(memory, (device float4 *)next + mine);
+            float2 factor = decay_beta[n];
+            delta_update(state, own + 32 * KEY + strand, own[32 * VALUE + quad], factor[0],
+                         factor[1]);
+            float4 result = readout(state, own + 32 * QUERY + strand);
+            if (strand == 0) readouts[32 * n + quad] = result;
+            if (done + n + 1 == committed) store_state(state, (device float4 *)next + mine);
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
-        if (team < count && done + team >= replayed) {
-            uint token = done + team - replayed;
+        if (simd_gid < count && done + simd_gid >= replayed) {
+            uint token = done + simd_gid - replayed;
             float x[4], z[4], gains[4], squares[4];
             UNROLL
             for (uint i = 0; i < 4; i++) {
-                x[i] = ((const threadgroup float *)readings)[team * HEAD + 32 * i + lane];
+                x[i] = ((const threadgroup float *)readouts)[simd_gid * HEAD + 32 * i + lane];
                 z[i] = inputs.own[token * WIDTH + CHANNELS + head * HEAD + 32 * i + lane];
                 gains[i] = gain[32 * i + lane];
             }
@@ -208,7 +217,7 @@ delta_net(const device float *qkvz, const device float *gates, const device floa
             UNROLL
             for (uint i = 0; i < 4; i++)
                 emit(silu(z[i]) * (x[i] * factor * gains[i]), lane,
-                     (device Group<FORM> *)y + (token * HEADS + head) * 4 + i);
+                     (device Group<FORMAT> *)y + (token * HEADS + head) * 4 + i);
         }
     }
 }

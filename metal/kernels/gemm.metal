@@ -1,17 +1,17 @@
 // y = x @ weights.T for many tokens and packed weights, on the matrix unit.
 //
 // Grid    (128 for each TOKENS tokens, one for each 64 rows). A SIMD group takes 16 rows.
-// Method  The unit's order of summation is unspecified, so it only forms each group's integer dot
-//         product, which is exact. Scales are then applied lane by lane.
+// Method  The unit's order of summation is unspecified, so the unit only forms each group's integer
+//         dot product, which is exact. Scales are then applied lane by lane.
 // PAIRED  1-bit and ternary sums fill half of a float's mantissa, so an element can hold two tokens
-//         as low + 4096 * high, which halves the multiplies. It needs a true float32 unit.
+//         as low + 4096 * high, which halves the multiplies. This needs a true float32 unit.
 // Lanes   A lane owns line (l / 4 & 4) + l / 2 % 4 of an 8 x 8 matrix, and two places in it. Apple
 //         does not document this; MLX relies on it too, and the self-check confirms it.
 #include "matrix.metal"
 
 namespace bonsai {
 
-// a @ b + c. Matrices that stay live are reported to spill, so these exist only for the multiply.
+// a @ b + c. Matrices that stay live are reported to spill, so each exists only for the multiply.
 inline float2 multiply_add(float2 a, float2 b, float2 c) {
     simdgroup_float8x8 left, right, sum;
     UNROLL
@@ -37,12 +37,12 @@ inline float2 dot_products(const thread float2 *values, const thread float2 *wei
 // Adding and taking away ROUNDER leaves the nearest multiple of its last place. Ternary sums are
 // split after 16 columns, when |low| < 2048. A 1-bit `high` has the parity of the group's sum, so
 // once `start` has made it even, |low| < 4096 is enough.
-template <int KIND>
+template <int QTYPE>
 inline float4 paired_dot_products(const thread float2 *values, const thread float2 *weights,
                                   int high_sum) {
-    constexpr uint COUNT = KIND == BINARY ? 4 : 2;
-    constexpr float ROUNDER = 12582912.0f * (KIND == BINARY ? 8192.0f : 4096.0f);
-    float start = KIND == BINARY && (high_sum & 1) != 0 ? 4096.0f : 0.0f;
+    constexpr uint COUNT = QTYPE == BINARY ? 4 : 2;
+    constexpr float ROUNDER = 12582912.0f * (QTYPE == BINARY ? 8192.0f : 4096.0f);
+    float start = QTYPE == BINARY && (high_sum & 1) != 0 ? 4096.0f : 0.0f;
     float4 dots = float4(0.0f);
     UNROLL
     for (uint k = 0; k < 4; k += COUNT) {
@@ -59,7 +59,7 @@ inline float4 paired_dot_products(const thread float2 *values, const thread floa
 
 } // namespace bonsai
 
-template <int KIND, int COLUMNS, int TOKENS, int PAIRED, int ENDING, int NEXT>
+template <int QTYPE, int COLUMNS, int TOKENS, int PAIRED, int EPILOGUE, int OUT_FORMAT>
 [[kernel]] void gemm(const device float *x, const constant int *x_shape,
                      const device uint32_t *words, const device float16_t *scales,
                      const constant int32_t &rows, const device float *residual, device float *y,
@@ -68,13 +68,13 @@ template <int KIND, int COLUMNS, int TOKENS, int PAIRED, int ENDING, int NEXT>
     using namespace bonsai;
     constexpr uint GROUPS = COLUMNS / 32, DOWN = TOKENS / 8, STEP = PAIRED ? 2 : 1;
     threadgroup float4 totals[TOKENS * 16];
-    uint me = thread_index_in_threadgroup, lane = me % 32;
+    uint tid = thread_index_in_threadgroup, lane = tid % 32;
     uint line = ((lane / 4) & 4) + lane / 2 % 4, place = ((lane / 4) & 2) * 2 + lane % 2 * 2;
-    Patch<TOKENS, 64, ENDING> patch = {threadgroup_position_in_grid.x * TOKENS, uint(x_shape[0]),
-                                       threadgroup_position_in_grid.y, uint(rows)};
+    Patch<TOKENS, 64, EPILOGUE> patch = {threadgroup_position_in_grid.x * TOKENS, uint(x_shape[0]),
+                                         threadgroup_position_in_grid.y, uint(rows)};
     // A lane's places in two matrices are four adjacent rows, and it owns their totals.
-    uint first_row = me / 32 * 16 + 2 * place;
-    Quad<KIND, COLUMNS> quad = quad_at<KIND, COLUMNS>(words, scales, row_of(patch, first_row));
+    uint first_row = tid / 32 * 16 + 2 * place;
+    Quad<QTYPE, COLUMNS> quad = quad_at<QTYPE, COLUMNS>(words, scales, row_of(patch, first_row));
     threadgroup float4 *mine = totals + line * 16 + first_row / 4;
 
     float4 sums[DOWN];
@@ -88,15 +88,15 @@ template <int KIND, int COLUMNS, int TOKENS, int PAIRED, int ENDING, int NEXT>
     NO_UNROLL
     for (uint g = 0; g < GROUPS; g++) {
         // Multiply k covers columns k, k + 4, ..., so that a lane reads adjacent ones on each side.
-        uint4 word = word_of(quad, g, 4 * line / fields(KIND));
-        uint4 negative = KIND == TERNARY ? word_of(quad, g, 1) : word;
-        uint shift = 4 * line % fields(KIND) * field_bits(KIND);
+        uint4 word = word_of(quad, g, 4 * line / fields(QTYPE));
+        uint4 negative = QTYPE == TERNARY ? word_of(quad, g, 1) : word;
+        uint shift = 4 * line % fields(QTYPE) * field_bits(QTYPE);
         float4 scale = scale_of(quad, g);
         float2 weights[2][4];
         UNROLL
         for (uint n = 0; n < 16; n++) {
             uint r = n / 4, k = n % 4;
-            weights[r / 2][k][r % 2] = field<KIND>(word[r] >> shift, k, negative[r] >> shift);
+            weights[r / 2][k][r % 2] = field<QTYPE>(word[r] >> shift, k, negative[r] >> shift);
         }
 
         UNROLL
@@ -115,7 +115,7 @@ template <int KIND, int COLUMNS, int TOKENS, int PAIRED, int ENDING, int NEXT>
             UNROLL
             for (uint r = 0; r < 4; r += 2) {
                 float4 dots =
-                    PAIRED ? paired_dot_products<KIND>(values, weights[r / 2], high->sum)
+                    PAIRED ? paired_dot_products<QTYPE>(values, weights[r / 2], high->sum)
                            : float4(dot_products<4>(values, weights[r / 2], 0.0f), float2(0.0f));
                 UNROLL
                 for (uint n = 0; n < 2 * STEP; n++) {
@@ -134,5 +134,5 @@ template <int KIND, int COLUMNS, int TOKENS, int PAIRED, int ENDING, int NEXT>
             }
         }
     }
-    finish<128, NEXT>(patch, (const threadgroup float *)totals, me, residual, y);
+    finish<128, OUT_FORMAT>(patch, (const threadgroup float *)totals, tid, residual, y);
 }

@@ -2,15 +2,16 @@
 //
 // Grid    (THREADS for each TOKENS tokens, one for each HEIGHT rows). A thread takes four rows of
 //         one run of 256 columns, for all TOKENS at once. Then the runs are added in order.
-// Method  It follows from the FORM of x. Apple's GPUs have no int8 dot product, so PLANES counts
-//         bits, for 1-bit and ternary weights. HALVES multiplies, and FLOATS is for dense weights.
+// Method  The FORMAT of x selects an `add_run`. Apple's GPUs have no int8 dot product, so PLANES
+//         counts bits, for 1-bit and ternary weights. HALVES multiplies, and FLOATS is for dense
+//         weights.
 #include "matrix.metal"
 
 namespace bonsai {
 
 // Adds COUNT columns of four rows, held in `words`, times each token's values from `offset` on.
-template <int KIND, int TOKENS, int COUNT, typename Four, int FORM>
-inline void multiply(const thread uint4 *words, const device Group<FORM> *x,
+template <int QTYPE, int TOKENS, int COUNT, typename Four, int FORMAT>
+inline void multiply(const thread uint4 *words, const device Group<FORMAT> *x,
                      const thread uint *starts, uint offset, thread float4 *sums) {
     UNROLL
     for (uint first = 0; first < COUNT; first += 4) {
@@ -21,8 +22,8 @@ inline void multiply(const thread uint4 *words, const device Group<FORM> *x,
         UNROLL
         for (uint n = 0; n < 16; n++) {
             uint i = first + n / 4, r = n % 4;
-            float weight = field<KIND>(words[i / fields(KIND)][r], i % fields(KIND),
-                                       words[KIND == TERNARY ? 1 : 0][r]);
+            float weight = field<QTYPE>(words[i / fields(QTYPE)][r], i % fields(QTYPE),
+                                        words[QTYPE == TERNARY ? 1 : 0][r]);
             UNROLL
             for (uint t = 0; t < TOKENS; t++)
                 sums[t][r] = fma(weight, float(values[t][i % 4]), sums[t][r]);
@@ -31,24 +32,24 @@ inline void multiply(const thread uint4 *words, const device Group<FORM> *x,
 }
 
 // One row's integer dot product with a group, from one popcount for each bit plane.
-template <int KIND>
+template <int QTYPE>
 inline uint count_bits(uint first, uint negative, const thread uint *planes, int sum_of_all) {
     uint sum = 0;
     UNROLL
     for (uint n = 0; n < 8; n++) {
-        uint count = popcount((KIND == BINARY ? planes[7 - n] : planes[7 - n] ^ negative) & first);
+        uint count = popcount((QTYPE == BINARY ? planes[7 - n] : planes[7 - n] ^ negative) & first);
         sum = n == 0 ? sum - count : sum + sum + count;
     }
     // 1-bit: twice the sum where set, less the sum of all. Ternary: -q is ~q + 1.
-    return KIND == BINARY ? sum + sum - uint(sum_of_all) : sum + popcount(negative);
+    return QTYPE == BINARY ? sum + sum - uint(sum_of_all) : sum + popcount(negative);
 }
 
 // Each `add_run` adds groups `begin` to `end` to the sums. `starts` has each token's first Group.
-template <int TOKENS, int KIND, int COLUMNS>
-inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<PLANES> *x,
+template <int TOKENS, int QTYPE, int COLUMNS>
+inline void add_run(const thread Quad<QTYPE, COLUMNS> &quad, const device Group<PLANES> *x,
                     const thread uint *starts, uint begin, uint end, thread float4 *sums) {
     // The fewer the tokens, the less arithmetic there is to hide a load, so the more come at once.
-    constexpr uint BITS = bits(KIND), AHEAD = TOKENS < 4 ? 4 / TOKENS : 1;
+    constexpr uint BITS = bits(QTYPE), AHEAD = TOKENS < 4 ? 4 / TOKENS : 1;
     NO_UNROLL
     for (uint g = begin; g < end; g += AHEAD) {
         uint4 words[AHEAD * BITS];
@@ -66,8 +67,8 @@ inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<P
             int sum = group->sum;
             UNROLL
             for (uint r = 0; r < 4; r++) {
-                uint dot = count_bits<KIND>(words[a * BITS][r], words[a * BITS + BITS - 1][r],
-                                            planes, sum);
+                uint dot = count_bits<QTYPE>(words[a * BITS][r], words[a * BITS + BITS - 1][r],
+                                             planes, sum);
                 // These bits are the float 12582912 + dot: the fma is exact, and spares a
                 // conversion.
                 float biased = as_type<float>(dot + 0x4B400000u);
@@ -78,18 +79,18 @@ inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<P
     }
 }
 
-template <int TOKENS, int KIND, int COLUMNS>
-inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<HALVES> *x,
+template <int TOKENS, int QTYPE, int COLUMNS>
+inline void add_run(const thread Quad<QTYPE, COLUMNS> &quad, const device Group<HALVES> *x,
                     const thread uint *starts, uint begin, uint end, thread float4 *sums) {
     NO_UNROLL
     for (uint g = begin; g < end; g++) {
-        uint4 words[bits(KIND)];
+        uint4 words[bits(QTYPE)];
         UNROLL
-        for (uint i = 0; i < bits(KIND); i++) words[i] = word_of(quad, g, i);
+        for (uint i = 0; i < bits(QTYPE); i++) words[i] = word_of(quad, g, i);
         float4 scale = scale_of(quad, g), dots[TOKENS]; // Whole numbers this small never round.
         UNROLL
         for (uint t = 0; t < TOKENS; t++) dots[t] = float4(0.0f);
-        multiply<KIND, TOKENS, 32, half4>(words, x + g, starts, 0, dots);
+        multiply<QTYPE, TOKENS, 32, half4>(words, x + g, starts, 0, dots);
         UNROLL
         for (uint n = 0; n < 4 * TOKENS; n++) {
             uint t = n / 4, r = n % 4;
@@ -98,25 +99,25 @@ inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<H
     }
 }
 
-template <int TOKENS, int KIND, int COLUMNS>
-inline void add_run(const thread Quad<KIND, COLUMNS> &quad, const device Group<FLOATS> *x,
+template <int TOKENS, int QTYPE, int COLUMNS>
+inline void add_run(const thread Quad<QTYPE, COLUMNS> &quad, const device Group<FLOATS> *x,
                     const thread uint *starts, uint begin, uint end, thread float4 *sums) {
     // A DeltaNet's gates are so few rows that all of their time is in waiting for loads.
-    constexpr uint AHEAD = TOKENS == 1 ? 16 / fields(KIND) : TOKENS <= 4 ? 8 : 4;
-    constexpr uint COUNT = AHEAD * fields(KIND);
+    constexpr uint AHEAD = TOKENS == 1 ? 16 / fields(QTYPE) : TOKENS <= 4 ? 8 : 4;
+    constexpr uint COUNT = AHEAD * fields(QTYPE);
     NO_UNROLL
     for (uint column = 32 * begin; column < 32 * end; column += COUNT) {
         uint4 words[AHEAD];
         UNROLL
-        for (uint i = 0; i < AHEAD; i++) words[i] = word_of(quad, 0, column / fields(KIND) + i);
-        multiply<KIND, TOKENS, COUNT, float4>(words, x + column / 32, starts, column % 32, sums);
+        for (uint i = 0; i < AHEAD; i++) words[i] = word_of(quad, 0, column / fields(QTYPE) + i);
+        multiply<QTYPE, TOKENS, COUNT, float4>(words, x + column / 32, starts, column % 32, sums);
     }
 }
 
 } // namespace bonsai
 
-template <int KIND, int COLUMNS, int FORM, int TOKENS, int HEIGHT, int THREADS, int ENDING,
-          int NEXT>
+template <int QTYPE, int COLUMNS, int FORMAT, int TOKENS, int HEIGHT, int THREADS, int EPILOGUE,
+          int OUT_FORMAT>
 [[kernel]] void gemv(const device float *x, const constant int *x_shape,
                      const device uint32_t *words, const device float16_t *scales,
                      const constant int32_t &rows, const device float *residual, device float *y,
@@ -127,11 +128,12 @@ template <int KIND, int COLUMNS, int FORM, int TOKENS, int HEIGHT, int THREADS, 
     constexpr uint QUADS = HEIGHT / 4, AT_ONCE = THREADS / QUADS;
     threadgroup float4 run_sums[AT_ONCE * TOKENS * QUADS];
     threadgroup float totals[TOKENS * HEIGHT];
-    uint me = thread_index_in_threadgroup;
-    Patch<TOKENS, HEIGHT, ENDING> patch = {threadgroup_position_in_grid.x * TOKENS,
-                                           uint(x_shape[0]), threadgroup_position_in_grid.y,
-                                           uint(rows)};
-    Quad<KIND, COLUMNS> quad = quad_at<KIND, COLUMNS>(words, scales, row_of(patch, me % QUADS * 4));
+    uint tid = thread_index_in_threadgroup;
+    Patch<TOKENS, HEIGHT, EPILOGUE> patch = {threadgroup_position_in_grid.x * TOKENS,
+                                             uint(x_shape[0]), threadgroup_position_in_grid.y,
+                                             uint(rows)};
+    Quad<QTYPE, COLUMNS> quad =
+        quad_at<QTYPE, COLUMNS>(words, scales, row_of(patch, tid % QUADS * 4));
     uint starts[TOKENS];
     UNROLL
     for (uint t = 0; t < TOKENS; t++) starts[t] = token_of(patch, t) * GROUPS;
@@ -141,15 +143,15 @@ template <int KIND, int COLUMNS, int FORM, int TOKENS, int HEIGHT, int THREADS, 
         float4 sums[TOKENS];
         UNROLL
         for (uint t = 0; t < TOKENS; t++) sums[t] = float4(0.0f);
-        uint begin = 8 * (done + me / QUADS), end = min(begin + 8, uint(GROUPS));
-        add_run<TOKENS>(quad, (const device Group<FORM> *)x, starts, begin, end, sums);
+        uint begin = 8 * (done + tid / QUADS), end = min(begin + 8, uint(GROUPS));
+        add_run<TOKENS>(quad, (const device Group<FORMAT> *)x, starts, begin, end, sums);
 
         if (done > 0) threadgroup_barrier(mem_flags::mem_threadgroup);
         UNROLL
         for (uint t = 0; t < TOKENS; t++)
-            run_sums[(me / QUADS * TOKENS + t) * QUADS + me % QUADS] = sums[t];
+            run_sums[(tid / QUADS * TOKENS + t) * QUADS + tid % QUADS] = sums[t];
         threadgroup_barrier(mem_flags::mem_threadgroup);
-        for (uint i = me; i < TOKENS * HEIGHT; i += THREADS) {
+        for (uint i = tid; i < TOKENS * HEIGHT; i += THREADS) {
             const threadgroup float *mine = (const threadgroup float *)run_sums + i;
             float total = done > 0 ? totals[i] : 0.0f;
             UNROLL
@@ -157,5 +159,5 @@ template <int KIND, int COLUMNS, int FORM, int TOKENS, int HEIGHT, int THREADS, 
             totals[i] = total;
         }
     }
-    finish<THREADS, NEXT>(patch, totals, me, residual, y);
+    finish<THREADS, OUT_FORMAT>(patch, totals, tid, residual, y);
 }

@@ -1,4 +1,4 @@
-// Lays the rows of up to four arrays end to end. Rows that the grid does not reach are left out.
+// Concatenates the rows of up to four arrays. Rows that the grid does not reach are left out.
 //
 // Grid    (WORDS rounded up to 128, rows). A thread moves one word.
 template <int WORDS>

@@ -1,6 +1,6 @@
 // Applies each operation that the kernels rely on to given operands, for the self-check to judge.
 //
-// Grid    (COUNT). y is [operation][COUNT], in the order of PROBES in backends/gpu/tuning/probes.py.
+// Grid    (COUNT). y is [operation][COUNT], in the order of PROBES in gpu/tuning/probes.py.
 #include "common.metal"
 
 template <int COUNT>

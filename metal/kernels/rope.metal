@@ -1,23 +1,24 @@
-// Head norms and RoPE. It writes scaled queries, and keys and values as cache.metal encodes them:
-// `entries` is [token][KV head][key, value][word], which one scatter then puts at `places`.
+// Applies the head norms and RoPE to q and k, and encodes k and v for the KV cache.
 //
 // Grid    (32 for each head of q, k and v, tokens). Lane l holds elements l, l + 32, ...
-//         SIZE is a multiple of 64. Only the first ROTARY elements turn.
+//         SIZE is a multiple of 64. RoPE applies to only the first ROPE_DIMS elements.
+// Output  `queries` are scaled by 1 / sqrt(SIZE). `entries` is [token][KV head][key, value][word],
+//         as kv_cache.metal encodes them. A scatter then puts each word into the pool at `indexes`.
 // GATED   Each query is followed by its gate, which attention reads later.
-#include "cache.metal"
+#include "kv_cache.metal"
 
-template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int ROTARY, int NORMS,
+template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int ROPE_DIMS, int NORMS,
           int EPSILON>
 [[kernel]] void rope(const device float *qkv, const device float *q_gain,
-                     const device float *k_gain, const device float *rotations,
+                     const device float *k_gain, const device float *rope_table,
                      const device int32_t *table, const constant int *table_shape,
-                     device float *queries, device uint16_t *entries, device uint32_t *places,
+                     device float *queries, device uint16_t *entries, device uint32_t *indexes,
                      uint3 thread_position_in_grid [[thread_position_in_grid]]) {
     using namespace bonsai;
-    typedef typename Two<KIND>::Codes Codes;
-    constexpr uint EACH = SIZE / 32, WORDS = head_words<KIND, SIZE>();
-    constexpr uint HALF = ROTARY / 2, TURNING = (ROTARY + 31) / 32, GATES = GATED * HEADS;
-    threadgroup float unturned[32 * TURNING];
+    typedef typename Two<QTYPE>::Codes Codes;
+    constexpr uint EACH = SIZE / 32, WORDS = head_words<QTYPE, SIZE>();
+    constexpr uint HALF = ROPE_DIMS / 2, ROPE_EACH = (ROPE_DIMS + 31) / 32, GATES = GATED * HEADS;
+    threadgroup float before_rope[32 * ROPE_EACH];
     uint lane = thread_position_in_grid.x % 32, head = thread_position_in_grid.x / 32;
     uint token = thread_position_in_grid.y;
     bool is_query = head < HEADS, is_value = head >= HEADS + KV_HEADS;
@@ -25,7 +26,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int ROTARY, in
     uint position = uint(row[0]), page = uint(row[1 + position / 64]);
 
     uint source = token * (HEADS + GATES + 2 * KV_HEADS) + head + min(head, uint(GATES));
-    float x[EACH], gains[EACH], cosines[TURNING], sines[TURNING];
+    float x[EACH], gains[EACH], cosines[ROPE_EACH], sines[ROPE_EACH];
     float squares[4] = {0.0f, 0.0f, 0.0f, 0.0f};
     UNROLL
     for (uint i = 0; i < EACH; i++) {
@@ -33,9 +34,9 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int ROTARY, in
         gains[i] = NORMS ? (is_query ? q_gain : k_gain)[32 * i + lane] : 1.0f;
     }
     UNROLL
-    for (uint i = 0; i < TURNING; i++) {
-        cosines[i] = rotations[token * ROTARY + (32 * i + lane) % HALF];
-        sines[i] = rotations[token * ROTARY + (32 * i + lane) % HALF + HALF];
+    for (uint i = 0; i < ROPE_EACH; i++) {
+        cosines[i] = rope_table[token * ROPE_DIMS + (32 * i + lane) % HALF];
+        sines[i] = rope_table[token * ROPE_DIMS + (32 * i + lane) % HALF + HALF];
     }
     if (NORMS && !is_value) {
         UNROLL
@@ -46,15 +47,15 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int ROTARY, in
     }
     if (!is_value) {
         UNROLL
-        for (uint i = 0; i < TURNING; i++) unturned[32 * i + lane] = x[i];
+        for (uint i = 0; i < ROPE_EACH; i++) before_rope[32 * i + lane] = x[i];
         threadgroup_barrier(mem_flags::mem_threadgroup);
         UNROLL
-        for (uint i = 0; i < TURNING; i++) {
+        for (uint i = 0; i < ROPE_EACH; i++) {
             uint at = 32 * i + lane;
             if (at < HALF)
-                x[i] = fma(x[i], cosines[i], -(unturned[at + HALF] * sines[i]));
-            else if (at < ROTARY)
-                x[i] = fma(unturned[at - HALF], sines[i], x[i] * cosines[i]);
+                x[i] = fma(x[i], cosines[i], -(before_rope[at + HALF] * sines[i]));
+            else if (at < ROPE_DIMS)
+                x[i] = fma(before_rope[at - HALF], sines[i], x[i] * cosines[i]);
         }
     }
 
@@ -68,23 +69,23 @@ template <int HEADS, int KV_HEADS, int SIZE, int KIND, int GATED, int ROTARY, in
     uint kv_head = (head - HEADS) % KV_HEADS, codes[EACH];
     uint first = ((token * KV_HEADS + kv_head) * 2 + (is_value ? 1 : 0)) * WORDS;
     for (uint word = lane; word < WORDS; word += 32)
-        places[first + word] = (page * KV_HEADS + kv_head) * 128 * WORDS +
-                               place_of<KIND, SIZE>(is_value, position % 64, word);
+        indexes[first + word] = (page * KV_HEADS + kv_head) * 128 * WORDS +
+                                word_index<QTYPE, SIZE>(is_value, position % 64, word);
     device ushort *entry = entries + first;
     UNROLL
     for (uint i = 0; i < EACH; i++)
-        codes[i] = encode<KIND>(x[i], lane, entry + code_words<KIND, SIZE>() + i);
+        codes[i] = encode<QTYPE>(x[i], lane, entry + code_words<QTYPE, SIZE>() + i);
     device Codes *twos = (device Codes *)entry;
     UNROLL
     for (uint i = 0; i < EACH; i += 2) {
         if (is_value) {
-            twos[(lane * EACH + i) / 2] = Codes(codes[i] | codes[i + 1] << bits(KIND));
+            twos[(lane * EACH + i) / 2] = Codes(codes[i] | codes[i + 1] << bits(QTYPE));
             continue;
         }
         // Neighbours trade, so that the even lane has two dimensions of i and the odd two of i + 1.
         bool odd = lane % 2 == 1;
         uint theirs = simd_shuffle_xor(odd ? codes[i] : codes[i + 1], ushort(1));
         twos[16 * (i + lane % 2) + lane / 2] =
-            Codes(odd ? theirs | codes[i + 1] << bits(KIND) : codes[i] | theirs << bits(KIND));
+            Codes(odd ? theirs | codes[i + 1] << bits(QTYPE) : codes[i] | theirs << bits(QTYPE));
     }
 }

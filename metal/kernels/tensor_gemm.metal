@@ -2,8 +2,8 @@
 //
 // Grid    (THREADS for each TOKENS tokens, one for each 64 rows). A SIMD group takes 32 rows, and
 //         one tile of 16 tokens, or two where TOKENS is 64.
-// Method  The unit multiplies signed bytes into exact 32-bit sums. It gives one group's integer dot
-//         products for a tile, which the lanes then scale in the specification's order.
+// Method  The unit multiplies signed bytes into exact 32-bit sums, and so gives a group's integer
+//         dot products for a tile, which the lanes then scale in the specification's order.
 // Lanes   In a 16 x 16 fragment, lane l has lines r and r + 8, and places 4p to 4p + 3 in each,
 //         where r = (l / 4 & 4) + l / 2 % 4 and p = (l / 4 & 2) + l % 2. The tokens are one
 //         fragment, the weights two, and the sums two. Apple does not promise this layout; MLX
@@ -69,7 +69,7 @@ constexpr uint total_of_sum(uint i) {
 
 } // namespace bonsai
 
-template <int KIND, int COLUMNS, int FORM, int TOKENS, int THREADS, int ENDING, int NEXT>
+template <int QTYPE, int COLUMNS, int FORMAT, int TOKENS, int THREADS, int EPILOGUE, int OUT_FORMAT>
 [[kernel]] void tensor_gemm(const device float *x, const constant int *x_shape,
                             const device uint32_t *words, const device float16_t *scales,
                             const constant int32_t &rows, const device float *residual,
@@ -77,21 +77,23 @@ template <int KIND, int COLUMNS, int FORM, int TOKENS, int THREADS, int ENDING, 
                             uint3 threadgroup_position_in_grid [[threadgroup_position_in_grid]],
                             uint thread_index_in_threadgroup [[thread_index_in_threadgroup]]) {
     using namespace bonsai;
-    constexpr uint GROUPS = COLUMNS / 32, BLOCK = block_groups(KIND), EACH = operands_in_word(KIND);
+    constexpr uint GROUPS = COLUMNS / 32, BLOCK = block_groups(QTYPE),
+                   EACH = operands_in_word(QTYPE);
     constexpr uint TILES = 4 * TOKENS / THREADS;
     threadgroup float totals[TOKENS * 64];
-    uint me = thread_index_in_threadgroup, lane = me % 32;
+    uint tid = thread_index_in_threadgroup, lane = tid % 32;
     uint line = ((lane / 4) & 4) + lane / 2 % 4, place = ((lane / 4) & 2) + lane % 2;
-    uint first_row = me / 32 % 2 * 32, first_token = me / 64 * TILES * 16 + line;
-    Patch<TOKENS, 64, ENDING> patch = {threadgroup_position_in_grid.x * TOKENS, uint(x_shape[0]),
-                                       threadgroup_position_in_grid.y, uint(rows)};
+    uint first_row = tid / 32 % 2 * 32, first_token = tid / 64 * TILES * 16 + line;
+    Patch<TOKENS, 64, EPILOGUE> patch = {threadgroup_position_in_grid.x * TOKENS, uint(x_shape[0]),
+                                         threadgroup_position_in_grid.y, uint(rows)};
 
     // The rows that this lane loads are not those that it scales, and whose totals it owns.
-    Quad<KIND, COLUMNS> quad =
-        quad_at<KIND, COLUMNS>(words, scales, row_of(patch, first_row + 4 * line));
+    Quad<QTYPE, COLUMNS> quad =
+        quad_at<QTYPE, COLUMNS>(words, scales, row_of(patch, first_row + 4 * line));
     uint own_tile = first_row + 16 * (place % 2);
     const device half *own_scales =
-        (const device half *)quad_at<KIND, COLUMNS>(words, scales, row_of(patch, own_tile)).scales +
+        (const device half *)quad_at<QTYPE, COLUMNS>(words, scales, row_of(patch, own_tile))
+            .scales +
         place / 2;
     threadgroup float *own_totals = totals + 64 * first_token + own_tile + place / 2;
 
@@ -110,7 +112,7 @@ template <int KIND, int COLUMNS, int FORM, int TOKENS, int THREADS, int ENDING, 
         UNROLL
         for (uint g = 0; g < BLOCK; g++) {
             low[g] = word_of(quad, first + g, 2 * place / EACH);
-            high[g] = word_of(quad, first + g, KIND == TERNARY ? 1 : (2 * place + 1) / EACH);
+            high[g] = word_of(quad, first + g, QTYPE == TERNARY ? 1 : (2 * place + 1) / EACH);
         }
         float scale[8];
         UNROLL
@@ -121,8 +123,8 @@ template <int KIND, int COLUMNS, int FORM, int TOKENS, int THREADS, int ENDING, 
             uint2 weights[4];
             UNROLL
             for (uint n = 0; n < 8; n++) {
-                uint r = n / 2, k = n % 2, word = KIND == INT8 && k == 1 ? high[g][r] : low[g][r];
-                weights[r][k] = operand<KIND>(word, high[g][r], (2 * place + k) % EACH);
+                uint r = n / 2, k = n % 2, word = QTYPE == INT8 && k == 1 ? high[g][r] : low[g][r];
+                weights[r][k] = operand<QTYPE>(word, high[g][r], (2 * place + k) % EACH);
             }
             UNROLL
             for (uint tile = 0; tile < TILES; tile++) {
@@ -130,8 +132,8 @@ template <int KIND, int COLUMNS, int FORM, int TOKENS, int THREADS, int ENDING, 
                 float factors[2];
                 UNROLL
                 for (uint t = 0; t < 2; t++) {
-                    const device Group<FORM> *group =
-                        (const device Group<FORM> *)x + starts[2 * tile + t] + first + g;
+                    const device Group<FORMAT> *group =
+                        (const device Group<FORMAT> *)x + starts[2 * tile + t] + first + g;
                     values[t] = ((const device uint2 *)group)[place];
                     factors[t] = group->scale;
                 }
@@ -140,8 +142,8 @@ template <int KIND, int COLUMNS, int FORM, int TOKENS, int THREADS, int ENDING, 
                 UNROLL
                 for (uint i = 0; i < 16; i++)
                     sums[16 * tile + i] =
-                        add_group<KIND>(sums[16 * tile + i], dots[i] + BIAS, scale[row_of_sum(i)],
-                                        factors[token_of_sum(i)]);
+                        add_group<QTYPE>(sums[16 * tile + i], dots[i] + BIAS, scale[row_of_sum(i)],
+                                         factors[token_of_sum(i)]);
             }
         }
 
@@ -153,5 +155,5 @@ template <int KIND, int COLUMNS, int FORM, int TOKENS, int THREADS, int ENDING, 
             }
         }
     }
-    finish<THREADS, NEXT>(patch, totals, me, residual, y);
+    finish<THREADS, OUT_FORMAT>(patch, totals, tid, residual, y);
 }

@@ -48,7 +48,7 @@ def runtime():
 
 
 def compiled(text, extra_flags, check=lambda: None):
-    """`check` runs only before a build."""
+    """Compile and load a kernel, or load it from build/. `check` runs only before a real build."""
 
     def build(out):
         check()

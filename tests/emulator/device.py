@@ -17,10 +17,11 @@ from tests.emulator.kernel import Units
 
 
 class Emulator(MetalDevice):
-    """With `thorough`, each launch runs twice: in opposite orders, and on different garbage.
+    """A Metal device that compiles each launch's source for the CPU, and runs it at once.
 
-    With `tensor` it has an M5's tensor unit. `faults` are the fields of Units.
-    With COUNTING among the compiler's `flags`, `counts` says what each launch did.
+    With `thorough`, each launch runs twice: in opposite orders, and on different garbage. With
+    `tensor`, the device has an M5's tensor unit. `faults` are the fields of Units. With COUNTING
+    among the compiler's `flags`, `counts` says what each launch did.
     """
 
     name, lazy, virtual = "Emulator", False, True

@@ -1,7 +1,7 @@
-"""A stand-in for NVIDIA's driver, beneath the real bindings. It holds calls to the manual's rules.
+"""A stand-in for NVIDIA's driver, beneath the real bindings, that enforces the manual's rules.
 
-Each method has the C function's arguments, as integers. A "cubin" is CUDA source, which it runs on
-the CPU.
+Each method has the C function's arguments, as integers. A "cubin" is CUDA source, which the
+stand-in runs on the CPU.
 """
 
 import ctypes
@@ -30,12 +30,12 @@ class Refusal(Exception):
     """A status that the driver would return to a correct program too."""
 
 
-def _put(address, value, kind=ctypes.c_uint64):
-    kind.from_address(address).value = value
+def _put(address, value, type_=ctypes.c_uint64):
+    type_.from_address(address).value = value
 
 
-def _words(address, count, kind=ctypes.c_uint64):
-    return list((kind * count).from_address(address))
+def _words(address, count, type_=ctypes.c_uint64):
+    return list((type_ * count).from_address(address))
 
 
 def _int(register):
@@ -78,16 +78,16 @@ class Driver:
     def _contexts(self):
         return vars(self._thread).setdefault("contexts", [])
 
-    def _new(self, out, kind, value=None):
-        self._handles[handle := next(self._numbers)] = kind, value
+    def _new(self, out, type_, value=None):
+        self._handles[handle := next(self._numbers)] = type_, value
         _put(out, handle)
 
-    def _get(self, handle, kind):
-        assert self._handles.get(handle, [None])[0] == kind, f"no live {kind}"
+    def _get(self, handle, type_):
+        assert self._handles.get(handle, [None])[0] == type_, f"no live {type_}"
         return self._handles[handle][1]
 
     def _check(self, address, size=0):
-        """The product never points into the middle of an allocation."""
+        """Check a device pointer. The product never points into the middle of an allocation."""
         assert address in self._memory, "not an allocation, or a freed one"
         assert size <= self._memory[address][0], "past the end of an allocation"
 
@@ -197,11 +197,13 @@ class Driver:
         shapes = ["Shape" in declared for declared in cuda_parameters(source)]
         values = np.zeros((len(shapes), 2), np.uint64)
         for row, shape, at in zip(values, shapes, _words(parameters, len(shapes)), strict=True):
-            row[: 1 + shape] = _words(at, 1 + shape)
+            count = 2 if shape else 1
+            row[:count] = _words(at, count)
 
         def run():
             for row, shape in zip(values, shapes, strict=True):
-                shape or self._check(int(row[0]))
+                if not shape:
+                    self._check(int(row[0]))
             grid, arguments = (x * block[0], y, z), [row.ctypes.data for row in values]
             fault = kernel.run(arguments, grid, block[0], self.backwards)
             assert not fault, fault

@@ -19,14 +19,14 @@ _ATTRIBUTES = {
 
 @cache
 def metal_kernel(source, flags):
-    """Its threadgroup variables are gathered into one section."""
+    """Build MLX's generated source. Threadgroup variables are gathered into one section."""
     kernel = Generated.parse(source)
     text = re.sub(r"(?m)^\s*threadgroup (\w+ \w+\[)", r"EMULATED_THREADGROUP \1", kernel.text)
     arguments = []
     for parameter in kernel.parameters:
         declared, _, attribute = re.match(r"\s*(.*) (\w+) \[\[(.*)\]\]", parameter).groups()
         if buffer := re.fullmatch(r"buffer\((\d+)\)", attribute):
-            star = "*" * declared.endswith("&")
+            star = "*" if declared.endswith("&") else ""
             arguments.append(f"{star}({declared.replace('&', '*')})buffers[{buffer[1]}]")
         else:
             arguments.append(_ATTRIBUTES[attribute])
@@ -47,14 +47,14 @@ def cuda_parameters(source):
 
 @cache
 def cuda_kernel(source, chip):
-    """The product's own header is used, over stand-ins for CUDA and for the PTX."""
+    """Build CUDA source with the product's own header, over stand-ins for CUDA and for the PTX."""
     arguments = []
     for n, parameter in enumerate(cuda_parameters(source)):
         declared = re.sub(r"(__restrict__ )?\w+$", "", parameter.strip())
         if "Shape" in declared:
             arguments.append(f"*(Shape *)buffers[{n}]")
         else:
-            star = "*" * declared.endswith("&")
+            star = "*" if declared.endswith("&") else ""
             arguments.append(f"{star}*({declared.replace('&', '*')} *)buffers[{n}]")
     header = _CUDA_HEADER.read_text().replace("#include <ptx.cuh>", "")
     named = re.sub(r"\) bonsai_\w+\(", ") kernel(", source)

@@ -29,7 +29,7 @@ SOUND_UNITS = Units()
 
 
 class Kernel:
-    """Most of the tests' launches are tiny, so it is optimized only once that would pay."""
+    """A kernel built for the CPU. Most launches are tiny, so it is optimized only if that pays."""
 
     def __init__(self, text, flags, check=lambda: None):
         self._text, self._flags = text + _BOUNDS, flags

@@ -44,7 +44,7 @@ def lint(source):
 
 
 def _declared(text):
-    """Macros, types, enumerators and functions. Kernels open our namespace beside MLX's names."""
+    """Return the names declared in the text. Kernels open our namespace beside MLX's names."""
     text = re.sub(r"//.*", "", text)
     names = re.findall(r"(?:#define|struct(?: alignas\(.*\))?|namespace|using) (\w+)", text)
     names += re.findall(r"(?:inline|constexpr|METAL_FUNC)(?: [\w:<>, ]+)? (\w+)\(", text)
@@ -53,17 +53,17 @@ def _declared(text):
 
 @cache
 def _names_of_mlx(header="mlx/backend/metal/kernels/utils.h"):
-    """MLX puts this header before each kernel."""
+    """Return the names declared by the header that MLX puts before each kernel."""
     text = (Path(mx.__file__).with_name("include") / header).read_text()
     included = map(_names_of_mlx, re.findall(r'#include "(.+)"', text))
     return _declared(text).union(*included) - {"namespace"}
 
 
 def _as_opencl(kernel):
-    """An OpenCL kernel cannot be a template, so its parameters become lines of its body."""
+    """Rewrite a kernel for OpenCL, where it cannot be a template: constants move into its body."""
     found = re.search(r"template <([^>]*)>\n\[\[kernel\]\](.*?\) \{\n)", kernel.text, re.S)
     lines = ""
     for parameter, value in zip(found[1].split(", "), kernel.arguments, strict=True):
-        kind, name = parameter.split()
-        lines += f"{'using' if kind == 'typename' else 'constexpr ' + kind} {name} = {value};\n"
+        type_, name = parameter.split()
+        lines += f"{'using' if type_ == 'typename' else 'constexpr ' + type_} {name} = {value};\n"
     return f"{kernel.text[: found.start()]}__kernel{found[2]}{lines}{kernel.text[found.end() :]}"

@@ -46,8 +46,8 @@ class Counter:
     def copy(self, buffer, into=None):
         return buffer
 
-    def scatter(self, pool, places, words):
-        return self._record("scatter", [places, words], [pool])[0]
+    def scatter(self, pool, indexes, words):
+        return self._record("scatter", [indexes, words], [pool])[0]
 
     def launch(self, call, inputs):
         outputs = [Array(shape) for shape, _ in call.outputs]
@@ -88,27 +88,27 @@ class Counter:
 
 
 class ShapeLoader:
-    def __init__(self, config, kind):
-        self._shapes, self._kind = {spec.name: spec.shape for spec in config.tensors()}, kind
+    def __init__(self, config, qtype):
+        self._shapes, self._qtype = {spec.name: spec.shape for spec in config.tensors()}, qtype
 
     def vector(self, name):
         return Array(self._shapes[name])
 
     def matrix(self, *names):
-        kind, columns = self._kind, self._shapes[names[0]][1]
+        qtype, columns = self._qtype, self._shapes[names[0]][1]
         rows = sum(self._shapes[name][0] for name in names)
         words, scales = (
-            Array((rows, columns * kind.bits // 32)),
-            Array((rows, columns // kind.group)),
+            Array((rows, columns * qtype.bits // 32)),
+            Array((rows, columns // qtype.group)),
         )
-        return GpuWeights(kind, rows, columns, words, scales, Array(()), None)
+        return GpuWeights(qtype, rows, columns, words, scales, Array(()), None)
 
 
-def command_buffers(config, kind, spans, pool_tokens, most_mi):
+def command_buffers(config, qtype, spans, pool_tokens, most_mi):
     """The kernels in each command buffer of one step, with a pool of this size."""
     device = Counter(most_mi)
     backend = GpuBackend("metal", config.state, device, 2**40)
-    model = config.load(ShapeLoader(config, kind))
+    model = config.load(ShapeLoader(config, qtype))
     backend.pools.page_numbers(Precision.F16, range(pages_for(pool_tokens)))
     device.buffers.clear()
     step = Step.of(spans, lambda at: np.zeros((len(at), config.rope_dims), np.float32))

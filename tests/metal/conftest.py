@@ -5,7 +5,7 @@ from bonsai_mlx import registry
 
 @pytest.fixture
 def install(monkeypatch, tmp_path):
-    """Return a function that makes a device the `metal` backend, with nothing remembered of it."""
+    """Return a function that makes a device the `metal` backend, with an empty tuning cache."""
 
     def put(device):
         monkeypatch.setitem(registry.BACKENDS, "metal", registry.GpuEntry("metal", lambda: device))

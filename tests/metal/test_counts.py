@@ -26,9 +26,9 @@ CONFIG = replace(
 PRODUCT_WEIGHTS = 256 * (512 + 256 + 512 + 256 + 64)
 
 
-def launches(spans, kind=QuantType.BINARY, variant=DEFAULT, config=CONFIG, **settings):
+def launches(spans, qtype=QuantType.BINARY, variant=DEFAULT, config=CONFIG, **settings):
     device = make_device(thorough=False, flags=COUNTING, **settings)
-    network = Network(random_checkpoint("", config, kind), gpu_backend(config, device, variant))
+    network = Network(random_checkpoint("", config, qtype), gpu_backend(config, device, variant))
     network.run(spans, [0] * sum(span.stop - span.start for span in spans))
     return list(device.counts)
 
@@ -58,26 +58,28 @@ def test_loads_that_go_one_by_one_are_counted_as_waits():
     )
 
 
-@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label)
-def test_pairs_halve_the_matrix_multiplies(kind):
+@pytest.mark.parametrize(
+    "qtype", [QuantType.BINARY, QuantType.TERNARY], ids=lambda qtype: qtype.label
+)
+def test_pairs_halve_the_matrix_multiplies(qtype):
     paired, plain = (
-        sum(launch.multiplies for launch in launches(prompt(32), kind, variant))
+        sum(launch.multiplies for launch in launches(prompt(32), qtype, variant))
         for variant in (DEFAULT, replace(DEFAULT, paired=False))
     )
     assert (plain, paired) == (32 * PRODUCT_WEIGHTS // 8**3, plain // 2)
 
 
-@pytest.mark.parametrize("kind", QuantType, ids=lambda kind: kind.label)
+@pytest.mark.parametrize("qtype", QuantType, ids=lambda qtype: qtype.label)
 @pytest.mark.slow
-def test_seven_tokens_read_the_weights_once(kind):
-    products = [launch for launch in launches(prompt(7), kind) if launch.kernel == "gemv"]
-    assert sum(p.bytes_read["words"] for p in products) == PRODUCT_WEIGHTS * kind.bits // 8
+def test_seven_tokens_read_the_weights_once(qtype):
+    products = [launch for launch in launches(prompt(7), qtype) if launch.kernel == "gemv"]
+    assert sum(p.bytes_read["words"] for p in products) == PRODUCT_WEIGHTS * qtype.bits // 8
 
 
 @pytest.mark.parametrize("default", [DEFAULT, replace(DEFAULT, int8=True, gemm_tokens=64)])
 def test_up_to_32_tokens_are_one_patch_of_packed_weights(default):
-    for kind in (kind for kind in QuantType if not kind.dense):
-        assert all(geometry.tiling(default, kind, n).tokens >= n for n in range(1, 33))
+    for qtype in (qtype for qtype in QuantType if not qtype.dense):
+        assert all(geometry.tiling(default, qtype, n).tokens >= n for n in range(1, 33))
 
 
 def test_a_draft_of_any_length_counts_bits_only_for_its_own_tokens():
@@ -105,7 +107,7 @@ def delta_net(tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
-def test_a_span_reads_its_memories_once_and_spends_little_around_the_recurrence(tokens):
+def test_a_span_reads_its_recurrent_state_once_and_spends_little_around_the_recurrence(tokens):
     counts, layout = delta_net(tokens)
     assert 1 <= counts.bytes_read["part"] / (4 * layout.state_floats) < 1.25
     assert 3 <= counts.fmas / (tokens * layout.state_floats) < 3.5
@@ -113,9 +115,9 @@ def test_a_span_reads_its_memories_once_and_spends_little_around_the_recurrence(
 
 @pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 def test_no_tiling_computes_more_than_twice_its_tokens(variant):
-    for kind in QuantType:
+    for qtype in QuantType:
         for tokens in range(1, 257):
-            width = geometry.tiling(variant, kind, tokens).tokens
+            width = geometry.tiling(variant, qtype, tokens).tokens
             assert tokens + -tokens % width <= 2 * tokens
 
 

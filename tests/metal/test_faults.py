@@ -153,7 +153,7 @@ def miscompiled(kernel, **constants):
 @pytest.mark.slow
 def test_a_fault_in_one_variant_ends_on_another(install, demo, kernel, constants, changes):
     install(miscompiled(kernel, **constants))
-    for _ in ("examined", "remembered"):
+    for _ in ("checked", "cached"):
         model = bonsai_mlx.load("demo")
         assert model.backend == "metal"
         assert model._engine.network.backend.variant == Variant(**changes)
@@ -197,7 +197,7 @@ def test_a_slow_first_run_reports_its_progress(install, monkeypatch, caplog):
 def on_a_mac(monkeypatch):
     entry = registry.GpuEntry("metal", registry.BACKENDS["metal"].open)
     monkeypatch.setitem(registry.BACKENDS, "metal", entry)
-    monkeypatch.setattr(registry, "_is_apple_silicon", lambda: True)
+    monkeypatch.setattr(registry.machine, "is_apple_silicon", lambda: True)
 
 
 def test_a_mac_whose_gpu_is_out_of_reach_uses_the_cpu(on_a_mac, monkeypatch, caplog, folder):
@@ -208,14 +208,16 @@ def test_a_mac_whose_gpu_is_out_of_reach_uses_the_cpu(on_a_mac, monkeypatch, cap
 
 def test_macos_13_uses_the_cpu(on_a_mac, monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "mlx.core", None)
-    monkeypatch.setattr(registry.platform, "mac_ver", lambda: ("13.6.1", ("", "", ""), "arm64"))
+    monkeypatch.setattr("platform.mac_ver", lambda: ("13.6.1", ("", "", ""), "arm64"))
     assert_falls_back(caplog, "need macOS 14")
 
 
-@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label)
-def test_a_matrix_unit_that_is_only_a_little_inexact_loses_the_pairs(kind):
-    bits = 23 if kind is QuantType.BINARY else 22  # One fewer than the largest sums need.
-    check = small_check(make_device(thorough=False, matrix_bits=bits), kind)
+@pytest.mark.parametrize(
+    "qtype", [QuantType.BINARY, QuantType.TERNARY], ids=lambda qtype: qtype.label
+)
+def test_a_matrix_unit_that_is_only_a_little_inexact_loses_the_pairs(qtype):
+    bits = 23 if qtype is QuantType.BINARY else 22  # One fewer than the largest sums need.
+    check = small_check(make_device(thorough=False, matrix_bits=bits), qtype)
     assert safe_variant(check, Variant()) == Variant(paired=False)
 
 
@@ -246,7 +248,7 @@ def test_one_bad_moment_costs_no_variant(install):
     assert bonsai_mlx.load("demo")._engine.network.backend.variant == Variant() and not failures
 
 
-def test_the_outcome_is_remembered_for_one_chip_and_one_model(install, caplog, folder, tmp_path):
+def test_the_outcome_is_cached_for_one_chip_and_one_model(install, caplog, folder, tmp_path):
     def examined(*source, **options):
         caplog.clear()
         assert bonsai_mlx.load(*source, **options).backend == "metal"
@@ -290,5 +292,5 @@ def test_rosetta_is_noticed(monkeypatch, caplog):
 
 
 def test_the_script_for_apple_s_compiler_reaches_every_kernel():
-    kernels = {path.stem for path in KERNELS.iterdir() if "[[kernel]]" in path.read_text()}
+    kernels = {path.stem for path in KERNELS.glob("*.metal")}
     assert set(generated_sources(tensor=True).values()) == {f"bonsai_{name}" for name in kernels}

@@ -52,9 +52,11 @@ def small_mac(monkeypatch):
 
 
 @pytest.mark.parametrize("backend", ["metal", "mlx"])
-@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label)
+@pytest.mark.parametrize(
+    "qtype", [QuantType.BINARY, QuantType.TERNARY], ids=lambda qtype: qtype.label
+)
 def test_the_27b_s_default_context_fits_the_working_set(
-    small_mac, install, monkeypatch, kind, backend
+    small_mac, install, monkeypatch, qtype, backend
 ):
     def without_weights(checkpoint, name, resources):
         network = Network.__new__(Network)
@@ -66,7 +68,7 @@ def test_the_27b_s_default_context_fits_the_working_set(
 
     install(StandIn())
     monkeypatch.setattr(loading, "load_network", without_weights)
-    model = published_checkpoint("27b", "2-27b", kind)
+    model = published_checkpoint("27b", "2-27b", qtype)
     engine = loading.start_engine(model, LoadSettings(backend=backend))
     state = model.config.state
     weights = model.loaded_size(registry.usable(backend).size_of)
@@ -146,11 +148,13 @@ def test_the_user_s_own_variables_stand(start_mlx, monkeypatch):
 
 
 @pytest.mark.parametrize("size", ["1.7b", "8b"])
-@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label)
-def test_a_full_pool_costs_decode_no_more_command_buffers(start_mlx, size, kind):
+@pytest.mark.parametrize(
+    "qtype", [QuantType.BINARY, QuantType.TERNARY], ids=lambda qtype: qtype.label
+)
+def test_a_full_pool_costs_decode_no_more_command_buffers(start_mlx, size, qtype):
     def count(pool_tokens, depth, most_mi):
         span = Span(depth - 1, depth, 1, tuple(range(pages_for(depth))))
-        return len(command_buffers(SHAPES[size], kind, [span], pool_tokens, most_mi))
+        return len(command_buffers(SHAPES[size], qtype, [span], pool_tokens, most_mi))
 
     start_mlx()
     ours, usual = mx.config.get(VARIABLES[0], 40), 40

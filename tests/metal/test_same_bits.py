@@ -33,7 +33,7 @@ from tests.helpers import assert_same_bits, create_backend, relative_errors, run
 
 pytestmark = needs_gpu
 LOW_BIT = pytest.mark.parametrize(
-    "kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label
+    "qtype", [QuantType.BINARY, QuantType.TERNARY], ids=lambda qtype: qtype.label
 )
 EACH_VARIANT = pytest.mark.parametrize("variant", VARIANTS.values(), ids=VARIANTS)
 SMALL = replace(SHAPES["1.7b"], layers=1, hidden=128, feed_forward=128, vocabulary=333)
@@ -61,19 +61,19 @@ def test_metal_matches_the_reference(name, root, ran):
 
 
 @pytest.mark.parametrize(
-    "kind", [k for k in QuantType if not k.low_bit], ids=lambda kind: kind.label
+    "qtype", [k for k in QuantType if not k.low_bit], ids=lambda qtype: qtype.label
 )
 @pytest.mark.slow
-def test_other_weights_match_the_cpu_at_widths_that_only_32_divides(kind):
+def test_other_weights_match_the_cpu_at_widths_that_only_32_divides(qtype):
     config = replace(
         SMALL, layers=2, hidden=288, feed_forward=544, heads=3, kv_heads=1, head_dim=64
     )
-    assert_like_cpu(random_checkpoint("odd", config, kind))
+    assert_like_cpu(random_checkpoint("odd", config, qtype))
 
 
-def test_a_file_that_mixes_every_kind_matches_the_cpu():
+def test_a_file_that_mixes_every_qtype_matches_the_cpu():
     config = replace(SMALL, layers=3, heads=2, kv_heads=1, tied=False)
-    models = [random_checkpoint("mixed", config, kind) for kind in QuantType]
+    models = [random_checkpoint("mixed", config, qtype) for qtype in QuantType]
     names = enumerate(models[0].tensors)
     tensors = {name: models[n * n % 11 % len(models)].tensors[name] for n, name in names}
     assert_like_cpu(replace(models[0], tensors=tensors), thorough=False)
@@ -95,8 +95,8 @@ def test_the_variants_that_are_tested_make_every_choice():
 
 @LOW_BIT
 @pytest.mark.slow
-def test_each_choice_passes_the_self_check(kind):
-    check = small_check(make_device(), kind)
+def test_each_choice_passes_the_self_check(qtype):
+    check = small_check(make_device(), qtype)
     assert {check.first_fault(choice.applied(DEFAULT)) for choice in choices(Variant())} == {None}
 
 
@@ -104,26 +104,26 @@ def test_each_choice_passes_the_self_check(kind):
 @EACH_VARIANT
 @pytest.mark.parametrize("size", SHAPES)
 @pytest.mark.slow
-def test_a_layer_of_the_published_widths_matches_the_cpu(kind, size, variant):
-    model = random_checkpoint(size, replace(SHAPES[size], layers=1, vocabulary=333), kind)
+def test_a_layer_of_the_published_widths_matches_the_cpu(qtype, size, variant):
+    model = random_checkpoint(size, replace(SHAPES[size], layers=1, vocabulary=333), qtype)
     # A prompt takes the prefill kernels, and the widest tiles once; then sequences go together.
     prompt = 50 if (size, variant.gemm_tokens) == ("1.7b", 64) else 9
     steps = [[(0, prompt, prompt)], [(0, 1, 1), (1, 2, 2)], [(1, 1, 1)]]
-    assert_like_cpu(model, steps, variant=variant, thorough=False, flush_to_zero=kind.bits == 1)
+    assert_like_cpu(model, steps, variant=variant, thorough=False, flush_to_zero=qtype.bits == 1)
 
 
 @pytest.mark.parametrize(
-    "kind", [QuantType.INT4, QuantType.INT8, QuantType.BF16], ids=lambda kind: kind.label
+    "qtype", [QuantType.INT4, QuantType.INT8, QuantType.BF16], ids=lambda qtype: qtype.label
 )
 @pytest.mark.slow
-def test_other_weights_match_the_cpu_at_the_published_widths(kind):
-    model = random_checkpoint("1.7b", replace(SHAPES["1.7b"], layers=1, vocabulary=333), kind)
+def test_other_weights_match_the_cpu_at_the_published_widths(qtype):
+    model = random_checkpoint("1.7b", replace(SHAPES["1.7b"], layers=1, vocabulary=333), qtype)
     assert_like_cpu(model, [[(0, 9, 9)], [(0, 1, 1)]], thorough=False)
 
 
 @LOW_BIT
-def test_the_odd_vocabulary_matches_the_cpu_to_its_last_row(kind):
-    model = random_checkpoint("odd", replace(SMALL, vocabulary=151_669, heads=2, kv_heads=1), kind)
+def test_the_odd_vocabulary_matches_the_cpu_to_its_last_row(qtype):
+    model = random_checkpoint("odd", replace(SMALL, vocabulary=151_669, heads=2, kv_heads=1), qtype)
     ours, cpu = (Network(model, b) for b in (metal(model), create_backend("cpu", model)))
     for span in (Span(0, 9, 9, (0,)), Span(9, 10, 1, (0,))):
         ids = [151_668] * span.outputs
@@ -197,7 +197,7 @@ def test_doctor_checks_every_kernel():
     passed = {check["name"] for check in report["checks"] if check["ok"]}
     assert (
         report["ok"]
-        and {"fma", "metal, hybrids", *(f"metal, {kind.label}" for kind in QuantType)} <= passed
+        and {"fma", "metal, hybrids", *(f"metal, {qtype.label}" for qtype in QuantType)} <= passed
     )
 
 
@@ -210,14 +210,14 @@ def test_without_metal_the_flag_says_what_to_use():
 
 
 @pytest.mark.parametrize("name", scenarios.MODELS)
-def test_stock_mlx_agrees_within_the_rounding_of_the_activations(name, root):
+def test_the_mlx_backend_agrees_within_the_rounding_of_the_activations(name, root):
     model, expected = scenarios.checkpoint(name, root), scenarios.expected(name, root)
     found = scenarios.play(model, create_backend("mlx", model, 1))
     errors = relative_errors(found, expected)
     assert errors.max() < 0.05
 
 
-def test_stock_mlx_generates_with_the_next_step_built_ahead(demo):
+def test_the_mlx_backend_generates_with_the_next_step_built_ahead(demo):
     model = bonsai_mlx.load("demo", backend="mlx")
     assert (
         model.generate("Tell me a story.", temperature=0).text

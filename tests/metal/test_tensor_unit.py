@@ -10,7 +10,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx.backends.gpu import geometry
-from bonsai_mlx.backends.gpu.geometry import Ending
+from bonsai_mlx.backends.gpu.geometry import Epilogue
 from bonsai_mlx.backends.gpu.ops import multiply
 from bonsai_mlx.backends.gpu.tuning.report import small_check
 from bonsai_mlx.backends.gpu.variant import Variant
@@ -29,7 +29,7 @@ from tests.helpers import assert_same_bits, create_backend, token_ids
 TENSOR = Variant(tensor=True)
 WIDE = replace(TENSOR, tensor_tile_tokens=64)
 PACKED = pytest.mark.parametrize(
-    "kind", [kind for kind in QuantType if not kind.dense], ids=lambda kind: kind.label
+    "qtype", [qtype for qtype in QuantType if not qtype.dense], ids=lambda qtype: qtype.label
 )
 
 
@@ -58,34 +58,36 @@ def test_the_tensor_kernel_matches_the_reference(name, root, ran):
     model = scenarios.checkpoint(name, root)
     backend = gpu_backend(model.config, make_device(), TENSOR)
     assert_same_bits(scenarios.play(model, backend), scenarios.expected(name, root))
-    ran("metal's tensor unit" + " (emulated)" * backend.device.virtual)
+    ran("metal's tensor unit (emulated)" if backend.device.virtual else "metal's tensor unit")
 
 
 @needs_emulator
 @PACKED
 @pytest.mark.parametrize("settings", [{}, {"flags": FUSING, "thorough": False}], ids=["", "fused"])
 @pytest.mark.slow
-def test_every_tile_passes_the_self_check(kind, settings):
-    assert small_check(make_device(**settings), kind).first_fault(WIDE) is None
+def test_every_tile_passes_the_self_check(qtype, settings):
+    assert small_check(make_device(**settings), qtype).first_fault(WIDE) is None
 
 
 @needs_tensor_unit
 @PACKED
 @pytest.mark.parametrize("columns", [17408, 9728])
-def test_saturated_groups_sum_exactly_across_the_widest_matrices(kind, columns):
+def test_saturated_groups_sum_exactly_across_the_widest_matrices(qtype, columns):
     """Each group's sum is at its limit, and each run's scale is its own power of two."""
     rng, device = np.random.default_rng(0), make_device(thorough=False)
-    top = 1 if kind.low_bit else 2 ** (kind.bits - 1) - 1
-    ends = rng.choice([top, -1 if kind.low_bit else -1 - top], (40, columns // 32))
+    top = 1 if qtype.low_bit else 2 ** (qtype.bits - 1) - 1
+    ends = rng.choice([top, -1 if qtype.low_bit else -1 - top], (40, columns // 32))
     weights = ends.repeat(32, axis=1).astype(np.int8)
     scales = 2.0 ** rng.integers(-2, 1, (40, columns // 256))
     x = 127 * rng.choice(np.float32([-1, 1]), (18, columns // 32)).repeat(32, axis=1)
-    matrix = Matrix.pack(kind, weights, scales.repeat(256 // kind.group, 1).astype(np.float16))
+    matrix = Matrix.pack(qtype, weights, scales.repeat(256 // qtype.group, 1).astype(np.float16))
 
-    tiling = geometry.tiling(TENSOR, kind, len(x))
+    tiling = geometry.tiling(TENSOR, qtype, len(x))
     with device.lock, device.session():
-        groups = device.upload(tiling.form.encode(x))
-        found = device.read(multiply(device, tiling, groups, upload(device, matrix), Ending.PLAIN))
+        groups = device.upload(tiling.input_format.encode(x))
+        found = device.read(
+            multiply(device, tiling, groups, upload(device, matrix), Epilogue.PLAIN)
+        )
 
     runs = np.einsum(
         "trc,nrc->rtn", x.reshape(18, -1, 256), weights.reshape(40, -1, 256), dtype=float
@@ -99,7 +101,7 @@ def test_saturated_groups_sum_exactly_across_the_widest_matrices(kind, columns):
 
 @needs_tensor_unit
 @pytest.mark.parametrize(
-    ("size", "kind", "variant", "prompt"),
+    ("size", "qtype", "variant", "prompt"),
     [
         ("1.7b", QuantType.BINARY, WIDE, 50),
         ("1.7b", QuantType.TERNARY, TENSOR, 20),
@@ -112,9 +114,9 @@ def test_saturated_groups_sum_exactly_across_the_widest_matrices(kind, columns):
     ids=lambda value: getattr(value, "label", None),
 )
 @pytest.mark.slow
-def test_a_layer_of_the_published_widths_matches_the_cpu(size, kind, variant, prompt):
+def test_a_layer_of_the_published_widths_matches_the_cpu(size, qtype, variant, prompt):
     config = replace((SHAPES | HYBRID_SHAPES)[size], layers=1, vocabulary=333)
-    model = random_checkpoint(size, config, kind, 1024 if size in HYBRID_SHAPES else None)
+    model = random_checkpoint(size, config, qtype, 1024 if size in HYBRID_SHAPES else None)
     steps = [[(0, prompt, prompt)], [(0, 4, 4), (1, 2, 2)]]
     backends = (
         gpu_backend(config, make_device(thorough=False), variant),
@@ -167,9 +169,7 @@ def test_gemm_takes_over_in_silence_if_the_tensor_kernel_fails(install, caplog, 
 
 
 @needs_emulator
-def test_the_tensor_kernel_is_never_built_without_the_unit_whatever_was_remembered(
-    install, tmp_path
-):
+def test_the_tensor_kernel_is_never_built_without_the_unit_whatever_was_cached(install, tmp_path):
     built = []
     install(make_device(edit=lambda text: built.append(text) or text, thorough=False))
     bonsai_mlx.load("demo")

@@ -1,4 +1,4 @@
-"""The `metal` kit: MLX's stock operations, and our own kernel for 1-bit weights."""
+"""Array ops on a Mac's GPU: MLX's built-in operations, and our own kernel for 1-bit weights."""
 
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,12 +15,16 @@ from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.affine import AffineMatrix, StoredMatrix
 
 
-class _Signs(NamedTuple):
+class _OneBitWeights(NamedTuple):
+    """A 1-bit matrix in our kernel's layout, with its biases split off as `offsets`."""
+
     matrix: weights.GpuWeights
     offsets: mx.array | None  # [rows, groups], to multiply each group's sum of inputs.
 
 
 class MetalArrayOps(MlxArrayOps):
+    """MLX's array ops, extended to the 1-bit weights that MLX cannot multiply."""
+
     name = "metal"
 
     def __init__(self, device: Device, exact: bool = False) -> None:
@@ -35,24 +39,24 @@ class MetalArrayOps(MlxArrayOps):
             return super()._upload(stored)
         matrix, offsets = stored.centered()
         rest = None if offsets is None else self.array(offsets)
-        return _Signs(weights.upload(self._device, matrix), rest)
+        return _OneBitWeights(weights.upload(self._device, matrix), rest)
 
     def _product(self, x: mx.array, weight: MlxArrayWeights) -> Array:
-        if not isinstance(signs := weight.arrays, _Signs):
+        if not isinstance(one_bit := weight.arrays, _OneBitWeights):
             return super()._product(x, weight)
-        result = self._multiply(x, signs.matrix)
+        result = self._multiply(x, one_bit.matrix)
         if self._exact:
-            result += self._multiply(x - _rounded(x), signs.matrix)
-        if signs.offsets is not None:
-            groups = self._seen(x).reshape(len(x), signs.offsets.shape[1], -1)
-            result += groups.sum(axis=-1) @ signs.offsets.T
+            result += self._multiply(x - _rounded(x), one_bit.matrix)
+        if one_bit.offsets is not None:
+            groups = self._effective(x).reshape(len(x), one_bit.offsets.shape[1], -1)
+            result += groups.sum(axis=-1) @ one_bit.offsets.T
         return result
 
     def _as_multiplied(self, x: mx.array, weight: MlxArrayWeights) -> Floats:
-        return self.floats(self._seen(x) if isinstance(weight.arrays, _Signs) else x)
+        return self.floats(self._effective(x) if isinstance(weight.arrays, _OneBitWeights) else x)
 
-    def _seen(self, x: mx.array) -> mx.array:
-        """What our kernel makes of x."""
+    def _effective(self, x: mx.array) -> mx.array:
+        """Return x as our kernel multiplies it: rounded to int8, unless `exact` undoes that."""
         return x if self._exact else _rounded(x)
 
     def _multiply(self, x: mx.array, matrix: weights.GpuWeights) -> Array:
@@ -61,6 +65,7 @@ class MetalArrayOps(MlxArrayOps):
 
 
 def _quantized(x: mx.array) -> tuple[mx.array, mx.array]:
+    """Return x as groups of whole numbers within 127 of zero, and the groups' scales."""
     groups = x.reshape(len(x), -1, GROUP)
     scales = mx.maximum(mx.abs(groups).max(axis=-1, keepdims=True), 2.0**-60) / 127
     return mx.round(groups / scales), scales

@@ -1,7 +1,7 @@
-"""The `mlx` kit: MLX's stock operations, in float32, since the states overflow float16.
+"""Array ops from MLX's built-in operations, in float32, since the states overflow float16.
 
 A GPU's library picks a kernel by shape, and has been seen to miscompile only the large ones. So the
-first result of each shape is compared, at a sample of places, with NumPy's.
+first result of each shape is compared with NumPy's, at a sample of places.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.backends.arrays.protocol import Array, Item, Keys, Result, Weight
 from bonsai_mlx.backends.arrays.reference import ReferenceArrayOps
-from bonsai_mlx.backends.lazy import MlxMemory
+from bonsai_mlx.backends.lazy import MlxMemory, silu
 from bonsai_mlx.backends.step import Indexes
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import BackendError
@@ -22,16 +22,20 @@ from bonsai_mlx.formats.affine import AffineMatrix, StoredMatrix
 from bonsai_mlx.formats.matrix import QuantType
 
 _TOLERANCE = 0.02  # Relative RMS error. The newest chips multiply float32 with fewer bits.
-_PLAIN, _MEMORY = ReferenceArrayOps(), MlxMemory()
+_REFERENCE, _MEMORY = ReferenceArrayOps(), MlxMemory()
 
 
 class MlxArrayWeights(NamedTuple):
+    """A matrix on MLX's device."""
+
     arrays: Any
-    sample: StoredMatrix  # Some of the rows, on the host.
+    sample: StoredMatrix  # Some of the rows, on the host, for the check.
     rows: int
 
 
 class MlxArrayOps:
+    """`ArrayOps` on MLX, which checks each new shape of product, convolution and attention."""
+
     name, tokens, strip = "mlx", 1024, 8  # Untuned.
 
     def __init__(self) -> None:
@@ -39,7 +43,7 @@ class MlxArrayOps:
 
     @contextmanager
     def session(self) -> Iterator[None]:
-        with _MEMORY.lock, _MEMORY.session(), _PLAIN.session():
+        with _MEMORY.lock, _MEMORY.session(), _REFERENCE.session():
             yield
             mx.clear_cache()
 
@@ -59,8 +63,7 @@ class MlxArrayOps:
     def join(self, parts: Sequence[mx.array], axis: int = 0) -> Array:
         return mx.concatenate(list(parts), axis)
 
-    def silu(self, x: mx.array) -> Array:
-        return x * mx.sigmoid(x)
+    silu = staticmethod(silu)
 
     def rms_norm(self, x: mx.array, gain: mx.array, epsilon: float) -> Array:
         return mx.fast.rms_norm(x, gain, epsilon)
@@ -69,16 +72,18 @@ class MlxArrayOps:
         return mx.fast.layer_norm(x, gain, bias, epsilon)
 
     def matrix(self, stored: StoredMatrix) -> Weight:
-        return MlxArrayWeights(self._upload(stored), stored[_spread(stored.rows)], stored.rows)
+        return MlxArrayWeights(
+            self._upload(stored), stored[_sample_indexes(stored.rows)], stored.rows
+        )
 
     def linear(self, x: mx.array, weight: MlxArrayWeights) -> Array:
         result = self._product(x, weight)
         form = weight.sample
         packing = (form.bits, form.group) if isinstance(form, AffineMatrix) else form.qtype
         if self._is_new("linear", x.shape, weight.rows, packing):
-            tokens = self.array(_spread(len(x)))
-            expected = _PLAIN.linear(self._as_multiplied(x[tokens], weight), weight.sample)
-            found = self.floats(result[tokens])[:, _spread(weight.rows)]
+            tokens = self.array(_sample_indexes(len(x)))
+            expected = _REFERENCE.linear(self._as_multiplied(x[tokens], weight), weight.sample)
+            found = self.floats(result[tokens])[:, _sample_indexes(weight.rows)]
             self._compare(f"a product of {x.shape} by {weight.rows:,} rows", found, expected)
         return result
 
@@ -91,8 +96,8 @@ class MlxArrayOps:
         kernels = weight.arrays.reshape(weight.rows, 3, 3, -1).astype(mx.float32)
         result = mx.conv2d(x[None], kernels, padding=(0, 1))[0]
         if self._is_new("convolve", x.shape, weight.rows):
-            expected = _PLAIN.convolve(self.floats(x[-3:]), weight.sample, (0, 0))
-            found = self.floats(result[-1:])[..., _spread(weight.rows)]
+            expected = _REFERENCE.convolve(self.floats(x[-3:]), weight.sample, (0, 0))
+            found = self.floats(result[-1:])[..., _sample_indexes(weight.rows)]
             self._compare(f"a convolution of {x.shape}", found, expected)
         return result
 
@@ -105,10 +110,10 @@ class MlxArrayOps:
         heads = mx.fast.scaled_dot_product_attention(q, k, v, scale=q.shape[3] ** -0.5, mask=mask)
         result = heads[0].swapaxes(0, 1).reshape(len(queries), -1)
         if self._is_new("attend", q.shape, k.shape):
-            tokens = _spread(len(queries))
+            tokens = _sample_indexes(len(queries))
             limits = None if visible is None else visible[tokens]
             some = self.floats(queries)[tokens]
-            expected = _PLAIN.attend(some, list(map(self.floats, keys)), limits)
+            expected = _REFERENCE.attend(some, list(map(self.floats, keys)), limits)
             self._compare(f"attention of {queries.shape}", self.floats(result)[tokens], expected)
         return result
 
@@ -126,16 +131,18 @@ class MlxArrayOps:
         return x @ weight.arrays.T
 
     def _as_multiplied(self, x: mx.array, weight: MlxArrayWeights) -> Floats:
+        """Return x as `_product` sees it, after any rounding, so that the check is fair."""
         return self.floats(x)
 
     def _is_new(self, *shapes: Hashable) -> bool:
+        """Note these shapes as checked, and return whether they were not before."""
         new = shapes not in self._checked
         self._checked.add(shapes)
         return new
 
     def _compare(self, what: str, found: Floats, expected: Floats) -> None:
         error, size = np.linalg.norm(found - expected), np.linalg.norm(expected)
-        if np.isfinite(size) and not error <= _TOLERANCE * size:  # Bad weights are not its fault.
+        if np.isfinite(size) and not error <= _TOLERANCE * size:  # Weights may hold NaN.
             self._checked.clear()
             raise BackendError(
                 f"{self.name} failed its self-check: {what} is off by {error / size:.0%}. "
@@ -143,6 +150,6 @@ class MlxArrayOps:
             )
 
 
-def _spread(count: int) -> Indexes:
-    """Places from the first to the last."""
+def _sample_indexes(count: int) -> Indexes:
+    """Up to 37 indexes, spread evenly from the first to the last."""
     return np.linspace(0, count - 1, min(count, 37), dtype=np.int32)

@@ -1,4 +1,4 @@
-"""From a kernel's Metal source to a cubin, by NVRTC, through a cache on disk."""
+"""Compiles a kernel's Metal source to a cubin with NVRTC, through a cache on disk."""
 
 import hashlib
 import re
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from bonsai_mlx.backends.gpu import source
-from bonsai_mlx.backends.gpu.device import Instance
+from bonsai_mlx.backends.gpu.device import KernelInstance
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BackendError, BonsaiError
 from bonsai_mlx.base.files import atomic_write
@@ -35,13 +35,13 @@ class Compiled(NamedTuple):
     log: str  # With ptxas's count of registers and spills.
 
 
-def entry_name(instance: Instance) -> str:
-    """As NVIDIA's profiler and sanitizer will show it."""
+def entry_name(instance: KernelInstance) -> str:
+    """The entry point's name, as NVIDIA's profiler and sanitizer will show it."""
     return "_".join(["bonsai", instance.kernel, *(str(value) for _, value in instance.constants)])
 
 
-def translate(text: source.Source, instance: Instance) -> str:
-    """The kernel's template becomes a plain entry point, whose constants are lines of its body."""
+def translate(text: source.KernelSource, instance: KernelInstance) -> str:
+    """Return an instance's CUDA source: a plain entry point, with the constants in its body."""
     lines = [
         f"[[maybe_unused]] constexpr int {name} = {value};" for name, value in instance.constants
     ]
@@ -63,7 +63,7 @@ def translate(text: source.Source, instance: Instance) -> str:
 
 
 class Nvrtc:
-    """Any thread may compile, and several at once."""
+    """NVIDIA's run-time compiler, for one chip. Several threads may compile at once."""
 
     def __init__(self, chip: int) -> None:
         major, minor = _checked(nvrtc.nvrtcVersion())
@@ -74,7 +74,7 @@ class Nvrtc:
         self._options = (*_OPTIONS, *_WITH_LOG, f"--gpu-architecture=sm_{chip}")
 
     def cubin(self, text: str) -> bytes:
-        """A file in the cache starts with the hash of its rest, which shows any damage."""
+        """Compile through the cache. Each file starts with a checksum, which shows any damage."""
         key = repr((self.version, self._options, _headers(), text)).encode()
         path = machine.cache_folder() / "cubins" / hashlib.sha256(key).hexdigest()[:32]
         with suppress(OSError):
@@ -112,6 +112,7 @@ def _encoded(texts: Sequence[str]) -> list[bytes]:
 
 
 def _fetched(program: Any, size_of: Any, fill: Any) -> bytes:
+    """Return a result that NVRTC gives in two calls: one for its size, and one for its bytes."""
     buffer = bytearray(*_checked(size_of(program)))
     _checked(fill(program, buffer))
     return bytes(buffer)

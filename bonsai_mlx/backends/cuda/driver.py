@@ -1,7 +1,8 @@
 """The card, and the calls to NVIDIA's driver, with its failures as errors that name a remedy."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -75,9 +76,17 @@ class Card:
     def wait(self) -> None:
         checked(cu.cuStreamSynchronize(self.stream))
 
+    def release_with(self, owner: object, release: Callable[..., Any], *arguments: Any) -> None:
+        """Make this driver call once `owner` is garbage."""
+        weakref.finalize(owner, self._release, release, arguments).atexit = False
+
+    def _release(self, release: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        with suppress(BackendError), self.current():  # A failed card frees all at the exit.
+            release(*arguments)
+
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Make it this thread's card, and afterwards leave the thread as other libraries had it."""
+        """Make this card the thread's current one, and then restore what other libraries had."""
         checked(cu.cuCtxPushCurrent(self._context))
         try:
             yield

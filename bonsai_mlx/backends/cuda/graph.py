@@ -3,7 +3,6 @@
 import weakref
 from collections import defaultdict
 from collections.abc import MutableMapping, Sequence
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +13,18 @@ from bonsai_mlx.backends.cuda.driver import Card, checked
 from bonsai_mlx.backends.cuda.memory import Allocation, Lease
 from bonsai_mlx.backends.gpu.device import Shape
 from bonsai_mlx.backends.gpu.geometry import round_up
-from bonsai_mlx.base.errors import BackendError
 
 
-class Launch(NamedTuple):
+class KernelLaunch(NamedTuple):
+    """The arguments of cuLaunchKernel, or of a graph's node."""
+
     function: Any
     blocks: Shape
     threads: int
     arguments: NDArray[np.uint64]  # Two words for each parameter, which is enough for a Shape.
 
     def pointers(self) -> NDArray[np.uint64]:
-        """The driver takes the address of each argument."""
+        """Return the address of each argument, as the driver takes them."""
         return self.arguments.ctypes.data + 16 * np.arange(len(self.arguments), dtype=np.uint64)
 
 
@@ -35,12 +35,13 @@ class Recording:
     """
 
     def __init__(self, card: Card, shared: MutableMapping[tuple[int, int], Allocation]) -> None:
-        self.launches: list[Launch] = []
+        self.launches: list[KernelLaunch] = []
         self._card, self._shared = card, shared
         self._blocks: dict[int, list[Allocation]] = defaultdict(list)
         self._returned: dict[int, list[Allocation]] = defaultdict(list)
 
     def lend(self, wanted: int) -> Lease:
+        """Lend a block of `wanted` bytes or more, reusing a returned block if there is one."""
         size = round_up(wanted, 1 << max(8, wanted.bit_length() - 3))  # So that sizes recur.
         blocks, returned = self._blocks[size], self._returned[size]
         if not returned:
@@ -48,21 +49,22 @@ class Recording:
             self._shared[size, len(blocks)] = block
             blocks.append(block)
             returned.append(block)
-        lease = Lease(returned[-1])
-        weakref.finalize(lease, returned.append, returned.pop())
+        block = returned.pop()
+        lease = Lease(block)
+        weakref.finalize(lease, returned.append, block)
         return lease
 
     def finish(self) -> None:
         self._graph = _instantiated(self.launches)
-        weakref.finalize(self, _destroy, self._card, self._graph).atexit = False
+        self._card.release_with(self, cu.cuGraphExecDestroy, self._graph)
         self.launches.clear()
 
     def replay(self) -> None:
         checked(cu.cuGraphLaunch(self._graph, self._card.stream))
 
 
-def _instantiated(launches: Sequence[Launch]) -> Any:
-    """Each launch waits for the one before."""
+def _instantiated(launches: Sequence[KernelLaunch]) -> Any:
+    """Return an executable graph in which each launch waits for the previous launch."""
     graph = checked(cu.cuGraphCreate(0))
     last: list[Any] = []
     try:
@@ -75,8 +77,3 @@ def _instantiated(launches: Sequence[Launch]) -> Any:
         return checked(cu.cuGraphInstantiate(graph, 0))
     finally:
         cu.cuGraphDestroy(graph)
-
-
-def _destroy(card: Card, graph: Any) -> None:
-    with suppress(BackendError), card.current():
-        checked(cu.cuGraphExecDestroy(graph))

@@ -1,8 +1,6 @@
-"""Arrays in a card's memory. They are allocated and freed in the order of its one stream."""
+"""Arrays in a card's memory, allocated and freed in the order of its one stream."""
 
 import math
-import weakref
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +8,6 @@ from cuda.bindings import driver as cu
 
 from bonsai_mlx.backends.cuda.driver import Card, checked
 from bonsai_mlx.backends.gpu.device import Shape
-from bonsai_mlx.base.errors import BackendError
 
 
 class Allocation:
@@ -18,27 +15,23 @@ class Allocation:
 
     def __init__(self, card: Card, size: int) -> None:
         self.address = int(checked(cu.cuMemAllocAsync(max(size, 1), card.stream)))
-        weakref.finalize(self, _free, card, self.address).atexit = False
+        card.release_with(self, cu.cuMemFreeAsync, self.address, card.stream)
 
 
 class Lease:
-    """A recording's loan of a block, whose end tells it that the block can be used again."""
+    """A recording's loan of a block. Once the lease is garbage, the block can be lent again."""
 
     def __init__(self, block: Allocation) -> None:
         self.address = block.address
 
 
-class Array(NamedTuple):
+class CudaArray(NamedTuple):
+    """A CUDA device's Buffer."""
+
     block: Allocation | Lease
     shape: Shape
     dtype: np.dtype[Any]
 
     @property
-    def size(self) -> int:
-        """In bytes."""
+    def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
-
-
-def _free(card: Card, address: int) -> None:
-    with suppress(BackendError), card.current():  # A card that has failed frees all at the exit.
-        checked(cu.cuMemFreeAsync(address, card.stream))

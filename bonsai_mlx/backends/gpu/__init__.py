@@ -1,1 +1,1 @@
-"""What every GPU shares: launch geometry, weights, KV pools, the self-check and the tuner."""
+"""Host code that all GPUs share: launches, weights, KV pools, the self-check and the tuner."""

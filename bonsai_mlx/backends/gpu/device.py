@@ -1,4 +1,4 @@
-"""The seam between the kernels and the hardware."""
+"""The interface that a GPU implements: buffers, launches and recordings."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -9,16 +9,16 @@ from numpy.typing import NDArray
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import AvailableMemory, StepLimits
 
-Buffer = Any  # A device's own array. All that others may know of it is its `shape`.
+Buffer = Any  # A device's own array. Other code may rely only on its `shape`.
 Shape = tuple[int, ...]
 
-# A step's launches: its inputs and its state give its result, and the state's successor.
-# The state is each layer's KV pool, and then the parts of each span's slot.
+# A step's launches, as a function from (inputs, state) to (result, new state). The state is each
+# layer's KV pool, and then the parts of each span's slot.
 Pass = Callable[[list[Buffer], list[Buffer]], tuple[Buffer, list[Buffer]]]
 
 
-class Instance(NamedTuple):
-    """What is compiled apart."""
+class KernelInstance(NamedTuple):
+    """A kernel with values for its template constants. Each instance is compiled apart."""
 
     kernel: str
     constants: tuple[tuple[str, int], ...]
@@ -26,10 +26,10 @@ class Instance(NamedTuple):
 
 
 class KernelCall(NamedTuple):
-    """All of a launch but its inputs."""
+    """Everything about a launch except its inputs."""
 
-    instance: Instance
-    grid: Shape  # In threads. Its width is whole threadgroups.
+    instance: KernelInstance
+    grid: Shape  # In threads. The width is a whole number of threadgroups.
     outputs: tuple[tuple[Shape, str], ...]  # Each with the name of its NumPy type.
 
 
@@ -42,10 +42,10 @@ class Memory(Protocol):
 
     @property
     def lock(self) -> AbstractContextManager[bool]:
-        """Hold it around a session. Were it taken inside, an interrupt could leave it held."""
+        """The lock to hold around a session. Inside one, an interrupt could leave it held."""
 
     def session(self) -> AbstractContextManager[None]:
-        """Surround all other calls with this. Any failure within becomes a BackendError."""
+        """Return the context for all other calls. Any failure within becomes a BackendError."""
 
     def upload(self, values: NDArray[Any]) -> Buffer: ...
 
@@ -55,16 +55,17 @@ class Memory(Protocol):
     def take(self, buffer: Buffer, rows: Buffer, width: int) -> Buffer:
         """Return some rows of a buffer, whose last axis is cut into rows of `width`."""
 
-    def scatter(self, pool: Buffer, places: Buffer, words: Buffer) -> Buffer:
-        """Return the pool with the words put in. It may be copied if anything else holds it."""
+    def scatter(self, pool: Buffer, indexes: Buffer, words: Buffer) -> Buffer:
+        """Return the pool with words put at these indexes. A pool held elsewhere may be copied."""
 
     def copy(self, buffer: Buffer, into: Buffer | None = None) -> Buffer:
-        """Return a flat array of floats with this one's values, in the place of `into` if given.
+        """Return a copy of a flat array of floats, written over `into` if that is given.
 
-        Where nothing is ever written in place, that is the buffer itself, and costs nothing.
+        A device that never writes in place returns the buffer itself, at no cost.
         """
 
-    def start(self, *buffers: Buffer) -> None: ...
+    def start(self, *buffers: Buffer) -> None:
+        """Start the work that leads to these buffers, and return without waiting."""
 
     def run_in_stages(self, stages: Iterable[list[Buffer]]) -> None:
         """Start the work that leads to each stage's buffers, with two stages under way at most."""
@@ -76,7 +77,7 @@ class Memory(Protocol):
         """Wait until finished work has let go of its inputs."""
 
     def settle(self, buffers: list[Buffer]) -> None:
-        """Finish these, and give the system back the memory that they were made from."""
+        """Finish these buffers, and give the system back the memory that they were made from."""
 
     def address(self, buffer: Buffer) -> int: ...
 
@@ -84,32 +85,35 @@ class Memory(Protocol):
         """The memory that the device can spare now, or None if only the host limits it."""
 
     def peak_bytes(self, *, reset: bool = False) -> int:
-        """The most that its buffers have taken at once."""
+        """The most bytes that the device's buffers have taken at once."""
 
     def sweep(self, buffer: Buffer) -> None:
-        """Read a large buffer of floats from end to end, and wait for that."""
+        """Read a large buffer of floats from end to end and wait, to measure bandwidth."""
 
 
 class Device(Memory, Protocol):
+    """A GPU that compiles and launches our kernels."""
+
     @property
     def name(self) -> str: ...
 
     @property
     def software(self) -> str:
-        """The versions of all that lies between our source and the chip, and of that source."""
+        """The versions of the system, the compiler and our kernels, for the tuning cache's key."""
 
     @property
     def virtual(self) -> bool:
-        """Whether it stands in for a chip, so that its times say nothing of one."""
+        """Whether the GPU is emulated or virtualized, so that timing it says nothing of a chip."""
 
     @property
-    def default(self) -> Variant: ...
+    def default(self) -> Variant:
+        """The variant to use before any tuning."""
 
     @property
     def step_limits(self) -> StepLimits: ...
 
-    def preload(self, instances: Iterable[Instance]) -> None:
-        """A hint that these will be launched. A failure is left for the launch to raise."""
+    def preload(self, instances: Iterable[KernelInstance]) -> None:
+        """Compile instances ahead of their use. A failure is left for the launch to raise."""
 
     def launch(self, call: KernelCall, inputs: Sequence[Buffer]) -> list[Buffer]: ...
 

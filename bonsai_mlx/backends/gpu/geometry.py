@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bonsai_mlx.backends.gpu.device import KernelInstance, KernelCall, Shape
 from bonsai_mlx.backends.gpu.activations import ActivationFormat
+from bonsai_mlx.backends.gpu.device import KernelCall, KernelInstance, Shape
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.state import DELTA_HEAD, Precision, Recurrence
@@ -19,7 +19,8 @@ from bonsai_mlx.formats.matrix import QuantType
 
 QTYPE_IDS = {qtype: number for number, qtype in enumerate(QuantType)}  # As in codes.metal.
 
-_BYTES = {
+# The activations' format for int8 dot products, by the bits in a weight.
+_BYTE_FORMATS = {
     1: ActivationFormat.BYTES_FOR_BITS,
     2: ActivationFormat.BYTES_FOR_BITS,
     4: ActivationFormat.BYTES_FOR_NIBBLES,
@@ -30,13 +31,15 @@ _cached = lru_cache(maxsize=1024)
 
 
 class Epilogue(IntEnum):
+    """What a matrix product does with its sums. The numbers are those of matrix.metal."""
+
     PLAIN = 0
     RESIDUAL = 1
     SWIGLU = 2
 
 
 class HadamardMode(IntEnum):
-    """Of a rotation."""
+    """The direction of a Hadamard rotation. NORMED is FORWARD, after an RMSNorm."""
 
     FORWARD = 0
     NORMED = 1
@@ -47,27 +50,10 @@ class Tiling(NamedTuple):
     """How a product is cut up: a threadgroup takes `rows` rows of `tokens` tokens."""
 
     kernel: str
-    form: ActivationFormat
+    input_format: ActivationFormat
     tokens: int
     rows: int
-    paired: bool = False
-
-
-class Heads(NamedTuple):
-    queries: int
-    keys: int
-    size: int
-    precision: Precision
-    rotary: int
-    gated: bool
-
-    @classmethod
-    def of(cls, spec: AttentionSpec, precision: Precision) -> "Heads":
-        return cls(spec.heads, spec.kv_heads, spec.size, precision, spec.rope_dims, spec.gated)
-
-    @property
-    def shared(self) -> int:
-        return self.queries // self.keys
+    paired: bool = False  # Two tokens in each element. See gemm.metal.
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -77,33 +63,33 @@ def round_up(count: int, multiple: int) -> int:
 def make_call(
     kernel: str, grid: Shape, threads: int, outputs: Sequence[tuple[Shape, str]], **constants: int
 ) -> KernelCall:
-    return KernelCall(KernelInstance(kernel, tuple(constants.items()), threads), grid, tuple(outputs))
+    plain = tuple((name, int(value)) for name, value in constants.items())  # No enums or bools.
+    return KernelCall(KernelInstance(kernel, plain, threads), grid, tuple(outputs))
 
 
 @_cached
 def tiling(variant: Variant, qtype: QuantType, tokens: int) -> Tiling:
-    """No tiling computes more than twice its tokens, except in the tensor unit's smallest tile."""
+    """Choose the kernel and the tile for a matrix product of this many tokens.
+
+    No tiling computes more than twice its tokens, except in the tensor unit's smallest tile.
+    """
     if variant.tensor and not qtype.dense and tokens >= variant.tensor_min_tokens:
         width = _tile_width(tokens, 16, variant.tensor_tile_tokens)
-        return Tiling("tensor_gemm", _BYTES[qtype.bits], width, 64)
+        return Tiling("tensor_gemm", _BYTE_FORMATS[qtype.bits], width, 64)
     if qtype.dense or not variant.gemm or tokens <= variant.gemv_tokens:
         together = min(1 << (tokens - 1).bit_length(), 8)
         if qtype.dense:
             return Tiling("gemv", ActivationFormat.FLOATS, together, variant.gemv_rows)
         if variant.int8:
-            return Tiling("dp4a", _BYTES[qtype.bits], together, variant.gemv_rows)
-        form = (
-            ActivationFormat.PLANES
-            if qtype.low_bit and variant.popcount
-            else ActivationFormat.HALVES
-        )
-        return Tiling("gemv", form, together, variant.gemv_rows)
+            return Tiling("dp4a", _BYTE_FORMATS[qtype.bits], together, variant.gemv_rows)
+        if qtype.low_bit and variant.popcount:
+            return Tiling("gemv", ActivationFormat.PLANES, together, variant.gemv_rows)
+        return Tiling("gemv", ActivationFormat.HALVES, together, variant.gemv_rows)
     width = _tile_width(tokens, 8, variant.gemm_tokens)
     if variant.int8:
-        return Tiling("mma", _BYTES[qtype.bits], width, 64)
-    return Tiling(
-        "gemm", ActivationFormat.HALVES, width, 64, variant.paired and qtype.low_bit and width > 8
-    )
+        return Tiling("mma", _BYTE_FORMATS[qtype.bits], width, 64)
+    paired = variant.paired and qtype.low_bit and width > 8
+    return Tiling("gemm", ActivationFormat.HALVES, width, 64, paired)
 
 
 def _tile_width(tokens: int, least: int, most: int) -> int:
@@ -120,37 +106,29 @@ def product(
     columns: int,
     tokens: int,
     epilogue: Epilogue,
-    form: ActivationFormat,
+    fmt: ActivationFormat,
 ) -> KernelCall:
-    """`form` is that of the result, if the epilogue is SwiGLU."""
-    height = 64 if epilogue is Epilogue.SWIGLU else tiling.rows
-    output = _groups(tokens, rows // 2, form) if epilogue is Epilogue.SWIGLU else _floats(tokens, rows)
+    """A matrix product. `fmt` is the format of the result, if the epilogue is SwiGLU."""
+    height, output = tiling.rows, _floats(tokens, rows)
+    if epilogue is Epilogue.SWIGLU:
+        height, output = 64, _groups(tokens, rows // 2, fmt)
+    threads = 128
+    own: dict[str, int] = {"FORMAT": tiling.input_format}
     if tiling.kernel == "gemm":
-        threads, own = 128, {"PAIRED": int(tiling.paired)}
-    elif tiling.kernel == "mma":
-        threads, own = 128, {"FORMAT": int(tiling.input_format)}
+        own = {"PAIRED": tiling.paired}
     elif tiling.kernel == "tensor_gemm":
-        threads = min(4 * tiling.tokens, 128)
-        own = {"FORMAT": int(tiling.input_format), "THREADS": threads}
-    else:
+        own["THREADS"] = threads = min(4 * tiling.tokens, 128)
+    elif tiling.kernel in ("gemv", "dp4a"):
         threads = _gemv_threads(columns, height, tiling.tokens)
-        own = {"FORMAT": int(tiling.input_format), "HEIGHT": height, "THREADS": threads}
-    return make_call(
-        tiling.kernel,
-        (threads * -(-tokens // tiling.tokens), -(-rows // height)),
-        threads,
-        [output],
-        QTYPE=QTYPE_IDS[qtype],
-        COLUMNS=columns,
-        TOKENS=tiling.tokens,
-        EPILOGUE=int(epilogue),
-        OUT_FORMAT=int(form),
-        **own,
-    )
+        own |= {"HEIGHT": height, "THREADS": threads}
+    grid = threads * -(-tokens // tiling.tokens), -(-rows // height)
+    own |= {"QTYPE": QTYPE_IDS[qtype], "COLUMNS": columns, "TOKENS": tiling.tokens}
+    own |= {"EPILOGUE": epilogue, "OUT_FORMAT": fmt}
+    return make_call(tiling.kernel, grid, threads, [output], **own)
 
 
 def _gemv_threads(columns: int, height: int, tokens: int) -> int:
-    """Share the runs evenly among as few rounds as 16 kB of threadgroup memory allows."""
+    """Share a row's runs of 256 columns evenly among as few rounds as fit 16 kB of memory."""
     runs, quads = -(-columns // 256), height // 4
     rounds = -(-runs * quads // min(256, 1024 // tokens))
     return round_up(-(-runs // rounds) * quads, 32)
@@ -158,50 +136,48 @@ def _gemv_threads(columns: int, height: int, tokens: int) -> int:
 
 @_cached
 def embed(qtype: QuantType, columns: int, tokens: int) -> KernelCall:
-    outputs = [_floats(tokens, columns)]
-    return make_call("embed", (columns, tokens), 32, outputs, QTYPE=QTYPE_IDS[qtype], COLUMNS=columns)
+    grid, outputs = (columns, tokens), [_floats(tokens, columns)]
+    return make_call("embed", grid, 32, outputs, QTYPE=QTYPE_IDS[qtype], COLUMNS=columns)
 
 
 @_cached
-def norm(columns: int, epsilon: float, tokens: int, form: ActivationFormat) -> KernelCall:
-    grid, outputs = (round_up(columns, 128), tokens), [_groups(tokens, columns, form)]
-    return make_call(
-        "norm", grid, 128, outputs, COLUMNS=columns, EPSILON=_bits(epsilon), FORMAT=int(form)
-    )
+def norm(columns: int, epsilon: float, tokens: int, fmt: ActivationFormat) -> KernelCall:
+    grid, out = (round_up(columns, 128), tokens), _groups(tokens, columns, fmt)
+    return make_call("norm", grid, 128, [out], COLUMNS=columns, EPSILON=_bits(epsilon), FORMAT=fmt)
 
 
 @_cached
 def rotate(
-    columns: int, block: int, way: HadamardMode, epsilon: float, tokens: int, form: ActivationFormat
+    columns: int, block: int, mode: HadamardMode, epsilon: float, tokens: int, fmt: ActivationFormat
 ) -> KernelCall:
-    threads = min(block, 256)
+    threads, inverse = min(block, 256), mode is HadamardMode.INVERSE
     return make_call(
         "rotate",
         (columns // block * threads, tokens),
         threads,
-        [_floats(tokens, columns) if way is HadamardMode.INVERSE else _groups(tokens, columns, form)],
+        [_floats(tokens, columns) if inverse else _groups(tokens, columns, fmt)],
         COLUMNS=columns,
         BLOCK=block,
         THREADS=threads,
-        MODE=int(way),
+        MODE=mode,
         EPSILON=_bits(epsilon),
-        FORMAT=int(form),
+        FORMAT=fmt,
     )
 
 
 @_cached
-def delta_net(spec: DeltaSpec, tokens: int, form: ActivationFormat) -> KernelCall:
+def delta_net(spec: DeltaSpec, tokens: int, fmt: ActivationFormat) -> KernelCall:
     heads, layout = spec.value_heads, Recurrence(1, spec.key_heads, spec.value_heads)
     return make_call(
         "delta_net",
         (256 * heads + round_up(layout.row_floats, 256),),
         256,
-        [_groups(tokens, heads * DELTA_HEAD, form), _floats(layout.part_floats)],
+        [_groups(tokens, heads * DELTA_HEAD, fmt), _floats(layout.part_floats)],
         KEY_HEADS=spec.key_heads,
         HEADS=heads,
-        CYCLIC=int(spec.cyclic),
+        CYCLIC=spec.cyclic,
         EPSILON=_bits(spec.epsilon),
-        FORMAT=int(form),
+        FORMAT=fmt,
     )
 
 
@@ -212,60 +188,61 @@ def join(tokens: int, groups: int, words: int) -> KernelCall:
 
 
 @_cached
-def rope(heads: Heads, tokens: int, epsilon: float | None) -> KernelCall:
-    """`epsilon` is None if q and k have no norms."""
-    norms = {"NORMS": int(epsilon is not None), "EPSILON": _bits(epsilon or 0)}
-    words = (tokens * heads.keys * 2 * heads.precision.words(heads.size),)
-    outputs = [_floats(tokens, heads.queries, heads.size), (words, "uint16"), (words, "uint32")]
-    grid = (32 * (heads.queries + 2 * heads.keys), tokens)
-    return make_call("rope", grid, 32, outputs, ROPE_DIMS=heads.rotary, **norms, **_of_heads(heads))
+def rope(spec: AttentionSpec, precision: Precision, tokens: int, norms: bool) -> KernelCall:
+    """The head norms, if q and k have them, then RoPE and the encoding of k and v."""
+    words = (tokens * spec.kv_heads * 2 * precision.words(spec.size),)
+    outputs = [_floats(tokens, spec.heads, spec.size), (words, "uint16"), (words, "uint32")]
+    grid = (32 * (spec.heads + 2 * spec.kv_heads), tokens)
+    own = {"NORMS": norms, "EPSILON": _bits(spec.epsilon if norms else 0)}
+    own |= {"ROPE_DIMS": spec.rope_dims, "QTYPE": QTYPE_IDS[precision.qtype]}
+    return make_call("rope", grid, 32, outputs, **own, **_head_constants(spec))
 
 
 @_cached
-def attend_pages(variant: Variant, heads: Heads, tokens: int, pages: int) -> KernelCall:
-    count = max(n for n in range(1, variant.heads_together + 1) if heads.shared % n == 0)
-    grid = (32 * heads.queries // count, tokens, pages)
-    outputs = [_floats(tokens, heads.queries, pages, heads.size + 2)]
-    return make_call("attend_pages", grid, 32, outputs, COUNT=count, **_of_heads(heads))
+def attend_pages(
+    variant: Variant, spec: AttentionSpec, precision: Precision, tokens: int, pages: int
+) -> KernelCall:
+    shared = spec.heads // spec.kv_heads
+    count = max(n for n in range(1, variant.heads_together + 1) if shared % n == 0)
+    grid = (32 * spec.heads // count, tokens, pages)
+    outputs = [_floats(tokens, spec.heads, pages, spec.size + 2)]
+    own = {"COUNT": count, "QTYPE": QTYPE_IDS[precision.qtype]}
+    return make_call("attend_pages", grid, 32, outputs, **own, **_head_constants(spec))
 
 
 @_cached
-def attend_merge(heads: Heads, tokens: int, form: ActivationFormat) -> KernelCall:
-    width = heads.queries * heads.size
-    outputs, constants = [_groups(tokens, width, form)], _shape_of(heads)
-    return make_call("attend_merge", (width, tokens), 32, outputs, FORMAT=int(form), **constants)
+def attend_merge(spec: AttentionSpec, tokens: int, fmt: ActivationFormat) -> KernelCall:
+    width = spec.heads * spec.size
+    grid, outputs = (width, tokens), [_groups(tokens, width, fmt)]
+    return make_call("attend_merge", grid, 32, outputs, FORMAT=fmt, **_head_constants(spec))
 
 
-def prefill_queries(variant: Variant, heads: Heads) -> int:
-    """For each SIMD group, which has registers for twice 1,024 dimensions."""
-    return min(variant.prefill_queries, 1024 // heads.size)
+def prefill_queries(variant: Variant, spec: AttentionSpec) -> int:
+    """The queries that a SIMD group takes. Its registers hold twice 1,024 dimensions."""
+    return min(variant.prefill_queries, 1024 // spec.size)
 
 
 @_cached
 def attend_prefill(
-    variant: Variant, heads: Heads, tokens: int, tiles: int, form: ActivationFormat
+    spec: AttentionSpec,
+    precision: Precision,
+    queries: int,
+    tokens: int,
+    tiles: int,
+    fmt: ActivationFormat,
 ) -> KernelCall:
-    return make_call(
-        "attend_prefill",
-        (128 * heads.keys, tiles),
-        128,
-        [_groups(tokens, heads.queries * heads.size, form)],
-        COUNT=prefill_queries(variant, heads),
-        FORMAT=int(form),
-        **_of_heads(heads),
-    )
+    """Attention for long spans. `queries` is the count that `prefill_queries` gives."""
+    grid, outputs = (128 * spec.kv_heads, tiles), [_groups(tokens, spec.heads * spec.size, fmt)]
+    own = {"COUNT": queries, "FORMAT": fmt, "QTYPE": QTYPE_IDS[precision.qtype]}
+    return make_call("attend_prefill", grid, 128, outputs, **own, **_head_constants(spec))
 
 
-def _of_heads(heads: Heads) -> dict[str, int]:
-    return _shape_of(heads) | {"QTYPE": QTYPE_IDS[heads.precision.qtype]}
-
-
-def _shape_of(heads: Heads) -> dict[str, int]:
-    gated = int(heads.gated)
-    return {"HEADS": heads.queries, "KV_HEADS": heads.keys, "SIZE": heads.size, "GATED": gated}
+def _head_constants(spec: AttentionSpec) -> dict[str, int]:
+    return {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": spec.size, "GATED": spec.gated}
 
 
 def _bits(value: float) -> int:
+    """A float's bits, since a kernel's constants must be integers."""
     return int(np.float32(value).view(np.int32))
 
 
@@ -273,5 +250,5 @@ def _floats(*shape: int) -> tuple[Shape, str]:
     return shape, "float32"
 
 
-def _groups(tokens: int, columns: int, form: ActivationFormat) -> tuple[Shape, str]:
-    return _floats(tokens, columns // 32, form.words)
+def _groups(tokens: int, columns: int, fmt: ActivationFormat) -> tuple[Shape, str]:
+    return _floats(tokens, columns // 32, fmt.words)

@@ -1,26 +1,25 @@
-"""One step's operations, as launches."""
+"""The Ops of one step on a GPU, as kernel launches."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from bonsai_mlx.backends.gpu import geometry
+from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.gpu.device import Buffer, Device
-from bonsai_mlx.backends.gpu.forms import ActivationFormat
-from bonsai_mlx.backends.gpu.geometry import Ending, Heads, Tiling, Way
+from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode, Tiling
 from bonsai_mlx.backends.gpu.tables import StepLayout, at_least_eight, query_tiles
 from bonsai_mlx.backends.gpu.variant import Variant
-from bonsai_mlx.backends.gpu.weights import Basis, GpuWeights
+from bonsai_mlx.backends.gpu.weights import GpuHadamard, GpuWeights
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
 
 
-class Pending(NamedTuple):
-    """An Input. Its last launch waits for the product, which says what form it wants."""
+class LazyInput(NamedTuple):
+    """A product's input, not yet launched: the product calls `make` with the format it needs."""
 
     tokens: int
     make: Callable[[ActivationFormat], Buffer]
-    rotated: Callable[[ActivationFormat, Basis], Buffer] | None = (
-        None  # If that launch can rotate too.
-    )
+    # Set if the same launch can also do a Hadamard rotation.
+    make_rotated: Callable[[ActivationFormat, GpuHadamard], Buffer] | None = None
 
 
 def multiply(
@@ -28,39 +27,44 @@ def multiply(
     tiling: Tiling,
     x: Buffer,
     w: GpuWeights,
-    ending: Ending,
+    epilogue: Epilogue,
     add: Buffer | None = None,
-    form: ActivationFormat = ActivationFormat.FLOATS,
+    fmt: ActivationFormat = ActivationFormat.FLOATS,
 ) -> Buffer:
-    call = geometry.product(tiling, w.qtype, w.rows, w.columns, x.shape[0], ending, form)
+    """Launch a matrix product. `x` is in the tiling's format, and `fmt` is SwiGLU's result's."""
+    call = geometry.product(tiling, w.qtype, w.rows, w.columns, x.shape[0], epilogue, fmt)
     return device.launch(call, [x, w.words, w.scales, w.row_count, x if add is None else add])[0]
 
 
 def rotate(
     device: Device,
     x: Buffer,
-    basis: Basis,
-    way: Way,
-    form: ActivationFormat = ActivationFormat.FLOATS,
+    rotation: GpuHadamard,
+    mode: HadamardMode,
+    fmt: ActivationFormat = ActivationFormat.FLOATS,
     norm: tuple[Buffer, float] | None = None,
 ) -> Buffer:
+    """Launch a Hadamard rotation. `norm` is the gain and epsilon for the mode NORMED."""
     gain, epsilon = norm or (x, 0.0)
-    call = geometry.rotate(basis.signs.shape[0], basis.block, way, epsilon, x.shape[0], form)
-    return device.launch(call, [x, basis.signs, gain])[0]
+    call = geometry.rotate(rotation.signs.shape[0], rotation.block, mode, epsilon, x.shape[0], fmt)
+    return device.launch(call, [x, rotation.signs, gain])[0]
 
 
 def join(device: Device, parts: list[Buffer]) -> Buffer:
-    """Lay Groups end to end, four arrays at a time."""
+    """Concatenate arrays of activations by token, four arrays at a time."""
     if len(parts) == 1:
         return parts[0]
     if len(parts) > 4:
         return join(device, [join(device, parts[n : n + 4]) for n in range(0, len(parts), 4)])
     call = geometry.join(sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    return device.launch(call, (parts * 2)[:4])[0]
+    return device.launch(call, (parts + parts)[:4])[0]  # The grid leaves out the repeats.
 
 
 class GpuOps:
-    """It sees the step only as a layout and buffers, so a recording of it holds for any values."""
+    """Launches the kernels for one step.
+
+    The step comes only as a layout and buffers, so a recording holds for any values in them.
+    """
 
     def __init__(
         self,
@@ -72,111 +76,113 @@ class GpuOps:
         parts: list[Buffer],
     ) -> None:
         self._device, self._variant, self._layout = device, variant, layout
-        self._ids, self._table, self._rotations, self._outputs, self._given, *self._spans = inputs
-        self._pools, self._parts = pools, parts  # Each is replaced by its successor.
-        self._tiles: dict[Heads, tuple[int, Buffer]] = {}
+        self._ids, self._table, self._rope_table, self._outputs, self._given, *self._spans = inputs
+        self._pools, self._parts = pools, parts  # The step puts its new state into these lists.
+        self._tiles: dict[AttentionSpec, tuple[int, Buffer]] = {}
 
     def embed(self, table: GpuWeights) -> Buffer:
         call = geometry.embed(table.qtype, table.columns, self._layout.tokens)
         (rows,) = self._device.launch(call, [self._ids, table.words, table.scales])
-        return rotate(self._device, rows, table.basis, Way.BACK) if table.basis else rows
+        if not table.rotation:
+            return rows
+        return rotate(self._device, rows, table.rotation, HadamardMode.INVERSE)
 
     def given(self, width: int) -> Buffer:
         assert self._given.shape[1] == width
         return self._given
 
-    def rms_norm(self, x: Buffer, gain: Buffer, epsilon: float) -> Pending:
+    def rms_norm(self, x: Buffer, gain: Buffer, epsilon: float) -> LazyInput:
         tokens, columns = x.shape
-        made: dict[ActivationFormat, Buffer] = {}
 
-        def make(form: ActivationFormat) -> Buffer:
-            if form not in made:
-                call = geometry.norm(columns, epsilon, tokens, form)
-                (made[form],) = self._device.launch(call, [x, gain])
-            return made[form]
+        def make_rotated(fmt: ActivationFormat, rotation: GpuHadamard) -> Buffer:
+            return rotate(self._device, x, rotation, HadamardMode.NORMED, fmt, (gain, epsilon))
 
-        def rotated(form: ActivationFormat, basis: Basis) -> Buffer:
-            return rotate(self._device, x, basis, Way.NORMED, form, (gain, epsilon))
+        made: dict[ActivationFormat, Buffer] = {}  # Several products may read one norm.
 
-        return Pending(tokens, make, rotated)
+        def make(fmt: ActivationFormat) -> Buffer:
+            if fmt not in made:
+                call = geometry.norm(columns, epsilon, tokens, fmt)
+                (made[fmt],) = self._device.launch(call, [x, gain])
+            return made[fmt]
 
-    def linear(self, x: Pending, weight: GpuWeights, *, add: Buffer | None = None) -> Buffer:
-        return self._product(x, weight, Ending.PLAIN if add is None else Ending.RESIDUAL, add)
+        return LazyInput(tokens, make, make_rotated)
 
-    def swiglu(self, x: Pending, gate_up: GpuWeights) -> Pending:
-        return Pending(x.tokens, lambda form: self._product(x, gate_up, Ending.SWIGLU, None, form))
+    def linear(self, x: LazyInput, weight: GpuWeights, *, add: Buffer | None = None) -> Buffer:
+        epilogue = Epilogue.PLAIN if add is None else Epilogue.RESIDUAL
+        return multiply(self._device, *self._operand(x, weight), weight, epilogue, add)
+
+    def swiglu(self, x: LazyInput, gate_up: GpuWeights) -> LazyInput:
+        def make(fmt: ActivationFormat) -> Buffer:
+            tiling, groups = self._operand(x, gate_up)
+            return multiply(self._device, tiling, groups, gate_up, Epilogue.SWIGLU, fmt=fmt)
+
+        return LazyInput(x.tokens, make)
 
     def attend(
         self, qkv: Buffer, spec: AttentionSpec, gains: tuple[Buffer, Buffer] | None
-    ) -> Pending:
+    ) -> LazyInput:
         launch, variant = self._device.launch, self._variant
         precision, tokens, pages, *_ = self._layout
-        heads = Heads.of(spec, precision)
-        tiles, bounds = self._tiles_for(heads)
-        queries, entries, places = launch(
-            geometry.rope(heads, tokens, spec.epsilon if gains else None),
-            [qkv, *(gains or (qkv, qkv)), self._rotations, self._table],
+        layer, spec = spec.cache, spec._replace(cache=0)  # So that all layers share their calls.
+        tiles, bounds = self._prefill_tiles(spec)
+        queries, entries, indexes = launch(
+            geometry.rope(spec, precision, tokens, gains is not None),
+            [qkv, *(gains or (qkv, qkv)), self._rope_table, self._table],
         )
-        self._pools[spec.cache] = self._device.scatter(self._pools[spec.cache], places, entries)
-        inputs = [queries, self._pools[spec.cache], self._table]
+        self._pools[layer] = self._device.scatter(self._pools[layer], indexes, entries)
+        inputs = [queries, self._pools[layer], self._table]
 
-        def make(form: ActivationFormat) -> Buffer:
+        def make(fmt: ActivationFormat) -> Buffer:
             if tiles:
-                call = geometry.attend_prefill(variant, heads, tokens, tiles, form)
+                count = geometry.prefill_queries(variant, spec)
+                call = geometry.attend_prefill(spec, precision, count, tokens, tiles, fmt)
                 return launch(call, [*inputs, bounds, qkv])[0]
-            (partials,) = launch(geometry.attend_pages(variant, heads, tokens, pages), inputs)
-            call = geometry.attend_merge(heads, tokens, form)
-            return launch(call, [partials, self._table, qkv])[0]
+            split = geometry.attend_pages(variant, spec, precision, tokens, pages)
+            (partials,) = launch(split, inputs)
+            return launch(geometry.attend_merge(spec, tokens, fmt), [partials, self._table, qkv])[0]
 
-        return Pending(tokens, make)
+        return LazyInput(tokens, make)
 
     def delta_net(
         self, qkvz: Buffer, gates: Buffer, spec: DeltaSpec, weights: DeltaWeights[Buffer]
-    ) -> Pending:
-        """Each span has a launch, since each slot has its own buffers."""
+    ) -> LazyInput:
+        """Launch the kernel once for each span, since each slot has its own buffers."""
         device, parts, lengths = self._device, self._parts, self._layout.spans
-        places = range(spec.part, len(parts), len(parts) // len(lengths))
+        indexes = range(spec.part, len(parts), len(parts) // len(lengths))
         any_layer = spec._replace(part=0)
 
-        def make(form: ActivationFormat) -> Buffer:
+        def make(fmt: ActivationFormat) -> Buffer:
             results = []
-            for tokens, span, at in zip(lengths, self._spans, places, strict=True):
-                call = geometry.delta_net(any_layer, tokens, form)
-                result, successor = device.launch(call, [qkvz, gates, *weights, span, parts[at]])
-                parts[at] = device.copy(successor, into=parts[at])
+            for tokens, span, at in zip(lengths, self._spans, indexes, strict=True):
+                call = geometry.delta_net(any_layer, tokens, fmt)
+                result, new_part = device.launch(call, [qkvz, gates, *weights, span, parts[at]])
+                parts[at] = device.copy(new_part, into=parts[at])
                 results.append(result)
             return join(device, results)
 
-        return Pending(self._layout.tokens, make)
+        return LazyInput(self._layout.tokens, make)
 
     def select_outputs(self, x: Buffer) -> Buffer:
         if self._layout.outputs == self._layout.tokens:
             return x
         return self._device.take(x, self._outputs, x.shape[1])
 
-    def _tiles_for(self, heads: Heads) -> tuple[int, Buffer]:
-        """The count of prefill attention's tiles, and their bounds. With none, decode's serves."""
-        if self._layout.long and heads not in self._tiles:
-            together = geometry.prefill_queries(self._variant, heads)
-            bounds = query_tiles(self._layout.spans, heads.shared, together)
-            self._tiles[heads] = len(bounds) // 2, self._device.upload(at_least_eight(bounds))
-        return self._tiles.get(heads, (0, None))
+    def _prefill_tiles(self, spec: AttentionSpec) -> tuple[int, Buffer]:
+        """Return the count of `attend_prefill`'s tiles and their bounds, or 0 to split by page."""
+        if self._layout.long and spec not in self._tiles:
+            together = geometry.prefill_queries(self._variant, spec)
+            bounds = query_tiles(self._layout.spans, spec.heads // spec.kv_heads, together)
+            self._tiles[spec] = len(bounds) // 2, self._device.upload(at_least_eight(bounds))
+        return self._tiles.get(spec, (0, None))
 
-    def _product(
-        self,
-        x: Pending,
-        w: GpuWeights,
-        ending: Ending,
-        add: Buffer | None,
-        form: ActivationFormat = ActivationFormat.FLOATS,
-    ) -> Buffer:
+    def _operand(self, x: LazyInput, w: GpuWeights) -> tuple[Tiling, Buffer]:
+        """Choose a product's tiling, and launch x in the format and the basis that it needs."""
         tiling = geometry.tiling(self._variant, w.qtype, x.tokens)
-        if not w.basis:
-            groups = x.make(tiling.form)
-        elif x.rotated:
-            groups = x.rotated(tiling.form, w.basis)
-        else:  # A block spans many of its producer's threadgroups.
-            groups = rotate(
-                self._device, x.make(ActivationFormat.FLOATS), w.basis, Way.INTO, tiling.form
-            )
-        return multiply(self._device, tiling, groups, w, ending, add, form)
+        fmt = tiling.input_format
+        if not w.rotation:
+            return tiling, x.make(fmt)
+        if x.make_rotated:
+            return tiling, x.make_rotated(fmt, w.rotation)
+        # A Hadamard block spans many of the producer's threadgroups, so it needs its own launch.
+        floats = x.make(ActivationFormat.FLOATS)
+        return tiling, rotate(self._device, floats, w.rotation, HadamardMode.FORWARD, fmt)

@@ -1,4 +1,4 @@
-"""A KV page as the protocol's rows, and as the words that cache.metal describes."""
+"""Converts a KV page between the protocol's rows and the words that kv_cache.metal describes."""
 
 from typing import Any
 
@@ -35,16 +35,18 @@ def to_rows(state: StateLayout, precision: Precision, words: Words) -> Matrix:
 
 
 def _zero(qtype: QuantType) -> int:
+    """The code that stands for zero."""
     return 1 << qtype.bits - 1
 
 
 def _keys_and_values(state: StateLayout, rows: NDArray[Any]) -> list[NDArray[Any]]:
-    """Each is [cache and KV head, position, ...]."""
+    """Split a page's rows into keys and values, each [layer and KV head, position, ...]."""
     both = rows.reshape(state.caches, 2, state.kv_heads, PAGE, rows.shape[1])
     return [np.concatenate(both[:, n]) for n in range(2)]
 
 
 def _rows(state: StateLayout, keys: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
+    """The inverse of `_keys_and_values`."""
     both = np.hstack([each.reshape(state.caches, -1) for each in (keys, values)])
     return both.reshape(state.caches * 2 * state.kv_heads * PAGE, -1)
 

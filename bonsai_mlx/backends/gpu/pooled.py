@@ -1,4 +1,4 @@
-"""A backend whose steps run on a device, over KV pools and slots that stay there."""
+"""The base of the GPU and MLX backends, whose KV pools and slots stay on a device."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -8,42 +8,48 @@ from typing import Generic
 
 import numpy as np
 
-from bonsai_mlx.backends.gpu.device import Buffer, Memory
-from bonsai_mlx.backends.gpu.pools import Pools, Words
-from bonsai_mlx.backends.gpu.slots import Slots
+from bonsai_mlx.backends.gpu.device import Buffer
+from bonsai_mlx.backends.gpu.pools import KVPools, Words
+from bonsai_mlx.backends.gpu.slots import SlotBuffers
 from bonsai_mlx.backends.gpu.tables import at_least_eight
 from bonsai_mlx.backends.protocol import Forward, Input, Launch, Weight
-from bonsai_mlx.backends.state import Precision, StateLayout
+from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Indexes, Step, needs_stages
-from bonsai_mlx.formats.matrix import Floats, Matrix
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.formats.matrix import Matrix
 
-# Token ids and the state, as a Pass takes it, give the logits and the state's successor.
-Bound = Callable[[Buffer, list[Buffer]], tuple[Buffer, list[Buffer]]]
-# The lists whose buffers, end to end, are a step's state. The launch puts their successors there.
-Holders = list[list[Buffer]]
+# A Pass that lacks only its token ids: a function from (ids, state) to (logits, new state).
+BoundPass = Callable[[Buffer, list[Buffer]], tuple[Buffer, list[Buffer]]]
+# The lists whose buffers, end to end, are a step's state. The launch puts the new state in them.
+StateLists = list[list[Buffer]]
+Binding = tuple[BoundPass, StateLists]
 
 
 class PooledBackend(ABC, Generic[Input, Weight]):
+    """Runs steps on a device and keeps their state. Subclasses supply the operations."""
+
     asynchronous = True
 
-    def __init__(self, state: StateLayout, memory: Memory, pools: Pools, slots: Slots) -> None:
-        self.state, self.memory, self.pools, self.slots = state, memory, pools, slots
+    def __init__(self, pools: KVPools, slots: SlotBuffers) -> None:
+        self.state, self.memory, self.pools, self.slots = pools.state, pools.memory, pools, slots
 
     @abstractmethod
-    def _bind(self, step: Step, forward: Forward[Buffer, Input, Weight]) -> tuple[Bound, Holders]:
-        """Return the pass for a step whose pages are places in the pools, and its state."""
+    def _bind(self, step: Step, forward: Forward[Buffer, Input, Weight]) -> Binding:
+        """Return the pass and the state for a step whose pages are given as page numbers."""
 
     @abstractmethod
     def _to_words(self, rows: Matrix) -> Words:
-        """A page as the pools hold it, [layers, words]."""
+        """Convert a page to the pools' layout, [layers, words]."""
 
     @abstractmethod
     def _to_rows(self, precision: Precision, words: Words) -> Matrix: ...
 
     def _start(self, logits: Buffer, state: list[Buffer]) -> None:
+        """Start a step that is not run in stages."""
         self.memory.start(logits, *state)
 
     def _finish(self) -> None:
+        """Clean up once a step's logits have been read."""
         self.memory.drain()
 
     def vector(self, values: Floats) -> Buffer:
@@ -51,7 +57,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
             return self.memory.upload(values)
 
     def prepare(self, step: Step, forward: Forward[Buffer, Input, Weight]) -> Launch:
-        """A lazy device builds the whole step now, on a buffer of ids that the launch fills in.
+        """Prepare a step. A lazy device builds all of it now, and the launch fills in the ids.
 
         The launch itself must wait for the previous step's logits: running work holds on to its
         pools, and a pool that is held elsewhere is copied instead of written.
@@ -59,28 +65,29 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         memory, staged = self.memory, needs_stages(step.spans)
         with memory.lock, memory.session():
             self._make_room_for(span.slot for span in step.spans if span.pages)
-            bound, holders = self._bind(self._in_pools(step), forward)
+            bound, lists = self._bind(self._with_page_numbers(step), forward)
             ids = memory.upload(at_least_eight(np.zeros_like(step.positions)))
-            built = bound(ids, list(chain(*holders))) if memory.lazy else None
+            built = bound(ids, list(chain(*lists))) if memory.lazy else None
 
         def launch(tokens: Indexes) -> Callable[[], Floats]:
+            padded = at_least_eight(tokens)
             with memory.lock, memory.session():
                 if built:
-                    memory.write(ids, at_least_eight(tokens))
-                logits, state = built or bound(
-                    memory.upload(at_least_eight(tokens)), list(chain(*holders))
-                )
-                successors = iter(state)
-                for holder in holders:
-                    holder[:] = islice(successors, len(holder))
+                    memory.write(ids, padded)
+                    logits, state = built
+                else:
+                    logits, state = bound(memory.upload(padded), list(chain(*lists)))
+                new_state = iter(state)
+                for buffers in lists:
+                    buffers[:] = islice(new_state, len(buffers))
                 if not staged:
                     self._start(logits, state)
-            awaited = [logits]
+            awaited = [logits]  # A list, so that an interrupt can let go of the logits.
 
             def wait() -> Floats:
                 with memory.lock, memory.session():
                     if staged:
-                        self._run_by_layers(step, awaited, holders)
+                        self._run_by_layers(step, awaited, lists)
                     result = memory.read(awaited[0])[: len(step.outputs)]
                     self._finish()
                     return result
@@ -125,16 +132,14 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         self.pools.clear()
         self.slots.clear()
 
-    def _holders(self, step: Step) -> Holders:
-        """The pools, and then each span's slot. A step of bare rows has no state."""
+    def _state_lists(self, step: Step) -> StateLists:
+        """Return the KV pools, and then each span's slot. A step with no pages has no state."""
         if not len(step.pages):
             return []
-        return [
-            self.pools.layers(step.precision),
-            *(self.slots.buffers(s.slot) for s in step.spans),
-        ]
+        slots = [self.slots.buffers(span.slot) for span in step.spans]
+        return [self.pools.layers(step.precision), *slots]
 
-    def _run_by_layers(self, step: Step, awaited: list[Buffer], holders: Holders) -> None:
+    def _run_by_layers(self, step: Step, awaited: list[Buffer], lists: StateLists) -> None:
         """Run a step in stages, each of which ends with one layer's new state.
 
         Left to itself, MLX would put several layers into a command buffer, which macOS may abort
@@ -142,7 +147,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         """
         pools = self.pools.layers(step.precision)
         stages = self.slots.parts(step.spans[0].slot) or [[pool] for pool in pools]
-        stages.append([*awaited, *chain(*holders)])
+        stages.append([*awaited, *chain(*lists)])
         try:
             self.memory.run_in_stages(stages)
         except BaseException:
@@ -156,10 +161,9 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         """Shrink the KV pools if these slots need the memory. Freeing pages alone does not."""
         self.pools.reserve(self.slots.count_with(slots) * self.state.slot_bytes)
 
-    def _in_pools(self, step: Step) -> Step:
-        slots, spans = self.pools.slots(step.precision, step.pages.tolist()), []
-        pages = np.array(slots, np.int32)
-        for span in step.spans:
-            spans.append(span._replace(pages=tuple(slots[: len(span.pages)])))
-            del slots[: len(span.pages)]
-        return replace(step, spans=spans, pages=pages)
+    def _with_page_numbers(self, step: Step) -> Step:
+        """Return the step with each of the engine's page ids replaced by its page number."""
+        numbers = self.pools.page_numbers(step.precision, step.pages.tolist())
+        rest = iter(numbers)
+        spans = [span._replace(pages=tuple(islice(rest, len(span.pages)))) for span in step.spans]
+        return replace(step, spans=spans, pages=np.array(numbers, np.int32))

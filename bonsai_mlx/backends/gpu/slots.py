@@ -6,11 +6,11 @@ import numpy as np
 
 from bonsai_mlx.backends.gpu.device import Buffer, Memory
 from bonsai_mlx.backends.state import Recurrence
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.base.arrays import Floats
 
 
-class Slots:
-    """There is no pool, since MLX would copy all of it to let a kernel write a part."""
+class SlotBuffers:
+    """Each slot's own buffers. MLX would copy a whole pool to let a kernel write one slot."""
 
     def __init__(
         self, recurrence: Recurrence | None, memory: Memory, cuts: Sequence[int] = ()
@@ -20,16 +20,17 @@ class Slots:
         self._buffers: dict[int, list[Buffer]] = {}
 
     def count_with(self, slots: Iterable[int]) -> int:
-        """The number of slots in use, counting these too."""
+        """The number of slots in use, counting the given slots too."""
         return len({*self._buffers, *slots})
 
     def buffers(self, slot: int) -> list[Buffer]:
-        """A slot's buffers, layer after layer. A step replaces each with its successor."""
+        """Return the list of a slot's buffers, in which a step puts their new versions."""
         if not self._recurrence:
             return []
         if slot not in self._buffers:
+            layers = range(self._recurrence.layers)
             zeros = self._upload(np.zeros(self._recurrence.part_floats, np.float32))
-            self._buffers[slot] = list(map(self._memory.copy, zeros * self._recurrence.layers))
+            self._buffers[slot] = [self._memory.copy(z) for _ in layers for z in zeros]
         return self._buffers[slot]
 
     def parts(self, slot: int) -> list[list[Buffer]]:
@@ -40,7 +41,7 @@ class Slots:
     def copy(self, source: int, target: int) -> None:
         buffers = self.buffers(source)
         self.free(target)
-        self._buffers[target] = list(map(self._memory.copy, buffers))
+        self._buffers[target] = [self._memory.copy(buffer) for buffer in buffers]
 
     def read(self, slot: int) -> Floats:
         """Return [layers, floats]. Where a part's last buffer stops short, the rest is zeros."""
@@ -63,4 +64,4 @@ class Slots:
         self._buffers.clear()
 
     def _upload(self, part: Floats) -> list[Buffer]:
-        return list(map(self._memory.upload, np.split(part, self._cuts)))
+        return [self._memory.upload(piece) for piece in np.split(part, self._cuts)]

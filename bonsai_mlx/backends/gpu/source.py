@@ -1,6 +1,6 @@
-"""Reads kernels' files into the pieces from which a device writes its own entry point.
+"""Parses a kernel's file into the pieces from which a device writes its own entry point.
 
-Each file of a kernel ends with one ordinary [[kernel]] function template.
+Each kernel's file ends with one ordinary [[kernel]] function template.
 """
 
 import hashlib
@@ -12,7 +12,9 @@ from typing import NamedTuple
 _KERNEL = re.compile(r"template <([^>]*)>\s*\[\[kernel\]\] void\s+\w+\((.*?)\) \{(.*)\}\s*$", re.S)
 
 
-class Source(NamedTuple):
+class KernelSource(NamedTuple):
+    """A parsed kernel. `header` is all that comes before the kernel, with includes expanded."""
+
     header: str
     body: str
     constants: list[str]
@@ -23,13 +25,14 @@ class Source(NamedTuple):
 
 
 @cache
-def read(folders: tuple[Path, ...], name: str) -> Source:
+def read(folders: tuple[Path, ...], name: str) -> KernelSource:
+    """Parse the kernel of this name, from the first of these folders that has it."""
     text = _expanded(folders, f"{name}.*", set())
     found = _KERNEL.search(text, text.rindex("template <", 0, text.index("[[kernel]]")))
     assert found, f"{name} does not end with a kernel template"
     constants, parameters = (re.findall(r"[^,\s][^,]*", part) for part in found.group(1, 2))
     buffers = [p for p in parameters if "[[" not in p and not p.endswith("_shape")]
-    return Source(
+    return KernelSource(
         header=text[: found.start()],
         body=found[3],
         constants=[_last_word(constant) for constant in constants],
@@ -53,10 +56,13 @@ def _last_word(declaration: str) -> str:
 
 
 def _expanded(folders: tuple[Path, ...], file: str, seen: set[str]) -> str:
-    """Inline each include once. Comments go, since MLX hashes the text at each launch."""
+    """Return a file with each include inlined once, from any folder or subfolder.
+
+    Comments and indentation are dropped, since MLX hashes the text at each launch.
+    """
     if file in seen:
         return ""
     seen.add(file)
-    path = next(path for folder in folders for path in folder.glob(file))
+    path = next(path for folder in folders for path in folder.rglob(file))
     text = re.sub(r"(?m)//.*|^ +", "", path.read_text())
     return re.sub(r'#include "(.+)"', lambda found: _expanded(folders, found[1], seen), text)

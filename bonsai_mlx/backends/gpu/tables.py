@@ -1,4 +1,4 @@
-"""A step as the kernels see it: a layout, which a recording may rely on, and arrays."""
+"""A step as the kernels see it: a StepLayout, the page table and other arrays."""
 
 from typing import Any, NamedTuple
 
@@ -13,11 +13,13 @@ _PAGE_BUCKET = 8  # Page counts are rounded up to this, so that a recording last
 
 
 class StepLayout(NamedTuple):
+    """The shapes in a step. Steps with equal layouts can share a recording."""
+
     precision: Precision
     tokens: int
-    pages: int  # For each token.
+    pages: int  # In each token's row of the page table.
     outputs: int
-    spans: tuple[int, ...]  # Each one's tokens, if any is long or they have slots.
+    spans: tuple[int, ...]  # Each span's length, if any is long or the model is recurrent.
     widths: tuple[int, int]  # Of RoPE's table, and of the given rows.
 
     @property
@@ -26,21 +28,23 @@ class StepLayout(NamedTuple):
 
 
 def at_least_eight(values: Indexes) -> Indexes:
-    """MLX passes a shorter array in another address space, which makes another kernel."""
+    """Pad with zeros. MLX puts a shorter array in another address space, and so recompiles."""
     return np.concatenate([values, np.zeros(max(0, 8 - len(values)), np.int32)])
 
 
 def tabulate(step: Step, recurrent: bool) -> tuple[StepLayout, list[NDArray[Any]]]:
-    """The arrays are in the order in which GpuOps takes them, after the ids."""
+    """Return a step's layout, and its arrays in the order that GpuOps takes after the ids."""
     pages = round_up(max(len(span.pages) for span in step.spans), _PAGE_BUCKET)
     table = np.zeros((len(step.positions), 1 + pages), np.int32)
-    table[:, 0], first, recurrences = step.positions, 0, []
+    table[:, 0] = step.positions
+    first, recurrences = 0, []
     for span in step.spans:
         end = first + span.stop - span.start
         if recurrent:  # See delta_net.metal.
             facts = first, end - first, span.replayed, span.pending, span.fresh
             recurrences.append(at_least_eight(np.array(facts, np.int32)))
-        table[first:end, 1 : 1 + len(span.pages)], first = span.pages, end
+        table[first:end, 1 : 1 + len(span.pages)] = span.pages
+        first = end
 
     outputs = step.outputs if len(step.outputs) else np.zeros(1, np.int32)  # No launch is empty.
     lengths = tuple(span.stop - span.start for span in step.spans)
@@ -52,7 +56,11 @@ def tabulate(step: Step, recurrent: bool) -> tuple[StepLayout, list[NDArray[Any]
 
 
 def query_tiles(lengths: tuple[int, ...], shared: int, together: int) -> Indexes:
-    """See attend_prefill.metal. There are none if they would be more than half empty."""
+    """Return the first and last query of each tile, as attend_prefill.metal takes them.
+
+    `shared` heads share a KV head, and a SIMD group takes `together` queries. There are no tiles if
+    they would be more than half empty.
+    """
     counts = [length * shared for length in lengths]
     computed = sum(round_up(count, together) for count in counts)
     tiles, first, size = [], 0, 4 * together

@@ -14,8 +14,8 @@ _ROW_MULTIPLE, _TILE = 64, 16
 
 
 @dataclass(frozen=True, eq=False)
-class Basis:
-    """A Rotation, with its signs on the device."""
+class GpuHadamard:
+    """A Hadamard rotation, with its signs on the device."""
 
     signs: Buffer
     block: int
@@ -23,16 +23,18 @@ class Basis:
 
 @dataclass(frozen=True, eq=False)
 class GpuWeights:
+    """A packed matrix on the device, and the rotation that its input needs, if any."""
+
     qtype: QuantType
     rows: int
     columns: int
     words: Buffer
     scales: Buffer
     row_count: Buffer  # Not a constant, so that matrices of any height share their kernels.
-    basis: Basis | None
+    rotation: GpuHadamard | None
 
 
-def upload(memory: Memory, matrix: Matrix, basis: Basis | None = None) -> GpuWeights:
+def upload(memory: Memory, matrix: Matrix, rotation: GpuHadamard | None = None) -> GpuWeights:
     height = round_up(matrix.rows, _ROW_MULTIPLE)
     words = np.zeros((height // _TILE, matrix.columns * matrix.qtype.bits // 32, _TILE), np.uint32)
     scales = np.zeros((height // _TILE, max(1, matrix.scales.shape[1]), _TILE), np.float16)
@@ -43,7 +45,7 @@ def upload(memory: Memory, matrix: Matrix, basis: Basis | None = None) -> GpuWei
         _put(scales[first // _TILE :], part.scales)
     rows = np.array(matrix.rows, np.int32)
     buffers = memory.upload(words), memory.upload(scales), memory.upload(rows)
-    return GpuWeights(matrix.qtype, matrix.rows, matrix.columns, *buffers, basis)
+    return GpuWeights(matrix.qtype, matrix.rows, matrix.columns, *buffers, rotation)
 
 
 def _put(tiles: NDArray[Any], values: NDArray[Any]) -> None:
@@ -66,6 +68,7 @@ def plain_words(matrix: Matrix) -> NDArray[np.uint32]:
 
 
 def _words(matrix: Matrix) -> NDArray[np.uint32]:
+    """Return [rows, words]. Ternary weights become pairs of masks: nonzero, then negative."""
     if matrix.qtype is not QuantType.TERNARY:
         return plain_words(matrix)
     codes = plain_words(matrix).view(np.uint64)
@@ -75,6 +78,7 @@ def _words(matrix: Matrix) -> NDArray[np.uint32]:
 
 
 def _even_bits(words: NDArray[np.uint64]) -> NDArray[np.uint32]:
+    """Gather bits 0, 2, 4, ... of each 64-bit word into 32 bits."""
     words = words & np.uint64(0x5555_5555_5555_5555)
     for shift in (1, 2, 4, 8, 16):
         words |= words >> shift

@@ -1,1 +1,1 @@
-"""The `mlx` backend: MLX's stock operations, on any of its devices. Its bits are its own."""
+"""The `mlx` backend: MLX's built-in operations, which do not give the reference's bits."""

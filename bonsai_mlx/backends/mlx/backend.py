@@ -1,4 +1,4 @@
-"""The backend itself: its weights, its state, and the type in which it computes."""
+"""The `mlx` backend's weights and state, and the type in which it computes."""
 
 from collections.abc import Sequence
 from itertools import chain, islice
@@ -6,12 +6,12 @@ from itertools import chain, islice
 import mlx.core as mx
 import numpy as np
 
-from bonsai_mlx.backends.gpu.pooled import Bound, Holders, PooledBackend
+from bonsai_mlx.backends.gpu.pooled import Binding, PooledBackend
 from bonsai_mlx.backends.gpu.pools import Words
 from bonsai_mlx.backends.gpu.slots import SlotBuffers
 from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
-from bonsai_mlx.backends.mlx.ops import MlxOps, State
+from bonsai_mlx.backends.mlx.ops import MlxOps, StepState
 from bonsai_mlx.backends.mlx.weights import MlxWeights, stored_qtype, upload
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
@@ -29,16 +29,15 @@ def size_of(qtype: QuantType, weights: int) -> int:
     if qtype.dense:
         return qtype.size(weights)
     half = on_gpu()
-    return weights * stored_qtype(qtype, half).bits // 8 + weights // qtype.group * 2 * (
-        2 if half else 4
-    )
+    scale_bytes = weights // qtype.group * (2 if half else 4)
+    return weights * stored_qtype(qtype, half).bits // 8 + 2 * scale_bytes
 
 
 class MlxBackend(PooledBackend[mx.array, MlxWeights]):
-    """The backend that runs MLX's stock operations.
+    """The backend that runs MLX's built-in operations.
 
     On a GPU, scales and activations are 16 bits wide, as mlx-lm's are. On a CPU they are float32,
-    so that the tests can hold our own kernels to this backend.
+    so that the tests can compare our own kernels with this backend.
     """
 
     name, step_limits = "mlx", STEP_LIMITS
@@ -48,8 +47,8 @@ class MlxBackend(PooledBackend[mx.array, MlxWeights]):
         memory = MlxMemory()
         # The recurrent state is a buffer of its own, so that it stays as MLX's kernel left it.
         cuts = [state.recurrence.state_floats] if state.recurrence else []
-        pools, slots = MirroredPools(state, memory, kv_limit), SlotBuffers(state.recurrence, memory, cuts)
-        super().__init__(state, memory, pools, slots)
+        slots = SlotBuffers(state.recurrence, memory, cuts)
+        super().__init__(MirroredPools(state, memory, kv_limit), slots)
         self._half = on_gpu()
         # Norm gains in other types, by id. An entry keeps its original, so the id is not reused.
         self._conversions: dict[tuple[int, mx.Dtype], tuple[mx.array, mx.array]] = {}
@@ -63,32 +62,27 @@ class MlxBackend(PooledBackend[mx.array, MlxWeights]):
             self._conversions[key] = vector, vector.astype(dtype)
         return self._conversions[key][1]
 
-    def _in_pools(self, step: Step) -> Step:
-        placed = super()._in_pools(step)
-        if (
-            len(step.spans) == 1
-            and len(step.pages)
-            and self.pools.defragment(placed.spans[0].pages)
-        ):
-            return super()._in_pools(step)
+    def _with_page_numbers(self, step: Step) -> Step:
+        placed = super()._with_page_numbers(step)
+        alone = len(step.spans) == 1 and len(step.pages) > 0
+        if alone and self.pools.defragment(placed.spans[0].pages):
+            return super()._with_page_numbers(step)
         return placed
 
-    def _bind(
-        self, step: Step, forward: Forward[mx.array, mx.array, MlxWeights]
-    ) -> tuple[Bound, Holders]:
-        holders, count = self._holders(step), len(step.spans)
-        if holders:
-            holders += [m.layers if m else [] for m in self.pools.mirrors_for(step.spans)]
-        sizes = list(map(len, holders))
+    def _bind(self, step: Step, forward: Forward[mx.array, mx.array, MlxWeights]) -> Binding:
+        lists, count = self._state_lists(step), len(step.spans)
+        if lists:
+            lists += [m.layers if m else [] for m in self.pools.mirrors_for(step.spans)]
+        sizes = [len(buffers) for buffers in lists] or [0]  # A step with no pages has no pools.
 
         def run(ids: mx.array, buffers: list[mx.array]) -> tuple[mx.array, list[mx.array]]:
             rest = iter(buffers)
-            pools, *others = [list(islice(rest, size)) for size in sizes] or [[]]
-            state = State(pools, slots=others[:count], mirrors=others[count:])
+            pools, *others = [list(islice(rest, size)) for size in sizes]
+            state = StepState(pools, slots=others[:count], mirrors=others[count:])
             result = forward(MlxOps(self.state, step, ids, state, self._half, self._converted))
             return result.astype(mx.float32), list(chain(pools, *others))
 
-        return run, holders
+        return run, lists
 
     def _to_words(self, rows: Matrix) -> Words:
         caches, size = self.state.caches, self.state.head_size

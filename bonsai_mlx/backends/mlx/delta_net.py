@@ -3,15 +3,12 @@
 import mlx.core as mx
 
 from bonsai_mlx.backends.arithmetic import KEY_EPSILON
+from bonsai_mlx.backends.lazy import silu
 from bonsai_mlx.backends.protocol import DeltaSpec, DeltaWeights
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS
 from bonsai_mlx.backends.step import Span
 
 _HISTORY = TAPS - 1  # The earlier tokens that the convolution needs.
-
-
-def silu(x: mx.array) -> mx.array:
-    return x * mx.sigmoid(x)
 
 
 def gated_delta_rule(
@@ -21,7 +18,7 @@ def gated_delta_rule(
     spec: DeltaSpec,
     weights: DeltaWeights[mx.array],
 ) -> tuple[mx.array, list[mx.array]]:
-    """Return each token's readout, and the successor of one layer's part of the slot.
+    """Return each token's readout, and one layer's part of the slot after the span.
 
     A part is the recurrent state and the convolution's window, in float32. The window's unused
     rows may be left off.
@@ -48,7 +45,7 @@ def gated_delta_rule(
         return mx.fast.gated_delta_update(q[:, some], k[:, some], v[:, some], *gates, state)
 
     readouts, committed = [], len(rows) - _HISTORY - span.pending
-    if committed:
+    if committed:  # Only these tokens change the state.
         readout, state = advance(slice(committed))
         readouts.append(readout[0])
     if span.pending:

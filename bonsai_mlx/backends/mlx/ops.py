@@ -1,14 +1,16 @@
-"""One step's operations, from MLX's stock ones."""
+"""The Ops of one step, made of MLX's built-in operations."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from bonsai_mlx.backends.mlx.delta_net import gated_delta_rule, silu
+from bonsai_mlx.backends.lazy import silu
+from bonsai_mlx.backends.mlx.delta_net import gated_delta_rule
 from bonsai_mlx.backends.mlx.mirrors import consecutive
 from bonsai_mlx.backends.mlx.weights import MlxWeights, product, rows
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
@@ -16,10 +18,10 @@ from bonsai_mlx.backends.state import DELTA_HEAD, PAGE, StateLayout
 from bonsai_mlx.backends.step import Indexes, Step
 
 
-class State(NamedTuple):
-    """The buffers that a step reads, and replaces with their successors.
+class StepState(NamedTuple):
+    """The buffers that a step reads, and replaces with their new versions.
 
-    A pool or a mirror is [position][key, value][KV head][dimension], as the bits of float16.
+    A pool or a mirror is [KV index][key, value][KV head][dimension], as the bits of float16.
     """
 
     pools: list[mx.array]  # For each layer that attends.
@@ -35,15 +37,18 @@ class MlxOps:
         layout: StateLayout,
         step: Step,
         ids: mx.array,
-        state: State,
+        state: StepState,
         half: bool,
         converted: Callable[[mx.array, mx.Dtype], mx.array],
     ) -> None:
         """`converted` gives one of the backend's vectors in another type."""
-        self._layout, self._step, self._ids, self._state = layout, step, ids, state
+        self._step, self._ids, self._state = step, ids, state
+        self._entry_shape = 2, layout.kv_heads, layout.head_size  # One token's keys and values.
         self._half, self._converted = half, converted
         stops = list(accumulate(span.stop - span.start for span in step.spans))
-        self._tokens = list(map(slice, [0, *stops], stops))  # Each span's rows of the step.
+        self._tokens = [
+            slice(*ends) for ends in pairwise([0, *stops])
+        ]  # Each span's rows of the step.
         self._rope_tables: dict[tuple[int, mx.Dtype], tuple[mx.array, mx.array]] = {}
 
     def embed(self, table: MlxWeights) -> mx.array:
@@ -69,9 +74,9 @@ class MlxOps:
         if gains:
             q = self.rms_norm(q, gains[0], spec.epsilon)
             k = self.rms_norm(k, gains[1], spec.epsilon)
-        self._store(spec.cache, mx.stack([self._rope(k, spec), v], axis=1))
+        self._store(spec.cache, mx.stack([self._apply_rope(k, spec), v], axis=1))
 
-        q, results = self._rope(q, spec).astype(mx.float16), []
+        q, results = self._apply_rope(q, spec).astype(mx.float16), []
         for n, tokens in enumerate(self._tokens):
             cached = self._cached(spec.cache, n).transpose(1, 2, 0, 3)
             result = mx.fast.scaled_dot_product_attention(
@@ -91,9 +96,8 @@ class MlxOps:
         qkv, z = mx.split(qkvz, [-spec.value_heads * DELTA_HEAD], axis=1)
         inputs, results = mx.concatenate([qkv, gates], axis=1), []
         part = slice(2 * spec.part, 2 * spec.part + 2)
-        for span, tokens, slot in zip(
-            self._step.spans, self._tokens, self._state.slots, strict=True
-        ):
+        spans, slots = self._step.spans, self._state.slots
+        for span, tokens, slot in zip(spans, self._tokens, slots, strict=True):
             readouts, slot[part] = gated_delta_rule(slot[part], span, inputs[tokens], spec, weights)
             results.append(readouts)
         normalized = self.rms_norm(mx.concatenate(results), weights.gain, spec.epsilon)
@@ -108,40 +112,33 @@ class MlxOps:
             return x
         return x[mx.array(self._step.outputs.tolist() or [0])]
 
-    def _rope(self, x: mx.array, spec: AttentionSpec) -> mx.array:
-        """A pair (a, b) becomes (a, b) * cosine + (b, a) * (-sine, sine)."""
-        if (key := (spec.rope_dims, x.dtype)) not in self._rope_tables:
-            cosine, sine = np.split(
-                self._step.rope_table[:, None, None, : spec.rope_dims], 2, axis=-1
-            )
+    def _apply_rope(self, x: mx.array, spec: AttentionSpec) -> mx.array:
+        """Apply RoPE: a pair (a, b) becomes (a, b) * cosine + (b, a) * (-sine, sine)."""
+        dims = spec.rope_dims
+        if (key := (dims, x.dtype)) not in self._rope_tables:
+            cosine, sine = np.split(self._step.rope_table[:, None, None, :dims], 2, axis=-1)
             signed = np.concatenate([-sine, sine], axis=2)
             self._rope_tables[key] = mx.array(cosine, x.dtype), mx.array(signed, x.dtype)
         cosines, sines = self._rope_tables[key]
-        pairs = mx.unflatten(x[..., : spec.rope_dims], 2, (2, -1))
-        turned = (pairs * cosines + pairs[:, :, ::-1] * sines).flatten(2)
-        return (
-            mx.concatenate([turned, x[..., spec.rope_dims :]], axis=2)
-            if spec.non_rope_dims
-            else turned
-        )
+        pairs = mx.unflatten(x[..., :dims], 2, (2, -1))
+        result = (pairs * cosines + pairs[:, :, ::-1] * sines).flatten(2)
+        return mx.concatenate([result, x[..., dims:]], axis=2) if dims < spec.size else result
 
     def _store(self, layer: int, entries: mx.array) -> None:
         """Write the tokens' keys and values into the pool and the mirrors, in place."""
         if entries.dtype != mx.float16:
             entries = mx.clip(entries.astype(mx.float32), -65504, 65504).astype(mx.float16)
         words, (pools, _, mirrors) = entries.view(mx.uint16), self._state
-        pools[layer] = mx.put_along_axis(pools[layer], self._pool_places, words.flatten(), axis=0)
-        for n, places in self._mirror_places.items():
+        pools[layer] = mx.put_along_axis(pools[layer], self._pool_indexes, words.flatten(), axis=0)
+        for n, indexes in self._mirror_indexes.items():
             own = words[self._tokens[n]].flatten()
-            mirrors[n][layer] = mx.put_along_axis(mirrors[n][layer], places, own, axis=0)
+            mirrors[n][layer] = mx.put_along_axis(mirrors[n][layer], indexes, own, axis=0)
 
     def _cached(self, layer: int, n: int) -> mx.array:
         """Span n's keys and values so far: [position, key or value, KV head, dimension]."""
         span, mirror = self._step.spans[n], self._state.mirrors[n]
         words = mirror[layer] if mirror else self._state.pools[layer]
-        pages = words.view(mx.float16).reshape(
-            -1, PAGE, 2, self._layout.kv_heads, self._layout.head_size
-        )
+        pages = words.view(mx.float16).reshape(-1, PAGE, *self._entry_shape)
         if not mirror:
             pages = pages[self._pages_in_pool[n]]
         return pages.flatten(0, 1)[: span.stop]
@@ -155,15 +152,15 @@ class MlxOps:
         ]
 
     @cached_property
-    def _pool_places(self) -> mx.array:
-        return self._places(self._step.written_pages * PAGE + self._step.positions % PAGE)
+    def _pool_indexes(self) -> mx.array:
+        return self._indexes(self._step.written_pages * PAGE + self._step.positions % PAGE)
 
     @cached_property
-    def _mirror_places(self) -> dict[int, mx.array]:
+    def _mirror_indexes(self) -> dict[int, mx.array]:
         mirrored = (n for n, mirror in enumerate(self._state.mirrors) if mirror)
-        return {n: self._places(self._step.positions[self._tokens[n]]) for n in mirrored}
+        return {n: self._indexes(self._step.positions[self._tokens[n]]) for n in mirrored}
 
-    def _places(self, positions: Indexes) -> mx.array:
-        """The index of every word at these positions of a pool or a mirror."""
-        width = 2 * self._layout.kv_heads * self._layout.head_size
-        return mx.array((positions[:, None] * width + np.arange(width)).astype(np.uint32).ravel())
+    def _indexes(self, kv_indexes: Indexes) -> mx.array:
+        """The index of every word at these KV indexes of a pool or a mirror."""
+        width = math.prod(self._entry_shape)
+        return mx.array((kv_indexes[:, None] * width + np.arange(width)).astype(np.uint32).ravel())

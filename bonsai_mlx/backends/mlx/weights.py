@@ -1,4 +1,4 @@
-"""Matrices in the forms that MLX multiplies, and their products."""
+"""Matrices in the layouts that MLX multiplies, and their products."""
 
 from functools import cache
 from typing import NamedTuple
@@ -29,18 +29,18 @@ class Affine(NamedTuple):
 
 class MlxWeights(NamedTuple):
     matrix: Affine | mx.array
-    signs: mx.array | None = None  # If it is rotated.
+    signs: mx.array | None = None  # Of the Hadamard rotation, if the matrix has one.
     block: int = 0
 
 
-def stored_kind(qtype: QuantType, half: bool) -> QuantType:
-    """The kind in which MLX holds these weights: 1-bit becomes ternary where MLX lacks it."""
+def stored_qtype(qtype: QuantType, half: bool) -> QuantType:
+    """The quant type in which MLX holds weights: 1-bit becomes ternary where MLX lacks it."""
     return QuantType.TERNARY if qtype is QuantType.BINARY and not _one_bit_works(half) else qtype
 
 
 def upload(matrix: Matrix, rotation: Hadamard | None, half: bool) -> MlxWeights:
-    """With `half`, a packed matrix has float16 scales, and so is multiplied in float16."""
-    matrix = matrix.widened(stored_kind(matrix.qtype, half))
+    """Convert a matrix for MLX. With `half`, packed weights are multiplied in float16."""
+    matrix = matrix.widened(stored_qtype(matrix.qtype, half))
     w = _dense(matrix) if matrix.qtype.dense else _affine(matrix, half)
     return MlxWeights(w, mx.array(rotation.signs), rotation.block) if rotation else MlxWeights(w)
 
@@ -56,6 +56,7 @@ def product(x: mx.array, weights: MlxWeights) -> mx.array:
 
 
 def rows(table: MlxWeights, ids: mx.array, dtype: mx.Dtype) -> mx.array:
+    """Look up rows of an embedding table."""
     w, signs, block = table
     if isinstance(w, Affine):
         found = mx.dequantize(w.codes[ids], w.scales[ids], w.biases[ids], w.group_size, w.bits)
@@ -69,9 +70,8 @@ def rows(table: MlxWeights, ids: mx.array, dtype: mx.Dtype) -> mx.array:
 @cache
 def _one_bit_works(half: bool) -> bool:
     """Whether MLX takes 1-bit weights on this device."""
-    ones = Matrix(
-        QuantType.BINARY, np.full((32, 1, 16), 255, np.uint8), np.ones((32, 1), np.float16)
-    )
+    codes, scales = np.full((32, 1, 16), 255, np.uint8), np.ones((32, 1), np.float16)
+    ones = Matrix(QuantType.BINARY, codes, scales)
     try:
         with MlxMemory.lock, MlxMemory().session():
             weights = MlxWeights(_affine(ones, half))

@@ -47,35 +47,35 @@ OTHERS = [
 ]
 
 
-def instances(size, kind, variants):
+def instances(size, qtype, variants):
     c = SHAPES[size]
-    uses = [
-        TracedEmbedding(kind, c.hidden),
-        TracedNorm(c.hidden, c.norm_epsilon, kind),
+    ops = [
+        TracedEmbedding(qtype, c.hidden),
+        TracedNorm(c.hidden, c.norm_epsilon, qtype),
         TracedAttention(
-            AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, c.norm_epsilon), True, kind
+            AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, c.norm_epsilon), True, qtype
         ),
-        TracedProduct(kind, c.hidden, Epilogue.PLAIN),
-        TracedProduct(kind, c.heads * c.head_dim, Epilogue.RESIDUAL),
-        TracedProduct(kind, c.hidden, Epilogue.SWIGLU, kind),
-        TracedProduct(kind, c.feed_forward, Epilogue.RESIDUAL),
+        TracedProduct(qtype, c.hidden, Epilogue.PLAIN),
+        TracedProduct(qtype, c.heads * c.head_dim, Epilogue.RESIDUAL),
+        TracedProduct(qtype, c.hidden, Epilogue.SWIGLU, qtype),
+        TracedProduct(qtype, c.feed_forward, Epilogue.RESIDUAL),
     ]
-    check = SelfCheck(None, uses, Precision)
+    check = SelfCheck(None, ops, Precision)
     return [instance for variant in variants for instance in check.instances(variant)]
 
 
 def hybrid_instances(size, variants, precisions):
     """What a hybrid adds. The rotated ones' producers write floats."""
-    c, block, kind = HYBRID_SHAPES[size], HADAMARD_BLOCKS.get(size), QuantType.TERNARY
-    feeds, epsilon = QuantType.F32 if block else kind, c.norm_epsilon
+    c, block, qtype = HYBRID_SHAPES[size], HADAMARD_BLOCKS.get(size), QuantType.TERNARY
+    feeds, epsilon = QuantType.F32 if block else qtype, c.norm_epsilon
     spec = AttentionSpec(c.heads, c.kv_heads, c.head_dim, 0, epsilon, c.non_rope_dims, gated=True)
-    uses = [
+    ops = [
         TracedAttention(spec, True, feeds),
         TracedDeltaNet(DeltaSpec(16, c.value_heads, 0, epsilon), feeds),
     ]
     if block:
-        uses += [TracedHadamard(c.hidden, block, way, epsilon, kind) for way in HadamardMode]
-    check = SelfCheck(None, uses, precisions)
+        ops += [TracedHadamard(c.hidden, block, mode, epsilon, qtype) for mode in HadamardMode]
+    check = SelfCheck(None, ops, precisions)
     return [instance for variant in variants for instance in check.instances(variant)]
 
 
@@ -92,15 +92,15 @@ def spills(nvrtc, instance):
 @pytest.mark.parametrize("chip", [75, 80, 89, 90, 120])
 @pytest.mark.slow
 def test_every_instance_compiles_without_spills(chip):
-    """One chip gets every variant and kind, which takes minutes. The rest get the defaults."""
+    """One chip gets every variant and qtype, which takes minutes. The rest get the defaults."""
     default = CudaDevice.default
     variants = variants_to_check(default)
     wanted = list(OTHERS)
-    for kind in QuantType:
+    for qtype in QuantType:
         if chip == 89:
-            wanted += instances("1.7b", kind, variants if kind.low_bit else [default])
-        if kind.low_bit:
-            wanted += instances("8b", kind, [default])
+            wanted += instances("1.7b", qtype, variants if qtype.low_bit else [default])
+        if qtype.low_bit:
+            wanted += instances("8b", qtype, [default])
     nvrtc = compiler.Nvrtc(chip)
     assert [instance for instance in dict.fromkeys(wanted) if spills(nvrtc, instance)] == []
 

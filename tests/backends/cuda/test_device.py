@@ -27,7 +27,7 @@ REAL = registry.BACKENDS["cuda"].expected()
 pytestmark = pytest.mark.skipif(not (REAL or EMULATED), reason="needs a card, or x86-64 Linux")
 needs_stand_in = pytest.mark.skipif(REAL, reason="needs a machine without NVIDIA's driver")
 LOW_BIT = pytest.mark.parametrize(
-    "kind", [QuantType.BINARY, QuantType.TERNARY], ids=lambda kind: kind.label
+    "qtype", [QuantType.BINARY, QuantType.TERNARY], ids=lambda qtype: qtype.label
 )
 SMALL = replace(SHAPES["1.7b"], layers=2, hidden=288, feed_forward=544, vocabulary=333, heads=8)
 
@@ -81,18 +81,18 @@ def test_cuda_matches_the_reference(name, precision, chip, driver, root, ran):
 
 
 @pytest.mark.parametrize(
-    "kind", [QuantType.F16, QuantType.BF16, QuantType.F32], ids=lambda kind: kind.label
+    "qtype", [QuantType.F16, QuantType.BF16, QuantType.F32], ids=lambda qtype: qtype.label
 )
 @pytest.mark.slow
-def test_dense_weights_match_the_cpu(kind):
-    assert_like_cpu(random_checkpoint("", SMALL, kind), [[(0, 11, 11)], [(0, 1, 1), (1, 2, 1)]])
+def test_dense_weights_match_the_cpu(qtype):
+    assert_like_cpu(random_checkpoint("", SMALL, qtype), [[(0, 11, 11)], [(0, 1, 1), (1, 2, 1)]])
 
 
 @LOW_BIT
 @pytest.mark.parametrize("size", ["1.7b", "8b"])
 @pytest.mark.slow
-def test_a_layer_of_the_published_widths_matches_the_cpu(kind, size):
-    model = random_checkpoint(size, replace(SHAPES[size], layers=1, vocabulary=333), kind)
+def test_a_layer_of_the_published_widths_matches_the_cpu(qtype, size):
+    model = random_checkpoint(size, replace(SHAPES[size], layers=1, vocabulary=333), qtype)
     prompt = 50 if size == "1.7b" else 9
     assert_like_cpu(model, [[(0, prompt, prompt)], [(0, 1, 1), (1, 2, 2)], [(1, 1, 1)]])
 
@@ -105,8 +105,8 @@ def test_extreme_activations_match_the_cpu(tmp_path, gain):
 
 @LOW_BIT
 @pytest.mark.slow
-def test_each_choice_and_the_mac_s_own_matrix_kernels_pass_the_self_check(kind):
-    check, default = small_check(card(), kind), card().default
+def test_each_choice_and_the_mac_s_own_matrix_kernels_pass_the_self_check(qtype):
+    check, default = small_check(card(), qtype), card().default
     variants = [Variant(), *variants_to_check(default)]
     assert {check.first_fault(variant) for variant in variants} == {None}
 

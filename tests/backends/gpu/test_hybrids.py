@@ -1,4 +1,4 @@
-"""The hybrids give the reference's bits on each GPU, and come near them on stock MLX."""
+"""The hybrids give the reference's bits on each GPU, and come near them on the mlx backend."""
 
 from dataclasses import replace
 from functools import partial
@@ -78,7 +78,7 @@ def test_a_batch_of_any_size_is_joined_in_order(gpu):
         assert_same_bits(*(network.run(spans, ids) for network in pair))
 
 
-def test_a_memory_decays_to_nothing_with_the_reference_s_bits(gpu):
+def test_a_recurrent_state_decays_to_nothing_with_the_reference_s_bits(gpu):
     model, rng = random_hybrid(**ROTATED), np.random.default_rng(0)
     layout, spec = model.config.state.recurrence, DeltaSpec(2, 4, 0, model.config.norm_epsilon)
     parts = rng.standard_normal((layout.layers, layout.part_floats), np.float32)
@@ -96,8 +96,8 @@ def test_a_memory_decays_to_nothing_with_the_reference_s_bits(gpu):
         for start in range(1, 72, 24):
             step = Step.of([Span(start, start + 24, 24, (0, 1))], lambda _: np.zeros((24, 0)))
             rows = [backend.vector(x) for x in (qkvz[start - 1 :][:24], np.zeros((24, 8), "f"))]
-            readings = backend.prepare(step, partial(forward, rows))(np.zeros(24, np.int32))()
-            yield from (readings.reshape(24, -1), backend.read_slot(0))
+            readouts = backend.prepare(step, partial(forward, rows))(np.zeros(24, np.int32))()
+            yield from (readouts.reshape(24, -1), backend.read_slot(0))
 
     found = list(results(on(gpu, model), lambda x: x.make(ActivationFormat.FLOATS)))
     expected = list(results(ReferenceBackend(model.config.state), lambda x: x))
@@ -158,12 +158,15 @@ def test_the_27b_s_widths_match_the_cpu():
 
 
 @pytest.mark.slow
-def test_small_blocks_and_other_rotary_widths_pass_the_self_check():
-    uses = [TracedHadamard(192, 32, HadamardMode.NORMED, 1e-6), TracedHadamard(4096, 2048, HadamardMode.FORWARD)]
-    uses.append(
+def test_small_blocks_and_other_rope_dims_pass_the_self_check():
+    ops = [
+        TracedHadamard(192, 32, HadamardMode.NORMED, 1e-6),
+        TracedHadamard(4096, 2048, HadamardMode.FORWARD),
+    ]
+    ops.append(
         TracedAttention(AttentionSpec(2, 2, 64, 0, 1e-6, 48, gated=True), True, QuantType.F32)
     )
-    assert SelfCheck(make_device(), uses, [Precision.F16]).first_fault(DEFAULT) is None
+    assert SelfCheck(make_device(), ops, [Precision.F16]).first_fault(DEFAULT) is None
 
 
 @needs_emulator
@@ -190,14 +193,14 @@ def test_the_self_check_names_a_kernel_that_is_subtly_wrong(old, new, kernel):
 
 
 @pytest.mark.parametrize("name", scenarios.HYBRIDS)
-def test_stock_mlx_is_near_the_cpu_where_no_activations_are_rounded(name):
+def test_the_mlx_backend_is_near_the_cpu_where_no_activations_are_rounded(name):
     changes = {"kind": QuantType.F32, "gates": None, "value_heads": 6}  # Not the key heads squared.
     model = random_hybrid(**scenarios.HYBRIDS[name] | changes)
     pair = (scenarios.play(model, create_backend(each, model, 1)) for each in ("mlx", "cpu"))
     assert relative_errors(*pair).max() < 0.003
 
 
-def test_stock_mlx_takes_and_gives_pages_and_slots():
+def test_the_mlx_backend_takes_and_gives_pages_and_slots():
     model = random_hybrid(kind=QuantType.F32, block=256)
     routes = (["cpu", "mlx", "cpu"], ["cpu"] * 3)
     pair = (hand_over(model, [create_backend(n, model) for n in r], Precision.F16) for r in routes)

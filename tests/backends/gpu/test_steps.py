@@ -85,8 +85,8 @@ def test_the_launches_of_a_hybrid_s_layer(rotated, recurrent, sequences, launche
     settings = {"block": 256, "gates": QuantType.F32} if rotated else {}
     spans = [Span(9, 10, 1, (n,), slot=n) for n in range(sequences)]
     more, fewer = (
-        graph(random_hybrid(layers=len(kinds), recurrent=kinds, **settings), spans, replay=True)
-        for kinds in ((recurrent, True, False), (True, False))
+        graph(random_hybrid(layers=len(layers), recurrent=layers, **settings), spans, replay=True)
+        for layers in ((recurrent, True, False), (True, False))
     )
     assert (more - fewer).total() == launches
 
@@ -140,7 +140,7 @@ def test_a_slot_takes_memory_only_once_it_differs_and_a_step_copies_no_other():
 
 
 def interrupts(work, stride=1):
-    """Run it over and over, with Ctrl-C at a later call each time, until it gets to its end."""
+    """Run `work` over and over, with Ctrl-C at a later call each time, until it finishes."""
 
     def hook(calls, frame, event, _):
         if event == "call" and next(calls) == 0:
@@ -199,7 +199,8 @@ def test_a_replayed_step_gives_what_a_built_one_does_and_launches_nothing_from_p
         replayed, built = (net.run(now, token_ids(2, seed=n), following) for net in nets)
         np.testing.assert_array_equal(replayed, built)
         results.add(built.tobytes())
-        traced += [following[0].start] * (nets[0].backend.device.launches > before)
+        if nets[0].backend.device.launches > before:
+            traced.append(following[0].start)
     assert len(results) > 8  # The stand-ins do depend on the step.
     assert traced == [61, 511, 512]  # At first, as the pools grow, and for a new bucket of pages.
 
@@ -295,7 +296,12 @@ def test_pools_keep_every_page_and_stay_within_their_limit_at_every_moment(layer
     pools = KVPools(config.state, memory, limit)
 
     def first_words(precision, page):
-        at = pools.page_numbers(precision, [page])[0] * config.state.page_bytes(precision) // layers // 2
+        at = (
+            pools.page_numbers(precision, [page])[0]
+            * config.state.page_bytes(precision)
+            // layers
+            // 2
+        )
         return [np.asarray(layer)[at : at + 1] for layer in pools.layers(precision)]
 
     gc.collect()
@@ -312,7 +318,9 @@ def test_pools_keep_every_page_and_stay_within_their_limit_at_every_moment(layer
                 word[:] = page
             del word
             assert all(np.all(np.array(first_words(b, p)) == p) for p, b in live.items())
-    moving_one_page = (1.1 + 2 / layers) * config.state.page_bytes()  # Its words, and their places.
+    moving_one_page = (
+        1.1 + 2 / layers
+    ) * config.state.page_bytes()  # Its words, and their indexes.
     assert 0.9 * limit < mx.get_peak_memory() - before <= limit + moving_one_page
 
 

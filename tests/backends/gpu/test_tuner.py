@@ -7,7 +7,7 @@ import pytest
 
 from bonsai_mlx import BackendError, registry
 from bonsai_mlx.backends.gpu import geometry
-from bonsai_mlx.backends.gpu.tuning import calibration, report, timing, tuner
+from bonsai_mlx.backends.gpu.tuning import calibration, report, timing
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import KernelTrace, TracedAttention, TracedDeltaNet
 from bonsai_mlx.backends.gpu.tuning.selfcheck import Fault, SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
@@ -36,8 +36,8 @@ def trusted_stand_in(monkeypatch, tmp_path):
     monkeypatch.setattr(timing, "FULL_POOL_TOKENS", 8192)
 
 
-def load(kind=QuantType.TERNARY, config=SMALL, **options):
-    checkpoint = random_checkpoint("small", config, kind)
+def load(qtype=QuantType.TERNARY, config=SMALL, **options):
+    checkpoint = random_checkpoint("small", config, qtype)
     return start_engine(checkpoint, LoadSettings.parse(**options)).network.backend
 
 
@@ -55,11 +55,12 @@ def test_the_default_is_left_only_for_a_choice_that_wins_clearly_and_is_right(mo
         return time
 
     monkeypatch.setattr(timing, "seconds", seconds)
-    monkeypatch.setattr(SelfCheck, "first_fault", lambda _, v: Fault("", "") * (v.gemm_tokens > 32))
+    faults = {64: Fault("gemm", "Its wide tile is wrong.")}
+    monkeypatch.setattr(SelfCheck, "first_fault", lambda _, v: faults.get(v.gemm_tokens))
     expected = Variant(gemv_rows=16, heads_together=1)
     assert replace(load().variant, drain=True) == expected
-    monkeypatch.setattr(tuner, "tune", None)
-    assert replace(load().variant, drain=True) == expected  # Remembered.
+    monkeypatch.setattr(calibration, "tune", None)
+    assert replace(load().variant, drain=True) == expected  # From the tuning cache.
 
 
 def test_a_hybrid_is_timed_through_both_kinds_of_layer_and_left_with_no_slot(monkeypatch):
@@ -136,7 +137,7 @@ def test_a_sample_is_whole_steps_for_20_ms_or_more(monkeypatch):
 
 
 class Slow(StandIn):
-    """Its finished work holds on to the pools until it is drained."""
+    """A device whose finished work holds on to the pools until `drain`."""
 
     held = ()
 
@@ -173,16 +174,16 @@ def test_the_wait_after_each_step_is_kept_where_dropping_it_copies_the_cache(mon
         ((0.5, 1, 1.1), "mlx"),
     ],
 )
-@pytest.mark.parametrize("kind", [QuantType.INT4, QuantType.BF16], ids=lambda kind: kind.label)
-def test_auto_leaves_mlx_only_where_our_kernels_win(monkeypatch, kind, times, chosen):
+@pytest.mark.parametrize("qtype", [QuantType.INT4, QuantType.BF16], ids=lambda qtype: qtype.label)
+def test_auto_leaves_mlx_only_where_our_kernels_win(monkeypatch, qtype, times, chosen):
     def seconds(backend, forward, workload):
         ours = dict(zip((timing.DECODE, timing.SERVING, timing.PREFILL), times, strict=True))
         return 1 if backend.name == "mlx" else ours.get(workload, 1)
 
     monkeypatch.setattr(timing, "seconds", seconds)
-    assert load(kind).name == chosen
+    assert load(qtype).name == chosen
     monkeypatch.setattr(timing, "seconds", None)
-    assert load(kind).name == chosen  # Remembered.
+    assert load(qtype).name == chosen  # From the tuning cache.
 
 
 @pytest.mark.parametrize(("broken", "chosen"), [("metal", "mlx"), ("mlx", "metal")])
@@ -210,10 +211,10 @@ def test_doctor_times_the_backends_side_by_side(monkeypatch):
     monkeypatch.setattr(doctor, "bandwidth", lambda *_: 1e11)
     lines = {check.name: check for check in doctor.checks()}
     assert all(check.ok is not False for check in lines.values())
-    for kind in ("1-bit", "ternary"):
-        assert "gemv_rows=32" in lines[f"metal chose, {kind}"].detail
+    for qtype in ("1-bit", "ternary"):
+        assert "gemv_rows=32" in lines[f"metal chose, {qtype}"].detail
         for name in ("metal", "mlx"):
-            assert "with 8,192 tokens in the pool" in lines[f"{name} full pool, {kind}"].detail
+            assert "with 8,192 tokens in the pool" in lines[f"{name} full pool, {qtype}"].detail
         for name in ("metal", "mlx", "cpu"):
-            assert "tokens/s" in (detail := lines[f"{name}, {kind} 1.7B"].detail)
+            assert "tokens/s" in (detail := lines[f"{name}, {qtype} 1.7B"].detail)
             assert detail.endswith("% of 100 GB/s")

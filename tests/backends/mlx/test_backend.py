@@ -12,7 +12,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import registry
-from bonsai_mlx.backends.mlx import backend as stock
+from bonsai_mlx.backends.mlx import backend as mlx_backend
 from bonsai_mlx.backends.mlx import mirrors
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
 from bonsai_mlx.backends.state import Precision, pages_for
@@ -31,11 +31,11 @@ TINY = replace(SMALL, heads=2, kv_heads=1, head_dim=64)
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(stock, "on_gpu", lambda: True)
+    monkeypatch.setattr(mlx_backend, "on_gpu", lambda: True)
 
 
 def network(model, limit=sys.maxsize):
-    return Network(model, stock.MlxBackend(model.config.state, limit))
+    return Network(model, mlx_backend.MlxBackend(model.config.state, limit))
 
 
 def active_bytes():
@@ -50,8 +50,8 @@ def test_16_bits_cost_only_their_rounding(monkeypatch, name, root):
     """Other tests hold float32 to the reference, whose int8 activations round far more."""
 
     def logits(gpu):
-        monkeypatch.setattr(stock, "on_gpu", lambda: gpu)
-        return scenarios.play(model, stock.MlxBackend(model.config.state, sys.maxsize))
+        monkeypatch.setattr(mlx_backend, "on_gpu", lambda: gpu)
+        return scenarios.play(model, mlx_backend.MlxBackend(model.config.state, sys.maxsize))
 
     model = scenarios.checkpoint(name, root)
     found, expected = logits(gpu=True), logits(gpu=False)
@@ -66,7 +66,7 @@ def test_scales_and_activations_are_float16_only_on_a_gpu(monkeypatch, gpu, mode
         types.update({x.dtype, scales.dtype, biases.dtype})
         return multiply(x, codes, scales, biases, *rest)
 
-    monkeypatch.setattr(stock, "on_gpu", lambda: gpu)
+    monkeypatch.setattr(mlx_backend, "on_gpu", lambda: gpu)
     dense = random_checkpoint("", SMALL, QuantType.TERNARY)
     net = network(dense if model == "dense" else random_hybrid(block=256, gates=QuantType.F32))
     types, multiply, norm = set(), mx.quantized_matmul, mx.fast.rms_norm
@@ -80,14 +80,14 @@ def test_scales_and_activations_are_float16_only_on_a_gpu(monkeypatch, gpu, mode
 
 
 @pytest.mark.parametrize(
-    ("kind", "bits"), [(QuantType.TERNARY, 2.25), (QuantType.INT4, 5), (QuantType.INT8, 9)]
+    ("qtype", "bits"), [(QuantType.TERNARY, 2.25), (QuantType.INT4, 5), (QuantType.INT8, 9)]
 )
-def test_a_weight_takes_what_it_does_in_an_mlx_pack_and_is_budgeted_so(as_on_a_gpu, kind, bits):
-    matrix = random_checkpoint("", SHAPES["1.7b"], kind).matrix("blk.0.attn_q")
+def test_a_weight_takes_what_it_does_in_an_mlx_pack_and_is_budgeted_so(as_on_a_gpu, qtype, bits):
+    matrix = random_checkpoint("", SHAPES["1.7b"], qtype).matrix("blk.0.attn_q")
     before = active_bytes()
-    weights = stock.MlxBackend(SMALL.state, 0).matrix([matrix])
+    weights = mlx_backend.MlxBackend(SMALL.state, 0).matrix([matrix])
     assert weights and 8 * (active_bytes() - before) / 2048**2 == pytest.approx(bits, abs=0.01)
-    assert registry.usable("mlx").size_of(kind, 2048**2) == bits * 2048**2 / 8
+    assert registry.usable("mlx").size_of(qtype, 2048**2) == bits * 2048**2 / 8
 
 
 def decode(position, pages):
@@ -127,16 +127,16 @@ def test_decode_copies_no_sequence_s_cache(monkeypatch, sequences, room, copies)
 @pytest.mark.parametrize("cyclic", [False, True])
 def test_decode_hands_a_delta_net_its_recurrent_state_with_no_copy(monkeypatch, cyclic):
     def spy(*arguments):
-        reading, memory = update(*arguments)
-        memories.append((arguments[-1], memory))
-        return reading, memory
+        readout, state = update(*arguments)
+        states.append((arguments[-1], state))
+        return readout, state
 
-    memories, update = [], mx.fast.gated_delta_update
+    states, update = [], mx.fast.gated_delta_update
     monkeypatch.setattr(mx.fast, "gated_delta_update", spy)
     net = network(random_hybrid(layers=2, recurrent=(True, False), cyclic_heads=cyclic))
     for position in range(2):
         net.run([decode(position, [0])], [0])
-    (_, left), (taken, _) = memories
+    (_, left), (taken, _) = states
     assert np.asarray(taken).flags.c_contiguous
     assert np.asarray(taken).ctypes.data == np.asarray(left).ctypes.data
 
@@ -219,7 +219,7 @@ def test_two_sequences_that_part_at_the_end_of_a_mirror_get_one_each():
     pools.page_numbers(Precision.F16, range(6))
     (first,) = pools.mirrors_for([decode(127, [0, 2])])
     one, other = pools.mirrors_for([decode(128, [0, 2, n]) for n in (4, 5)])
-    assert one is first and (one.slots, other.slots) == ((0, 2, 4), (0, 2, 5))
+    assert one is first and (one.numbers, other.numbers) == ((0, 2, 4), (0, 2, 5))
 
 
 def test_a_page_that_defragmenting_has_moved_is_not_taken_for_an_empty_one():
@@ -229,10 +229,10 @@ def test_a_page_that_defragmenting_has_moved_is_not_taken_for_an_empty_one():
     pools.page_numbers(Precision.F16, range(12))
     pools.mirrors_for([decode(0, [3])])  # Only this page is written.
     pools.defragment((0, 2, 4, 6, 8, 10))
-    slots = pools.page_numbers(Precision.F16, [1, 5, 3])
-    (before,) = pools.mirrors_for([decode(127, slots)])
-    (after,) = pools.mirrors_for([decode(128, slots)])
-    assert slots == [0, 2, 1] and after.slots == (0, 2, 1) and after is not before
+    numbers = pools.page_numbers(Precision.F16, [1, 5, 3])
+    (before,) = pools.mirrors_for([decode(127, numbers)])
+    (after,) = pools.mirrors_for([decode(128, numbers)])
+    assert numbers == [0, 2, 1] and after.numbers == (0, 2, 1) and after is not before
 
 
 def test_a_mirror_goes_when_its_sequence_has_been_idle():
@@ -256,8 +256,8 @@ def test_entries_that_were_computed_in_float32_still_serve(monkeypatch, tmp_path
         return reply.cached_tokens, rows[0]
 
     checkpoint = random_hybrid() if hybrid else bonsai_mlx.load("demo")._engine.checkpoint
-    monkeypatch.setattr(stock, "on_gpu", lambda: False)
+    monkeypatch.setattr(mlx_backend, "on_gpu", lambda: False)
     _, expected = logits_after_the_prompt(prompt_cache=tmp_path)
-    monkeypatch.setattr(stock, "on_gpu", lambda: True)
+    monkeypatch.setattr(mlx_backend, "on_gpu", lambda: True)
     cached, found = logits_after_the_prompt(prompt_cache=tmp_path)
     assert cached == 149 and mean_kl(expected, found) < 1e-3

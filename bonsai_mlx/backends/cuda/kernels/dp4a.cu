@@ -3,12 +3,12 @@
 
 namespace bonsai {
 
-template <int TOKENS, int KIND, int COLUMNS, int FORM>
-inline void add_run(const Quad<KIND, COLUMNS> &quad, const Group<FORM> *x, const uint *starts,
+template <int TOKENS, int QTYPE, int COLUMNS, int FORMAT>
+inline void add_run(const Quad<QTYPE, COLUMNS> &quad, const Group<FORMAT> *x, const uint *starts,
                     uint begin, uint end, float4 *sums) {
     // A small matrix has few threads, so each keeps as many loads under way as registers allow.
-    constexpr uint BITS = bits(KIND), EACH = operands_in_word(KIND);
-    constexpr uint AHEAD = KIND > TERNARY ? 1 : TOKENS > 4 ? 2 : 4;
+    constexpr uint BITS = bits(QTYPE), EACH = operands_in_word(QTYPE);
+    constexpr uint AHEAD = QTYPE > TERNARY ? 1 : TOKENS > 4 ? 2 : 4;
     NO_UNROLL
     for (uint g = begin; g < end; g += AHEAD) {
         uint4 words[AHEAD * BITS];
@@ -19,7 +19,7 @@ inline void add_run(const Quad<KIND, COLUMNS> &quad, const Group<FORM> *x, const
         for (uint n = 0; n < AHEAD * TOKENS; n++) {
             uint a = n / TOKENS, t = n % TOKENS;
             if (is_repeat<TOKENS>(starts, t)) continue;
-            const Group<FORM> *group = x + starts[t] + g + a;
+            const Group<FORMAT> *group = x + starts[t] + g + a;
             const uint4 *own = words + a * BITS;
             int dots[4] = {BIAS, BIAS, BIAS, BIAS};
             UNROLL
@@ -28,13 +28,13 @@ inline void add_run(const Quad<KIND, COLUMNS> &quad, const Group<FORM> *x, const
                 UNROLL
                 for (uint i = 0; i < 8; i++) {
                     uint k = 2 * pair + i / 4, r = i % 4;
-                    uint weights = operand<KIND>(own[k / EACH][r], own[BITS - 1][r], k % EACH);
+                    uint weights = operand<QTYPE>(own[k / EACH][r], own[BITS - 1][r], k % EACH);
                     dots[r] = __dp4a(int(weights), int(values[k % 2]), dots[r]);
                 }
             }
             UNROLL
             for (uint r = 0; r < 4; r++)
-                sums[t][r] = add_group<KIND>(sums[t][r], dots[r], scale[r], group->scale);
+                sums[t][r] = add_group<QTYPE>(sums[t][r], dots[r], scale[r], group->scale);
         }
     }
 }

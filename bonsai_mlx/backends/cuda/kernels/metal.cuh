@@ -1,4 +1,4 @@
-// As much of Metal as the kernels use, in CUDA. It is compiled with -default-device.
+// Defines as much of Metal as the kernels use, in CUDA. Compile it with -default-device.
 #include <ptx.cuh>
 
 typedef unsigned char uchar;
@@ -106,7 +106,7 @@ inline float simd_max(float x) {
 #endif
 }
 
-// Apple's matrix unit, by shuffles. It is slow, and is here so that a card can test gemm.metal.
+// Apple's matrix unit, by shuffles: slow, and here only so that a card can test gemm.metal.
 struct simdgroup_float8x8 {
     float elements[2];
     float *thread_elements() { return elements; }

@@ -1,4 +1,4 @@
-"""What was found out about a GPU, kept in the cache folder so that it is found out only once."""
+"""The tuning cache: results of checks and timings, saved so that each is found only once."""
 
 import hashlib
 import json
@@ -12,27 +12,29 @@ from bonsai_mlx.base.files import atomic_write, read_json
 
 
 class TuningCache:
-    """One answer, for one chip and its software, and a question that `repr` can spell."""
+    """One JSON result, keyed by the chip, its software and the `repr` of the subject."""
 
-    def __init__(self, backend: str, device: Device, *question: object) -> None:
-        key = repr((device.name, device.software, question))
+    def __init__(self, backend: str, device: Device, *subject: object) -> None:
+        key = repr((device.name, device.software, subject))
         digest = hashlib.sha256(key.encode()).hexdigest()[:16]
         self._path = machine.cache_folder() / f"{backend}-{digest}.json"
 
-    def recall(self) -> Any:
+    def load(self) -> Any:
+        """Return the saved result, or None if it is missing or damaged."""
         try:
             return read_json(self._path)
         except BonsaiError:
             return None
 
-    def keep(self, answer: object) -> None:
-        with suppress(OSError, BonsaiError):  # Without a cache, the next start asks again.
+    def save(self, result: object) -> None:
+        with suppress(OSError, BonsaiError):  # Without a cache, the next start tunes again.
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(self._path) as file:
-                file.write(json.dumps(answer).encode())
+                file.write(json.dumps(result).encode())
 
 
-def forget(backend: str) -> None:
+def clear_tuning_cache(backend: str) -> None:
+    """Delete all of one backend's results."""
     with suppress(OSError):
         for path in machine.cache_folder().glob(f"{backend}-{'[0-9a-f]' * 16}.json"):
             path.unlink()

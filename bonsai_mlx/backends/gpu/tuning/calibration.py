@@ -1,20 +1,23 @@
-"""A model's first start on a GPU: check its kernels, probe the host's shortcuts, and tune."""
+"""A model's first start on a GPU: check its kernels, then time real steps to choose a variant."""
 
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import islice
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.tuning import timing, tuner
+from bonsai_mlx.backends.gpu.tuning import timing
 from bonsai_mlx.backends.gpu.tuning.cache import TuningCache
-from bonsai_mlx.backends.gpu.tuning.choices import could_be_chosen
+from bonsai_mlx.backends.gpu.tuning.choices import TUNED, choices_for, could_be_chosen
 from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant, self_check_error
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import KernelTrace, TracedAttention
 from bonsai_mlx.backends.gpu.tuning.probes import ADVISORY, run_probes
+from bonsai_mlx.backends.gpu.tuning.progress import with_progress
 from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import Forward, Passes
@@ -27,19 +30,19 @@ log = logging.getLogger(__name__)
 def calibrate(backend: GpuBackend, model: Passes, precisions: Sequence[Precision]) -> None:
     """Give the backend its fastest variant, or raise BackendError if none has the right bits.
 
-    A failure is not remembered, so that one bad moment cannot turn the GPU off for good.
+    A failure is not cached, so that one bad moment cannot turn the GPU off for good.
     """
     device = backend.device
-    uses = list(KernelTrace(model.forward).uses)
-    remembered = TuningCache(backend.name, device, backend.state, uses, precisions)
-    check = SelfCheck(device, uses, precisions)
-    if variant := _as_variant(remembered.recall(), device.default):
+    ops = KernelTrace(model.forward).ops
+    tuning_cache = TuningCache(backend.name, device, backend.state, ops, precisions)
+    check = SelfCheck(device, ops, precisions)
+    if variant := _as_variant(tuning_cache.load(), device.default):
         backend.variant = variant
         device.preload(check.instances(variant))
     else:
         log.info("Checking and tuning the kernels for this model on %s, once.", device.name)
-        _examine(backend, model, check)
-        remembered.keep(asdict(backend.variant))
+        _check_and_tune(backend, model, check)
+        tuning_cache.save(asdict(backend.variant))
     if not (backend.variant.gemm or backend.variant.tensor):
         log.warning("This GPU's matrix unit failed its check, so long prompts will be slower.")
     if not backend.variant.gemv_tokens:
@@ -47,19 +50,26 @@ def calibrate(backend: GpuBackend, model: Passes, precisions: Sequence[Precision
 
 
 def writes_in_place(backend: GpuBackend, forward: Forward[Any, Any, Any], bursts: int = 1) -> bool:
-    """Whether the pools stay where they are. Looking takes time, so steps run three in a row."""
+    """Whether steps leave the KV pools at their addresses.
+
+    Looking takes time, which could hide a copy, so the steps run in bursts of three.
+    """
 
     def addresses() -> list[int]:
         with backend.device.lock, backend.device.session():
-            return list(map(backend.device.address, backend.pools.layers(Precision.F16)))
+            return [backend.device.address(pool) for pool in backend.pools.layers(Precision.F16)]
 
     with timing.stepping(backend, forward, timing.Workload(1, 1, 0)) as steps:
         next(steps)
         before = addresses()
-        return all(list(islice(steps, 3)) and addresses() == before for _ in range(bursts))
+        for _ in range(bursts):
+            list(islice(steps, 3))
+            if addresses() != before:
+                return False
+        return True
 
 
-def _examine(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
+def _check_and_tune(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
     probes = run_probes(backend.device)
     if failed := [name for name, ok in probes.items() if not ok and name not in ADVISORY]:
         raise self_check_error(f"this GPU differs from the CPU in {failed[0]}")
@@ -72,31 +82,60 @@ def _examine(backend: GpuBackend, model: Passes, check: SelfCheck) -> None:
     if backend.device.virtual:
         return
 
-    if depth := _fewest_layers(model, lambda survey: survey.bytes_read >= timing.MIN_BYTES):
-        backend.variant = tuner.tune(
-            backend, model.first_layers(max(depth, shallow)), lambda v: not check.first_fault(v)
-        )
-    # In a deep model, the last layers are let go of long before the next step reaches them.
+    if depth := _fewest_layers(model, lambda trace: trace.bytes_read >= timing.MIN_BYTES):
+        backend.variant = tune(backend, model.first_layers(max(depth, shallow)), check)
+    # Drop the wait after each step, unless the pools are then copied. This runs the whole model:
+    # in a deep model, the last layers are let go of long before the next step reaches them.
     backend.variant = replace(backend.variant, drain=False)
     in_place = writes_in_place(backend, model.forward, bursts=10)
     backend.variant = replace(backend.variant, drain=not in_place)
 
 
-def _attends(survey: KernelTrace) -> bool:
-    return any(isinstance(use, TracedAttention) for use in survey.uses)
+def tune(backend: GpuBackend, forward: Forward[Any, Any, Any], check: SelfCheck) -> Variant:
+    """From the backend's variant, take each choice that is faster and passes the self-check."""
+    # A full KV pool is large, so the trial backend has pools only for the layers that are timed.
+    state = replace(backend.state, caches=KernelTrace(forward).caches)
+    trial = GpuBackend(backend.name, state, backend.device, backend.pools.limit)
+
+    def timed(variant: Variant, workload: timing.Workload) -> float:
+        trial.variant = variant
+        return timing.seconds(trial, forward, workload)
+
+    best, default = backend.variant, backend.device.default
+    # A setting that has left its default did so to avoid a faulty kernel, which must not run again.
+    settings = [name for name in TUNED if getattr(best, name) == getattr(default, name)]
+    for setting in with_progress("Tuned %d of %d settings.", settings):
+        for choice in choices_for(setting, best):
+            challenger = choice.applied(best)
+            try:
+                gain = geometric_mean(
+                    timing.speedup(partial(timed, challenger, w), partial(timed, best, w))
+                    for w in choice.workloads
+                )
+            except BackendError:
+                continue
+            if gain > choice.margin and not check.first_fault(challenger):
+                best = challenger
+    return best
+
+
+def _attends(trace: KernelTrace) -> bool:
+    return any(isinstance(op, TracedAttention) for op in trace.ops)
 
 
 def _fewest_layers(model: Passes, enough: Callable[[KernelTrace], bool]) -> int | None:
-    """None if all of them are not enough."""
+    """Return the fewest first layers whose trace is `enough`, or None if even all are not."""
     depth, read = 1, 0
-    while (survey := KernelTrace(model.first_layers(depth))).bytes_read > read:
-        if enough(survey):
+    while (trace := KernelTrace(model.first_layers(depth))).bytes_read > read:
+        if enough(trace):
             return depth
-        depth, read = depth + 1, survey.bytes_read
+        depth, read = depth + 1, trace.bytes_read
     return None
 
 
 def replay_works(backend: GpuBackend, variant: Variant, forward: Forward[Any, Any, Any]) -> bool:
+    """Whether recorded steps give the same logits as built steps, and copy no KV pool."""
+
     def logits(replay: bool) -> bytes:
         backend.variant = replace(variant, replay=replay)
         with timing.stepping(backend, forward, timing.Workload(1, 1, 0)) as steps:
@@ -109,9 +148,9 @@ def replay_works(backend: GpuBackend, variant: Variant, forward: Forward[Any, An
         return False
 
 
-def _as_variant(stored: Any, usual: Variant) -> Variant | None:
-    """Only values that we could have written are believed."""
-    if not isinstance(stored, dict) or stored.keys() != asdict(usual).keys():
+def _as_variant(stored: Any, default: Variant) -> Variant | None:
+    """Parse a cached variant. Return None unless the tuner could have chosen every value."""
+    if not isinstance(stored, dict) or stored.keys() != asdict(default).keys():
         return None
-    believable = all(could_be_chosen(setting, value, usual) for setting, value in stored.items())
-    return Variant(**stored) if believable else None
+    valid = all(could_be_chosen(setting, value, default) for setting, value in stored.items())
+    return Variant(**stored) if valid else None

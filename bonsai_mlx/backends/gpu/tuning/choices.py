@@ -15,45 +15,48 @@ class Choice(NamedTuple):
 
     setting: str
     value: Any
-    workloads: tuple[Workload, ...] = ()  # The steps on which it is timed.
+    workloads: tuple[Workload, ...] = ()  # The steps on which the choice is timed.
     margin: float = MARGIN
 
     def applied(self, variant: Variant) -> Variant:
+        """Return the variant with this choice made."""
         return replace(variant, **{self.setting: self.value})
 
 
-class _Setting(NamedTuple):
+class _Tunable(NamedTuple):
+    """A setting's values, how to time them, and in which variants the setting matters."""
+
     values: tuple[Any, ...]
     workloads: tuple[Workload, ...]  # Empty if the setting is a threshold on the token count.
     matters: Callable[[Variant], bool] = lambda _: True
     margin: float = MARGIN
 
 
-# In the order of tuning, each with what its values trade.
-_SETTINGS = {
+# The settings in the order of tuning. Each comment says what the values trade.
+_TUNABLES = {
     # Popcount's speed is known only for the M1 and M2.
-    "popcount": _Setting((True, False), (DECODE,), lambda v: not v.int8),
+    "popcount": _Tunable((True, False), (DECODE,), lambda v: not v.int8),
     # More threadgroups, or fewer barriers.
-    "gemv_rows": _Setting((16, 32, 64), (DECODE,)),
+    "gemv_rows": _Tunable((16, 32, 64), (DECODE,)),
     # More SIMD groups, or less decoding.
-    "tensor_tile_tokens": _Setting((32, 64), (PREFILL,), lambda v: v.tensor),
+    "tensor_tile_tokens": _Tunable((32, 64), (PREFILL,), lambda v: v.tensor),
     # Scaling every group's sums may cost what the tensor unit saves, so the unit has to win.
-    "tensor": _Setting((False,), (PREFILL,), lambda v: v.tensor, margin=1),
+    "tensor": _Tunable((False,), (PREFILL,), lambda v: v.tensor, margin=1),
     # Where the tensor unit starts to pay, and where the matrix unit does.
-    "tensor_min_tokens": _Setting((6, 9, 17), (), lambda v: v.tensor),
-    "gemv_tokens": _Setting((4, 8, 16), (), lambda v: not v.tensor),
-    # Splitting the pairs may cost what it saves.
-    "paired": _Setting((True, False), (PREFILL,), lambda v: not (v.int8 or v.tensor)),
+    "tensor_min_tokens": _Tunable((6, 9, 17), (), lambda v: v.tensor),
+    "gemv_tokens": _Tunable((4, 8, 16), (), lambda v: not v.tensor),
+    # Separating the two tokens in each element may cost what pairing them saves.
+    "paired": _Tunable((True, False), (PREFILL,), lambda v: not (v.int8 or v.tensor)),
     # Fewer registers, or less decoding.
-    "gemm_tokens": _Setting((32, 64), (PREFILL,), lambda v: not v.tensor),
+    "gemm_tokens": _Tunable((32, 64), (PREFILL,), lambda v: not v.tensor),
     # More threads, or fewer loads.
-    "heads_together": _Setting((1, 4), (DECODE, SERVING)),
+    "heads_together": _Tunable((1, 4), (DECODE, SERVING)),
     # Fewer registers, or fewer loads.
-    "prefill_queries": _Setting((4, 8), (Workload(128, 1, 2048),)),
+    "prefill_queries": _Tunable((4, 8), (Workload(128, 1, 2048),)),
     # An earlier start, or one command buffer fewer.
-    "early_start": _Setting((True, False), (DECODE, SERVING), lambda v: not v.int8),
+    "early_start": _Tunable((True, False), (DECODE, SERVING), lambda v: not v.int8),
 }
-TUNED = tuple(_SETTINGS)
+TUNED = tuple(_TUNABLES)
 
 # The settings that may avoid a fault, with the least expected loss of speed first.
 _FALLBACK_ORDER = (
@@ -70,7 +73,7 @@ _LAST_RESORTS = (
 
 def choices_for(setting: str, variant: Variant) -> Iterator[Choice]:
     """A setting's other values, unless this variant makes no use of it."""
-    values, workloads, matters, margin = _SETTINGS[setting]
+    values, workloads, matters, margin = _TUNABLES[setting]
     now = getattr(variant, setting)
     for value in values:
         if value != now and matters(variant):
@@ -100,13 +103,13 @@ def variants_to_check(default: Variant, every_choice: bool = True) -> list[Varia
 
 
 def could_be_chosen(setting: str, value: Any, default: Variant) -> bool:
-    """Whether a device with this default could have come to this value."""
-    usual = getattr(default, setting)
-    if type(value) is not type(usual):
+    """Whether tuning or a fallback could lead from this default to this value."""
+    initial = getattr(default, setting)
+    if type(value) is not type(initial):
         return False
     if setting in ("tensor", "int8"):  # Only a device that has the unit may use it.
-        return value in (False, usual)
+        return value in (False, initial)
     if isinstance(value, bool):
         return True
     resorts = [choice.value for choice in _LAST_RESORTS if choice.setting == setting]
-    return value in (usual, *_SETTINGS[setting].values, *resorts)
+    return value in (initial, *_TUNABLES[setting].values, *resorts)

@@ -10,7 +10,7 @@ from bonsai_mlx.base.errors import BackendError
 
 log = logging.getLogger(__name__)
 
-_MOST_FAULTS = 24  # Each may take a second to compile and show, and so many mean a broken GPU.
+_MOST_FAULTS = 24  # Each may take a second to find, and this many mean a broken GPU.
 
 
 def safe_variant(check: SelfCheck, default: Variant) -> Variant:
@@ -25,8 +25,9 @@ def safe_variant(check: SelfCheck, default: Variant) -> Variant:
         variant = queue.popleft()
         fault = next((known for known in faults if check.repeats(known, variant)), None)
         if not fault:
-            # The outcome is remembered, so a fault must show twice.
-            if not (fault := check.first_fault(variant) and check.first_fault(variant)):
+            if check.first_fault(variant):  # The outcome is cached, so a fault must show twice.
+                fault = check.first_fault(variant)
+            if not fault:
                 return variant
             log.info("Looking for another variant: %s.", fault.reason.rstrip("."))
             faults.append(fault)
@@ -42,5 +43,5 @@ def safe_variant(check: SelfCheck, default: Variant) -> Variant:
 def self_check_error(fault: str) -> BackendError:
     return BackendError(
         f"The GPU kernels failed their self-check: {fault.rstrip('.')}. "
-        "Use --backend cpu, and please report the output of `bonsai-mlx doctor`."
+        "TracedOp --backend cpu, and please report the output of `bonsai-mlx doctor`."
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bonsai_mlx.backends.gpu.geometry import Ending, Way
+from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode
 from bonsai_mlx.backends.gpu.weights import GpuWeights
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights, Forward
 from bonsai_mlx.formats.matrix import QuantType
@@ -17,11 +17,11 @@ class TracedEmbedding(NamedTuple):
 class TracedNorm(NamedTuple):
     columns: int
     epsilon: float
-    feeds: QuantType  # The weights that multiply the result decide its form.
+    feeds: QuantType  # Of the weights that multiply the result, which decide its format.
 
 
 class TracedAttention(NamedTuple):
-    spec: AttentionSpec  # Of cache 0, since the kernels are the same for all.
+    spec: AttentionSpec  # With `cache` 0, since all layers use the same kernels.
     norms: bool
     feeds: QuantType
 
@@ -29,42 +29,45 @@ class TracedAttention(NamedTuple):
 class TracedProduct(NamedTuple):
     qtype: QuantType
     columns: int
-    ending: Ending
-    feeds: QuantType | None = None
+    epilogue: Epilogue
+    feeds: QuantType = QuantType.F32  # Only SwiGLU feeds another product.
 
 
 class TracedHadamard(NamedTuple):
     columns: int
     block: int
-    way: Way
+    mode: HadamardMode
     epsilon: float = 0.0
     feeds: QuantType = QuantType.F32
 
 
 class TracedDeltaNet(NamedTuple):
-    spec: DeltaSpec  # Of part 0.
+    spec: DeltaSpec  # With `part` 0.
     feeds: QuantType
 
 
-Use = (
+TracedOp = (
     TracedEmbedding | TracedNorm | TracedAttention | TracedProduct | TracedHadamard | TracedDeltaNet
 )
-_Input = Callable[[QuantType], Use]
+_Input = Callable[[QuantType], TracedOp]  # As with LazyInput, the product completes it.
 
 
 class KernelTrace:
-    """Ops in which an Array is only its width."""
+    """Ops that only list the operations of a pass. An Array here is just its width."""
 
     def __init__(self, forward: Forward[Any, Any, GpuWeights]) -> None:
-        self.uses: dict[Use, None] = {}  # In the order of their first appearance.
+        self.ops: list[TracedOp] = []  # Each only once, in the order of first appearance.
         self.bytes_read = 0
         self.caches = 0  # The KV pools that the pass uses.
         forward(self)
+        self.ops = list(dict.fromkeys(self.ops))
 
     def embed(self, table: GpuWeights) -> int:
-        self.uses[TracedEmbedding(table.qtype, table.columns)] = None
-        if table.basis:
-            self.uses[TracedHadamard(table.columns, table.basis.block, Way.BACK)] = None
+        self.ops.append(TracedEmbedding(table.qtype, table.columns))
+        if table.rotation:
+            self.ops.append(
+                TracedHadamard(table.columns, table.rotation.block, HadamardMode.INVERSE)
+            )
         return table.columns
 
     def given(self, width: int) -> int:
@@ -75,8 +78,8 @@ class KernelTrace:
 
     def linear(self, x: _Input, weight: GpuWeights, *, add: int | None = None) -> int:
         self._read(x, weight)
-        ending = Ending.PLAIN if add is None else Ending.RESIDUAL
-        self.uses[TracedProduct(weight.qtype, weight.columns, ending)] = None
+        epilogue = Epilogue.PLAIN if add is None else Epilogue.RESIDUAL
+        self.ops.append(TracedProduct(weight.qtype, weight.columns, epilogue))
         return weight.rows
 
     def attend(self, qkv: int, spec: AttentionSpec, gains: tuple[Any, Any] | None) -> _Input:
@@ -90,22 +93,21 @@ class KernelTrace:
 
     def swiglu(self, x: _Input, gate_up: GpuWeights) -> _Input:
         self._read(x, gate_up)
-        return lambda qtype: TracedProduct(gate_up.qtype, gate_up.columns, Ending.SWIGLU, qtype)
+        return lambda qtype: TracedProduct(gate_up.qtype, gate_up.columns, Epilogue.SWIGLU, qtype)
 
     def select_outputs(self, x: int) -> int:
         return x
 
     def _read(self, x: _Input, weight: GpuWeights) -> None:
-        qtype, columns, basis = weight.qtype, weight.columns, weight.basis
-        producer = x(
-            QuantType.F32 if basis else qtype
-        )  # A rotation takes floats, as dense weights do.
-        if basis and isinstance(producer, TracedNorm):
-            self.uses[TracedHadamard(columns, basis.block, Way.NORMED, producer.epsilon, qtype)] = (
-                None
-            )
+        """Note the operations that make a product's input, and count the weights' bytes."""
+        qtype, columns, rotation = weight.qtype, weight.columns, weight.rotation
+        producer = x(QuantType.F32 if rotation else qtype)  # A rotation takes floats, as F32 does.
+        if not rotation:
+            self.ops.append(producer)
+        elif isinstance(producer, TracedNorm):  # One kernel does both.
+            mode, epsilon = HadamardMode.NORMED, producer.epsilon
+            self.ops.append(TracedHadamard(columns, rotation.block, mode, epsilon, qtype))
         else:
-            self.uses[producer] = None
-            if basis:
-                self.uses[TracedHadamard(columns, basis.block, Way.INTO, feeds=qtype)] = None
+            rotate = TracedHadamard(columns, rotation.block, HadamardMode.FORWARD, feeds=qtype)
+            self.ops += [producer, rotate]
         self.bytes_read += qtype.size(weight.rows * columns)

@@ -7,8 +7,8 @@ import numpy as np
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.gpu.device import Device
 from bonsai_mlx.backends.gpu.geometry import make_call
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import BackendError
-from bonsai_mlx.formats.matrix import Floats
 
 COUNT = 4096
 
@@ -25,12 +25,15 @@ PROBES: dict[str, Callable[[Floats, Floats, Floats], object]] = {
     "exp": lambda a, b, c: arithmetic.exp(-np.abs(c)),
     "shuffled sum": lambda a, b, c: arithmetic.tree_sum(a.reshape(-1, 32)).repeat(32),
 }
-# The kernels are written to give the same bits even where this one fails.
+# The kernels are written to give the same bits even where these probes fail.
 ADVISORY = {"a * b + c left unfused"}
 
 
 def has_feature(device: Device, *, matrix: bool) -> bool:
-    """Whether it has SIMD-group operations, or a matrix unit. Only a virtual GPU may lack them."""
+    """Whether a GPU has SIMD-group operations, or with `matrix` a matrix unit.
+
+    Only a virtual GPU may lack them.
+    """
     call = make_call("features", (32,), 32, [((32,), "float32")], MATRIX=int(matrix))
     try:
         with device.lock, device.session():
@@ -41,6 +44,7 @@ def has_feature(device: Device, *, matrix: bool) -> bool:
 
 
 def run_probes(device: Device) -> dict[str, bool]:
+    """Return, for each probe, whether the GPU's results equal the CPU's."""
     rng = np.random.default_rng(0)
     a, b, c = (rng.normal(size=(3, COUNT)) * 10).astype(np.float32)
     steps = np.arange(512, dtype=np.float32)

@@ -13,7 +13,7 @@ Item = TypeVar("Item")
 
 
 def with_progress(message: str, items: Sequence[Item]) -> Iterator[Item]:
-    """Yield the items, and now and then log `message` with how many are done, of how many."""
+    """Yield the items, and now and then log `message` with the count done and the total."""
     last = time.monotonic()
     for done, item in enumerate(items, 1):
         yield item

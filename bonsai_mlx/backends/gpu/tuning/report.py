@@ -1,9 +1,9 @@
-"""What `doctor` checks on a GPU: its rounding, then every variant and kind of weight."""
+"""What `doctor` checks on a GPU: its rounding, then every variant and quant type."""
 
 from collections.abc import Iterable, Iterator
 
 from bonsai_mlx.backends.gpu.device import Device
-from bonsai_mlx.backends.gpu.geometry import Ending, Way
+from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode
 from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
 from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
@@ -24,32 +24,32 @@ from bonsai_mlx.formats.matrix import QuantType
 
 
 def small_check(device: Device, qtype: QuantType) -> SelfCheck:
-    """For a narrow model whose weights are all of one kind."""
-    uses = (
+    """The self-check for a narrow model whose weights all have one quant type."""
+    ops = (
         TracedEmbedding(qtype, WIDTH),
         TracedNorm(WIDTH, ATTENTION.epsilon, qtype),
-        TracedProduct(qtype, WIDTH, Ending.RESIDUAL),
+        TracedProduct(qtype, WIDTH, Epilogue.RESIDUAL),
         TracedAttention(ATTENTION, True, qtype),
-        TracedProduct(qtype, WIDTH, Ending.SWIGLU, qtype),
+        TracedProduct(qtype, WIDTH, Epilogue.SWIGLU, qtype),
     )
-    return SelfCheck(device, uses, Precision if qtype.low_bit else [Precision.F16])
+    return SelfCheck(device, ops, Precision if qtype.low_bit else [Precision.F16])
 
 
 def hybrid_check(device: Device, precisions: Iterable[Precision] = Precision) -> SelfCheck:
-    """For what the hybrids add, with each published size of block."""
+    """The self-check for what the hybrids add, with each published size of Hadamard block."""
     qtype, epsilon = QuantType.TERNARY, ATTENTION.epsilon
-    uses = (
-        TracedHadamard(1024, 512, Way.BACK),
-        TracedHadamard(2048, 1024, Way.INTO, feeds=qtype),
-        TracedHadamard(4096, 4096, Way.NORMED, epsilon, qtype),
+    ops = (
+        TracedHadamard(1024, 512, HadamardMode.INVERSE),
+        TracedHadamard(2048, 1024, HadamardMode.FORWARD, feeds=qtype),
+        TracedHadamard(4096, 4096, HadamardMode.NORMED, epsilon, qtype),
         TracedDeltaNet(DeltaSpec(2, 4, 0, epsilon), qtype),
         TracedAttention(AttentionSpec(6, 1, 256, 0, epsilon, 192, gated=True), True, QuantType.F32),
     )
-    return SelfCheck(device, uses, precisions)
+    return SelfCheck(device, ops, precisions)
 
 
 def subjects(device: Device) -> Iterator[tuple[str, SelfCheck, bool]]:
-    """All that is checked: a label, the check, and whether to try every variant on it."""
+    """Yield each check, with its label and whether to try every variant on it."""
     for qtype in QuantType:
         yield qtype.label, small_check(device, qtype), qtype.low_bit
     yield "hybrids", hybrid_check(device), True
@@ -57,7 +57,8 @@ def subjects(device: Device) -> Iterator[tuple[str, SelfCheck, bool]]:
 
 def checks(name: str, device: Device) -> Iterator[Check]:
     for probe, ok in run_probes(device).items():
-        yield Check(probe, ok or (None if probe in ADVISORY else False), "" if ok else "differs")
+        failure = None if probe in ADVISORY else False  # None is only a warning.
+        yield Check(probe, True, "") if ok else Check(probe, failure, "differs")
     for label, check, varied in subjects(device):
         title = f"{name}, {label}"
         try:
@@ -67,7 +68,7 @@ def checks(name: str, device: Device) -> Iterator[Check]:
             continue
         variants = variants_to_check(safe, varied)
         yield Check(title, True, f"{len(variants)} variants" if varied else "")
-        # The engine would do without any of these that fail.
+        # The engine would fall back from any variant that fails.
         for variant in dict.fromkeys([device.default, *variants]):
             if fault := check.first_fault(variant):
                 yield Check(title, None, f"{fault.reason} in {variant}")

@@ -1,7 +1,7 @@
-"""Holds each kernel instance that a model will use to the reference.
+"""Compares each kernel instance that a model will use with the reference, bit for bit.
 
 Every set of constants is compiled apart, so a check at other widths would prove nothing. A matrix's
-height is no constant, which keeps the check small.
+height is not a constant, which keeps the check small.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -13,10 +13,10 @@ import numpy as np
 
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.gpu import geometry
-from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.device import Buffer, Device, KernelInstance, KernelCall
 from bonsai_mlx.backends.gpu.activations import ActivationFormat
-from bonsai_mlx.backends.gpu.geometry import Epilogue, Heads, Tiling, HadamardMode
+from bonsai_mlx.backends.gpu.backend import GpuBackend
+from bonsai_mlx.backends.gpu.device import Buffer, Device, KernelCall, KernelInstance
+from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode, Tiling
 from bonsai_mlx.backends.gpu.ops import multiply, rotate
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
     TracedAttention,
@@ -24,13 +24,13 @@ from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
     TracedEmbedding,
     TracedHadamard,
     TracedNorm,
-    TracedProduct,
     TracedOp,
+    TracedProduct,
 )
 from bonsai_mlx.backends.gpu.tuning.progress import with_progress
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.gpu.weights import GpuHadamard, upload
-from bonsai_mlx.backends.protocol import DeltaWeights, Ops
+from bonsai_mlx.backends.protocol import DeltaWeights
 from bonsai_mlx.backends.reference import ReferenceBackend, ReferenceOps, product
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import SHORT_SPAN, Span, Step
@@ -43,43 +43,45 @@ from bonsai_mlx.formats.synthetic import random_matrix
 _COUNTS = range(1, 129)  # Larger steps repeat the tilings of these.
 _LONG = _COUNTS[SHORT_SPAN:]
 _ROWS = 77  # Past one threadgroup, and into the middle of a tile.
-# A page is filled, a tile crosses into the next, and a token merges more than 32 pages.
-_FILL, _PREFILL, _DECODE = (
-    Span(0, 61, 61, (1,)),
-    Span(61, 72, 11, (1, 0)),
-    Span(2120, 2121, 1, (1, 0) * 17),
-)
+_FILL = Span(0, 61, 61, (1,))  # Nearly fills a page.
+_PREFILL = Span(61, 72, 11, (1, 0))  # A tile crosses into the next page.
+_DECODE = Span(2120, 2121, 1, (1, 0) * 17)  # A token merges more than 32 pages.
 # Tokens are all pending, and then replayed. One slot is fresh, and a chunk overflows.
-_RECURRING = (
+_DELTA_NET_STEPS = (
     [Span(0, 2, 2, (0,), slot=0, pending=2), Span(9, 10, 1, (0,), slot=1)],
     [Span(1, 11, 10, (0,), slot=0, replayed=1, pending=3)],
 )
 
 
 class Fault(NamedTuple):
+    """A kernel that failed the self-check."""
+
     kernel: str
     reason: str
     calls: tuple[KernelCall, ...] = ()  # The launches that failed.
 
 
 class _Case(NamedTuple):
+    """Some kernel calls, and the function that checks them against the reference."""
+
     kernel: str
     calls: tuple[KernelCall, ...]
     agrees: Callable[[], bool]
 
 
 class SelfCheck:
-    """What has passed is not run again for another variant."""
+    """Checks the kernels for some traced operations. A case that has passed is not run again."""
 
     def __init__(
-        self, device: Device, uses: Iterable[TracedOp], precisions: Iterable[Precision]
+        self, device: Device, ops: Iterable[TracedOp], precisions: Iterable[Precision]
     ) -> None:
         self._device = device
-        self._uses, self._precisions = list(uses), list(precisions)
+        self._ops, self._precisions = list(ops), list(precisions)
         self._passed: set[tuple[KernelCall, ...]] = set()
         self._rng = np.random.default_rng(0)
 
     def instances(self, variant: Variant) -> list[KernelInstance]:
+        """Return every kernel instance that the operations may launch in this variant."""
         calls = (call for case in self._cases(variant) for call in case.calls)
         return list(dict.fromkeys(call.instance for call in calls))
 
@@ -88,6 +90,7 @@ class SelfCheck:
         return any(case.calls == fault.calls for case in self._cases(variant))
 
     def first_fault(self, variant: Variant) -> Fault | None:
+        """Run the variant's cases until one fails."""
         self._device.preload(self.instances(variant))
         new = {case.calls: case for case in self._cases(variant) if case.calls not in self._passed}
         for kernel, calls, agrees in with_progress("Checked %d of %d kernels.", list(new.values())):
@@ -102,134 +105,131 @@ class SelfCheck:
         return None
 
     def _cases(self, variant: Variant) -> Iterator[_Case]:
-        """A case's calls stand for those of any size with the same constants."""
-        for use in self._uses:
-            match use:
+        """Yield a variant's cases. Their calls stand for any size with the same constants."""
+        for op in self._ops:
+            match op:
                 case TracedEmbedding():
-                    yield _Case("embed", (geometry.embed(*use, 1),), partial(self._embed, use))
+                    yield _Case("embed", (geometry.embed(*op, 1),), partial(self._embed, op))
                 case TracedNorm(columns, epsilon, feeds):
-                    for form in _forms(variant, feeds):
-                        call = geometry.norm(columns, epsilon, 1, form)
-                        yield _Case("norm", (call,), partial(self._norm, use, form))
-                case TracedHadamard(columns, block, way, epsilon, feeds):
-                    for form in _forms(variant, feeds):
-                        call = geometry.rotate(columns, block, way, epsilon, 1, form)
-                        yield _Case("rotate", (call,), partial(self._rotate, use, form))
+                    for fmt in _formats(variant, feeds):
+                        call = geometry.norm(columns, epsilon, 1, fmt)
+                        yield _Case("norm", (call,), partial(self._norm, op, fmt))
+                case TracedHadamard(columns, block, mode, epsilon, feeds):
+                    for fmt in _formats(variant, feeds):
+                        call = geometry.rotate(columns, block, mode, epsilon, 1, fmt)
+                        yield _Case("rotate", (call,), partial(self._rotate, op, fmt))
                 case TracedDeltaNet():
-                    calls = tuple(_delta_net_calls(variant, use))
-                    yield _Case("delta_net", calls, partial(self._delta_net, variant, use))
+                    calls = tuple(_delta_net_calls(variant, op))
+                    yield _Case("delta_net", calls, partial(self._delta_net, variant, op))
                 case TracedAttention():
                     for precision in self._precisions:
-                        calls = tuple(_attention_calls(variant, use, precision))
-                        agrees = partial(self._attention, variant, use, precision)
+                        calls = tuple(_attention_calls(variant, op, precision))
+                        agrees = partial(self._attention, variant, op, precision)
                         yield _Case("attention", calls, agrees)
                 case TracedProduct(qtype, columns, epilogue, _):
-                    for tiling, form in _tilings(variant, use):
-                        call = geometry.product(tiling, qtype, 64, columns, 1, epilogue, form)
-                        agrees = partial(self._product, use, tiling, form)
+                    for tiling, fmt in _tilings(variant, op):
+                        call = geometry.product(tiling, qtype, 64, columns, 1, epilogue, fmt)
+                        agrees = partial(self._product, op, tiling, fmt)
                         yield _Case(tiling.kernel, (call,), agrees)
 
-    def _embed(self, use: TracedEmbedding) -> bool:
-        matrix, ids = random_matrix(use.qtype, _ROWS, use.columns, self._rng), np.arange(3, 77, 9)
-        table, call = upload(self._device, matrix), geometry.embed(*use, len(ids))
+    def _embed(self, op: TracedEmbedding) -> bool:
+        matrix, ids = random_matrix(op.qtype, _ROWS, op.columns, self._rng), np.arange(3, 77, 9)
+        table, call = upload(self._device, matrix), geometry.embed(*op, len(ids))
         inputs = [self._device.upload(ids.astype(np.int32)), table.words, table.scales]
         return self._same(self._device.launch(call, inputs)[0], matrix[ids].floats())
 
-    def _norm(self, use: TracedNorm, form: ActivationFormat) -> bool:
+    def _norm(self, op: TracedNorm, fmt: ActivationFormat) -> bool:
         # A wrong order of summation shows in only some rows, and more often among unequal values.
-        x, gain = self._normal(48, use.columns) ** 3, self._normal(use.columns)
-        x[0] *= use.epsilon**0.5  # So that the epsilon matters.
-        call = geometry.norm(use.columns, use.epsilon, len(x), form)
+        x, gain = self._normal(48, op.columns) ** 3, self._normal(op.columns)
+        x[0] *= op.epsilon**0.5  # So that the epsilon matters.
+        call = geometry.norm(op.columns, op.epsilon, len(x), fmt)
         (found,) = self._device.launch(call, [self._device.upload(x), self._device.upload(gain)])
-        return self._same(found, form.encode(arithmetic.rms_norm(x, gain, use.epsilon)))
+        return self._same(found, fmt.encode(arithmetic.rms_norm(x, gain, op.epsilon)))
 
-    def _rotate(self, use: TracedHadamard, form: ActivationFormat) -> bool:
-        device, gain = self._device, self._normal(use.columns)
-        rotation = Hadamard(np.copysign(np.float32(1), self._normal(use.columns)), use.block)
-        x = self._normal(24, use.columns) ** 3
-        x[0] *= use.epsilon**0.5 or arithmetic.FLOOR  # So that the one or the other matters.
-        norm = (device.upload(gain), use.epsilon) if use.way is HadamardMode.NORMED else None
-        basis = GpuHadamard(device.upload(rotation.signs), use.block)
-        found = rotate(device, device.upload(x), basis, use.way, form, norm)
-        x = arithmetic.rms_norm(x, gain, use.epsilon) if norm else x
-        turn = arithmetic.out_of_basis if use.way is HadamardMode.INVERSE else arithmetic.into_basis
-        return self._same(found, form.encode(turn(x, rotation)))
+    def _rotate(self, op: TracedHadamard, fmt: ActivationFormat) -> bool:
+        device, gain = self._device, self._normal(op.columns)
+        rotation = Hadamard(np.copysign(np.float32(1), self._normal(op.columns)), op.block)
+        x = self._normal(24, op.columns) ** 3
+        x[0] *= op.epsilon**0.5 or arithmetic.FLOOR  # So that the epsilon or the floor matters.
+        norm = (device.upload(gain), op.epsilon) if op.mode is HadamardMode.NORMED else None
+        on_device = GpuHadamard(device.upload(rotation.signs), op.block)
+        found = rotate(device, device.upload(x), on_device, op.mode, fmt, norm)
+        x = arithmetic.rms_norm(x, gain, op.epsilon) if norm else x
+        inverse = op.mode is HadamardMode.INVERSE
+        apply = arithmetic.out_of_basis if inverse else arithmetic.into_basis
+        return self._same(found, fmt.encode(apply(x, rotation)))
 
-    def _delta_net(self, variant: Variant, use: TracedDeltaNet) -> bool:
-        device, spec, heads = self._device, use.spec, use.spec.value_heads
+    def _delta_net(self, variant: Variant, op: TracedDeltaNet) -> bool:
+        device, spec, heads = self._device, op.spec, op.spec.value_heads
         layout = Recurrence(1, spec.key_heads, heads)
         state = StateLayout(0, 0, 0, layout)
-        reference, forms = ReferenceBackend(state), _forms(variant, use.feeds)
-        backends = [self._backend(state, variant) for _ in forms]
+        reference, formats = ReferenceBackend(state), _formats(variant, op.feeds)
+        backends = [self._backend(state, variant) for _ in formats]
         for slot in range(2):
             parts = self._normal(1, layout.part_floats)
             reference.write_slot(slot, parts)
             for backend in backends:
                 backend.write_slot(slot, parts)
-        rates = -np.geomspace(0.01, 30, heads, dtype=np.float32)  # The last forgets to nothing.
+        rates = -np.geomspace(0.01, 30, heads, dtype=np.float32)  # The last decays to nothing.
         taps, biases, gain = map(self._normal, (TAPS * layout.channels, heads, DELTA_HEAD))
         weights = DeltaWeights(taps, rates, biases, gain)
         on_device = DeltaWeights(*map(device.upload, weights))
 
-        def recur(
-            qkvz: Floats, gates: Floats, form: ActivationFormat, ops: Ops[Buffer, Any, Any]
-        ) -> Buffer:
+        def delta_net(qkvz: Floats, gates: Floats, fmt: ActivationFormat, ops: Any) -> Buffer:
             inputs = device.upload(qkvz), device.upload(gates)
-            return ops.delta_net(*inputs, spec, on_device).make(form)
+            return ops.delta_net(*inputs, spec, on_device).make(fmt)
 
-        for spans in _RECURRING:
+        for spans in _DELTA_NET_STEPS:
             step = Step.of(spans, lambda at: self._normal(len(at), 0))
             ids = np.zeros_like(step.positions)
             qkvz = self._normal(len(ids), layout.channels + heads * DELTA_HEAD)
             gates = 3 * self._normal(len(ids), 2 * heads)
             reference_ops = ReferenceOps({}, step, ids, reference.slots)
             expected = reference_ops.delta_net(qkvz, gates, spec, weights)
-            for backend, form in zip(backends, forms, strict=True):
-                found = backend.prepare(step, partial(recur, qkvz, gates, form))(ids)()
+            for backend, fmt in zip(backends, formats, strict=True):
+                found = backend.prepare(step, partial(delta_net, qkvz, gates, fmt))(ids)()
                 slots = ((backend.read_slot(n), reference.read_slot(n)) for n in range(2))
-                if not all(_same_bits(*pair) for pair in [(found, form.encode(expected)), *slots]):
+                if not all(_same_bits(*pair) for pair in [(found, fmt.encode(expected)), *slots]):
                     return False
         return True
 
-    def _product(self, use: TracedProduct, tiling: Tiling, form: ActivationFormat) -> bool:
-        device, is_swiglu = self._device, use.epilogue is Epilogue.SWIGLU
-        matrix = self._extreme_matrix(use.qtype, 128 if is_swiglu else _ROWS, use.columns)
-        x, add = self._extreme_tokens(tiling.tokens + 2, use.columns), None
+    def _product(self, op: TracedProduct, tiling: Tiling, fmt: ActivationFormat) -> bool:
+        device, is_swiglu = self._device, op.epilogue is Epilogue.SWIGLU
+        matrix = self._extreme_matrix(op.qtype, 128 if is_swiglu else _ROWS, op.columns)
+        x, add = self._extreme_tokens(tiling.tokens + 2, op.columns), None
         expected = product(x, matrix)
         if is_swiglu:
-            expected = form.encode(arithmetic.swiglu(*np.split(expected, 2, axis=1)))
-        elif use.epilogue is Epilogue.RESIDUAL:
+            expected = fmt.encode(arithmetic.swiglu(*np.split(expected, 2, axis=1)))
+        elif op.epilogue is Epilogue.RESIDUAL:
             residual = self._normal(*expected.shape)
             expected, add = expected + residual, device.upload(residual)
         given, weights = device.upload(tiling.input_format.encode(x)), upload(device, matrix)
-        return self._same(multiply(device, tiling, given, weights, use.epilogue, add, form), expected)
+        return self._same(multiply(device, tiling, given, weights, op.epilogue, add, fmt), expected)
 
-    def _attention(self, variant: Variant, use: TracedAttention, precision: Precision) -> bool:
-        device, spec = self._device, use.spec
-        prefill, decode = _forms(variant, use.feeds, _LONG), _forms(variant, use.feeds)
+    def _attention(self, variant: Variant, op: TracedAttention, precision: Precision) -> bool:
+        device, spec = self._device, op.spec
+        prefill, decode = _formats(variant, op.feeds, _LONG), _formats(variant, op.feeds)
         state = StateLayout(1, spec.kv_heads, spec.size)
         backend, pages = self._backend(state, variant), ReferenceBackend(state).pages
-        gains = (self._normal(spec.size), self._normal(spec.size)) if use.norms else None
+        gains = (self._normal(spec.size), self._normal(spec.size)) if op.norms else None
         on_device = (device.upload(gains[0]), device.upload(gains[1])) if gains else None
 
-        def attend(qkv: Floats, form: ActivationFormat, ops: Ops[Buffer, Any, Any]) -> Buffer:
-            return ops.attend(device.upload(qkv), spec, on_device).make(form)
+        def attend(qkv: Floats, fmt: ActivationFormat, ops: Any) -> Buffer:
+            return ops.attend(device.upload(qkv), spec, on_device).make(fmt)
 
-        for span, forms in ((_FILL, prefill[:1]), (_PREFILL, prefill), (_DECODE, decode)):
+        for span, formats in ((_FILL, prefill[:1]), (_PREFILL, prefill), (_DECODE, decode)):
             ids = np.zeros(span.outputs, np.int32)
-            step = Step.of(
-                [span._replace(precision=precision)],
-                lambda at: self._normal(len(at), spec.rope_dims),
-            )
-            heads = spec.heads * (1 + spec.gated) + 2 * spec.kv_heads
+            spans = [span._replace(precision=precision)]
+            step = Step.of(spans, lambda at: self._normal(len(at), spec.rope_dims))
+            heads = spec.heads * (2 if spec.gated else 1) + 2 * spec.kv_heads
             qkv = self._normal(len(ids), heads * spec.size)
-            found = [backend.prepare(step, partial(attend, qkv, form))(ids)() for form in forms]
+            found = [backend.prepare(step, partial(attend, qkv, fmt))(ids)() for fmt in formats]
             reference = ReferenceOps(pages, step, ids)
-            if span is _FILL:  # The reference would take seconds over this one.
+            if span is _FILL:  # The reference would take seconds over this span.
                 reference.store(qkv, spec, gains)
                 continue
             expected = reference.attend(qkv, spec, gains)
-            if not all(map(_same_bits, found, (form.encode(expected) for form in forms))):
+            if not all(map(_same_bits, found, (fmt.encode(expected) for fmt in formats))):
                 return False
         return True
 
@@ -239,7 +239,7 @@ class SelfCheck:
         return backend
 
     def _extreme_matrix(self, qtype: QuantType, rows: int, columns: int) -> Matrix:
-        """Its last rows hold the highest and the lowest weight, in every column."""
+        """Return a random matrix whose last two rows are all the highest and the lowest weight."""
         matrix = random_matrix(qtype, rows, columns, self._rng)
         if qtype.dense:
             return matrix
@@ -248,7 +248,7 @@ class SelfCheck:
         return stack([matrix[:-2], Matrix.pack(qtype, ends, matrix.scales[-2:])])
 
     def _extreme_tokens(self, count: int, columns: int) -> Floats:
-        """Half of them quantize to 127 or nearly, where an inexact matrix unit shows first."""
+        """Return tokens of which half saturate int8, where an inexact matrix unit shows first."""
         x = self._normal(count, columns)
         signs = np.where(np.arange(1, count, 2) % 3, 1, -1)[:, None]
         x[1::2] = signs * np.where(x[1::2] < 2, 127, 126) / 128
@@ -261,41 +261,34 @@ class SelfCheck:
         return _same_bits(self._device.read(found), expected)
 
 
-def _forms(variant: Variant, feeds: QuantType, counts: range = _COUNTS) -> list[ActivationFormat]:
-    """Those in which a product with such weights may want its input."""
-    return sorted({geometry.tiling(variant, feeds, n).form for n in counts})
+def _formats(variant: Variant, feeds: QuantType, counts: range = _COUNTS) -> list[ActivationFormat]:
+    """Return the formats in which a product with such weights may want its input."""
+    return sorted({geometry.tiling(variant, feeds, n).input_format for n in counts})
 
 
-def _tilings(variant: Variant, use: TracedProduct) -> Iterable[tuple[Tiling, ActivationFormat]]:
-    """Each with the form of its result."""
-
-    def form(tokens: int) -> ActivationFormat:
-        return (
-            geometry.tiling(variant, use.feeds, tokens).form
-            if use.feeds
-            else ActivationFormat.FLOATS
-        )
-
-    return dict.fromkeys((geometry.tiling(variant, use.qtype, n), form(n)) for n in _COUNTS)
+def _tilings(variant: Variant, op: TracedProduct) -> Iterable[tuple[Tiling, ActivationFormat]]:
+    """Return each tiling that a product may take, with the format that the next product wants."""
+    tiling = partial(geometry.tiling, variant)
+    return dict.fromkeys((tiling(op.qtype, n), tiling(op.feeds, n).input_format) for n in _COUNTS)
 
 
-def _delta_net_calls(variant: Variant, use: TracedDeltaNet) -> Iterator[KernelCall]:
-    groups = use.spec.value_heads * DELTA_HEAD // arithmetic.GROUP
-    for form in _forms(variant, use.feeds):
-        yield geometry.delta_net(use.spec, 1, form)
-        yield geometry.join(1, groups, form.words)
+def _delta_net_calls(variant: Variant, op: TracedDeltaNet) -> Iterator[KernelCall]:
+    groups = op.spec.value_heads * DELTA_HEAD // arithmetic.GROUP
+    for fmt in _formats(variant, op.feeds):
+        yield geometry.delta_net(op.spec, 1, fmt)
+        yield geometry.join(1, groups, fmt.words)
 
 
 def _attention_calls(
-    variant: Variant, use: TracedAttention, precision: Precision
+    variant: Variant, op: TracedAttention, precision: Precision
 ) -> Iterator[KernelCall]:
-    heads = Heads.of(use.spec, precision)
-    yield geometry.rope(heads, 1, use.spec.epsilon if use.norms else None)
-    yield geometry.attend_pages(variant, heads, 1, 1)
-    for form in _forms(variant, use.feeds):
-        yield geometry.attend_merge(heads, 1, form)
-    for form in _forms(variant, use.feeds, _LONG):
-        yield geometry.attend_prefill(variant, heads, 1, 1, form)
+    yield geometry.rope(op.spec, precision, 1, op.norms)
+    yield geometry.attend_pages(variant, op.spec, precision, 1, 1)
+    for fmt in _formats(variant, op.feeds):
+        yield geometry.attend_merge(op.spec, 1, fmt)
+    queries = geometry.prefill_queries(variant, op.spec)
+    for fmt in _formats(variant, op.feeds, _LONG):
+        yield geometry.attend_prefill(op.spec, precision, queries, 1, 1, fmt)
 
 
 def _same_bits(found: Floats, expected: Floats) -> bool:

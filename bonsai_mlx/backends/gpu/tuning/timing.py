@@ -12,7 +12,7 @@ from bonsai_mlx.backends.gpu.pooled import PooledBackend
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import PAGE, Precision, pages_for
 from bonsai_mlx.backends.step import Span, Step
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.base.arrays import Floats
 
 MIN_BYTES = 100_000_000  # Of weights in a timed step, so that they come from memory and not cache.
 MIN_SECONDS = 0.02  # For each sample.
@@ -43,7 +43,7 @@ def full_pool_tokens(backend: PooledBackend[Any, Any]) -> int:
 def stepping(
     backend: PooledBackend[Any, Any], forward: Forward[Any, Any, Any], workload: Workload
 ) -> Iterator[Iterator[Floats]]:
-    """Yield the logits of endless steps, each prepared while the one before runs, as in decode.
+    """Yield an endless run of steps' logits. As in decode, each step is prepared one ahead.
 
     The backend must hold no pages or slots. The steps differ in their ids and positions.
     """
@@ -66,7 +66,7 @@ def stepping(
 
     try:
         with backend.memory.lock, backend.memory.session():
-            backend.pools.slots(Precision.F16, held)
+            backend.pools.page_numbers(Precision.F16, held)
         yield results()
     finally:
         backend.free_slot(0)
@@ -79,7 +79,7 @@ def seconds(
 ) -> float:
     """The time of one step."""
     with stepping(backend, forward, workload) as steps:
-        list(islice(steps, 2))  # These compile and record.
+        list(islice(steps, 2))  # The first steps compile and record.
         start, taken, done = time.perf_counter(), 0.0, 0
         while taken < MIN_SECONDS:
             next(steps)
@@ -87,8 +87,7 @@ def seconds(
     return taken / done
 
 
-def speedup(challenger: Callable[[], float], holder: Callable[[], float]) -> float:
-    """How many times as fast the challenger is. They take turns, since a GPU's clock drifts."""
-    samples = [(holder(), challenger()) for _ in range(_ROUNDS)]
-    held, challenged = map(min, zip(*samples, strict=True))
-    return float(held / challenged)
+def speedup(challenger: Callable[[], float], incumbent: Callable[[], float]) -> float:
+    """How many times as fast the challenger is. The two alternate, since a GPU's clock drifts."""
+    samples = [(incumbent(), challenger()) for _ in range(_ROUNDS)]
+    return min(old for old, _ in samples) / min(new for _, new in samples)

@@ -1,24 +1,26 @@
 // Attention over one page of keys, and the merging of pages: what decode and prefill share.
 //
 // A SIMD group serves COUNT queries. For the scores lane l holds keys l and l + 32, and for the
-// result dimensions l, l + 32, ..., so that no sum crosses lanes. The weights go from one to the
-// other through threadgroup memory, as [query][64 keys].
+// result dimensions l, l + 32, ..., so that no sum crosses lanes. The weights pass between the two
+// layouts through threadgroup memory, as [query][64 keys].
 //
-// `table` has a row for each token: its position, then its sequence's pages.
-#include "cache.metal"
+// `table` has a row for each token: its position, then its sequence's page numbers.
+#include "kv_cache.metal"
 #include "groups.metal"
 
 namespace bonsai {
 
-// The keys from `start` on that a query at `position` sees, of 64 at most.
+// Counts the keys from `start` on that a query at `position` sees, up to a page's 64.
 inline uint visible_keys(uint position, uint start) {
     return position < start ? 0 : min(position + 1 - start, 64u);
 }
 
+// Adds a dot product of four to `sum`, in a fixed order.
 inline float chain(float4 a, float4 b, float sum) {
     return fma(a[3], b[3], fma(a[2], b[2], fma(a[1], b[1], fma(a[0], b[0], sum))));
 }
 
+// The state of an online softmax: the highest score, and the sum of exp(score - peak).
 struct Softmax {
     float peak, total;
 };
@@ -49,17 +51,17 @@ inline void add_values(const threadgroup float4 *weights, const thread float4 *v
 }
 
 // Dimension `i` of four values.
-template <int KIND, int SIZE>
-inline float4 decode_four(const thread Value<KIND, SIZE> *at, uint i) {
+template <int QTYPE, int SIZE>
+inline float4 decode_four(const thread Value<QTYPE, SIZE> *at, uint i) {
     return float4(decode(at, i), decode(at + 1, i), decode(at + 2, i), decode(at + 3, i));
 }
 
 // Dimensions `i` to `i + 3` of a key.
-template <int KIND> inline float4 decode_four(const thread Key<KIND> *key, uint i) {
+template <int QTYPE> inline float4 decode_four(const thread Key<QTYPE> *key, uint i) {
     return float4(decode(key, i), decode(key, i + 1), decode(key, i + 2), decode(key, i + 3));
 }
 
-// What the pages so far, and the next page, are each multiplied by as they merge.
+// Returns the factors that rescale the pages so far, and the next page, to their common peak.
 inline float2 shares(float peak_so_far, float page_peak) {
     float peak = fmax(peak_so_far, page_peak);
     return float2(exponential(peak_so_far - peak), exponential(page_peak - peak));

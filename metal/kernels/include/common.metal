@@ -1,4 +1,4 @@
-// What the kernels share. They follow bonsai_mlx/backends/arithmetic.py operation for operation.
+// The arithmetic that all kernels share. It follows backends/arithmetic.py operation for operation.
 //
 // No rounded product feeds a plain add, so the bits hold even if a compiler ignores the pragmas.
 #ifndef __CUDA_ARCH__
@@ -14,14 +14,14 @@
 
 namespace bonsai {
 
-// The halving tree over 32 lanes. Every lane ends with the same bits.
+// Sums 32 lanes in a fixed, halving order. Every lane ends with the same bits.
 inline float tree_sum(float x) {
     UNROLL
     for (uint i = 0; i < 5; i++) x += simd_shuffle_xor(x, ushort(16 >> i));
     return x;
 }
 
-// Lane l brings sums of squares l, l + 32, l + 64 and l + 96 of the 128.
+// Adds up 128 partial sums, of which lane l brings numbers l, l + 32, l + 64 and l + 96.
 inline float total_of(const thread float *a) {
     return tree_sum((a[0] + a[2]) + (a[1] + a[3]));
 }
@@ -32,12 +32,12 @@ inline float inverse_rms(const thread float *squares, uint size, int epsilon) {
     return precise::divide(1.0f, precise::sqrt(mean + as_type<float>(epsilon)));
 }
 
-// A whole threadgroup calls this, and its threads share out the 128 sums.
+// Returns 1 / RMS of a row. A whole threadgroup calls this, and shares out the 128 partial sums.
 template <int COLUMNS, int THREADS>
-inline float inverse_rms_of_row(const device float *row, threadgroup float *squares, uint me,
+inline float inverse_rms_of_row(const device float *row, threadgroup float *squares, uint tid,
                                 int epsilon) {
     constexpr uint EACH = (COLUMNS + 127) / 128;
-    for (uint n = me; n < 128; n += THREADS) {
+    for (uint n = tid; n < 128; n += THREADS) {
         float loaded[EACH], sum = 0.0f;
         UNROLL
         for (uint i = 0; i < EACH; i++)
@@ -47,12 +47,12 @@ inline float inverse_rms_of_row(const device float *row, threadgroup float *squa
         squares[n] = sum;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    uint lane = me % 32;
+    uint lane = tid % 32;
     float sums[4] = {squares[lane], squares[lane + 32], squares[lane + 64], squares[lane + 96]};
     return inverse_rms(sums, COLUMNS, epsilon);
 }
 
-// e^x for x <= 0. It is 0 below -40, so that no subnormal arises.
+// Returns e^x for x <= 0, and 0 below -40, so that no subnormal arises.
 inline float exponential(float x) {
     if (!(x >= -40.0f)) return 0.0f;
     float n = rint(x * 1.44269504f);
@@ -72,6 +72,7 @@ inline float silu(float x) {
     return times_sigmoid(x, x);
 }
 
+// Flushes a tiny value to zero, so that no later product is subnormal.
 inline float floored(float x) {
     return fabs(x) < 9.09494702e-13f ? 0.0f : x; // 2^-40
 }

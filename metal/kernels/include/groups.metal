@@ -1,16 +1,16 @@
-// Activations on their way into a matrix product, in groups of 32.
+// The formats of activations on their way into a matrix product. A Group holds 32 of them.
 //
-// Whichever kernel makes them writes the one form that the product will read. backends/gpu/forms.py
-// is the same on the host.
+// The kernel that produces activations writes only the format that the product will read.
+// backends/gpu/activations.py encodes the same formats on the host.
 #include "common.metal"
 
 namespace bonsai {
 
 enum { FLOATS, HALVES, PLANES, BYTES_FOR_BITS, BYTES_FOR_NIBBLES, BYTES };
 
-// The last three are for int8 dot products. Each four values meet the same field in the four bytes
-// of a word of weights, so their order depends on how many fields a byte has.
-template <int FORM> struct Group {
+// The BYTES formats are for int8 dot products. Each four values meet the same field in the four
+// bytes of a word of weights, so their order depends on how many fields a byte has.
+template <int FORMAT> struct Group {
     uchar values[32];
     float scale;
     int sum;
@@ -32,8 +32,9 @@ template <> struct Group<PLANES> {
     int sum;
 };
 
-// The result is an integer, so that nothing depends on whether `rint` keeps the sign of a zero.
-template <int FORM> inline int quantize(float x, uint lane, device Group<FORM> *group) {
+// Rounds a lane's activation to int8, and writes the group's scale and sum. The result is an
+// integer, so that nothing depends on whether `rint` keeps the sign of a zero.
+template <int FORMAT> inline int quantize(float x, uint lane, device Group<FORMAT> *group) {
     float peak = simd_max(fabs(x));
     int value = int(rint(x * (vanishes(peak) ? 0.0f : precise::divide(127.0f, peak))));
     int sum = simd_sum(value);
@@ -44,9 +45,9 @@ template <int FORM> inline int quantize(float x, uint lane, device Group<FORM> *
     return value;
 }
 
-// The 32 lanes of a SIMD group call `emit` together, each with its own activation.
-template <int FORM> inline void emit(float x, uint lane, device Group<FORM> *group) {
-    constexpr uint EACH = FORM == BYTES_FOR_BITS ? 8 : FORM == BYTES_FOR_NIBBLES ? 2 : 1;
+// Each `emit` writes one Group. A SIMD group's 32 lanes call it together, with an activation each.
+template <int FORMAT> inline void emit(float x, uint lane, device Group<FORMAT> *group) {
+    constexpr uint EACH = FORMAT == BYTES_FOR_BITS ? 8 : FORMAT == BYTES_FOR_NIBBLES ? 2 : 1;
     uint four = lane / (4 * EACH) * EACH + lane % EACH;
     group->values[4 * four + lane / EACH % 4] = uchar(quantize(x, lane, group));
 }
