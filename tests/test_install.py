@@ -16,7 +16,7 @@ from tests.checkpoints import CONFIG, ROOT, random_weights
 from tests.exports import write_mlx
 from tests.helpers import COMMAND, TIERS, run
 
-HEAVY = {"numpy", "mlx", "rich", "fastapi", "onnx", "huggingface_hub", "jinja2", "prompt_toolkit"}
+HEAVY = {"numpy", "mlx", "rich", "starlette", "onnx", "huggingface_hub", "jinja2", "prompt_toolkit"}
 HEAVY |= {"gguf", "llguidance", "PIL", "pydantic", "pygments", "tokenizers"}
 
 

@@ -26,7 +26,7 @@ from bonsai_mlx.cli.group import ALIASES, cli
 from bonsai_mlx.diagnostics import doctor, known_answer
 from bonsai_mlx.engine.declarations import GenerateOptions, LoadOptions
 from bonsai_mlx.server.app import create_app
-from bonsai_mlx.server.worker import Worker
+from bonsai_mlx.server.worker import EngineWorker
 from tests.checkpoints import ROOT, tokenizer
 from tests.cli.inline import call
 
@@ -125,7 +125,7 @@ def command_surface():
 
 def server_surface():
     """The docs promise every route but the chat page's own, some by a rule about `/v1`."""
-    for route in create_app(Worker(1), None).routes:
+    for route in create_app(EngineWorker(1), None).routes:
         for method in route.methods - {"HEAD"}:
             yield f"{method} {route.path}", not route.path.startswith("/page/")
 

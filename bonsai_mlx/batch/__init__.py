@@ -1,1 +1,1 @@
-"""Batch jobs: a table of requests in, JSON Lines out."""
+"""Batch jobs: a table of requests in, JSON Lines out. Start at `job.py`."""

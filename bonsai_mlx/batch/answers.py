@@ -1,4 +1,4 @@
-"""From requests to the engine's replies, one outcome for each."""
+"""Runs a job's requests on an engine in this process."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,58 +11,57 @@ from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Reply
-from bonsai_mlx.protocols import calls
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.protocol import Json, new_id
+from bonsai_mlx.protocols.dispatch import PROTOCOLS, generations
+from bonsai_mlx.protocols.request import Json, new_id
 
 Outcome = Json | InputError  # The fields of a record that hold its answer, or why it has none.
-_Fields = Callable[[list[Reply]], Json]  # From a request's replies to those fields.
+_Formatter = Callable[[list[Reply]], Json]  # From a request's replies to those fields.
 
 
 def answer(
     engine: Engine, requests: Iterable[BatchRequest], defaults: Options
 ) -> Iterator[Outcome]:
     """Yield each request's outcome, in order. A bad request fails alone."""
-    started: deque[tuple[int, _Fields]] = deque()  # With each request's number of generations.
+    started: deque[tuple[int, _Formatter]] = deque()  # With each request's number of generations.
 
     def work() -> Iterator[Generation | Exception]:
         for request in requests:
             try:
-                made, fields = _start(engine, request, defaults)
+                made, formatter = _start(engine, request, defaults)
             except InputError as error:
                 started.append((1, lambda _: {}))
                 yield error
             else:
-                started.append((len(made), fields))
+                started.append((len(made), formatter))
                 yield from made
 
     replies = engine.replies(work())
     for first in replies:
-        count, fields = started.popleft()
+        count, formatter = started.popleft()
         results = [first, *(next(replies) for _ in range(count - 1))]
-        error = next((result for result in results if isinstance(result, Exception)), None)
-        if error is None:
-            yield fields([result for result in results if isinstance(result, Reply)])
-        elif isinstance(error, InputError):
-            yield error
+        errors = [result for result in results if isinstance(result, Exception)]
+        if not errors:
+            yield formatter([result for result in results if isinstance(result, Reply)])
+        elif isinstance(errors[0], InputError):
+            yield errors[0]
         else:
-            raise error  # The model's fault, or the machine's, so the other rows would fail too.
+            raise errors[0]  # A fault of the model or the machine, which would fail every row.
 
 
 def _start(
     engine: Engine, request: BatchRequest, defaults: Options
-) -> tuple[list[Generation], _Fields]:
+) -> tuple[list[Generation], _Formatter]:
+    """Make a request's generations, and the function that formats their replies for its record."""
     if request.error:
         raise InputError(request.error)
     fields = dict(request.fields)
     if request.is_openai:
-        url = check_choice("url", fields.get("url", "/v1/chat/completions"), calls.DIALECTS)
-        call = calls.DIALECTS[url](
-            Body(fields.get("body")), engine.checkpoint.name, engine.tokenizer
-        )
+        url = check_choice("url", fields.get("url", "/v1/chat/completions"), PROTOCOLS)
+        parsed = PROTOCOLS[url](Body(fields.get("body")), engine.checkpoint.name, engine.tokenizer)
         head = {"status_code": 200, "request_id": new_id("req_")}
-        made = calls.generations(call, engine, defaults)
-        return made, lambda replies: {"response": head | {"body": call.whole(replies)}}
+        made = generations(parsed, engine, defaults)
+        return made, lambda replies: {"response": head | {"body": parsed.response(replies)}}
 
     prompt = fields.pop("prompt" if "prompt" in fields else "messages")
     options = Options.parse(fields | {"fingerprint": True}).over(defaults)

@@ -1,4 +1,4 @@
-"""The same job on Ray. A reply is the same anywhere, so a lost chunk is simply run again."""
+"""Runs a job's requests on Ray. A reply is the same anywhere, so a lost chunk is run again."""
 
 import itertools
 import logging
@@ -10,22 +10,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
-from unittest import mock
 
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.batch.answers import Outcome, answer
 from bonsai_mlx.batch.requests import BatchRequest
+from bonsai_mlx.engine.declarations import DRAFTS
 from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.loading.settings import DRAFTS, LoadSettings
+from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import load_engine
 from bonsai_mlx.engine.options import Options
 
-CHUNK = 16
-_FIRST_WITH_TOKENS = (2, 52)
+CHUNK = 16  # The most requests that a worker is sent at a time.
+_FIRST_WITH_TOKENS = (2, 52)  # The first release of Ray with token authentication.
 
 
-class _Worker:
+class _RayWorker:
+    """A Ray actor that loads the model when its first chunk of requests arrives."""
+
     def __init__(self, loading: LoadSettings, defaults: Options) -> None:
         self._loading, self._defaults = loading, defaults
 
@@ -37,10 +39,11 @@ class _Worker:
         try:
             return list(answer(self._engine, requests, self._defaults))
         except BonsaiError as error:
-            return error  # Raised, it would come back wrapped in a traceback.
+            return error  # Ray would wrap a raised error in a traceback.
 
 
 def _connect(address: str) -> Any:
+    """Join the cluster at `address`, or start one for "local". Return the `ray` module."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     os.environ.setdefault("RAY_AUTH_MODE", "token")
     if address == "local":
@@ -57,16 +60,11 @@ def _connect(address: str) -> Any:
             f"Ray {ray.__version__}. {machine.install_hint('ray')}"
         )
     memory = 100_000_000 if address == "local" else None
+    _disable_dashboard(ray.__version__)
     try:
-        # Ray's dashboard process queries cloud metadata addresses, even with the dashboard and
-        # the usage statistics off. A local job has no use for it, and no setting leaves it out.
-        with mock.patch("ray._private.node.Node.start_api_server"):
-            ray.init(
-                address,
-                object_store_memory=memory,
-                logging_level=logging.ERROR,
-                log_to_driver=False,
-            )
+        ray.init(
+            address, object_store_memory=memory, logging_level=logging.ERROR, log_to_driver=False
+        )
     except ray.exceptions.AuthenticationError:
         raise BonsaiError(
             f"Ray at {address} did not admit this job. Set RAY_AUTH_TOKEN to the cluster's token, "
@@ -77,8 +75,26 @@ def _connect(address: str) -> Any:
     return ray
 
 
+def _disable_dashboard(version: str) -> None:
+    """Keep Ray from starting its dashboard process.
+
+    That process queries cloud metadata addresses, even with `include_dashboard=False` and the usage
+    statistics off, and no public setting leaves it out. If Ray renames the private method that
+    starts it, the job is refused.
+    """
+    from unittest import mock
+
+    try:
+        mock.patch("ray._private.node.Node.start_api_server").start()
+    except (ImportError, AttributeError):
+        raise BonsaiError(
+            f"--ray cannot turn off the dashboard of Ray {version}, which queries cloud metadata "
+            f"addresses. {machine.install_hint('ray')}"
+        ) from None
+
+
 def _with_absolute_paths(loading: LoadSettings) -> LoadSettings:
-    """A worker starts in a folder of its own."""
+    """Make the model's paths absolute, since a worker starts in a folder of its own."""
     sources = {key: getattr(loading, key) for key in ("model", "draft", "tokenizer")}
     files: dict[str, Any] = {
         key: os.path.abspath(path)
@@ -89,16 +105,16 @@ def _with_absolute_paths(loading: LoadSettings) -> LoadSettings:
     return replace(loading, prompt_cache=cache, **files)
 
 
-def _start(ray: Any, node: str, loading: LoadSettings, defaults: Options) -> Any:
-    """A worker on this node, or on another if this one is lost."""
-    place = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
-    lasting = {"max_restarts": -1, "max_task_retries": 5}
-    # It asks for a byte, since Ray puts an actor that asks for nothing on a random node.
-    actor = ray.remote(_Worker).options(num_cpus=0, memory=1, scheduling_strategy=place, **lasting)
+def _start_worker(ray: Any, node: str, loading: LoadSettings, defaults: Options) -> Any:
+    """Start a worker on this node. Ray restarts it on another node if this one is lost."""
+    affinity = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=True)
+    # Ask for one byte of memory, since Ray puts an actor that asks for nothing on a random node.
+    placement = {"num_cpus": 0, "memory": 1, "scheduling_strategy": affinity}
+    actor = ray.remote(_RayWorker).options(max_restarts=-1, max_task_retries=5, **placement)
     return actor.remote(loading, defaults)
 
 
-def _outcomes(result: list[Outcome] | BonsaiError) -> list[Outcome]:
+def _unwrap(result: list[Outcome] | BonsaiError) -> list[Outcome]:
     if isinstance(result, BonsaiError):
         raise result
     return result
@@ -111,7 +127,7 @@ def answer_on_ray(
     loading: LoadSettings,
     defaults: Options,
 ) -> Iterator[Outcome]:
-    """With the address "local", start a cluster here. Each node must be able to open the model."""
+    """Yield each request's outcome, in order. Every node must be able to open the model."""
     local = address == "local"
     ray = _connect(address)
     try:
@@ -120,14 +136,16 @@ def answer_on_ray(
         if local and not loading.threads:
             loading = replace(loading, threads=max(1, machine.performance_cores() // count))
         loading = _with_absolute_paths(loading)
-        actors = [_start(ray, nodes[n % len(nodes)], loading, defaults) for n in range(count)]
+        actors = [
+            _start_worker(ray, nodes[n % len(nodes)], loading, defaults) for n in range(count)
+        ]
         size, pending = min(CHUNK, math.ceil(len(requests) / count)), deque[Any]()
         for actor, start in zip(itertools.cycle(actors), range(0, len(requests), size)):
             pending.append(actor.answer.remote(requests[start : start + size]))
             if len(pending) > 2 * count:  # Each worker has a chunk, and another that waits.
-                yield from _outcomes(ray.get(pending.popleft()))
+                yield from _unwrap(ray.get(pending.popleft()))
         for chunk in pending:
-            yield from _outcomes(ray.get(chunk))
+            yield from _unwrap(ray.get(chunk))
     except ray.exceptions.RayError as error:
         raise BonsaiError(
             f"Ray gave up ({type(error).__name__}). Run the job again to resume."

@@ -5,13 +5,13 @@ import json
 import re
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any, get_args
+from typing import Any
 
 from bonsai_mlx.base.checks import check_depth
-from bonsai_mlx.engine.options import GenerateOptions
+from bonsai_mlx.engine.declarations import GENERATE_OPTIONS
 
 PROMPTS = ("prompt", "messages")
-OPTIONS = {name: get_args(types) for name, types in GenerateOptions.__annotations__.items()}
+OPTIONS = {name: option.types for name, option in GENERATE_OPTIONS.items()}
 NAMES = ("id", *PROMPTS, *OPTIONS)
 
 _OTHER_APIS_NAMES = {

@@ -14,21 +14,25 @@ from bonsai_mlx.batch.records import new_record, usage_of
 from bonsai_mlx.batch.requests import BatchRequest
 from bonsai_mlx.batch.resume import plan_rerun
 from bonsai_mlx.batch.tables import is_json
-from bonsai_mlx.engine.options import FORMS
-from bonsai_mlx.protocols.protocol import Json
+from bonsai_mlx.engine.declarations import FORMS
+from bonsai_mlx.protocols.request import Json
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class JobCounts:
+    """The summary of a job, which `batch --json` prints."""
+
     requests: int
-    resumed: int  # Those that an earlier run had answered.
+    resumed: int  # Requests that an earlier run had answered.
     errors: int = 0
     truncated: int = 0  # Replies that a token limit cut.
 
 
 class Failure(NamedTuple):
+    """A row that got no usable answer, by its line in the input."""
+
     line: int
     reason: str
 
@@ -57,37 +61,39 @@ def run_job(
     _set_aside(plan.set_aside, output.path)
     output.rewrite(plan.kept[index] for index in kept)
 
-    tally, failures = JobCounts(len(requests), len(kept)), list[Failure]()
+    counts, failures = JobCounts(len(requests), len(kept)), list[Failure]()
     for index, record in plan.kept.items():
-        _count(requests[index], record, tally, failures)
+        _count(requests[index], record, counts, failures)
     answered = zip(left, itertools.chain(first, outcomes), strict=True)
     for done, (index, outcome) in enumerate(answered, len(kept) + 1):
         record = new_record(requests[index], outcome, settings)
         output.append(record)
-        _count(requests[index], record, tally, failures)
+        _count(requests[index], record, counts, failures)
         progress(done, len(requests))
     if kept and left and kept[-1] > left[0]:
         records = dict(zip(kept + left, output.read(), strict=True))
         output.rewrite(records[index] for index in range(len(requests)))
-    return tally, failures
+    return counts, failures
 
 
 def _set_aside(answers: list[Json], out: Path) -> None:
+    """Append earlier answers that no longer apply to the archive beside the output."""
     if answers:
         with Journal(out.with_name(f"{out.name}.old"), out.stat().st_mode & 0o777) as archive:
             archive.rewrite([*archive.read(), *answers])
         log.info("Moved %d earlier answer(s) to %s.", len(answers), archive.path)
 
 
-def _count(request: BatchRequest, record: Json, tally: JobCounts, failures: list[Failure]) -> None:
-    # A row's own form replaces that of the flags.
-    options = request.options if _has_form(request.options) else record.get("settings", {})
+def _count(request: BatchRequest, record: Json, counts: JobCounts, failures: list[Failure]) -> None:
+    """Add a record to the counts, and to the failures if it holds no usable answer."""
+    # A row's own constraint replaces that of the flags.
+    options = request.options if _is_constrained(request.options) else record.get("settings", {})
     if error := record.get("error"):
-        tally.errors += 1
+        counts.errors += 1
         failures.append(Failure(request.row.line, error["message"]))
     elif usage_of(record).truncated:
-        tally.truncated += 1
-        if _has_form(options):
+        counts.truncated += 1
+        if _is_constrained(options):
             reason = "The reply was cut before it fit its form. Raise --max-tokens or --context."
             failures.append(Failure(request.row.line, reason))
     elif record.get("stop") and "schema" in options and not is_json(record["text"]):
@@ -95,8 +101,8 @@ def _count(request: BatchRequest, record: Json, tally: JobCounts, failures: list
         failures.append(Failure(request.row.line, reason))
 
 
-def _has_form(options: Json) -> bool:
-    """Whether a reply is held to a form, by our option or by any API's field."""
+def _is_constrained(options: Json) -> bool:
+    """Whether a schema, regex or grammar constrains the reply, by our option or an API's field."""
     match options:
         case (
             {"response_format": {"type": kind}}

@@ -11,13 +11,13 @@ from typing import BinaryIO, Self
 from bonsai_mlx.base.errors import BonsaiError, InputError
 from bonsai_mlx.base.files import atomic_write, lock, parse_json
 from bonsai_mlx.batch.requests import strict_json
-from bonsai_mlx.protocols.protocol import Json
+from bonsai_mlx.protocols.request import Json
 
 _RECORD_START = b'{"id": '
 
 
 class Journal:
-    """Locked while it is open. If it is created and gets no record, it is removed again."""
+    """A job's output file, locked while it is open. A new file that gets no record is removed."""
 
     def __init__(self, path: Path, mode: int = 0o666) -> None:
         if str(path) == "-" or (path.exists() and not path.is_file()):
@@ -36,7 +36,7 @@ class Journal:
                 self.path.unlink(missing_ok=True)
 
     def read(self) -> list[Json]:
-        """The whole records. A file that holds anything else is refused."""
+        """Return the complete records. A file that holds anything else is refused."""
         lines = self._contents().removeprefix(codecs.BOM_UTF8).rstrip(b"\0").split(b"\n")
         records = []
         for number, line in enumerate(lines, 1):
@@ -44,10 +44,8 @@ class Journal:
                 record = parse_json(line, self.path)
             except InputError:
                 # A kill leaves the start of a record, and a power cut may leave zeros.
-                dirty = number == len(lines) and _RECORD_START.startswith(
-                    line[: len(_RECORD_START)]
-                )
-                if dirty or not line.strip():
+                starts_a_record = _RECORD_START.startswith(line[: len(_RECORD_START)])
+                if not line.strip() or (number == len(lines) and starts_a_record):
                     continue
                 record = None
             if not isinstance(record, dict) or not isinstance(record.get("input_hash"), str):
@@ -69,7 +67,7 @@ class Journal:
                 raise
 
     def rewrite(self, records: Iterable[Json]) -> None:
-        """Hold these records and nothing else, in one atomic step."""
+        """Replace the file's contents with these records, in one atomic step."""
         data = b"".join(map(_line, records))
         if data != self._contents():
             with atomic_write(self.path) as file:

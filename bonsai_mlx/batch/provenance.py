@@ -1,4 +1,4 @@
-"""The model and flags that made a record, and whether other ones would have made it too."""
+"""The model and flags that made a record, and whether other settings would give the same answer."""
 
 import hashlib
 import json
@@ -11,15 +11,16 @@ from typing import Any
 
 from bonsai_mlx.batch.columns import OPTIONS
 from bonsai_mlx.batch.records import Usage
-from bonsai_mlx.engine.sampling.parameters import PRESETS, SamplingParams
+from bonsai_mlx.engine.declarations import PRESETS
+from bonsai_mlx.engine.sampling.sampler import SamplingParams
 from bonsai_mlx.formats.names import shard_names
-from bonsai_mlx.protocols.protocol import Json
+from bonsai_mlx.protocols.request import Json
 
 _NO_EFFECT = ("threads", "kv_memory", "cache_memory", "draft", "prompt_cache", "prompt_cache_size")
 _SOURCES = ("model", "tokenizer")
 # Flags that a row's own option replaces. An API's system message may join that of --system.
 _OVERRIDABLE = OPTIONS.keys() - {"system"}
-_FOR_DRAWING = {"temperature", "top_k", "top_p", "min_p", "seed", "preset"}  # Unused if greedy.
+_SAMPLING_ONLY = {"temperature", "top_k", "top_p", "min_p", "seed", "preset"}  # Unused if greedy.
 _WEIGHTS = (".gguf", ".safetensors", ".onnx", ".onnx_data", ".data")
 _MODEL_SETTINGS = re.compile(r"(\w+_)?config\.json|(tokenizer|hadamard)\.json|chat_template\.jinja")
 _LONGEST = 60  # Characters of a value that every record may repeat.
@@ -38,7 +39,7 @@ def settings_of(flags: Mapping[str, Any], model: Path | None) -> Json:
     if kept.get("kv") == "f16":
         del kept["kv"]
     settings = {
-        name: _source(str(value)) if name in _SOURCES else _short(value)
+        name: _sampled_name(str(value)) if name in _SOURCES else _short(value)
         for name, value in sorted(kept.items())
     }
     if model:
@@ -47,15 +48,17 @@ def settings_of(flags: Mapping[str, Any], model: Path | None) -> Json:
     return settings
 
 
-class Change:
-    """From the settings of an earlier answer to today's, as far as they bear on that answer."""
+class SettingsChange:
+    """The change from an earlier answer's settings to today's, as far as it affects that answer."""
 
     def __init__(self, then: Json, now: Json, own_options: Json, usage: Usage) -> None:
         own = {name: own_options[name] for name in _OVERRIDABLE & own_options.keys()}
         self._then, self._now = (_with_preset(flags) | _with_preset(own) for flags in (then, now))
         self._truncated = usage.truncated
-        self._used = {"max_tokens": usage.generated_tokens}  # Of each limit, by the answer.
-        if own_options.get("truncation") != "auto":  # With it, the context also shapes the prompt.
+        self._used = {
+            "max_tokens": usage.generated_tokens
+        }  # How much the answer used of each limit.
+        if own_options.get("truncation") != "auto":  # Or the context also shapes the prompt.
             self._used["context"] = usage.prompt_tokens + usage.generated_tokens
 
     def conflicts(self) -> Iterator[str]:
@@ -63,7 +66,7 @@ class Change:
         then, now = self._then, self._now
         changed = {name for name in then | now if then.get(name) != now.get(name)}
         if _is_greedy(then) and _is_greedy(now):
-            changed -= _FOR_DRAWING
+            changed -= _SAMPLING_ONLY
         if "model_hash" in then and "model_hash" in now:
             if "model_hash" not in changed:
                 changed -= set(_SOURCES)
@@ -74,7 +77,7 @@ class Change:
                 flag = {"schema": "json-schema"}.get(name, name.replace("_", "-"))
                 yield f"--{flag} was {_shown(then, name)} and is now {_shown(now, name)}"
 
-    def lifts_the_cut(self) -> bool:
+    def raises_the_limit(self) -> bool:
         """Whether the reply was cut at a limit that is higher now."""
         if not self._truncated:
             return False
@@ -107,14 +110,18 @@ def _shown(settings: Json, name: str) -> str:
 
 
 def _short(value: object) -> object:
+    """The value as JSON has it, or a hash if the value is long."""
     text = json.dumps(value)
     if len(text) <= _LONGEST:
         return json.loads(text)
     return f"#{hashlib.sha256(text.encode()).hexdigest()[:8]}"
 
 
-def _source(source: str) -> str:
-    """A file's name and a hash of samples of it, which is all that earlier releases recorded."""
+def _sampled_name(source: str) -> str:
+    """A model's file name with a hash of samples of its weights.
+
+    Records of earlier releases have no `model_hash`, so they are compared by this name.
+    """
     path = Path(os.path.abspath(os.path.expanduser(source)))
     if source == "demo" or not os.path.exists(path):
         return source
@@ -131,7 +138,7 @@ def _source(source: str) -> str:
 
 
 def _hash_of_files(sources: list[Path]) -> str:
-    """Of every byte, since a fine-tune or an update may differ from its original in only a few."""
+    """Hash every byte of a model, since a fine-tune may differ from its original in only a few."""
     digest = hashlib.sha256()
     for path in (path for source in sources for path in _files_of(source) if path.is_file()):
         with path.open("rb") as file:

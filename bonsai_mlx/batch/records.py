@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.batch.answers import Outcome
 from bonsai_mlx.batch.requests import BatchRequest
-from bonsai_mlx.protocols.protocol import Json, new_id
+from bonsai_mlx.protocols.request import Json, new_id
 
 
 class Usage(NamedTuple):
+    """The tokens that an answer took."""
+
     prompt_tokens: int
     generated_tokens: int
     truncated: bool  # Whether a token limit cut the reply.
@@ -42,7 +44,7 @@ def _id_key(record: Json) -> str:
 
 
 def usage_of(record: Json) -> Usage:
-    """What an answer took, in whichever API's shape the record has it."""
+    """Read a record's usage, in our shape or in that of any API."""
     match record.get("response") or record:
         case {"prompt_tokens": int(prompt), "generated_tokens": int(generated)}:
             return Usage(prompt, generated, record.get("finish_reason") == "length")

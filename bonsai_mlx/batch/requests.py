@@ -1,8 +1,10 @@
-"""From the rows of a job's input to what each asks of the model."""
+"""Turns the rows of a job's input into requests, by their columns or through --template."""
 
 import hashlib
 import json
 import math
+import re
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +13,17 @@ from bonsai_mlx.base.checks import SURROGATE
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.batch.columns import NAMES, OPTIONS, PROMPTS, cell_value, header_name, near_miss
 from bonsai_mlx.batch.tables import Row, read_rows
-from bonsai_mlx.batch.template import Template
-from bonsai_mlx.protocols.protocol import Json
+from bonsai_mlx.protocols.request import Json
 
 _OPENAI_FIELDS = ("custom_id", "method", "url", "body")
+# Not str.format, which would look up attributes and items, and could not name a column "a.b".
+_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
 
 @dataclass(frozen=True)
 class BatchRequest:
+    """What a row asks of the model, or the `error` that makes the row unusable."""
+
     row: Row
     own_id: Any  # None if the row has no id.
     fields: Json  # The prompt and its options, or OpenAI's url and body.
@@ -33,7 +38,7 @@ class BatchRequest:
 
     @property
     def options(self) -> Json:
-        """What the row sets for itself, under our names or under its API's."""
+        """The options that the row sets for itself, under our names or under its API's."""
         body = self.fields.get("body") if self.is_openai else self.fields
         if not isinstance(body, dict):
             return {}
@@ -42,7 +47,7 @@ class BatchRequest:
 
     @property
     def input_hash(self) -> str:
-        """Of what is asked, so the same in any file format and order of columns."""
+        """A hash of what the row asks, which is the same in any file format and column order."""
         # pandas writes 2 as 2.0 in a column that has empty cells.
         fields = {
             name: int(value) if isinstance(value, float) and value.is_integer() else value
@@ -51,12 +56,45 @@ class BatchRequest:
         return _hash(json.dumps([fields, self.error] if self.error else fields))
 
 
+class PromptTemplate:
+    """The text of --template: a prompt with {column} where each row's value goes."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self._columns = [field[1] for field in _FIELD.finditer(text) if field[1] is not None]
+        if not self._columns:
+            raise InputError("--template needs a column's name in braces, such as {text}.")
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        if missing := [name for name in self._columns if name not in columns]:
+            raise InputError(
+                f"--template names the column {missing[0]!r:.40}, which is not among "
+                f"{list(columns)!s:.300}. For a brace that is only text, write {{{{ or }}}}."
+            )
+
+    def fill(self, row: Json) -> str:
+        self.check_columns(row)
+        texts = {name: _cell_text(row[name]) for name in self._columns}
+        if not any(text.strip() for text in texts.values()):
+            raise InputError(f"The row has nothing for --template in {' or '.join(texts)}.")
+        return _FIELD.sub(
+            lambda field: field[0][0] if field[1] is None else texts[field[1]], self._text
+        )
+
+
+def _cell_text(value: object) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
 def read_requests(source: Path, template_text: str | None) -> list[BatchRequest]:
     if template_text is None:
         return [_request(row) for row in read_rows(source, _check_for_prompt)]
-    template = Template(template_text)
+    template = PromptTemplate(template_text)
     rows = read_rows(source, template.check_columns)
-    if columns := dict.fromkeys(name for row in rows for name in row.values):
+    columns = dict.fromkeys(name for row in rows for name in row.values)
+    if columns:
         template.check_columns(columns)
     return [_templated(row, template) for row in rows]
 
@@ -80,7 +118,7 @@ def _check_for_prompt(headings: list[str]) -> None:
         )
 
 
-def _templated(row: Row, template: Template) -> BatchRequest:
+def _templated(row: Row, template: PromptTemplate) -> BatchRequest:
     carried = strict_json(row.values)
     in_table = row.json_text is None
     key = next((name for name in carried if in_table and header_name(name) == "id"), "id")
@@ -93,9 +131,8 @@ def _templated(row: Row, template: Template) -> BatchRequest:
 
 
 def _request(row: Row) -> BatchRequest:
-    values, line_hash = row.values, row.json_text and _hash(row.json_text.strip())
-    if row.json_text is None:
-        values = _typed(values)
+    values = _typed(row.values) if row.json_text is None else row.values
+    line_hash = _hash(row.json_text.strip()) if row.json_text else None
     is_openai = "custom_id" in values and (
         isinstance(values.get("body"), dict) or values.keys().isdisjoint(PROMPTS)
     )
@@ -121,6 +158,7 @@ def _typed(cells: dict[str, str]) -> Json:
 
 
 def _misspelt(filled: Json) -> str | None:
+    """The error for a row with a misspelt option, or without exactly one prompt."""
     prompts = [name for name in PROMPTS if name in filled]
     for name, value in filled.items():
         meant = near_miss(name, value)
@@ -135,6 +173,7 @@ def _misspelt(filled: Json) -> str | None:
 
 
 def _misplaced(filled: Json) -> str | None:
+    """The error for a row in OpenAI's format that has an option outside its body."""
     for name, value in filled.items():
         if near_miss(name, value) in OPTIONS:
             return f"In OpenAI's format an option goes inside body, but {name!r:.40} is beside it."
@@ -142,7 +181,7 @@ def _misplaced(filled: Json) -> str | None:
 
 
 def _filled(values: Json) -> Json:
-    """pandas gives each row every column, with null or NaN in the empty cells."""
+    """Drop the empty cells, which pandas writes as null or NaN."""
     return {
         name: value
         for name, value in values.items()

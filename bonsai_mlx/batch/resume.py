@@ -6,14 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from bonsai_mlx.batch.provenance import Change
+from bonsai_mlx.batch.provenance import SettingsChange
 from bonsai_mlx.batch.records import id_of, labelled, usage_of
 from bonsai_mlx.batch.requests import BatchRequest
-from bonsai_mlx.protocols.protocol import Json
+from bonsai_mlx.protocols.request import Json
 
-# Of a row's id and other columns, what must agree in each round of matching, the most first.
-# So rows that ask the same thing each keep their own answer.
-_ROUNDS: list[Callable[[Any, Json], object]] = [
+# Besides the input hash, what a row and an answer must agree on in each round of matching,
+# strictest first. Rows that ask the same thing thus each keep their own answer.
+_MATCH_KEYS: list[Callable[[Any, Json], object]] = [
     lambda row_id, carried: [row_id, carried],
     lambda row_id, carried: carried or [row_id],
     lambda row_id, carried: row_id,
@@ -22,21 +22,23 @@ _ROUNDS: list[Callable[[Any, Json], object]] = [
 
 
 @dataclass
-class Plan:
+class ResumePlan:
+    """Which earlier answers a rerun keeps and sets aside, and its reasons not to run."""
+
     kept: dict[int, Json] = field(default_factory=dict)  # By the index of the request.
     set_aside: list[Json] = field(default_factory=list)
     objections: list[str] = field(default_factory=list)  # What only --force overrules.
 
 
-def plan_rerun(requests: list[BatchRequest], earlier: list[Json], settings: Json) -> Plan:
-    """An earlier error is not kept, so its request is tried again."""
+def plan_rerun(requests: list[BatchRequest], earlier: list[Json], settings: Json) -> ResumePlan:
+    """Decide what to do with each earlier record. Errors are dropped, so their rows run again."""
     matched, unmatched = _match(requests, [record for record in earlier if not record.get("error")])
-    plan, conflicts = Plan(set_aside=list(unmatched)), dict[str, None]()
+    plan, conflicts = ResumePlan(set_aside=list(unmatched)), dict[str, None]()
     for index, record in matched.items():
         then = record.get("settings") or settings  # Release 0.1.0 recorded none.
-        change = Change(then, settings, requests[index].options, usage_of(record))
+        change = SettingsChange(then, settings, requests[index].options, usage_of(record))
         conflicts |= dict.fromkeys(change.conflicts())
-        if change.lifts_the_cut():
+        if change.raises_the_limit():
             plan.set_aside.append(record)
         else:
             plan.kept[index] = labelled(record, requests[index])
@@ -59,17 +61,17 @@ def _match(requests: list[BatchRequest], answers: list[Json]) -> tuple[dict[int,
     """Give requests, by index, the answers to what they ask. Also return the answers left over."""
     matched: dict[int, Json] = {}
     free = dict(enumerate(answers))
-    for label in _ROUNDS:
+    for match_key in _MATCH_KEYS:
         if not free:
             break
         queues: defaultdict[tuple[str | None, str], deque[int]] = defaultdict(deque)
         for place, record in free.items():
-            key = json.dumps(label(id_of(record), record.get("input", {})))
+            key = json.dumps(match_key(id_of(record), record.get("input", {})))
             queues[record["input_hash"], key].append(place)
         for index, request in enumerate(requests):
             if index in matched:
                 continue
-            key = json.dumps(label(request.id, request.carried))
+            key = json.dumps(match_key(request.id, request.carried))
             queue = queues.get((request.input_hash, key)) or queues.get((request.line_hash, key))
             if queue:
                 matched[index] = free.pop(queue.popleft())

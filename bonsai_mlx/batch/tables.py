@@ -30,15 +30,17 @@ _VALUE_START = re.compile(r"[^\s,]")
 
 @dataclass(frozen=True)
 class Row:
-    number: int  # Its line in JSON Lines, and otherwise its place among the rows.
-    line: int  # Where it starts in the file.
+    """A row of the input, with its values by column name."""
+
+    number: int  # The line in JSON Lines, and otherwise the position among the rows.
+    line: int  # Where the row starts in the file.
     values: dict[str, Any] = field(default_factory=dict)
-    error: str | None = None  # Why it could not be read.
+    error: str | None = None  # Why the row could not be read.
     json_text: str | None = None  # None for a table's row, whose values are all text.
 
 
 def read_rows(source: Path, check_header: Callable[[list[str]], None]) -> list[Row]:
-    """`check_header` raises InputError for cells that cannot be this job's column names."""
+    """Read every row. `check_header` raises InputError for cells that cannot be the header."""
     suffix = source.suffix.lower()
     if suffix in _WORKBOOK_SUFFIXES:
         raise InputError(f"{source} is a workbook. Save it as CSV UTF-8.")
@@ -61,9 +63,9 @@ def _json_rows(text: str, source: Path) -> Iterator[Row]:
     # JSON Lines may start with a bad row that is a whole array.
     if first.startswith("[") and not (lines[1:] and is_json(first)):
         parse_json(text, source)
-        yield from _spread_rows(text, text.index("[") + 1, text.rindex("]"), source)
+        yield from _multiline_rows(text, text.index("[") + 1, text.rindex("]"), source)
     elif first == "{":  # Indented objects, one after another, as jq prints them.
-        yield from _spread_rows(text, 0, len(text), source)
+        yield from _multiline_rows(text, 0, len(text), source)
     else:
         yield from (_json_row(n, n, line) for n, line in lines)
 
@@ -76,7 +78,7 @@ def is_json(text: str) -> bool:
     return True
 
 
-def _spread_rows(text: str, position: int, end: int, source: Path) -> Iterator[Row]:
+def _multiline_rows(text: str, position: int, end: int, source: Path) -> Iterator[Row]:
     """The JSON values between two positions, each of which may take several lines."""
     decoder, number, line, counted_to = json.JSONDecoder(), 0, 1, 0
     while start := _VALUE_START.search(text, position, end):
@@ -112,8 +114,8 @@ def _table_rows(
         raise InputError(f"{source} has two columns named {repeated[0]!r}. Rename one of them.")
     unnamed = {name for name, cell in zip(names, header, strict=True) if not cell.strip()}
     # Spaces at the start of a cell are its own, unless the header has one after each separator.
-    typed = _LINE_END.split(text, header_line)[header_line - 1]
-    spaced = typed.count(separator) == typed.count(f"{separator} ") > 0
+    header_text = _LINE_END.split(text, header_line)[header_line - 1]
+    spaced = header_text.count(separator) == header_text.count(f"{separator} ") > 0
     if header_line > 1:
         log.info("The header of %s is in line %d, so the rows start below it.", source, header_line)
     found = _cells(text, source, delimiter=separator, skipinitialspace=spaced, strict=True)
@@ -153,9 +155,9 @@ def _find_header(
     raise faults[0]
 
 
-def _cells(text: str, source: Path, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
+def _cells(text: str, source: Path, **csv_options: Any) -> Iterator[tuple[int, list[str]]]:
     """Each row that is not empty, with the line where it starts."""
-    reader, line = csv.reader(io.StringIO(text, newline=""), **dialect), 1
+    reader, line = csv.reader(io.StringIO(text, newline=""), **csv_options), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):

@@ -6,9 +6,9 @@ from typing import Any
 
 from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.protocols import fields
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.fields import form_of, sampling_of, thinking_of
-from bonsai_mlx.protocols.protocol import (
+from bonsai_mlx.protocols.request import (
     ERROR_TYPES,
     TOO_LONG,
     ApiRequest,
@@ -38,15 +38,21 @@ def _blocks(content: Any) -> list[Any]:
 
 
 def _system(content: Any) -> list[Message]:
-    """Claude Code's billing block changes with each request, and would spoil the prefix cache."""
+    """Read the system prompt, without Claude Code's billing block.
+
+    That block changes with each request, and would spoil the prefix cache.
+    """
     texts = [flatten([block], "The system prompt") for block in _blocks(content)]
     text = "\n".join(t for t in texts if not t.startswith("x-anthropic-billing-header"))
     return [{"role": "system", "content": text}] if text else []
 
 
 class _Tools:
-    """A deferred tool is described where a search finds it. Were it added to the prompt's list,
-    the whole conversation after that list would have to be computed again."""
+    """A request's tools, including those that are deferred until a tool search finds them.
+
+    A deferred tool is described in the search's result. Adding it to the prompt's list of tools
+    would make the engine compute the whole conversation after that list again.
+    """
 
     def __init__(self, body: Body) -> None:
         self._functions: list[Json] = []
@@ -54,13 +60,14 @@ class _Tools:
         self._found: set[str] = set()
         for tool in (Body(given, "A tool") for given in body.take("tools", list, [])):
             if tool.raw("type", "custom") != "custom":
-                continue  # A hosted tool is not here to be run, so the model is not told of it.
+                continue  # A hosted tool is not here to be run, so the model is not offered it.
             function = tool.options("name", "description", "strict", input_schema="parameters")
             self._functions.append(function)
             if tool.raw("defer_loading"):
                 self._deferred[str(function.get("name"))] = function
 
-    def found(self, name: str) -> str:
+    def describe_found(self, name: str) -> str:
+        """The text that stands for a tool search's reference to the tool `name`."""
         if name not in self._deferred:
             return f"The tool {name} can now be called."
         self._found.add(name)
@@ -71,23 +78,22 @@ class _Tools:
         kinds = ["auto", "none", "any", "tool"]
         kind = check_choice("tool_choice", choice.raw("type", "auto"), kinds)
         mode = "required" if kind == "any" else kind
+        tools = [
+            function | {IN_HISTORY: True} if str(function.get("name")) in self._found else function
+            for function in self._functions
+        ]
         return {
-            "tools": [
-                function | {IN_HISTORY: True}
-                if str(function.get("name")) in self._found
-                else function
-                for function in self._functions
-            ],
+            "tools": tools,
             "tool_choice": {"name": choice.take("name", str)} if kind == "tool" else mode,
             "parallel_tool_calls": not choice.take("disable_parallel_tool_use", bool, False),
         }
 
 
-def _readable(block: Any, tools: _Tools) -> Any:
+def _as_text(block: Any, tools: _Tools) -> Any:
     """Turn a block that stands for text into text."""
     match block:
         case {"type": "tool_reference", "tool_name": str(name)}:
-            text = tools.found(name)
+            text = tools.describe_found(name)
         case {"type": "document", "source": {"type": "text", "data": text}}:
             pass
         case {"type": "document", "source": {"type": "content", "content": parts}}:
@@ -99,7 +105,8 @@ def _readable(block: Any, tools: _Tools) -> Any:
     return {"type": "text", "text": text}
 
 
-def _turn(message: Body, tools: _Tools) -> list[Message]:
+def _read_message(message: Body, tools: _Tools) -> list[Message]:
+    """Turn an Anthropic message into ours. Each tool result becomes a message of its own."""
     role = check_choice("A role", message.raw("role"), ["user", "assistant", "system"])
     if role == "system":
         return _system(message.raw("content"))
@@ -115,15 +122,15 @@ def _turn(message: Body, tools: _Tools) -> list[Message]:
             case str(kind), "assistant" if kind.endswith(("_tool_use", "_tool_result")):
                 pass  # A hosted tool's work, from a conversation that began elsewhere.
             case "tool_result", "user":
-                parts = [_readable(part, tools) for part in _blocks(block.raw("content", ""))]
+                parts = [_as_text(part, tools) for part in _blocks(block.raw("content", ""))]
                 text = flatten(parts, "A tool result", media=True)
                 text = f"Error: {text}" if block.raw("is_error") else text
                 results.append(
                     {"role": "tool", "content": text, "tool_call_id": block.raw("tool_use_id")}
                 )
             case _:
-                turn["content"].append(_readable(raw, tools))
-    return results + ([turn] if turn["content"] or not results else [])
+                turn["content"].append(_as_text(raw, tools))
+    return [*results, turn] if turn["content"] or not results else results
 
 
 def _block(kind: str, value: Any) -> Json:
@@ -135,25 +142,31 @@ def _block(kind: str, value: Any) -> Json:
 
 
 class Messages(ApiRequest):
+    """A request to /v1/messages. A reply is a list of content blocks, streamed one at a time."""
+
     def read(self, body: Body) -> None:
         messages = _system(body.raw("system", ""))
         tools = _Tools(body)
         for raw in body.take("messages", list):
-            messages += _turn(Body(raw, "A message"), tools)
-        self.prompts = [turns := normalize(messages)]
+            messages += _read_message(Body(raw, "A message"), tools)
+        messages = normalize(messages)
+        self.prompts = [messages]
         modes = ["disabled", "enabled", "adaptive", "between_tools"]
-        asked = body.child("thinking", "display")
-        thinking = check_choice("thinking", asked.raw("type", "disabled"), modes)
-        output = body.child("output_config")
-        forms = output.child("format"), body.child("output_format")
-        self.options = sampling_of(body, "max_tokens") | body.options(stop_sequences="stop")
+        thinking, output = body.child("thinking", "display"), body.child("output_config")
+        mode = check_choice("thinking", thinking.raw("type", "disabled"), modes)
+        think = body.raw("enable_thinking", mode != "disabled")
+        form, older_form = output.child("format"), body.child("output_format")
+        self.options = fields.read_sampling(body, "max_tokens") | body.options(
+            stop_sequences="stop"
+        )
         self.options |= tools.options(body.child("tool_choice"))
-        self.options |= thinking_of(output.raw("effort"), thinking != "disabled")
-        self.options |= asked.options(budget_tokens="thinking_budget")
-        self.options |= form_of(body, forms[0] if forms[0].unread() else forms[1])
+        self.options |= fields.thinking_options(output.raw("effort"), think)
+        self.options |= thinking.options(budget_tokens="thinking_budget")
+        self.options |= fields.read_constraint(body, form if form.unread() else older_form)
         output.finish("task_budget")
-        last = turns[-1]
-        # A grammar starts at a reply's beginning, so a reply that is bound to one is a new turn.
+        last = messages[-1]
+        # A final assistant message is continued, unless the reply is constrained: a grammar must
+        # start at the beginning of a reply.
         free = "schema" not in self.options and self.options["tool_choice"] in ("auto", "none")
         self.options["continue_final_message"] = (
             free and last["role"] == "assistant" and "tool_calls" not in last
@@ -162,15 +175,15 @@ class Messages(ApiRequest):
         self._id, self._index = new_id("msg_"), -1
         self._open: str | None = None  # The kind of segment whose block is being written.
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def response(self, replies: list[Reply]) -> Json:
         content = [_block(kind, value) for kind, value in segments(replies[0])]
         return self._message(content, _usage(replies[0])) | self._ending(replies[0])
 
-    def opening(self, prompt_tokens: int) -> Iterator[str]:
+    def start_events(self, prompt_tokens: int) -> Iterator[str]:
         message = self._message([], {"input_tokens": prompt_tokens, "output_tokens": 0})
         yield _event("message_start", message=message)
 
-    def piece(self, index: int, piece: Piece) -> Iterator[str]:
+    def piece_events(self, index: int, piece: Piece) -> Iterator[str]:
         for kind, value in segments(piece):
             if kind != self._open or kind == "call":
                 yield from self._close()
@@ -184,21 +197,18 @@ class Messages(ApiRequest):
                 delta = {"type": f"{field}_delta", field: value}
             yield _event("content_block_delta", index=self._index, delta=delta)
 
-    def closing(self, replies: list[Reply]) -> Iterator[str]:
+    def end_events(self, replies: list[Reply]) -> Iterator[str]:
         yield from self._close()
         yield _event("message_delta", delta=self._ending(replies[0]), usage=_usage(replies[0]))
         yield _event("message_stop")
 
-    def keep_alive(self) -> str:
+    def keep_alive_event(self) -> str:
         return _event("ping")
 
-    def failure(self, status: int, message: str) -> str:
-        return event(self.error(status, message), named=True)
-
     @staticmethod
-    def error(status: int, message: str, code: str | None = None) -> Json:
+    def error_body(status: int, message: str, code: str | None = None) -> Json:
         kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
-        if code == TOO_LONG:  # The API has no code for it, so clients look for these words.
+        if code == TOO_LONG:  # Anthropic's API has no error codes, so clients look for these words.
             message = f"prompt is too long: {message}"
         return {"type": "error", "error": {"type": kind, "message": message}}
 
@@ -219,16 +229,12 @@ class Messages(ApiRequest):
 
     def _message(self, content: list[Json], usage: Json) -> Json:
         head = {"id": self._id, "type": "message", "role": "assistant", "model": self.model}
-        return head | {
-            "content": content,
-            "stop_reason": None,
-            "stop_sequence": None,
-            "usage": usage,
-        }
+        ending = {"stop_reason": None, "stop_sequence": None}
+        return head | {"content": content, **ending, "usage": usage}
 
 
-def _event(name: str, **fields: Any) -> str:
-    return event({"type": name, **fields}, named=True)
+def _event(name: str, **data: Any) -> str:
+    return event({"type": name, **data})
 
 
 def _usage(reply: Reply) -> Json:

@@ -1,4 +1,4 @@
-"""A request's JSON, read field by field, so that a field that nobody reads is noticed."""
+"""A request's JSON, read field by field, so that a field that is never read is noticed."""
 
 from typing import Any, TypeVar
 
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 MAX_BODY = 32_000_000  # Bytes, as at Anthropic. An agent resends all its screenshots.
 
-_NAMES = {
+_TYPE_NAMES = {
     str: "a string",
     bool: "true or false",
     int: "an integer",
@@ -20,8 +20,12 @@ _NAMES = {
 
 
 class Body:
+    """A JSON object from which fields are taken. A null counts as an absent field.
+
+    `where` names the object in errors. If `lenient`, `finish` lets unknown fields pass.
+    """
+
     def __init__(self, values: object, where: str = "The body", *, lenient: bool = False) -> None:
-        """If `lenient`, a field that we do not know is left unread rather than refused."""
         if not isinstance(values, dict):
             raise InputError(f"{where} must be a JSON object.")
         self._values = {key: value for key, value in values.items() if value is not None}
@@ -38,27 +42,27 @@ class Body:
         """Take a value whose type the engine will check."""
         return self._values.pop(key, default)
 
-    def has(self, key: str, kind: type) -> bool:
-        return isinstance(self._values.get(key), kind)
+    def has_object(self, key: str) -> bool:
+        return isinstance(self._values.get(key), dict)
 
-    def lift(self, key: str, **renamed: str) -> None:
-        """Take an object's fields for our own, where we lack them."""
+    def merge(self, key: str, **renamed: str) -> None:
+        """Move the fields of the object at `key` up into this one, whose own fields win."""
         inner = Body(self.raw(key, {}), key)._values
         self._values = {renamed.get(k, k): value for k, value in inner.items()} | self._values
 
-    def take(self, key: str, kind: type[T], default: T | None = None) -> T:
-        """Take a value, which must be there unless it has a default."""
+    def take(self, key: str, expected: type[T], default: T | None = None) -> T:
+        """Take a value of the `expected` type. Without a default, the field is required."""
         value = self.raw(key, default)
-        if kind is int and isinstance(value, float) and value.is_integer():
+        if expected is int and isinstance(value, float) and value.is_integer():
             value = int(value)
-        if type(value) is not kind:
-            raise InputError(f"{self._where} needs {key} as {_NAMES[kind]}.")
+        if type(value) is not expected:
+            raise InputError(f"{self._where} needs {key} as {_TYPE_NAMES[expected]}.")
         return value
 
     def child(self, key: str, *harmless: str) -> "Body":
-        """Take an object. Its `harmless` fields have no bearing on the reply."""
+        """Take a nested object, and ignore its `harmless` fields."""
         child = Body(self.raw(key, {}), key, lenient=self._lenient)
-        child.options(*harmless)
+        child.ignore(*harmless)
         self._children.append((key, child))
         return child
 
@@ -67,20 +71,24 @@ class Body:
         names = {key: key for key in keys} | renamed
         return {name: self.raw(key) for key, name in names.items() if key in self._values}
 
-    def only(self, key: str, *allowed: object) -> None:
-        """Accept a field that we do not implement, as long as it asks for nothing."""
+    def ignore(self, *keys: str) -> None:
+        """Take fields that have no bearing on the reply, and drop them."""
+        self.options(*keys)
+
+    def accept_only(self, key: str, *allowed: object) -> None:
+        """Refuse a field that we do not implement, unless its value is among the `allowed`."""
         if key in self._values and self.raw(key) not in allowed:
             exception = f", except as {allowed[0]!r}" if allowed else ""
             raise InputError(f"{key} is not supported{exception}.")
 
-    def off(self, key: str, *values: object) -> None:
-        """As `only`, for what a lenient server may go without."""
+    def accept_off(self, key: str, *values: object) -> None:
+        """Refuse a feature that `values` do not turn off. A lenient body leaves it unread."""
         if not self._lenient or self._values.get(key) in values:
-            self.only(key, *values)
+            self.accept_only(key, *values)
 
     def finish(self, *harmless: str) -> None:
-        """Refuse what is left, but for the `harmless` fields."""
-        self.options(*harmless)
+        """Refuse any field that is left, except the `harmless` ones."""
+        self.ignore(*harmless)
         if self._values and not self._lenient:
             raise InputError(
                 f"{self._where} has the field {min(self._values)!r:.60}, which is not supported. "
@@ -88,6 +96,6 @@ class Body:
             )
 
     def unread(self) -> list[str]:
-        """The dotted names of the fields that nobody has taken."""
+        """The dotted names of the fields that have not been taken."""
         nested = [f"{key}.{name}" for key, child in self._children for name in child.unread()]
         return [*self._values, *nested]

@@ -1,4 +1,4 @@
-"""Request fields that several dialects share."""
+"""Readers for the request fields that several protocols share."""
 
 import re
 import secrets
@@ -8,9 +8,9 @@ from typing import Any, cast
 from bonsai_mlx.base.checks import check_choice, check_number
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import parse_json
-from bonsai_mlx.engine.options import MAX_BIAS
+from bonsai_mlx.engine.option_checks import MAX_BIAS
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.protocol import Json
+from bonsai_mlx.protocols.request import Json
 from bonsai_mlx.text.thinking import EFFORTS
 from bonsai_mlx.text.tokenizer import Tokenizer
 from bonsai_mlx.text.tools.definitions import Schema
@@ -19,13 +19,13 @@ _SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "presence_penalty",
     "frequency_penalty", "ignore_eos",
 )  # fmt: skip
-# What llama.cpp and vLLM have and we lack, with the values that turn each off.
+# Samplers of llama.cpp and vLLM that we lack, with the values that turn each off.
 _OFF = {
     "typical_p": (1,), "tfs_z": (1,), "top_a": (0,), "top_n_sigma": (-1, 0), "mirostat": (0,),
     "dynatemp_range": (0,), "xtc_probability": (0,), "dry_multiplier": (0,), "min_keep": (0, 1),
     "n_probs": (0,), "min_tokens": (0,), "length_penalty": (1,), "use_beam_search": (False,),
 }  # fmt: skip
-# These only tune a sampler that is off.
+# Parameters of those samplers, which have no effect while the sampler is off.
 _TUNING = (
     "mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "dry_base",
     "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers",
@@ -45,7 +45,7 @@ _ID = re.compile("-?[0-9]{1,20}")
 _FORMATS = ["text", "json_object", "json_schema"]
 _LABELS = ("name", "description", "strict")
 _BUDGETS = ("thinking_token_budget", "thinking_budget_tokens", "thinking_budget")
-# The kinds in vLLM's structured_outputs, each with its older name there and its name elsewhere.
+# The constraints in vLLM's structured_outputs, each with the top-level fields that mean the same.
 _CONSTRAINTS = {
     "json": ("guided_json", "json_schema"),
     "regex": ("guided_regex", "regex"),
@@ -54,23 +54,28 @@ _CONSTRAINTS = {
 }
 
 
-def sampling_of(body: Body, *limits: str) -> Json:
-    """Read the keywords that choose tokens. Of the `limits` on their number, the last one holds."""
-    renamed = dict.fromkeys(limits, "max_tokens") | dict.fromkeys(_BUDGETS, "thinking_budget")
+def read_sampling(body: Body, *length_fields: str) -> Json:
+    """Read the sampling options. Of the `length_fields` that are present, the last one holds."""
+    renamed = dict.fromkeys(length_fields, "max_tokens") | dict.fromkeys(
+        _BUDGETS, "thinking_budget"
+    )
     options = body.options(*_SAMPLING, repeat_penalty="repetition_penalty", **renamed)
-    # In llama.cpp and vLLM, -1 means none. It is spelled out here, to beat the server's defaults.
+    # In llama.cpp and vLLM, -1 turns these off. An explicit value overrides the server's default.
     unlimited = dict.fromkeys(("max_tokens", "thinking_budget"), sys.maxsize)
-    for name, none in (unlimited | {"top_k": 0, "seed": secrets.randbits(63)}).items():
+    for name, value in (unlimited | {"top_k": 0, "seed": secrets.randbits(63)}).items():
         if options.get(name) == -1:
-            options[name] = none
+            options[name] = value
     for name, values in _OFF.items():
-        body.off(name, *values)
-    body.options(*_TUNING)
+        body.accept_off(name, *values)
+    body.ignore(*_TUNING)
     return options
 
 
-def logit_bias_of(body: Body, tokenizer: Tokenizer) -> Json:
-    """llama.cpp also takes a list of pairs, a text for its tokens, and false to rule one out."""
+def read_logit_bias(body: Body, tokenizer: Tokenizer) -> Json:
+    """Read logit_bias, as OpenAI's map from ids or as llama.cpp's list of pairs.
+
+    As in llama.cpp, a text stands for its tokens, and a bias of false rules a token out.
+    """
     given = body.raw("logit_bias", {})
     if isinstance(given, dict):  # JSON spells the ids as strings.
         given = [[int(k) if _ID.fullmatch(str(k)) else k, v] for k, v in given.items()]
@@ -86,13 +91,18 @@ def logit_bias_of(body: Body, tokenizer: Tokenizer) -> Json:
     return {"logit_bias": biases} if biases else {}
 
 
-def form_of(body: Body, own: Body) -> Json:
-    """Read what the reply is held to: the API's `own` format, or another server's field."""
+def read_constraint(body: Body, response_format: Body) -> Json:
+    """Read the schema, regex or grammar that constrains the reply.
+
+    The constraint comes from the API's own `response_format`, or from a field of vLLM or llama.cpp.
+    """
     structured = body.child("structured_outputs")
-    asked: list[tuple[str, Any]] = [("json", _schema_of(own))]
-    asked += [("json", {"type": "object"})] * structured.take("json_object", bool, False)
+    asked: list[tuple[str, Any]] = [("json", _read_schema(response_format))]
+    if structured.take("json_object", bool, False):
+        asked.append(("json", {"type": "object"}))
     for kind, names in _CONSTRAINTS.items():
-        asked += [(kind, value) for value in (structured.raw(kind), *map(body.raw, names))]
+        asked.append((kind, structured.raw(kind)))
+        asked += [(kind, body.raw(name)) for name in names]
     structured.finish()
     match [(kind, value) for kind, value in asked if value not in (None, "")]:
         case []:
@@ -108,7 +118,7 @@ def form_of(body: Body, own: Body) -> Json:
     raise InputError("A reply can be held to only one schema, regex, grammar or choice.")
 
 
-def _schema_of(form: Body) -> Schema | None:
+def _read_schema(form: Body) -> Schema | None:
     """Read a response format. Chat completions have the schema one level deeper than the rest."""
     kind = check_choice("The format's type", form.raw("type", "text"), _FORMATS)
     schema = form.child("json_schema", *_LABELS).raw("schema", form.raw("schema"))
@@ -117,17 +127,17 @@ def _schema_of(form: Body) -> Schema | None:
     if kind == "text" and schema is not None:
         raise InputError("A format with a schema needs the type json_schema.")
     form.finish(*_LABELS)
-    return None if kind == "text" else {"type": "object"} if schema is None else schema
+    return {"type": "object"} if kind == "json_object" and schema is None else schema
 
 
 def one_or_many(prompt: object) -> list[Any]:
-    """OpenAI takes a text or its token ids, or a list of either."""
+    """Return a list of prompts, given a text, its token ids, or a list of either."""
     many = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
     return cast(list[Any], prompt) if many else [prompt]
 
 
 def functions_in(tools: list[Any]) -> list[Json]:
-    """The model can call only functions, so it is not told of web_search and the like."""
+    """The function tools. The model cannot run hosted tools such as web_search."""
     return [
         tool for tool in tools if Body(tool, "A tool").take("type", str, "function") == "function"
     ]
@@ -157,8 +167,12 @@ def tool_options(functions: list[Json], choice: Any) -> Json:
     return {"tools": functions, "tool_choice": choice}
 
 
-def thinking_of(effort: object, switch: object = None) -> Json:
-    """An effort turns thinking on, or off if it is none, unless a switch says otherwise."""
+def thinking_options(effort: object, switch: object = None) -> Json:
+    """The thinking options for a reasoning effort and an on/off switch, either of which may be
+    None.
+
+    Without a switch, an effort turns thinking on, and the effort "none" turns it off.
+    """
     if effort is not None:
         effort = check_choice("The reasoning effort", effort, EFFORTS)
     implied = None if effort is None else effort != "none"
@@ -166,11 +180,11 @@ def thinking_of(effort: object, switch: object = None) -> Json:
 
 
 def accept_verbosity(body: Body) -> None:
-    """It is a hint, which no local model was trained to take."""
+    """Check and drop `verbosity`, a hint that no local model was trained to take."""
     check_choice("verbosity", body.raw("verbosity", "medium"), ["low", "medium", "high"])
 
 
 def finish_openai(body: Body, *harmless: str) -> None:
     """Accept the bookkeeping that any of OpenAI's routes may carry, and refuse the rest."""
-    body.child("prompt_cache_options", "mode", "ttl").only("prewarm", False)
+    body.child("prompt_cache_options", "mode", "ttl").accept_only("prewarm", False)
     body.finish(*_BOOKKEEPING, *_LOADING, *harmless)

@@ -8,18 +8,9 @@ from typing import Any
 from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.reply import Piece, Reply
+from bonsai_mlx.protocols import fields
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.fields import (
-    accept_verbosity,
-    finish_openai,
-    form_of,
-    function_name,
-    functions_in,
-    sampling_of,
-    thinking_of,
-    tool_options,
-)
-from bonsai_mlx.protocols.protocol import ApiRequest, Json, event, new_id, segments
+from bonsai_mlx.protocols.request import ApiRequest, Json, event, new_id, segments
 from bonsai_mlx.text.messages import Message, arguments_text, flatten, normalize
 
 # For each kind of segment: the item's type, the prefix of its id, and the name of its deltas.
@@ -36,12 +27,15 @@ _HOSTED = (
 )  # fmt: skip
 _HARMLESS = (
     "client_metadata", "stream_options", "context_management", "access_programs", "storage_routing",
-    "max_tool_calls",  # It counts only hosted tools.
+    "max_tool_calls",  # This limit counts only hosted tools.
 )  # fmt: skip
 
 
 def _messages(items: Iterable[Any]) -> list[Message]:
-    """One assistant turn arrives as several items: its reasoning, its text and each call."""
+    """Turn input items into messages.
+
+    An assistant's turn arrives as several items (reasoning, text and tool calls), which are joined.
+    """
     messages: list[Message] = []
 
     def assistant() -> Message:
@@ -62,12 +56,11 @@ def _messages(items: Iterable[Any]) -> list[Message]:
                 add("content", flatten(item.raw("content"), "A message", media=True))
             case "function_call" | "custom_tool_call":
                 call = item.options("arguments", "input", call_id="id")
-                call["name"] = function_name(given)
+                call["name"] = fields.function_name(given)
                 assistant().setdefault("tool_calls", []).append(call)
             case "function_call_output" | "custom_tool_call_output":
-                messages.append(
-                    {"role": "tool", **item.options(output="content", call_id="tool_call_id")}
-                )
+                result = item.options(output="content", call_id="tool_call_id")
+                messages.append({"role": "tool", **result})
             case "reasoning":
                 parts = (Body(part, "A reasoning part") for part in item.take("content", list, []))
                 add("reasoning_content", "".join(part.take("text", str) for part in parts))
@@ -85,10 +78,12 @@ def _functions(tools: list[Any]) -> dict[str, Json]:
         group = Body(tool, "A tool")
         if group.take("type", str) == "namespace":
             within = {"namespace": group.take("name", str)}
-            functions += [member | within for member in functions_in(group.take("tools", list))]
+            functions += [
+                member | within for member in fields.functions_in(group.take("tools", list))
+            ]
         else:
-            functions += functions_in([tool])
-    return {function_name(function): function for function in functions}
+            functions += fields.functions_in([tool])
+    return {fields.function_name(function): function for function in functions}
 
 
 def _status(reply: Reply) -> str:
@@ -96,6 +91,12 @@ def _status(reply: Reply) -> str:
 
 
 class Responses(ApiRequest):
+    """A request to /v1/responses.
+
+    A reply is a list of output items. The methods that yield a stream's events also build that
+    list, so a response that is not streamed runs them too.
+    """
+
     length_field = "max_output_tokens"
 
     def read(self, body: Body) -> None:
@@ -104,28 +105,32 @@ class Responses(ApiRequest):
         items = given if isinstance(given, list) else [{"role": "user", "content": given}]
         self._conversation = self.store.conversation(previous, items)
         self._to_store = body.take("store", bool, True)
-        self.prompts = [turns := _messages(map(json.loads, self._conversation))]
+        turns = _messages(map(json.loads, self._conversation))
+        self.prompts = [turns]
         tools, choice = body.take("tools", list, []), body.raw("tool_choice", "auto")
         self._functions, text = _functions(tools), body.child("text")
         offered = [
             {"name": name, **Body(function).options("description", "parameters", "strict")}
             for name, function in self._functions.items()
         ]
-        self.options = sampling_of(body, self.length_field)
+        self.options = fields.read_sampling(body, self.length_field)
         self.options |= body.options("parallel_tool_calls", instructions="system")
-        self.options |= tool_options(offered, choice) | form_of(body, text.child("format"))
-        self.options |= thinking_of(body.child("reasoning", "summary").raw("effort"))
-        accept_verbosity(text)
+        self.options |= fields.tool_options(offered, choice) | fields.read_constraint(
+            body, text.child("format")
+        )
+        effort = body.child("reasoning", "summary").raw("effort")
+        self.options |= fields.thinking_options(effort, body.raw("enable_thinking"))
+        fields.accept_verbosity(text)
         text.finish()
-        body.only("background", False)
+        body.accept_only("background", False)
         truncation = body.raw("truncation", "disabled")
         if check_choice("truncation", truncation, ["auto", "disabled"]) == "auto":
-            self.trimmable = turns
-        body.only("top_logprobs", 0)
+            self.truncatable = turns
+        body.accept_only("top_logprobs", 0)
         if "message.output_text.logprobs" in body.take("include", list, []):
             raise InputError("Log-probabilities are served by /v1/chat/completions.")
         metadata = body.raw("metadata", {})
-        finish_openai(body, *_HARMLESS)
+        fields.finish_openai(body, *_HARMLESS)
 
         self._head = {
             "id": new_id("resp_"),
@@ -148,42 +153,43 @@ class Responses(ApiRequest):
         self._open: str | None = None  # The kind of segment whose item is being written.
         self._sequence = count()
 
-    def whole(self, replies: list[Reply]) -> Json:
+    def response(self, replies: list[Reply]) -> Json:
         list(self._write(replies[0]))  # Making the events builds the output.
         list(self._close(_status(replies[0])))
         return self._finished(replies[0])
 
-    def opening(self, prompt_tokens: int) -> Iterator[str]:
+    def start_events(self, prompt_tokens: int) -> Iterator[str]:
         return (self._progress(name) for name in ("created", "in_progress"))
 
-    def keep_alive(self) -> str:
-        """Codex waits for events, and a comment is not one."""
+    def keep_alive_event(self) -> str:
+        """A progress event, since Codex does not count a comment as a sign of life."""
         return self._progress("in_progress")
 
-    def piece(self, index: int, piece: Piece) -> Iterator[str]:
+    def piece_events(self, index: int, piece: Piece) -> Iterator[str]:
         return self._write(piece)
 
-    def closing(self, replies: list[Reply]) -> Iterator[str]:
+    def end_events(self, replies: list[Reply]) -> Iterator[str]:
         yield from self._close(_status(replies[0]))
         response = self._finished(replies[0])
         yield self._event(response["status"], response=response)
 
     def abandon(self) -> None:
-        """A client that stops a reply keeps what it got, and may refer to that in its next turn."""
+        """Store the partial response, to which the client may refer in its next turn."""
         if self._output:
             list(self._close("incomplete"))
-            self._keep(self._head | {"status": "cancelled", "output": self._output})
+            self._store_once(self._head | {"status": "cancelled", "output": self._output})
 
-    def failure(self, status: int, message: str) -> str:
-        """Codex tries again after a server_error, and not after an invalid_prompt."""
+    def error_event(self, status: int, message: str) -> str:
+        """End the stream as failed. Codex retries a server_error, but not an invalid_prompt."""
         error = {"code": "server_error" if status >= 500 else "invalid_prompt", "message": message}
         closed = "".join(self._close("incomplete"))
         response = self._head | {"status": "failed", "output": self._output, "error": error}
         if self._output:
-            self._keep(response)
+            self._store_once(response)
         return closed + self._event("failed", response=response)
 
     def _write(self, part: Piece | Reply) -> Iterator[str]:
+        """Add a piece or a reply to the output items, and yield the events that say so."""
         for kind, value in segments(part):
             if kind != self._open or kind == "call":
                 yield from self._close()
@@ -215,6 +221,7 @@ class Responses(ApiRequest):
             yield self._item_event("content_part.added", part=item["content"][0])
 
     def _close(self, status: str = "completed") -> Iterator[str]:
+        """End the open output item, if there is one."""
         if not self._open:
             return
         item, done = self._output[-1], f"{_ITEMS[self._open][2]}.done"
@@ -223,12 +230,14 @@ class Responses(ApiRequest):
         else:
             yield self._item_event(done, text=item["content"][0]["text"])
             yield self._item_event("content_part.done", part=item["content"][0])
-        # A call that was cut short is text, so one that is here is whole.
-        item["status"], self._open = "completed" if self._open == "call" else status, None
+        # A tool call that was cut short arrives as text, so a function_call item is always whole.
+        item["status"] = "completed" if self._open == "call" else status
+        self._open = None
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
     def _finished(self, reply: Reply) -> Json:
         cut = reply.finish_reason == "length"
+        cached = {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0}
         thought = len(self.tokenizer.encode(reply.reasoning or "", markers=False))
         response = self._head | {
             "status": _status(reply),
@@ -236,19 +245,16 @@ class Responses(ApiRequest):
             "output": self._output,
             "usage": {
                 "input_tokens": reply.prompt_tokens,
-                "input_tokens_details": {
-                    "cached_tokens": reply.cached_tokens,
-                    "cache_write_tokens": 0,
-                },
+                "input_tokens_details": cached,
                 "output_tokens": reply.generated_tokens,
                 "output_tokens_details": {"reasoning_tokens": min(thought, reply.generated_tokens)},
                 "total_tokens": reply.prompt_tokens + reply.generated_tokens,
             },
         }
-        self._keep(response)
+        self._store_once(response)
         return response
 
-    def _keep(self, response: Json) -> None:
+    def _store_once(self, response: Json) -> None:
         if self._to_store:
             self._to_store = False
             self.store.add(response, self._conversation)
@@ -257,13 +263,15 @@ class Responses(ApiRequest):
         response = self._head | {"status": "in_progress", "output": self._output}
         return self._event(name, response=response)
 
-    def _item_event(self, name: str, /, **fields: Any) -> str:
-        """An event about the inside of the open item."""
-        fields |= {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
+    def _item_event(self, name: str, /, **data: Any) -> str:
+        """An event about the contents of the open output item."""
+        data |= {"item_id": self._output[-1]["id"], "output_index": len(self._output) - 1}
         if self._open != "call":
-            fields["content_index"] = 0
-        return self._event(name, **fields, **({"logprobs": []} if "output_text" in name else {}))
+            data["content_index"] = 0
+        if "output_text" in name:
+            data["logprobs"] = []
+        return self._event(name, **data)
 
-    def _event(self, name: str, /, **fields: Any) -> str:
-        data = {"type": f"response.{name}", "sequence_number": next(self._sequence), **fields}
-        return event(data, named=True)
+    def _event(self, name: str, /, **data: Any) -> str:
+        head = {"type": f"response.{name}", "sequence_number": next(self._sequence)}
+        return event(head | data)

@@ -1,10 +1,13 @@
-"""The responses that later requests may refer to. They are kept in memory, within a limit."""
+"""The responses that later requests may refer to, kept in memory within a limit."""
 
 import json
+import math
 import threading
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.protocols.body import MAX_BODY
@@ -20,62 +23,66 @@ class NotStoredError(InputError):
 
 
 class NoPreviousResponseError(InputError):
-    """OpenAI gives this case a status and a code of its own, which clients look for."""
+    """An unknown previous_response_id, which has a status and a code of its own at OpenAI."""
 
 
-class _Entry(NamedTuple):
+class _StoredResponse(NamedTuple):
+    """A response and its items, each as JSON text."""
+
     response: str
-    conversation: list[str]  # Each item that it answered, and then each of its own.
-    output: dict[str, str]  # Its own, by their ids.
+    conversation: list[str]  # The input items, and then the output items.
+    output: dict[str, str]  # The output items, by id.
 
 
 class ResponseStore:
-    """Everything is kept as JSON text, whose size is known. The least recently used goes first.
+    """An LRU store of responses, kept as JSON text so that their size is known.
 
-    A response has its whole conversation, so it outlives those before it. Equal texts are one
-    object, so a turn costs only what it adds.
+    Each response holds its whole conversation, so it outlives the responses before it. Equal items
+    share one reference-counted string, so a turn costs only what it adds.
     """
 
     def __init__(self, capacity: int = MAX_STORED) -> None:
         self.size, self._capacity = 0, capacity
-        self._entries: dict[str, _Entry] = {}
-        self._makers: dict[str, str] = {}  # From an item's id to its response's.
+        # Entries share texts, so none has a size of its own for the cache to add up: `add` evicts.
+        self._entries: LRUCache[str, _StoredResponse] = LRUCache(math.inf)
+        self._owners: dict[str, str] = {}  # From an item's id to its response's.
         self._texts: dict[str, str] = {}
-        self._uses: Counter[str] = Counter()
+        self._references: Counter[str] = Counter()
         self._lock = threading.Lock()
 
     def conversation(self, previous: str, items: list[Any]) -> list[str]:
-        """What the `previous` response knew and said, if one is named, and then the items."""
+        """The `previous` response's input and output, if one is named, and then `items`."""
         with self._lock:
             if previous and previous not in self._entries:
                 raise NoPreviousResponseError(_missing("Previous response", previous))
-            texts = list(self._use(previous).conversation) if previous else []
-        texts += map(self._text, items)
+            texts = list(self._get(previous).conversation) if previous else []
+        texts += map(self._resolve, items)
         if sum(map(len, texts)) > MAX_BODY:
             raise InputError(f"With what it refers to, the input is over {MAX_BODY:,} bytes.")
         return texts
 
     def add(self, response: dict[str, Any], answered: Iterable[str]) -> None:
         with self._lock:
-            output = {item["id"]: self._hold(json.dumps(item)) for item in response["output"]}
-            conversation = [*map(self._hold, answered), *output.values()]
-            entry = _Entry(json.dumps(response), conversation, output)
+            output = {item["id"]: self._intern(json.dumps(item)) for item in response["output"]}
+            conversation = [*map(self._intern, answered), *output.values()]
+            entry = _StoredResponse(json.dumps(response), conversation, output)
             self._entries[response["id"]] = entry
-            self._makers |= dict.fromkeys(output, response["id"])
+            self._owners |= dict.fromkeys(output, response["id"])
             self.size += _own_size(entry)
             while self.size > self._capacity:
-                self._drop(next(iter(self._entries)))
+                self._release(self._entries.popitem()[1])
 
     def response(self, name: str) -> str:
         with self._lock:
-            return self._use(name).response
+            return self._get(name).response
 
     def delete(self, name: str) -> None:
         with self._lock:
-            self._use(name)
-            self._drop(name)
+            self._release(self._get(name))
+            del self._entries[name]
 
-    def _text(self, item: Any) -> str:
+    def _resolve(self, item: Any) -> str:
+        """An input item as JSON text. A reference gives the stored item that it names."""
         match item:
             case {"id": str(name), **rest} if rest in ({}, {"type": None}):
                 pass
@@ -86,36 +93,36 @@ class ResponseStore:
             case _:
                 return json.dumps(item)
         with self._lock:
-            if name not in self._makers:
+            if name not in self._owners:
                 raise NotStoredError(_missing("Item", name))
-            return self._use(self._makers[name]).output[name]
+            return self._get(self._owners[name]).output[name]
 
-    def _use(self, name: str) -> _Entry:
+    def _get(self, name: str) -> _StoredResponse:
         if name not in self._entries:
             raise NotStoredError(_missing("Response", name))
-        self._entries[name] = entry = self._entries.pop(name)
-        return entry
+        return self._entries[name]
 
-    def _hold(self, text: str) -> str:
+    def _intern(self, text: str) -> str:
+        """Return the shared copy of `text`, and count a reference to it."""
         if text not in self._texts:
             self._texts[text] = text
             self.size += len(text) + _OVERHEAD
-        self._uses[text] += 1
+        self._references[text] += 1
         return self._texts[text]
 
-    def _drop(self, name: str) -> None:
-        entry = self._entries.pop(name)
+    def _release(self, entry: _StoredResponse) -> None:
+        """Give back what a response holds, as it leaves the store."""
         self.size -= _own_size(entry)
         for item in entry.output:
-            del self._makers[item]
+            del self._owners[item]
         for text in entry.conversation:
-            self._uses[text] -= 1
-            if not self._uses[text]:
-                del self._uses[text], self._texts[text]
+            self._references[text] -= 1
+            if not self._references[text]:
+                del self._references[text], self._texts[text]
                 self.size -= len(text) + _OVERHEAD
 
 
-def _own_size(entry: _Entry) -> int:
+def _own_size(entry: _StoredResponse) -> int:
     return len(entry.response) + 8 * len(entry.conversation) + _OVERHEAD * (2 + len(entry.output))
 
 

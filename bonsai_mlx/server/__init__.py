@@ -1,1 +1,1 @@
-"""The HTTP API. Each dialect is a thin translation to and from one kind of call."""
+"""The HTTP server, on Starlette and uvicorn. Start at `app.py`; wire formats are in `protocols`."""

@@ -5,7 +5,6 @@ import json
 import logging
 import re
 import time
-from collections.abc import Iterable
 
 from starlette.types import Scope
 
@@ -15,33 +14,34 @@ from bonsai_mlx.engine.reply import Reply
 log = logging.getLogger(__name__)
 
 _MAX_VALUE = 300  # Characters.
-_MAX_IGNORED = 100  # Names, since a client can make up any number.
 
 
 def configure(as_json: bool) -> None:
     handlers = logging.getLogger("bonsai_mlx").handlers
     for handler in handlers:
-        handler.setFormatter(_Format(as_json))
+        handler.setFormatter(_LogFormatter(as_json))
     for library in ("uvicorn", "asyncio"):
         logging.getLogger(library).handlers = handlers
     logging.getLogger("asyncio").addFilter(_OutOfFiles())
 
 
-def line(scope: Scope) -> dict[str, object]:
+def request_fields(scope: Scope) -> dict[str, object]:
     """The fields of the line that is logged when a request ends. Any layer may add to them."""
     fields: dict[str, object] = scope["state"].setdefault("log", {})
     return fields
 
 
 def prefill(scope: Scope, waiting: list[Generation]) -> None:
+    """Log the progress of generations that have no token yet."""
     computed = sum(min(generation.computed, generation.prompt_length) for generation in waiting)
     total = sum(generation.prompt_length for generation in waiting)
     stage = "prefill" if any(generation.admitted_at for generation in waiting) else "queued"
-    _about(scope, stage, computed=computed, prompt_tokens=total)
+    _log_progress(scope, stage, computed=computed, prompt_tokens=total)
 
 
 def reply(scope: Scope, made: Reply) -> None:
-    _about(
+    """Log the token counts and speeds of a finished reply."""
+    _log_progress(
         scope,
         "reply",
         prompt_tokens=made.prompt_tokens,
@@ -53,24 +53,13 @@ def reply(scope: Scope, made: Reply) -> None:
     )
 
 
-class Ignored:
-    """Names each field that had no effect, the first time that it comes."""
-
-    def __init__(self) -> None:
-        self._named: set[str] = set()
-
-    def note(self, names: Iterable[str]) -> None:
-        for name in (name[:60] for name in names):
-            if name not in self._named and len(self._named) < _MAX_IGNORED:
-                self._named.add(name)
-                log.warning("Ignoring the field %r, here and from now on.", name)
+def _log_progress(scope: Scope, message: str, **fields: object) -> None:
+    log.info(message, extra={"fields": {"id": request_fields(scope)["id"], **fields}})
 
 
-def _about(scope: Scope, message: str, **fields: object) -> None:
-    log.info(message, extra={"fields": {"id": line(scope)["id"], **fields}})
+class _LogFormatter(logging.Formatter):
+    """Formats a record and its `fields` as JSON, or as a line of key=value pairs."""
 
-
-class _Format(logging.Formatter):
     def __init__(self, as_json: bool) -> None:
         super().__init__()
         self._as_json = as_json
@@ -83,19 +72,18 @@ class _Format(logging.Formatter):
             for key, value in getattr(record, "fields", {}).items()
         }
         if self._as_json:
-            return json.dumps(
-                {"time": when, "level": record.levelname.lower(), "message": message, **fields}
-            )
-        return " ".join([when, message, *(f"{key}={_word(v)}" for key, v in fields.items())])
+            level = record.levelname.lower()
+            return json.dumps({"time": when, "level": level, "message": message, **fields})
+        return " ".join([when, message, *(f"{key}={_quoted(v)}" for key, v in fields.items())])
 
 
-def _word(value: object) -> str:
-    """Free text is quoted, so that it can forge neither a field nor a line."""
+def _quoted(value: object) -> str:
+    """Quote free text, so that it can forge neither a field nor a line."""
     return str(value) if re.fullmatch(r"[\w./:-]+", str(value), re.A) else json.dumps(value)
 
 
 class _OutOfFiles(logging.Filter):
-    """asyncio reports a failed accept thousands of times a second. Once a minute is enough."""
+    """Replaces asyncio's flood of errors for failed accepts with one warning a minute."""
 
     _quiet_until = 0.0
 

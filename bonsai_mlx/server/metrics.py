@@ -1,6 +1,7 @@
 """Prometheus metrics."""
 
 import time
+from collections.abc import Callable
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -12,6 +13,8 @@ _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics:
+    """The counters, histograms and gauges that /metrics reports."""
+
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -27,25 +30,26 @@ class Metrics:
         self._between = timer("time_between_tokens_seconds", "From one token to the next")
 
     def watch(self, engine: Engine) -> None:
+        """Add the gauges that read the engine's state."""
         core, pool = engine.core, engine.core.pool
-        for name, text, read in (
-            ("active_requests", "Replies running or queued", lambda: len(core.requests)),
-            (
-                "queued_requests",
-                "Replies without pages",
-                lambda: sum(not r.pages for r in core.requests),
-            ),
-            ("kv_used_bytes", "KV pages that requests hold", lambda: pool.held_bytes),
-            ("kv_cached_bytes", "KV pages kept for reuse", lambda: pool.cached_bytes),
-            ("kv_capacity_bytes", "The most that KV pages may take", lambda: pool.capacity),
-        ):
+
+        def gauge(name: str, text: str, read: Callable[[], float]) -> None:
             Gauge(name, text, namespace="bonsai", registry=self.registry).set_function(read)
 
-    def embedded(self, tokens: int) -> None:
+        def queued() -> int:
+            return sum(not request.pages for request in core.requests)
+
+        gauge("active_requests", "Replies running or queued", lambda: len(core.requests))
+        gauge("queued_requests", "Replies without pages", queued)
+        gauge("kv_used_bytes", "KV pages that requests hold", lambda: pool.held_bytes)
+        gauge("kv_cached_bytes", "KV pages kept for reuse", lambda: pool.cache.size)
+        gauge("kv_capacity_bytes", "The most that KV pages may take", lambda: pool.capacity)
+
+    def count_embedded(self, tokens: int) -> None:
         self._prompt.inc(tokens)
 
-    def token(self, generation: Generation, arrived: float, previous: float | None) -> float:
-        """Count a token, and return its time."""
+    def count_token(self, generation: Generation, arrived: float, previous: float | None) -> float:
+        """Count a token, and return its time. `previous` is the time of the token before."""
         now = time.perf_counter()
         self._generated.inc()
         if previous is not None:

@@ -1,63 +1,93 @@
-"""What any of our apps does, whichever kind of model it serves."""
+"""Builds a Starlette app, for a language model or an image model."""
 
 import asyncio
+import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.protocols.body import MAX_BODY, Body
-from bonsai_mlx.server import logs
-from bonsai_mlx.server.failures import error_response
+from bonsai_mlx.server.errors import error_response, json_response
 from bonsai_mlx.server.settings import MAX_BODY_WITHOUT_MEDIA, STALL_SECONDS, Settings
 
+log = logging.getLogger(__name__)
+
+Endpoint = Callable[[Request], Awaitable[Response] | Response]
+
+_MAX_IGNORED = 100  # Names of fields to log, since a client can make up any number.
 _MEDIA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=]{1000,}')
 
 
 class Routes:
-    """Builds an `app` that limits its bodies, and words its errors as the APIs do."""
+    """Builds an `app` that limits the size of bodies, and formats errors as the APIs do."""
 
     def __init__(self, settings: Settings, main: Iterable[str]) -> None:
         """`main` are the paths that a 404 points to."""
-        self.app = app = FastAPI(openapi_url=None, redirect_slashes=False)
-        self._settings, self._ignored = settings, logs.Ignored()
-        lost = f"There is no such route. The main ones are {', '.join(main)}."
+        self.app = Starlette(exception_handlers={HTTPException: _on_error, BonsaiError: _on_error})
+        self._settings, self._ignored = settings, set[str]()
 
         async def not_found(*_: object) -> None:
-            raise HTTPException(404, lost)
+            raise HTTPException(
+                404, f"There is no such route. The main ones are {', '.join(main)}."
+            )
 
-        app.router.default = not_found
-        for kind in (HTTPException, BonsaiError):
-            app.add_exception_handler(kind, lambda asked, error: error_response(asked.scope, error))
+        self.app.router.default = not_found
+        self.app.router.redirect_slashes = False
 
-    def add(self, method: str, path: str, endpoint: Callable[..., object]) -> None:
-        """As in llama-server, OpenAI's routes are also found without their /v1."""
+    def add(self, method: str, path: str, endpoint: Endpoint) -> None:
+        """Add a route. As in llama-server, OpenAI's routes are also found without their /v1."""
         bare = path if path.startswith("/v1/messages") else path.removeprefix("/v1")
         for spelling in {path, bare}:
-            self.app.add_api_route(spelling, endpoint, methods=[method])
+            self.app.add_route(spelling, endpoint, methods=[method])
 
-    def post(self, path: str, handle: Callable[[Body], Response]) -> None:
-        """`handle` runs off the event loop, since parsing and tokenizing can take a while."""
+    def get(self, path: str, handle: Callable[[], object]) -> None:
+        """Add a GET route whose `handle` is quick, and returns a response or a JSON value.
+
+        `handle` runs on the event loop, so the route answers even when every thread is busy.
+        """
+
+        async def endpoint(_: Request) -> Response:
+            return _as_response(handle())
+
+        self.add("GET", path, endpoint)
+
+    def post(self, path: str, handle: Callable[[Body], object]) -> None:
+        """Add a POST route whose `handle` takes the body, and returns a response or a JSON value.
+
+        `handle` runs off the event loop, since parsing and tokenizing can take a while.
+        """
 
         def respond(data: bytes) -> Response:
-            _check_size(data)
+            limit = MAX_BODY_WITHOUT_MEDIA
+            if len(data) > limit and len(_MEDIA.sub(b"", data)) > limit:
+                message = f"The body is over the limit of {limit:,} bytes, media apart."
+                raise HTTPException(413, message)
             body = Body.parse(data, lenient=self._settings.ignore_unknown_fields)
-            response = handle(body)
-            self._ignored.note(body.unread())
+            response = _as_response(handle(body))
+            self._log_ignored(body.unread())
             return response
 
         async def endpoint(request: Request) -> Response:
-            data = await _read(request, self._settings.timeout or STALL_SECONDS)
+            data = await _read_body(request, self._settings.timeout or STALL_SECONDS)
             return await run_in_threadpool(respond, data)
 
         self.add("POST", path, endpoint)
 
+    def _log_ignored(self, names: Iterable[str]) -> None:
+        """Warn of each field that had no effect, the first time that a request has it."""
+        for name in (name[:60] for name in names):
+            if name not in self._ignored and len(self._ignored) < _MAX_IGNORED:
+                self._ignored.add(name)
+                log.warning("Ignoring the field %r, here and from now on.", name)
 
-async def _read(request: Request, timeout: float) -> bytes:
+
+async def _read_body(request: Request, timeout: float) -> bytes:
     data = bytearray()
     try:
         async with asyncio.timeout(timeout):
@@ -70,7 +100,9 @@ async def _read(request: Request, timeout: float) -> bytes:
     return bytes(data)
 
 
-def _check_size(data: bytes) -> None:
-    limit = MAX_BODY_WITHOUT_MEDIA
-    if len(data) > limit and len(_MEDIA.sub(b"", data)) > limit:
-        raise HTTPException(413, f"The body is over the limit of {limit:,} bytes, media apart.")
+def _as_response(result: object) -> Response:
+    return result if isinstance(result, Response) else json_response(result)
+
+
+def _on_error(request: Request, error: Exception) -> Response:
+    return error_response(request.scope, error)

@@ -1,4 +1,4 @@
-"""Starts a server, and ends it in good order."""
+"""Runs an app under uvicorn, with the model's worker on a thread beside it."""
 
 import logging
 import signal
@@ -7,67 +7,68 @@ import threading
 from collections.abc import Callable
 
 import uvicorn
-from fastapi import FastAPI
+from starlette.applications import Starlette
 
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.server import logs
-from bonsai_mlx.server.guards.connection import Connection, watched
-from bonsai_mlx.server.guards.middleware import guarded
-from bonsai_mlx.server.metrics import Metrics
+from bonsai_mlx.server.guards.middleware import with_guards
 from bonsai_mlx.server.settings import Settings
+from bonsai_mlx.server.worker import M, Worker
 
 log = logging.getLogger(__name__)
 
 
-def host(
-    app: FastAPI,
-    metrics: Metrics,
-    work: Callable[[], None],
-    stop: Callable[[], None],
-    settings: Settings,
-) -> None:
-    """Serve until a signal comes or `work` fails. It has a thread of its own, and `stop` ends it.
+def serve_app(app: Starlette, worker: Worker[M], load: Callable[[], M], settings: Settings) -> None:
+    """Serve until a signal comes or the worker fails.
 
-    The port opens first, so that a taken one is known at once and /health can say "loading".
+    The port opens before the model loads, so that a port in use is reported at once, and /health
+    can say "loading".
     """
+    try:
+        from bonsai_mlx.server.guards.connection import Connection, with_connection_timers
+    except ImportError as error:  # That module extends a class that uvicorn does not document.
+        raise BonsaiError(
+            f"The server cannot run on uvicorn {uvicorn.__version__}: {error}. "
+            "Install bonsai-mlx again, which brings a version that fits."
+        ) from None
     logs.configure(settings.log_format == "json")
     for path in settings.env_files:
         log.info("Read settings from %s", path)
-    guarded_app = guarded(app, metrics, settings)
+    guarded_app = with_guards(app, worker.metrics, settings)
     listener = _listen(settings)
     address = f"[{settings.host}]" if ":" in settings.host else settings.host
     log.info("Listening on http://%s:%d", address, listener.getsockname()[1])
 
     failures = []
-    # A Connection gives up first. With no timeout, each request ends by itself or by stalling.
+    # Shutdown waits a little longer than any request can take. With no timeout it needs no limit,
+    # since each request ends by itself or by stalling.
     grace = round(settings.timeout) + 3 if settings.timeout else None
-    server = uvicorn.Server(
-        uvicorn.Config(
-            watched(guarded_app, settings.timeout),
-            http=Connection,
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            timeout_graceful_shutdown=grace,
-        )
+    config = uvicorn.Config(
+        with_connection_timers(guarded_app, settings.timeout),
+        http=Connection,
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        timeout_graceful_shutdown=grace,
     )
+    server = uvicorn.Server(config)
 
-    def working() -> None:
+    def run_worker() -> None:
         try:
-            work()
+            worker.run(load)
         except Exception as error:
             failures.append(error)
             server.should_exit = True
 
-    thread = threading.Thread(target=working, daemon=True)
+    thread = threading.Thread(target=run_worker, daemon=True)
     thread.start()
     # Having drained, uvicorn raises the signal again. A drained SIGTERM is a clean exit.
     signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
     try:
         server.run([listener])
     finally:
-        stop()
+        worker.stop()
         thread.join(5)
     if failures:
         raise failures[0]
@@ -81,7 +82,8 @@ def _listen(settings: Settings) -> socket.socket:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise BonsaiError(
             f"Cannot listen on {settings.host}:{settings.port}: {reason}. "
-            "Choose another --host or --port."
+            "Choose another --host or --port.",
+            options=["host", "port"],
         ) from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

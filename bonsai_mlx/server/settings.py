@@ -1,4 +1,4 @@
-"""How a server is set up."""
+"""The server's settings and limits."""
 
 import ipaddress
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ STALL_SECONDS = 600  # With no --timeout, a request ends after this long without
 
 @dataclass(frozen=True)
 class Settings:
+    """The flags of `bonsai-mlx serve` that concern the server, rather than the model."""
+
     host: str
     port: int
     max_requests: int
@@ -33,7 +35,8 @@ class Settings:
         if not (is_loopback(self.host) or self.api_key or self.allow_no_key):
             raise InputError(
                 f"With --host {self.host!r}, anyone who can reach this machine could use the "
-                "model. Set BONSAI_API_KEY or --api-key, or pass --allow-no-key."
+                "model. Set BONSAI_API_KEY or --api-key, or pass --allow-no-key.",
+                options=["host"],
             )
 
 

@@ -1,10 +1,12 @@
-"""Answers one request, streamed or not, for as long as its client stays."""
+"""The responses that run the model: queued, streamed or not, and cancelled if the client leaves."""
 
 import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager, suppress
+from itertools import chain
+from typing import Any, Generic, TypeVar
 
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -12,17 +14,18 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from bonsai_mlx.engine.reply import Reply
-from bonsai_mlx.protocols.calls import generations
-from bonsai_mlx.protocols.protocol import ApiRequest
+from bonsai_mlx.protocols.dispatch import generations
+from bonsai_mlx.protocols.request import ApiRequest
 from bonsai_mlx.server import logs
-from bonsai_mlx.server.failures import error_response, explain, json_response
-from bonsai_mlx.server.guards.admission import Queue
+from bonsai_mlx.server.errors import error_response, explain, json_response
 from bonsai_mlx.server.settings import STALL_SECONDS, Settings
-from bonsai_mlx.server.worker import Worker
+from bonsai_mlx.server.worker import EngineWorker, Worker
 
 # Coding agents drop a stream after five silent minutes, which a long prompt on a CPU can take.
-# The log tells of such a prompt as often.
+# The log reports a prompt's progress at the same interval.
 KEEP_ALIVE_SECONDS = 10.0
+
+W = TypeVar("W", bound=Worker[Any])
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,24 +33,25 @@ _STREAM_HEADERS = [
 ]
 
 
-class Answer(Response, ABC):
-    """Work that holds a place in the queue, and ends when its client leaves.
+class QueuedResponse(Response, ABC, Generic[W]):
+    """A response that does its work when it is sent, while it holds a place in the queue.
 
-    It also ends at the timeout or, if there is none, once the queue has stalled.
+    The work is cancelled when the client leaves, and at the timeout. Without a timeout, it is
+    cancelled once the worker has stalled.
     """
 
-    def __init__(self, queue: Queue, timeout: float | None) -> None:
+    def __init__(self, worker: W, settings: Settings) -> None:
         super().__init__()
-        self._queue, self._timeout = queue, timeout
+        self._worker, self._settings = worker, settings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def watch() -> None:
+        async def cancel_on_disconnect() -> None:
             while (await receive())["type"] != "http.disconnect":
                 pass
             work.cancel()
 
         work = asyncio.create_task(self._respond(scope, receive, send))
-        watcher = asyncio.create_task(watch())
+        watcher = asyncio.create_task(cancel_on_disconnect())
         try:
             await asyncio.wait([work])
             with suppress(asyncio.CancelledError):
@@ -58,9 +62,9 @@ class Answer(Response, ABC):
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            with self._queue.place():
-                timeout = self._timeout
-                async with asyncio.timeout(timeout) if timeout else _stall_limit(self._queue):
+            with self._worker.admit():
+                timeout = self._settings.timeout
+                async with asyncio.timeout(timeout) if timeout else _stall_limit(self._worker):
                     response = await self._run(scope, send)
         except Exception as error:
             response = await self._failed(scope, send, error)
@@ -78,14 +82,14 @@ class Answer(Response, ABC):
 
 
 @asynccontextmanager
-async def _stall_limit(queue: Queue) -> AsyncIterator[None]:
-    """End the block once it has lasted through STALL_SECONDS in which the queue did not move."""
+async def _stall_limit(worker: Worker[Any]) -> AsyncIterator[None]:
+    """End the block with a 504 once the worker has made no progress for STALL_SECONDS of it."""
 
     async def watch() -> None:
         left: float = STALL_SECONDS
         while left > 0:
             await asyncio.sleep(left)
-            left = queue.progress_at + STALL_SECONDS - time.monotonic()
+            left = worker.progress_at + STALL_SECONDS - time.monotonic()
         limit.reschedule(0)
 
     try:
@@ -96,23 +100,24 @@ async def _stall_limit(queue: Queue) -> AsyncIterator[None]:
             finally:
                 watcher.cancel()
     except TimeoutError:
-        raise HTTPException(
-            504, f"The request made no progress for {STALL_SECONDS} seconds."
-        ) from None
+        message = f"The request made no progress for {STALL_SECONDS} seconds."
+        raise HTTPException(504, message) from None
 
 
-class Replies(Answer):
-    """No header is sent until the call has passed every check, so a bad one gets a real status."""
+class GenerationResponse(QueuedResponse[EngineWorker]):
+    """Runs an API request's generations, and sends the replies whole or as a stream.
 
-    def __init__(self, call: ApiRequest, worker: Worker, settings: Settings) -> None:
-        super().__init__(worker.queue, settings.timeout)
-        self._call, self._worker, self._defaults = call, worker, settings.defaults
-        self._streaming, self._written_at = False, 0.0
+    No header is sent until the request has passed every check, so a bad request gets a real status.
+    """
+
+    def __init__(self, request: ApiRequest, worker: EngineWorker, settings: Settings) -> None:
+        super().__init__(worker, settings)
+        self._request, self._streaming, self._written_at = request, False, 0.0
 
     async def _failed(self, scope: Scope, send: Send, error: Exception) -> Response | None:
         if not self._streaming:
             return error_response(scope, error)
-        await self._write(send, [self._call.failure(*explain(scope, error))])
+        await self._write(send, [self._request.error_event(*explain(scope, error))])
         return None
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -120,16 +125,17 @@ class Replies(Answer):
             await super()._respond(scope, receive, send)
         except BaseException:
             if self._streaming:
-                self._call.abandon()
+                self._request.abandon()
             raise
 
     async def _run(self, scope: Scope, send: Send) -> Response | None:
-        call, worker, replies = self._call, self._worker, dict[int, Reply]()
-        running = await run_in_threadpool(generations, call, worker.engine, self._defaults)
-        if call.stream:
+        request, worker, defaults = self._request, self._worker, self._settings.defaults
+        replies: dict[int, Reply] = {}
+        running = await run_in_threadpool(generations, request, worker.model, defaults)
+        if request.stream:
             await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
             self._streaming = True
-            await self._write(send, call.opening(running[0].prompt_length))
+            await self._write(send, request.start_events(running[0].prompt_length))
         waiting, logged_at = dict(enumerate(running)), time.monotonic()
         async with aclosing(worker.pieces(running, KEEP_ALIVE_SECONDS)) as batches:
             async for batch in batches:
@@ -141,14 +147,15 @@ class Replies(Answer):
                 if waiting and time.monotonic() - logged_at >= KEEP_ALIVE_SECONDS:
                     logged_at = time.monotonic()
                     logs.prefill(scope, list(waiting.values()))
-                if call.stream:
-                    await self._write(send, (e for item in batch for e in call.piece(*item)))
+                if request.stream:
+                    events = [request.piece_events(index, piece) for index, piece in batch]
+                    await self._write(send, chain.from_iterable(events))
                     if time.monotonic() - self._written_at >= KEEP_ALIVE_SECONDS:
-                        await self._write(send, [call.keep_alive()])
+                        await self._write(send, [request.keep_alive_event()])
         ordered = [replies[index] for index in range(len(running))]
-        if not call.stream:
-            return await run_in_threadpool(lambda: json_response(call.whole(ordered)))
-        await self._write(send, call.closing(ordered))
+        if not request.stream:
+            return await run_in_threadpool(lambda: json_response(request.response(ordered)))
+        await self._write(send, request.end_events(ordered))
         return None
 
     async def _write(self, send: Send, events: Iterable[str]) -> None:

@@ -17,8 +17,8 @@ TABLE = [
 ]
 
 
-def saved(rows, **dialect):
-    csv.writer(text := io.StringIO(), **dialect).writerows(rows)
+def saved(rows, **csv_options):
+    csv.writer(text := io.StringIO(), **csv_options).writerows(rows)
     return text.getvalue()
 
 

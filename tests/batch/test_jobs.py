@@ -126,7 +126,7 @@ def two_workers(process):
                 titles[child] = " ".join(child.cmdline())
         # Ray's dashboard queries cloud metadata addresses.
         assert not any("dashboard.py" in title for title in titles.values())
-        workers = [child for child, title in titles.items() if title.startswith("ray::_Worker")]
+        workers = [child for child, title in titles.items() if title.startswith("ray::_RayWorker")]
         return len(workers) == 2 and workers
 
     return eventually(both)
@@ -181,6 +181,11 @@ def test_a_local_cluster_admits_only_those_who_have_its_token(long_job, tmp_path
 def test_a_ray_without_tokens_is_refused(job, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="2.40.0"))
     assert "Ray 2.52 or later" in job.write([{"prompt": "Hi"}]).refusal("--ray")
+
+
+def test_a_ray_whose_dashboard_cannot_be_turned_off_is_refused(job, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", SimpleNamespace(__version__="3.0.0"))
+    assert "dashboard of Ray 3.0.0" in job.write([{"prompt": "Hi"}]).refusal("--ray")
 
 
 @pytest.mark.slow

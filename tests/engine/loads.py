@@ -3,7 +3,7 @@
 from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.calls import generations
+from bonsai_mlx.protocols.dispatch import generations
 from bonsai_mlx.protocols.openai import TextCompletion
 from tests.helpers import in_memory, token_ids
 from tests.random_hybrid import random_hybrid
@@ -32,5 +32,5 @@ def score_answers(engine, question, answers):
     """What lm-eval sends for one question. Return the server's answer."""
     prompts = [[*question, n, n, n] for n in range(answers)]
     body = Body({"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 1, "temperature": 0})
-    call = TextCompletion(body, "m", engine.tokenizer)
-    return call.whole(engine.all_replies(generations(call, engine, Options())))
+    request = TextCompletion(body, "m", engine.tokenizer)
+    return request.response(engine.all_replies(generations(request, engine, Options())))

@@ -81,13 +81,13 @@ def act(place):
         heard.write_text(json.dumps({"messages": prompt, **options.given()}))
         if script.exists():
             chosen = tokens(engine.tokenizer, json.loads(script.read_text()))
-            made.sampler.choose = lambda *_: next(chosen)
+            made.sampler.sample = lambda *_: next(chosen)
         return made
 
-    def tokens(codec, parts):
+    def tokens(tokenizer, parts):
         for n, part in enumerate(parts):
             eventually(lambda n=n: len(gate.read_text()) >= n)
-            yield from codec.encode(part)
-        yield min(codec.end_ids)
+            yield from tokenizer.encode(part)
+        yield min(tokenizer.end_ids)
 
     Engine.generation = generation

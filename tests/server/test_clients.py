@@ -133,38 +133,62 @@ def test_messages_make_a_tool_round_trip(claude, streamed):
     assert reports_the_weather(second.content[-1].text) and second.stop_reason == "end_turn"
 
 
+def kind_of(event):
+    match event.to_dict():
+        case {"choices": [{"finish_reason": str(reason)}]}:
+            return f"finish:{reason}"
+        case {"choices": [{"delta": delta}]}:
+            return next((key for key, value in delta.items() if value), "logprobs")
+        case {"content_block": {"type": kind}} | {"delta": {"type": kind}} | {"type": kind}:
+            return kind.removeprefix("response.")
+
+
 @pytest.mark.parametrize(
-    ("path", "body", "whole", "streamed"),
+    ("path", "body", "whole", "streamed", "kinds"),
     [
         (
             CHAT,
             {"tools": [NESTED], "reasoning_effort": "max", "logprobs": True},
             ChatCompletion,
             ChatCompletionChunk,
+            "role reasoning_content content tool_calls finish:tool_calls finish:stop",
         ),
         (
             RESPONSES,
             {"tools": [FLAT], "reasoning": {"effort": "max"}},
             Response,
             ResponseStreamEvent,
+            """created in_progress output_item.added output_item.done content_part.added
+            content_part.done reasoning_text.delta reasoning_text.done output_text.delta
+            output_text.done function_call_arguments.delta function_call_arguments.done
+            completed""",
         ),
         (
             MESSAGES,
             {"tools": [{"name": "get_weather"}], "thinking": {"type": "between_tools"}},
             Message,
             RawMessageStreamEvent,
+            """message_start thinking text tool_use thinking_delta text_delta input_json_delta
+            content_block_stop message_delta message_stop""",
         ),
     ],
     ids=["chat", "responses", "messages"],
 )
-def test_every_answer_and_event_fits_the_sdk_s_own_type(server, path, body, whole, streamed):
+def test_every_answer_and_event_fits_the_sdk_s_own_type(server, path, body, whole, streamed, kinds):
     """The SDKs do not check what they receive, but stricter clients do."""
-    event_type = pydantic.TypeAdapter(streamed)
+    event_type, seen = pydantic.TypeAdapter(streamed), []
     for messages in (QUESTION, SUM):
         asked = body | {"input" if path == RESPONSES else "messages": messages}
         whole.model_validate(server.ask(path, asked, **KEY)[1])
-        for event in server.events(path, asked, **KEY):
-            event_type.validate_python(event)
+        events = [event_type.validate_python(event) for event in server.events(path, asked, **KEY)]
+        seen += map(kind_of, events)
+        assert kind_of(events[-1]) in (
+            "finish:tool_calls",
+            "finish:stop",
+            "completed",
+            "message_stop",
+        )
+    assert set(seen) - {"logprobs"} == set(kinds.split())
 
 
 def test_both_sdks_can_read_the_list_of_models(gpt, claude):
@@ -183,7 +207,7 @@ def test_streamed_calls_have_their_own_indexes(server):
 
 def test_a_stop_sequence_is_named_only_when_it_is_the_reason(demo):
     reply = replace(demo.generate(QUESTION, tools=[WEATHER], temperature=0), stop="END")
-    message = Messages(Body({"messages": QUESTION}), "m", tokenizer=None).whole([reply])
+    message = Messages(Body({"messages": QUESTION}), "m", tokenizer=None).response([reply])
     assert (message["stop_reason"], message["stop_sequence"]) == ("tool_use", None)
 
 
@@ -389,7 +413,7 @@ def test_claude_code_s_changing_header_and_late_system_message_keep_the_cache(cl
     assert second.cache_read_input_tokens == shared
 
 
-def test_a_wrong_key_is_refused_in_each_dialect(gpt, claude):
+def test_a_wrong_key_is_refused_in_each_protocol(gpt, claude):
     with pytest.raises(openai.AuthenticationError):
         gpt.with_options(api_key="wrong").models.list()
     with pytest.raises(anthropic.AuthenticationError):

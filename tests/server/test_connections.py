@@ -60,7 +60,7 @@ def test_a_stream_that_is_never_read_is_closed_at_the_timeout(ending):
     # Large events fill the sockets' buffers at once, however slow the model is.
     wordy = (
         "from bonsai_mlx.protocols.openai import TextCompletion as T\n"
-        "T.piece = lambda *_: [':' * 500_000 + '\\n\\n']"
+        "T.piece_events = lambda *_: [':' * 500_000 + '\\n\\n']"
     )
     body = json.dumps({"prompt": "Hi", "ignore_eos": True, "stream": True}).encode()
     flags = () if ending == "stall" else ("--timeout", 1)

@@ -6,7 +6,7 @@ import pytest
 
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.calls import generations
+from bonsai_mlx.protocols.dispatch import generations
 from bonsai_mlx.protocols.openai import ChatCompletion
 from bonsai_mlx.text.chat_template import ChatTemplate
 from tests import checkpoints
@@ -22,7 +22,7 @@ BODIES = {
     RESPONSES: {"input": "Hi"},
     MESSAGES: {"messages": [HI]},
 }
-each_dialect = pytest.mark.parametrize("path", BODIES)
+each_protocol = pytest.mark.parametrize("path", BODIES)
 
 
 @pytest.fixture(scope="module")
@@ -49,13 +49,13 @@ def text(server, path, **fields):
     raise AssertionError("The answer has no text.")
 
 
-@each_dialect
+@each_protocol
 def test_a_seed_of_minus_one_is_random_even_if_the_server_has_a_seed(server, path):
     assert text(server, path) == text(server, path)
     assert len({text(server, path, seed=-1, top_k=0, top_p=1) for _ in range(3)}) == 3
 
 
-@each_dialect
+@each_protocol
 def test_a_top_k_of_minus_one_is_off(server, path):
     off, zero, whole, default = (text(server, path, top_k=k) for k in (-1, 0, 20.0, 20))
     assert off == zero != whole == default
@@ -69,7 +69,7 @@ def test_a_limit_of_minus_one_is_the_context(server):
     assert server.ask(CHAT, BODIES[CHAT] | {"max_tokens": -3})[0] == 400
 
 
-@each_dialect
+@each_protocol
 def test_a_sampler_that_we_lack_is_taken_only_when_it_is_off(server, path):
     off = {"typical_p": 1.0, "mirostat": 0, "mirostat_tau": 5, "dry_multiplier": 0, "tfs_z": 1}
     assert text(server, path, **off) == text(server, path)

@@ -5,7 +5,7 @@ import pytest
 from bonsai_mlx.base.errors import ContextLengthError, InputError
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.calls import DIALECTS, generations
+from bonsai_mlx.protocols.dispatch import PROTOCOLS, generations
 from tests import checkpoints
 from tests.helpers import load_engine
 
@@ -18,7 +18,7 @@ IMAGES = {
     MESSAGES: {"type": "image", "source": {"type": "base64", "data": PIXELS}},
 }
 NOTE = "[An image was left out here: you can read only text.]"
-each_dialect = pytest.mark.parametrize("path", IMAGES)
+each_protocol = pytest.mark.parametrize("path", IMAGES)
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def prompt(folder):
 
     def text(path, *history, **fields):
         body = Body({"input" if path == RESPONSES else "messages": list(history), **fields})
-        (made,) = generations(DIALECTS[path](body, "m", engine.tokenizer), engine, Options())
+        (made,) = generations(PROTOCOLS[path](body, "m", engine.tokenizer), engine, Options())
         return checkpoints.tokenizer().decode(made.tokens, skip_special_tokens=False)
 
     return text
@@ -51,7 +51,7 @@ def exchange(path, result, arguments="{}"):
     return [{"role": "assistant", "content": [call]}, user(answer)]
 
 
-@each_dialect
+@each_protocol
 def test_an_image_in_the_history_leaves_a_note(prompt, path):
     def prompts(part):
         histories = (
@@ -65,14 +65,14 @@ def test_an_image_in_the_history_leaves_a_note(prompt, path):
     assert prompts(IMAGES[path]) == prompts({"type": "text", "text": NOTE})
 
 
-@each_dialect
+@each_protocol
 def test_an_image_in_a_new_question_is_refused(prompt, path):
     for before in ([], [HI, *exchange(path, "x"), HELLO]):
         with pytest.raises(InputError, match="reads only text"):
             prompt(path, *before, user(IMAGES[path]), {"role": "system", "content": "Hurry."})
 
 
-@each_dialect
+@each_protocol
 def test_a_call_that_was_cut_off_and_a_result_of_nothing_are_shown_as_they_are(prompt, path):
     text = prompt(path, HI, *exchange(path, None, '{"city": "Os'))
     assert '"arguments": {"city": "Os}' in text and "<tool_response>\n\n</tool_response>" in text
@@ -89,8 +89,8 @@ def test_a_tool_that_a_search_found_is_described_there_and_can_be_called(prompt,
     engine = load_engine(folder(), backend="cpu")
     closed = {"input_schema": {"type": "object", "additionalProperties": False}}
     body = {"messages": history, "tools": [fetch | closed], "tool_choice": {"type": "any"}}
-    call = DIALECTS[MESSAGES](Body(body | {"temperature": 0}), "m", engine.tokenizer)
-    (reply,) = engine.all_replies(generations(call, engine, Options(max_tokens=99)))
+    request = PROTOCOLS[MESSAGES](Body(body | {"temperature": 0}), "m", engine.tokenizer)
+    (reply,) = engine.all_replies(generations(request, engine, Options(max_tokens=99)))
     assert reply.tool_calls[0].name == "WebFetch"
 
 
@@ -111,9 +111,9 @@ def test_a_turn_in_several_items_keeps_all_its_text(demo):
         return {"type": "reasoning", "content": [{"text": text} for text in texts]}
 
     items = [thought("A."), HELLO, thought("B."), thought(), HELLO]
-    call = DIALECTS[RESPONSES](Body({"input": [HI, *items, HI]}), "m", demo._engine.tokenizer)
+    request = PROTOCOLS[RESPONSES](Body({"input": [HI, *items, HI]}), "m", demo._engine.tokenizer)
     whole = HELLO | {"content": "Hello\n\nHello", "reasoning_content": "A.\n\nB."}
-    assert call.prompts == [[HI, whole, HI]]
+    assert request.prompts == [[HI, whole, HI]]
 
 
 def test_a_conversation_that_began_on_a_hosted_model_goes_on(prompt):
@@ -132,7 +132,7 @@ def test_a_conversation_that_began_on_a_hosted_model_goes_on(prompt):
     assert prompt(CHAT, HI, *as_custom) == prompt(CHAT, HI, *as_function)
 
 
-@each_dialect
+@each_protocol
 def test_old_reasoning_is_dropped_even_without_its_opening_tag(prompt, path):
     for content in ("Hm.</think>Hello", "Hm.\n</think>\n\nHello", "\n<think>Hm.</think>Hello"):
         assert prompt(path, HI, HELLO | {"content": content}, HI) == prompt(path, HI, HELLO, HI)

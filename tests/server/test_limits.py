@@ -92,7 +92,7 @@ def test_screenshots_in_a_history_do_not_count_as_text_does(server):
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_a_malformed_body_gets_a_4xx_in_the_dialect_s_shape(server, path):
+def test_a_malformed_body_gets_a_4xx_in_the_protocol_s_shape(server, path):
     rng, statuses = random.Random(path), set()
     assert server.ask(path, BODIES[path])[0] == 200
     for data in (
@@ -291,7 +291,7 @@ def test_a_request_times_out_and_sigterm_drains():
         assert running.process.wait(30) == 0
 
 
-def test_a_silent_stream_is_kept_alive_in_each_dialect_s_way():
+def test_a_silent_stream_is_kept_alive_in_each_protocol_s_way():
     stalled = (
         "import bonsai_mlx.server.streaming as a; a.KEEP_ALIVE_SECONDS = 0.01\n"
         "from bonsai_mlx.engine.core import EngineCore; EngineCore.step = lambda _: False"

@@ -206,7 +206,7 @@ def test_a_long_reply_costs_the_server_a_bounded_multiple_of_its_length(tab, ope
         """async ([text, line]) => {
             const pause = setTimeout;
             window.setTimeout = (then) => then();  // As if each line took longer than the pause.
-            const markdown = new (await import("./page/markdown.js")).Markdown();
+            const markdown = new (await import("./page/views/markdown.js")).Markdown();
             document.body.append(markdown.element);
             const shown = () => markdown.element.textContent.split("Oak").length - 1;
             for (let count = 1; count <= 120; count++) {

@@ -11,7 +11,7 @@ from bonsai_mlx.engine.options import Options
 from bonsai_mlx.protocols.anthropic import Messages
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.responses import Responses
-from bonsai_mlx.server.worker import Worker
+from bonsai_mlx.server.worker import EngineWorker
 from tests import checkpoints
 from tests.helpers import load_engine, token_ids
 from tests.serving import Server, eventually
@@ -138,8 +138,8 @@ def test_a_full_context_is_told_in_anthropic_s_words(server):
 
 
 def test_a_stream_that_fails_by_the_caller_s_fault_does_not_invite_a_retry():
-    call = Responses(Body({"input": "Hi"}), "m", tokenizer=None)
-    assert '"code": "invalid_prompt"' in call.failure(400, "The schema cannot be enforced.")
+    request = Responses(Body({"input": "Hi"}), "m", tokenizer=None)
+    assert '"code": "invalid_prompt"' in request.error_event(400, "The schema cannot be enforced.")
 
 
 def test_redacted_thinking_does_not_erase_the_thinking_before_it():
@@ -161,7 +161,7 @@ def test_memory_levels_off_over_many_distinct_prompts(server):
 
 
 def test_the_step_after_a_client_leaves_goes_to_the_next_request(folder):
-    engine, worker = load_engine(folder(), backend="cpu"), Worker(2)
+    engine, worker = load_engine(folder(), backend="cpu"), EngineWorker(2)
     worker.stop()  # The test takes the steps.
     worker.run(lambda: engine)
     left, short = (
@@ -169,7 +169,7 @@ def test_the_step_after_a_client_leaves_goes_to_the_next_request(folder):
     )
 
     async def one_step(generation):
-        async with aclosing(worker.pieces([generation], patience=0)) as batches:
+        async with aclosing(worker.pieces([generation], timeout=0)) as batches:
             assert await anext(batches) == []
             engine.core.step()
             return await anext(batches)

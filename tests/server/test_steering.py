@@ -6,7 +6,7 @@ import pytest
 
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.calls import DIALECTS, options_for
+from bonsai_mlx.protocols.dispatch import PROTOCOLS, options_for
 from tests.serving import Server
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -72,9 +72,24 @@ def test_a_budget_closes_the_reasoning(server, demo, path, fields):
     ],
 )
 def test_an_effort_reaches_the_engine_and_beats_the_server_s_flags(demo, path, fields, think):
-    call = DIALECTS[path](Body(BODIES[path] | fields), "demo", demo._engine.tokenizer)
-    options = options_for(call, demo._engine, Options(think=not think, reasoning_effort="low"))
+    request = PROTOCOLS[path](Body(BODIES[path] | fields), "demo", demo._engine.tokenizer)
+    options = options_for(request, demo._engine, Options(think=not think, reasoning_effort="low"))
     assert (options.think, options.reasoning_effort) == (think, "xhigh")
+
+
+@pytest.mark.parametrize(
+    ("path", "thinking"),
+    [
+        (CHAT, {"reasoning_effort": "high"}),
+        (RESPONSES, {"reasoning": {"effort": "high"}}),
+        (MESSAGES, {"thinking": {"type": "adaptive"}}),
+    ],
+)
+def test_enable_thinking_has_the_last_word_in_each_protocol(server, path, thinking):
+    thought, answer = "I add 2 and 3, and get 5.", "2 + 3 = 5."
+    assert said(server, path, {"enable_thinking": True}) == [thought, answer]
+    assert said(server, path, thinking | {"enable_thinking": False}) == [answer]
+    assert server.ask(path, BODIES[path] | {"enable_thinking": "no"}, **KEY)[0] == 400
 
 
 @pytest.mark.parametrize("path", BODIES)

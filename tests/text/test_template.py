@@ -9,7 +9,7 @@ from bonsai_mlx import ContextLengthError, InputError
 from bonsai_mlx.convert import convert
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.calls import generations
+from bonsai_mlx.protocols.dispatch import generations
 from bonsai_mlx.protocols.openai import ChatCompletion
 from tests import checkpoints
 from tests.helpers import WEATHER, load_engine

@@ -13,6 +13,8 @@ from bonsai_mlx.server.settings import Settings, ip_address, is_loopback
 
 
 class Access:
+    """Checks a request's Host and Origin headers against --allow-host and --cors-origin."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.origins = _any_of(map(_origin, _items(settings.cors_origin)))  # A regex.
@@ -35,7 +37,11 @@ class Access:
             )
 
     def _answers_to(self, host: str) -> bool:
-        """In DNS rebinding, a page points its own name at us, and so passes the Origin check."""
+        """Whether a Host header is acceptable.
+
+        This check stops DNS rebinding, in which a page points its own name at our address, and so
+        passes the Origin check.
+        """
         if is_loopback(host) or re.fullmatch(self._names, host):
             return True
         # An IP address cannot be rebound, and a page that rebinds a name does not have the key.
@@ -44,7 +50,7 @@ class Access:
 
 
 def _items(values: Iterable[str]) -> Iterator[str]:
-    """A variable cannot be repeated as a flag can, so a value may hold several, between commas."""
+    """Split values at commas, since an environment variable cannot be repeated as a flag can."""
     return (item for value in values for item in value.replace(",", " ").split())
 
 
@@ -54,14 +60,15 @@ def _origin(text: str) -> str:
     if not re.fullmatch(r"\*|null|[\w.+*-]+://[^/?#]+/?", origin):
         raise InputError(
             f"--cors-origin takes a scheme and a host with no path, such as "
-            f"http://localhost:3000 or vscode-webview://*, not {text!r:.80}."
+            f"http://localhost:3000 or vscode-webview://*, not {text!r:.80}.",
+            options=["cors_origin"],
         )
     origin = origin.removesuffix("/")
     return origin.removesuffix({"http": ":80", "https": ":443"}.get(origin.partition(":")[0], ""))
 
 
 def _any_of(patterns: Iterable[str]) -> str:
-    """A regex for any of the patterns, in which * stands for any text. With none, it never fits."""
+    """A regex for any of the patterns, where * stands for any text. No patterns match nothing."""
     choices = [re.escape(pattern).replace(r"\*", ".{0,300}") for pattern in patterns if pattern]
     return f"(?i){'|'.join(choices) or '(?!)'}"
 

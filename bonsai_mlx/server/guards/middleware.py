@@ -5,15 +5,15 @@ import logging
 import re
 import time
 
-from fastapi import FastAPI
+from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bonsai_mlx.protocols.protocol import new_id
+from bonsai_mlx.protocols.request import new_id
 from bonsai_mlx.server import logs
-from bonsai_mlx.server.failures import error_response
+from bonsai_mlx.server.errors import error_response
 from bonsai_mlx.server.guards.access import Access
 from bonsai_mlx.server.metrics import Metrics
 from bonsai_mlx.server.page import routes as page
@@ -26,33 +26,28 @@ _KEYLESS = {"/health", *page.FILES}
 _QUIET = {*_KEYLESS, "/metrics", *page.FREQUENT}
 
 
-def guarded(app: FastAPI, metrics: Metrics, settings: Settings) -> ASGIApp:
+def with_guards(app: Starlette, metrics: Metrics, settings: Settings) -> ASGIApp:
+    """Wrap an app in these layers, outermost first: id and log, Host and Origin, CORS, API key."""
     access = Access(settings)
-    with_cors = CORSMiddleware(  # Outside the lock, or a page could not read its 401.
-        _locked(app, settings.api_key) if settings.api_key else app,
+    with_cors = CORSMiddleware(  # Outside the key check, or a page could not read its 401.
+        _require_key(app, settings.api_key) if settings.api_key else app,
         allow_origin_regex=access.origins,
         allow_methods=["*"],
         allow_headers=["*"],
         expose_headers=["x-request-id"],
     )
     routes = {getattr(route, "path", "") for route in app.routes}
-    return _Guard(with_cors, access, metrics, routes)
 
-
-class _Guard:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics, routes: set[str]) -> None:
-        self._app, self._access, self._metrics, self._routes = app, access, metrics, routes
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         headers, start = Headers(scope=scope), time.perf_counter()
         given = headers.get("x-request-id", "")
         request_id = given if re.fullmatch(r"[\w.:-]{1,128}", given, re.A) else new_id("req_")
-        # Strangers can make up any number of paths, so the metrics count those as one.
-        route = scope["path"] if scope["path"] in self._routes else "other"
-        fields = logs.line(scope)
+        # Strangers can make up any number of paths, so the metrics group unknown paths.
+        route = scope["path"] if scope["path"] in routes else "other"
+        fields = logs.request_fields(scope)
         fields |= {"id": request_id, "route": route, "status": _CLIENT_LEFT, "ms": 0}
 
-        async def stamped(message: Message) -> None:
+        async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
                 fields["status"] = message["status"]
                 ids = [(name, request_id.encode()) for name in (b"x-request-id", b"request-id")]
@@ -60,21 +55,23 @@ class _Guard:
             await send(message)
 
         try:
-            self._access.check(headers)
-            await self._app(scope, receive, stamped)
+            access.check(headers)
+            await with_cors(scope, receive, send_with_id)
         except Exception as error:
             if fields["status"] == _CLIENT_LEFT:  # Nothing has been sent.
-                await error_response(scope, error)(scope, receive, stamped)
+                await error_response(scope, error)(scope, receive, send_with_id)
         finally:
-            self._metrics.requests.labels(route, fields["status"]).inc()
+            metrics.requests.labels(route, fields["status"]).inc()
             fields["ms"] = round(1e3 * (time.perf_counter() - start))
             if fields["status"] in (404, 405):
                 fields |= {"method": scope["method"], "path": scope["path"]}
             level = logging.DEBUG if scope["path"] in _QUIET else logging.INFO
             log.log(level, "request", extra={"fields": fields})
 
+    return guarded
 
-def _locked(app: ASGIApp, key: str) -> ASGIApp:
+
+def _require_key(app: ASGIApp, key: str) -> ASGIApp:
     """Ask for the key on every route but /health and the chat page's files."""
     secret = key.encode(errors="surrogateescape")  # A variable may hold bytes that are no text.
 

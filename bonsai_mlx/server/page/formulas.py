@@ -28,13 +28,13 @@ _LAYOUT = {
 
 
 def formulas(parser: MarkdownIt) -> None:
-    """A plugin for the parser."""
+    """A markdown-it plugin that renders LaTeX formulas as MathML."""
     parser.block.ruler.before("fence", "formula", _block, {"alt": ["paragraph"]})
     parser.inline.ruler.before("escape", "formula", _inline)
 
 
 def _block(state: StateBlock, line: int, last: int, silent: bool) -> bool:
-    """Taken before its lines can be mistaken for a list, or a lone `=` for a heading's rule."""
+    """Parse a display formula, before its lines are mistaken for a list or a heading's rule."""
     start = state.bMarks[line] + state.tShift[line]
     found = _FORMULA.match(state.src, start, start + MAX_FORMULA)
     if not found or not _is_display(found) or "\n\n" in found[0]:
@@ -67,7 +67,7 @@ def _is_display(found: re.Match[str]) -> bool:
 
 
 def _mathml(source: str, latex: str, display: str) -> str:
-    """A formula that cannot be drawn is shown as it was written."""
+    """Convert LaTeX to MathML, or return the escaped `source` if it cannot be drawn."""
     if _MACRO.search(latex):
         return html.escape(source)
     try:

@@ -29,13 +29,14 @@ _LANGUAGES = (
 
 
 class RenderedBlock(TypedDict):
-    """A paragraph, a list or the like. Its first `line` lets a stream be rendered from there on."""
+    """A paragraph, a list or the like. A growing reply is rendered again from its `line` on."""
 
     line: int
     html: str
 
 
 def blocks(text: str) -> Iterator[RenderedBlock]:
+    """Render Markdown as a series of top-level blocks."""
     if len(text) > MAX_MARKDOWN:
         yield RenderedBlock(line=0, html=f'<p class="plain">{html.escape(text)}</p>')
         return
@@ -48,13 +49,15 @@ def blocks(text: str) -> Iterator[RenderedBlock]:
             block = []
 
 
-class _Parser(MarkdownIt):
+class _MarkdownParser(MarkdownIt):
+    """A parser that makes links only of web and mail addresses."""
+
     def validateLink(self, url: str) -> bool:  # noqa: N802
         return bool(re.match(r"(?i)https?://|mailto:", url))
 
 
 class _Renderer(RendererHTML):
-    """Each method takes the place of the library's for the tokens of its name."""
+    """A renderer whose links, images and table cells suit the page's content policy."""
 
     def link_open(
         self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType
@@ -62,12 +65,12 @@ class _Renderer(RendererHTML):
         return _link(tokens[idx].attrs["href"])
 
     def image(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
-        """A link, since fetching a picture would tell its host what a reply had put in the URL."""
+        """Render an image as a link: fetching it would leak what a reply had put in the URL."""
         label = f"Image: {html.escape(tokens[idx].content)}".removesuffix(": ")
         return f"{_link(tokens[idx].attrs['src'])}{label}</a>"
 
     def td_open(self, tokens: Sequence[Token], idx: int, options: OptionsDict, env: EnvType) -> str:
-        """The content policy allows no style attribute."""
+        """Align a cell by class, since the content policy allows no style attribute."""
         side = str(tokens[idx].attrs.get("style", "left")).removeprefix("text-align:")
         return f'<{tokens[idx].tag} class="{side}">'
 
@@ -79,8 +82,8 @@ def _link(url: object) -> str:
     return f'<a href="{address}" title="{address}" target="_blank" rel="noreferrer">'
 
 
-def _coloured(code: str, language: str, _attributes: str) -> str:
-    """An empty answer leaves the code to the parser, which escapes it."""
+def _highlight(code: str, language: str, _attributes: str) -> str:
+    """Highlight code as HTML, or return "" to have the parser escape it instead."""
     lexer = _lexers().get(language.lower())
     if not lexer or len(code) > MAX_COLOURED or max(map(len, code.split("\n"))) > MAX_COLOURED_LINE:
         return ""
@@ -96,6 +99,8 @@ def _lexers() -> dict[str, Lexer]:
 @cache
 def _parser() -> MarkdownIt:
     options = {"html": False, "breaks": True, "linkify": True, "maxNesting": 40}
-    parser = _Parser("js-default", options | {"highlight": _coloured}, renderer_cls=_Renderer)
+    parser = _MarkdownParser(
+        "js-default", options | {"highlight": _highlight}, renderer_cls=_Renderer
+    )
     parser.linkify = LinkifyIt(options={"fuzzy_link": False})  # Or main.py would be an address.
     return parser.use(formulas)

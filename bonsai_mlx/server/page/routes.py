@@ -1,26 +1,25 @@
-"""The chat page: its files, and the three routes that only it calls."""
+"""The chat page's files, and the three routes that only the page uses."""
 
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import cast
 
-from fastapi import Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
-from bonsai_mlx.engine.defaults import sampling_defaults
-from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.engine import Engine, sampling_defaults
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Reply
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.openai import ChatCompletion
-from bonsai_mlx.protocols.protocol import Json, event
-from bonsai_mlx.server.failures import json_response
+from bonsai_mlx.protocols.request import Json, event
 from bonsai_mlx.server.page import markdown
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.settings import Settings
-from bonsai_mlx.server.streaming import Replies
-from bonsai_mlx.server.worker import Worker
+from bonsai_mlx.server.streaming import GenerationResponse
+from bonsai_mlx.server.worker import EngineWorker
 from bonsai_mlx.text.messages import Message
 
 _STATIC = Path(__file__).with_name("static")
@@ -30,13 +29,13 @@ _TYPES = {
     ".css": "text/css",
     ".svg": "image/svg+xml",
 }
-# These hold nothing of the model or its users, so they need no key: the page has to ask for it.
+# The files hold nothing of the model or its users, and need no API key: the page asks for the key.
 FILES = {"/": _STATIC / "index.html"} | {
-    f"/page/{file.name}": file
-    for kind in ("js", "css", "svg")
-    for file in _STATIC.glob(f"*.{kind}")
+    f"/page/{file.relative_to(_STATIC).as_posix()}": file
+    for file in _STATIC.rglob("*")
+    if file.suffix in (".js", ".css", ".svg")
 }
-FREQUENT = ("/page/model", "/page/markdown")  # They would drown the log.
+FREQUENT = ("/page/model", "/page/markdown")  # Requests that would drown the log.
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -51,55 +50,55 @@ _HEADERS = {
 }
 
 
-class PageReply(ChatCompletion):
-    """A chat completion that outlives the context, and tells the page its figures."""
+class PageCompletion(ChatCompletion):
+    """A chat completion that drops old turns to fit the context, and reports counts and speed."""
 
     def read(self, body: Body) -> None:
-        body.only("n", 1)
+        body.accept_only("n", 1)
         super().read(body)
-        self.trimmable = cast(list[Message], self.prompts[0])
+        self.truncatable = cast(list[Message], self.prompts[0])
 
-    def opening(self, prompt_tokens: int) -> Iterator[str]:
+    def start_events(self, prompt_tokens: int) -> Iterator[str]:
         yield event({"figures": {"prompt": prompt_tokens, "leftOut": self.turns_left_out}})
 
-    def closing(self, replies: list[Reply]) -> Iterator[str]:
+    def end_events(self, replies: list[Reply]) -> Iterator[str]:
         (reply,) = replies
         figures = {"generated": reply.generated_tokens, "speed": reply.generation_tps}
         yield event({"figures": figures, "ending": reply.finish_reason})
 
 
-def add_routes(routes: Routes, worker: Worker, settings: Settings) -> None:
+def add_routes(routes: Routes, worker: EngineWorker, settings: Settings) -> None:
     def file(request: Request) -> Response:
         if not (path := FILES.get(request.scope["path"])):
             raise HTTPException(404, "The chat page has no such file.")
         return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
 
-    def model(body: Body) -> Response:
+    def model(body: Body) -> Json:
         switch = Options.parse(body.options("think"))
         body.finish()
-        engine, can_think = worker.engine, worker.engine.prompts.template.can_think
+        engine, can_think = worker.model, worker.model.prompts.template.can_think
         options = switch.over(settings.defaults) if can_think else settings.defaults
         facts = {"name": engine.checkpoint.name, "context": engine.context, "canThink": can_think}
-        return json_response(facts | {"defaults": _defaults(engine, options)})
+        return facts | {"defaults": _defaults(engine, options)}
 
     def reply(body: Body) -> Response:
-        call = PageReply(body, worker.engine.checkpoint.name, worker.engine.tokenizer)
-        return Replies(call, worker, settings)
+        request = PageCompletion(body, worker.model.checkpoint.name, worker.model.tokenizer)
+        return GenerationResponse(request, worker, settings)
 
-    def render(body: Body) -> Response:
+    def render(body: Body) -> list[markdown.RenderedBlock]:
         text = body.take("text", str)
         body.finish()
-        return json_response(list(markdown.blocks(text)))
+        return list(markdown.blocks(text))
 
     routes.add("GET", "/", file)
-    routes.add("GET", "/page/{name}", file)
+    routes.add("GET", "/page/{name:path}", file)
     routes.post("/page/model", model)
     routes.post("/page/reply", reply)
     routes.post("/page/markdown", render)
 
 
 def _defaults(engine: Engine, options: Options) -> Json:
-    """What a first message would get. Some models sample otherwise when they think."""
+    """The options that a first message would get. Some models sample otherwise when they think."""
     ids, form = engine.prompts.build("Hi", options)
     own = sampling_defaults(engine.checkpoint, engine.tokenizer, ids)
     sampling = options.sampling(own, engine.tokenizer.size)

@@ -1,1 +1,1 @@
-"""The routes that generate no text."""
+"""The routes for embeddings, images, tokens and status."""

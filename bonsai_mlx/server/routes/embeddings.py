@@ -9,22 +9,22 @@ from starlette.types import Scope, Send
 from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.embedding import Embeddings
-from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.fields import one_or_many
 from bonsai_mlx.server import logs
-from bonsai_mlx.server.failures import UnknownModelError, json_response
+from bonsai_mlx.server.errors import UnknownModelError, json_response
 from bonsai_mlx.server.settings import Settings
-from bonsai_mlx.server.streaming import Answer
-from bonsai_mlx.server.worker import Worker
+from bonsai_mlx.server.streaming import QueuedResponse
+from bonsai_mlx.server.worker import EngineWorker
 
 MAX_INPUTS = 2048  # As at OpenAI.
 
 
-class Vectors(Answer):
-    def __init__(self, body: Body, worker: Worker, settings: Settings) -> None:
-        super().__init__(worker.queue, settings.timeout)
-        self._worker = worker
+class EmbeddingResponse(QueuedResponse[EngineWorker]):
+    """Checks a request for embeddings, and computes them when it is sent."""
+
+    def __init__(self, body: Body, worker: EngineWorker, settings: Settings) -> None:
+        super().__init__(worker, settings)
         self._texts, self._dimensions = one_or_many(body.raw("input")), body.raw("dimensions")
         if len(self._texts) > MAX_INPUTS:
             raise InputError(f"A request may have at most {MAX_INPUTS:,} inputs.")
@@ -35,37 +35,32 @@ class Vectors(Answer):
                 "text: in LangChain, set check_embedding_ctx_length=False. For ids from this "
                 "model's own tokenizer, start the server with --allow-token-ids."
             )
-        _check_model(body.take("model", str, ""), worker.engine.checkpoint.name, settings)
+        asked, served = body.take("model", str, ""), worker.model.checkpoint.name
+        # Two models' vectors cannot be compared, so ours must not pass for another's.
+        if asked.lower() not in ("", "bonsai", served.lower(), settings.model.lower()):
+            raise UnknownModelError(
+                f"This server has the model {served!r}, not {asked!r:.80}. Ask for {served!r} or "
+                "'bonsai', or serve the model that you want."
+            )
         form = body.raw("encoding_format", "float")
         self._as_base64 = check_choice("encoding_format", form, ["float", "base64"]) == "base64"
         body.finish("user", "keep_alive")
 
     async def _run(self, scope: Scope, send: Send) -> Response:
-        engine = self._worker.engine
-        made = await run_in_threadpool(Embeddings, engine, self._texts, self._dimensions)
-        await self._worker.embed(made)
-        logs.line(scope).update(texts=len(self._texts), prompt_tokens=made.tokens)
-        return await run_in_threadpool(self._worded, made)
+        engine = self._worker.model
+        embeddings = await run_in_threadpool(Embeddings, engine, self._texts, self._dimensions)
+        await self._worker.embed(embeddings)
+        logs.request_fields(scope).update(texts=len(self._texts), prompt_tokens=embeddings.tokens)
+        return await run_in_threadpool(self._response, embeddings)
 
-    def _worded(self, made: Embeddings) -> Response:
-        data = [
-            {"object": "embedding", "index": index, "embedding": self._encoded(vector)}
-            for index, vector in enumerate(made.vectors())
-        ]
-        model = self._worker.engine.checkpoint.name
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), made.tokens)
+    def _response(self, embeddings: Embeddings) -> Response:
+        data = []
+        for index, vector in enumerate(embeddings.vectors()):
+            if self._as_base64:
+                encoded = base64.b64encode(vector.astype("<f4").data).decode()
+            else:
+                encoded = vector.tolist()
+            data.append({"object": "embedding", "index": index, "embedding": encoded})
+        model = self._worker.model.checkpoint.name
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), embeddings.tokens)
         return json_response({"object": "list", "data": data, "model": model, "usage": usage})
-
-    def _encoded(self, vector: Floats) -> object:
-        if self._as_base64:
-            return base64.b64encode(vector.astype("<f4").data).decode()
-        return vector.tolist()
-
-
-def _check_model(asked: str, served: str, settings: Settings) -> None:
-    """Two models' vectors cannot be compared, so ours must not pass for another's."""
-    if asked.lower() not in ("", "bonsai", served.lower(), settings.model.lower()):
-        raise UnknownModelError(
-            f"This server has the model {served!r}, not {asked!r:.80}. Ask for {served!r} or "
-            "'bonsai', or serve the model that you want."
-        )

@@ -7,8 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
-from typing import Self
+from dataclasses import asdict, replace
 
 from starlette.responses import Response
 from starlette.types import Scope, Send
@@ -18,46 +17,40 @@ from bonsai_mlx.image import ImageModel
 from bonsai_mlx.image.pipeline import Progress, check_prompt
 from bonsai_mlx.image.request import MAX_SEED, ImageRequest, parse_size
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.protocol import Json
-from bonsai_mlx.server.failures import json_response
-from bonsai_mlx.server.guards.admission import Queue, loaded
-from bonsai_mlx.server.metrics import Metrics
+from bonsai_mlx.protocols.request import Json
+from bonsai_mlx.server.errors import json_response
 from bonsai_mlx.server.routes import status
 from bonsai_mlx.server.routing import Routes
-from bonsai_mlx.server.run import host
+from bonsai_mlx.server.run import serve_app
 from bonsai_mlx.server.settings import Settings
-from bonsai_mlx.server.streaming import Answer
+from bonsai_mlx.server.streaming import QueuedResponse
+from bonsai_mlx.server.worker import ServedModel, Worker
 
 log = logging.getLogger(__name__)
 
 ROUTE = "/v1/images/generations"
-MAX_PICTURES = 10  # In a request, as at OpenAI.
+MAX_IMAGES = 10  # In a request, as at OpenAI.
 
 
 def serve(load: Callable[[], ImageModel], settings: Settings) -> None:
-    painter, metrics = Painter(settings.max_requests), Metrics()
-
-    def served() -> status.Served:
-        return status.Served(painter.model.name, painter.model.backend)
-
+    worker = ImageWorker(settings.max_requests)
     routes = Routes(settings, [ROUTE, "/v1/models", "/health"])
-    routes.post(ROUTE, lambda body: _Pictures(_Order.read(body), painter, settings))
-    status.add_routes(routes, metrics, served)
-    host(routes.app, metrics, lambda: painter.start(load), painter.stop, settings)
+    routes.post(ROUTE, lambda body: _ImageResponse(body, worker, settings))
+    status.add_routes(routes, worker)
+    serve_app(routes.app, worker, load, settings)
 
 
-class Painter:
-    """The model, and the one thread that runs it, so that requests are served in their order."""
+class ImageWorker(Worker[ImageModel]):
+    """Runs an image model on a single thread, so that requests are served in order."""
 
     def __init__(self, max_requests: int) -> None:
-        self.queue, self.thread = Queue(max_requests), ThreadPoolExecutor(1)
-        self._model: ImageModel | None = None
+        super().__init__(max_requests)
+        self.thread = ThreadPoolExecutor(1)
 
-    @property
-    def model(self) -> ImageModel:
-        return loaded(self._model)
+    def describe(self) -> ServedModel:
+        return ServedModel(self.model.name, self.model.backend)
 
-    def start(self, load: Callable[[], ImageModel]) -> None:
+    def run(self, load: Callable[[], ImageModel]) -> None:
         self._model = load()
         log.info("Serving %s on %s", self._model.name, self._model.backend)
 
@@ -65,66 +58,52 @@ class Painter:
         self.thread.shutdown(wait=False, cancel_futures=True)
 
 
-@dataclass(frozen=True)
-class _Order:
-    request: ImageRequest
-    count: int
-    format: str
-    quality: int  # Of a JPEG or WebP file.
-    as_url: bool
+class _ImageResponse(QueuedResponse[ImageWorker]):
+    """Checks a request for images, and generates them when it is sent."""
 
-    @classmethod
-    def read(cls, body: Body) -> Self:
+    def __init__(self, body: Body, worker: ImageWorker, settings: Settings) -> None:
+        super().__init__(worker, settings)
         size = body.take("size", str, "auto")
-        settings = body.options("seed", "steps", num_inference_steps="steps")
-        if settings.get("seed") == -1:  # As in other local servers, that means any.
-            del settings["seed"]
+        options = body.options("seed", "steps", num_inference_steps="steps")
+        if options.get("seed") == -1:  # As in other local servers, that means any.
+            del options["seed"]
         sides = {} if size == "auto" else parse_size(size)
         form, file = body.raw("response_format", "b64_json"), body.raw("output_format", "png")
-        order = cls(
-            ImageRequest.parse(body.take("prompt", str), **settings, **sides),
-            check_number("n", body.raw("n", 1), int, 1, MAX_PICTURES),
-            check_choice("output_format", file, ["png", "jpeg", "webp"]),
-            check_number("output_compression", body.raw("output_compression", 100), int, 0, 100),
-            check_choice("response_format", form, ["b64_json", "url"]) == "url",
-        )
-        body.only("stream", False)
-        body.off("partial_images", 0)
-        body.off("background", "auto", "opaque")
+        self._request = ImageRequest.parse(body.take("prompt", str), **options, **sides)
+        self._count = check_number("n", body.raw("n", 1), int, 1, MAX_IMAGES)
+        self._format = check_choice("output_format", file, ["png", "jpeg", "webp"])
+        quality = body.raw("output_compression", 100)  # Of a JPEG or WebP file.
+        self._quality = check_number("output_compression", quality, int, 0, 100)
+        self._as_url = check_choice("response_format", form, ["b64_json", "url"]) == "url"
+        body.accept_only("stream", False)
+        body.accept_off("partial_images", 0)
+        body.accept_off("background", "auto", "opaque")
         body.finish("model", "user", "safety_identifier", "quality", "style", "moderation")
-        return order
+        check_prompt(worker.model, self._request.prompt)
 
-    def fill(self, model: ImageModel, progress: Progress) -> Response:
-        def picture(index: int) -> Json:
-            request = replace(self.request, seed=(self.request.seed + index) % (MAX_SEED + 1))
-            made = model.generate(**asdict(request), progress=progress)
-            text = base64.b64encode(made.encoded(self.format, quality=self.quality)).decode()
-            url = f"data:image/{self.format};base64,{text}"
-            return {"seed": request.seed, **({"url": url} if self.as_url else {"b64_json": text})}
+    def _image(self, index: int, progress: Progress) -> Json:
+        request = replace(self._request, seed=(self._request.seed + index) % (MAX_SEED + 1))
+        image = self._worker.model.generate(**asdict(request), progress=progress)
+        text = base64.b64encode(image.encoded(self._format, quality=self._quality)).decode()
+        if self._as_url:
+            return {"seed": request.seed, "url": f"data:image/{self._format};base64,{text}"}
+        return {"seed": request.seed, "b64_json": text}
 
-        data = [picture(index) for index in range(self.count)]
-        size = f"{self.request.width}x{self.request.height}"
-        return json_response(
-            {"created": int(time.time()), "data": data, "output_format": self.format, "size": size}
-        )
-
-
-class _Pictures(Answer):
-    def __init__(self, order: _Order, painter: Painter, settings: Settings) -> None:
-        super().__init__(painter.queue, settings.timeout)
-        check_prompt(painter.model, order.request.prompt)
-        self._order, self._painter = order, painter
+    def _generate(self, progress: Progress) -> Response:
+        data = [self._image(index, progress) for index in range(self._count)]
+        size = f"{self._request.width}x{self._request.height}"
+        result = {"data": data, "output_format": self._format, "size": size}
+        return json_response({"created": int(time.time()), **result})
 
     async def _run(self, scope: Scope, send: Send) -> Response:
-        abandoned, painter = threading.Event(), self._painter
+        abandoned, worker = threading.Event(), self._worker
 
         def progress(*_: object) -> None:
-            painter.queue.note_progress()
+            worker.note_progress()
             if abandoned.is_set():
                 raise CancelledError
 
         try:
-            work = painter.thread.submit(self._order.fill, painter.model, progress)
-            return await asyncio.wrap_future(work)
+            return await asyncio.wrap_future(worker.thread.submit(self._generate, progress))
         finally:
             abandoned.set()

@@ -1,31 +1,23 @@
 """The routes that say what is served, and how it fares: /v1/models, /health and /metrics."""
 
 import time
-from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any
 
-from fastapi import Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import Response
 
-from bonsai_mlx.protocols.protocol import Json
-from bonsai_mlx.server.metrics import Metrics
+from bonsai_mlx.protocols.request import Json
 from bonsai_mlx.server.routing import Routes
+from bonsai_mlx.server.worker import Worker
 
 
-class Served(NamedTuple):
-    name: str
-    backend: str
-    context: int | None = None  # An image model has none.
-
-
-def add_routes(routes: Routes, metrics: Metrics, served: Callable[[], Served]) -> None:
-    """They run on the event loop, so that they answer even when every thread is busy."""
+def add_routes(routes: Routes, worker: Worker[Any]) -> None:
     started = int(time.time())
 
-    async def model() -> Json:
-        """Both APIs have this route, and their fields do not clash."""
-        name, _, context = served()
+    def model() -> Json:
+        """The model's description, with both OpenAI's fields and Anthropic's."""
+        name, _, context = worker.describe()
         openai = {"id": name, "object": "model", "created": started, "owned_by": "bonsai-mlx"}
         anthropic = {
             "type": "model",
@@ -36,16 +28,10 @@ def add_routes(routes: Routes, metrics: Metrics, served: Callable[[], Served]) -
         }
         return {**openai, **anthropic, "context_length": context} if context else openai
 
-    async def models() -> Json:
-        return {"object": "list", "data": [await model()], "has_more": False}
+    def metrics() -> Response:
+        return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def health() -> Json:
-        return {"status": "ok", "backend": served().backend}
-
-    async def measured() -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
-
-    routes.add("GET", "/v1/models/{name:path}", model)
-    routes.add("GET", "/v1/models", models)
-    routes.add("GET", "/health", health)
-    routes.add("GET", "/metrics", measured)
+    routes.get("/v1/models/{name:path}", model)
+    routes.get("/v1/models", lambda: {"object": "list", "data": [model()], "has_more": False})
+    routes.get("/health", lambda: {"status": "ok", "backend": worker.describe().backend})
+    routes.get("/metrics", metrics)

@@ -1,17 +1,17 @@
 // Joins the parts: the address names a chat, and any change redraws the page around it.
 
-import { drawOnChange } from "./changes.js";
-import { addTurn, newChat, setSystem } from "./chat.js";
-import { focusComposer, onSend, showComposer } from "./composer.js";
-import { byId } from "./dom.js";
-import { add, chats, load, replying, save } from "./library.js";
-import { notify } from "./notices.js";
-import { reply, stop } from "./reply.js";
-import { connect } from "./server.js";
-import { openSettings, showThinkSwitch, usualSystem } from "./settings.js";
-import { closeDrawer, focusSearch, showSidebar } from "./sidebar.js";
-import { showStatus } from "./status.js";
-import { editLastMessage, follow, showThread } from "./thread.js";
+import { drawOnChange } from "./state/changes.js";
+import { addTurn, newChat, setSystem } from "./state/chat.js";
+import { focusComposer, onSend, showComposer } from "./views/composer.js";
+import { byId } from "./views/dom.js";
+import { add, chats, load, replying, save } from "./state/library.js";
+import { notify } from "./views/notices.js";
+import { reply, stop } from "./state/reply.js";
+import { connect } from "./state/server.js";
+import { openSettings, showThinkSwitch, usualSystem } from "./views/settings.js";
+import { closeDrawer, focusSearch, showSidebar } from "./views/sidebar.js";
+import { showStatus } from "./views/status.js";
+import { editLastMessage, follow, showThread } from "./views/thread.js";
 
 const title = byId("title");
 let shown;
@@ -34,7 +34,7 @@ function draw() {
   const focused = document.activeElement;
   const chat = current();
   const id = begun ? chat.id : "";
-  // It has just begun, been deleted or become a copy.
+  // The chat has just begun, been deleted or become a copy.
   if (id !== addressed) history.replaceState(null, "", `#${(addressed = id)}`);
   document.title = chat.title || "Bonsai";
   if (focused !== title) title.value = chat.title;

@@ -1,8 +1,8 @@
-// The page's three calls, which page.py answers.
+// The page's three requests, which server/page/routes.py answers.
 
 import { changed } from "./changes.js";
 import { toJson } from "./json.js";
-import { askForKey, keyHeaders } from "./key.js";
+import { askForKey, keyHeaders } from "../views/key.js";
 import { preferences } from "./preferences.js";
 
 const UNREACHABLE = "The server cannot be reached. Is bonsai-mlx serve still running?";

@@ -1,7 +1,7 @@
-// Where a message is written. Each chat has its draft, which survives a reload.
+// Where a message is written. Each chat has its unsent message, which survives a reload.
 
-import { contentOf, describe } from "./content.js";
-import * as database from "./database.js";
+import { contentOf, describe } from "../state/content.js";
+import * as database from "../state/database.js";
 import {
   byId,
   element,
@@ -11,24 +11,24 @@ import {
   isSendKey,
   onFilesPicked,
 } from "./dom.js";
-import { readAttachment } from "./files.js";
+import { readAttachment } from "../state/files.js";
 import { notify } from "./notices.js";
 
 const form = byId("composer");
 const input = byId("prompt");
-const drafts = await database.readAll("drafts").catch(() => new Map());
-let name; // Of the draft that is shown.
+const unsent = await database.readAll("drafts").catch(() => new Map());
+let name; // The key of the unsent message that is shown.
 let attachments = [];
 let busy = false;
 
-export function showComposer(draftName, isBusy) {
+export function showComposer(key, isBusy) {
   busy = isBusy;
   byId("send").hidden = busy;
   byId("stop").hidden = !busy;
-  if (draftName === name) return;
-  name = draftName;
-  input.value = drafts.get(name)?.text ?? "";
-  setAttachments(drafts.get(name)?.attachments ?? []);
+  if (key === name) return;
+  name = key;
+  input.value = unsent.get(name)?.text ?? "";
+  setAttachments(unsent.get(name)?.attachments ?? []);
 }
 
 /** On a phone, the focus would bring up a keyboard that covers the chat. */
@@ -43,21 +43,21 @@ export function onSend(send) {
     const content = contentOf(input.value, attachments);
     input.value = "";
     setAttachments([]);
-    keepDraft();
+    keepUnsent();
     send({ role: "user", content });
   };
 }
 
-/** A draft that cannot be stored is still on the screen, and sending it reports the cause. */
-export function setDraft(draftName, draft) {
-  drafts.set(draftName, draft);
-  database.write("drafts", draftName, draft).catch(() => {});
+/** A message that cannot be stored is still on the screen, and sending it reports the cause. */
+export function setUnsent(key, message) {
+  unsent.set(key, message);
+  database.write("drafts", key, message).catch(() => {});
 }
 
 const isEmpty = () => !input.value.trim() && !attachments.length;
 
-function keepDraft() {
-  setDraft(name, isEmpty() ? undefined : { text: input.value, attachments });
+function keepUnsent() {
+  setUnsent(name, isEmpty() ? undefined : { text: input.value, attachments });
   fit();
 }
 
@@ -72,7 +72,7 @@ function setAttachments(parts) {
     const { name: file } = describe(part);
     const remove = iconButton("cross", `Remove ${file}`, () => {
       setAttachments(attachments.filter((other) => other !== part));
-      keepDraft();
+      keepUnsent();
     });
     return element("li", {}, element("span", {}, file), remove);
   });
@@ -85,14 +85,14 @@ async function attach(files) {
     try {
       const part = await readAttachment(file);
       setAttachments([...attachments, part]);
-      keepDraft();
+      keepUnsent();
     } catch (error) {
       notify(error.message);
     }
   }
 }
 
-input.oninput = keepDraft;
+input.oninput = keepUnsent;
 input.onkeydown = (event) => {
   if (isSendKey(event)) form.onsubmit(event);
 };

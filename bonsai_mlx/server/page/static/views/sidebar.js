@@ -1,11 +1,11 @@
 // The list of chats, with search, import, export and deletion.
 
-import { changed } from "./changes.js";
-import { mentions } from "./chat.js";
-import { setDraft } from "./composer.js";
+import { changed } from "../state/changes.js";
+import { mentions } from "../state/chat.js";
+import { setUnsent } from "./composer.js";
 import { byId, element, iconButton, onFilesPicked } from "./dom.js";
-import { downloadChat, readChat } from "./files.js";
-import { add, chats, remove, replying } from "./library.js";
+import { downloadChat, readChat } from "../state/files.js";
+import { add, chats, remove, replying } from "../state/library.js";
 import { notify } from "./notices.js";
 
 const UNDO_FOR = 15_000; // Milliseconds.
@@ -60,7 +60,7 @@ function period(time) {
 
 function removeForNow(chat) {
   remove(chat);
-  setDraft(chat.id, undefined);
+  setUnsent(chat.id, undefined);
   closeDrawer();
   const banner = notify(`Deleted “${chat.title}”.`, { Undo: () => addAndOpen(chat) });
   setTimeout(() => banner.remove(), UNDO_FOR);

@@ -1,12 +1,12 @@
-// Has the model write a chat's last turn. It goes on while another chat is shown.
+// Streams the model's reply into a chat's last turn, even while another chat is shown.
 
 import { changed } from "./changes.js";
 import { addTurn, isBlank, messagesOf } from "./chat.js";
 import { textOf } from "./content.js";
 import { replying, save } from "./library.js";
-import { announce } from "./notices.js";
+import { announce } from "../views/notices.js";
 import { connect, model, replyEvents } from "./server.js";
-import { sampling } from "./settings.js";
+import { sampling } from "../views/settings.js";
 
 const SAVE_EVERY = 1000; // Milliseconds.
 

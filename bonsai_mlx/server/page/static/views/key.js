@@ -1,7 +1,7 @@
 // The API key, and the dialog that asks for it.
 
 import { byId } from "./dom.js";
-import { prefer, preferences } from "./preferences.js";
+import { prefer, preferences } from "../state/preferences.js";
 
 const dialog = byId("key");
 const fields = dialog.querySelector("form").elements;

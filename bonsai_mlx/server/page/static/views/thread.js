@@ -1,10 +1,10 @@
 // The turns of the chat that is shown, scrolled to their end unless the user has gone back.
 
-import { addEdit, branch, choose, families } from "./chat.js";
-import { textOf } from "./content.js";
+import { addEdit, branch, choose, families } from "../state/chat.js";
+import { textOf } from "../state/content.js";
 import { byId, setText } from "./dom.js";
-import { replying, save } from "./library.js";
-import { carryOn, regenerate, reply } from "./reply.js";
+import { replying, save } from "../state/library.js";
+import { carryOn, regenerate, reply } from "../state/reply.js";
 import { fold, viewOf } from "./turn.js";
 
 const thread = byId("thread");

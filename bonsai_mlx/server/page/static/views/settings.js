@@ -1,14 +1,14 @@
 // The settings dialog and the thinking switch, and what they ask of a reply.
 
-import { changed } from "./changes.js";
-import { setSystem } from "./chat.js";
-import { textOf } from "./content.js";
+import { changed } from "../state/changes.js";
+import { setSystem } from "../state/chat.js";
+import { textOf } from "../state/content.js";
 import { byId } from "./dom.js";
 import { forgetKey, hasKey } from "./key.js";
-import { save } from "./library.js";
+import { save } from "../state/library.js";
 import { notify } from "./notices.js";
-import { prefer, preferences } from "./preferences.js";
-import { connect, model } from "./server.js";
+import { prefer, preferences } from "../state/preferences.js";
+import { connect, model } from "../state/server.js";
 
 const dialog = byId("settings");
 const form = dialog.querySelector("form");

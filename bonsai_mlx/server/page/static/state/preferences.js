@@ -1,7 +1,7 @@
 // The settings that all chats share. Each is stored alone, so two tabs do not undo each other's.
 
 import * as database from "./database.js";
-import { notify } from "./notices.js";
+import { notify } from "../views/notices.js";
 
 // The library reports a database that cannot be read.
 export const preferences = await database.readAll("settings").catch(() => new Map());

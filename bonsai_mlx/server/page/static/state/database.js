@@ -1,8 +1,8 @@
 // What the browser keeps, in IndexedDB. tests/stored/page.json is a sample.
 
-// Raise it with any change that an older page could damage, and migrate in `onupgradeneeded`.
+// Raise the version with any change that an older page could damage, and migrate in `onupgradeneeded`.
 const VERSION = 1;
-const STORES = ["chats", "drafts", "settings"];
+const STORES = ["chats", "drafts", "settings"]; // "drafts" holds unsent messages.
 
 const NEWER =
   "A newer bonsai-mlx has taken over this browser’s chats, and they are left untouched.";
@@ -52,7 +52,7 @@ export async function readAll(name) {
   return new Map(keys.result.map((key, n) => [key, values.result[n]]));
 }
 
-/** Writing `undefined` deletes. */
+/** Store a value under a key. Writing `undefined` deletes the key. */
 export function write(name, key, value) {
   const work = (store) => (value === undefined ? store.delete(key) : store.put(value, key));
   return transact(name, "readwrite", work);

@@ -1,10 +1,10 @@
 // The view of one turn. `update` may be called for every token, so it leaves alone what is right.
 
-import { isBlank } from "./chat.js";
+import { isBlank } from "../state/chat.js";
 import { focusComposer } from "./composer.js";
-import { attachmentsOf, describe, reasoningOf, textOf } from "./content.js";
+import { attachmentsOf, describe, reasoningOf, textOf } from "../state/content.js";
 import { button, copyButton, element, fitHeight, iconButton, isSendKey, setText } from "./dom.js";
-import { toJson } from "./json.js";
+import { toJson } from "../state/json.js";
 import { Markdown } from "./markdown.js";
 
 const ENDINGS = {

@@ -1,8 +1,8 @@
 // The line under the composer: which model answers, and how much of its context the chat takes.
 
-import { branch } from "./chat.js";
+import { branch } from "../state/chat.js";
 import { byId, setText } from "./dom.js";
-import { model } from "./server.js";
+import { model } from "../state/server.js";
 
 const [bar, label] = byId("context").children;
 

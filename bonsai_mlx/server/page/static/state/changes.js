@@ -1,4 +1,4 @@
-// Whoever changes something that is shown says so here, and the page is drawn once for them all.
+// Redraws the page after changes of state, at most once for each animation frame.
 
 const changes = new EventTarget();
 

@@ -2,7 +2,7 @@
 
 import { addTurn, messagesOf, newChat } from "./chat.js";
 import { filePart } from "./content.js";
-import { element } from "./dom.js";
+import { element } from "../views/dom.js";
 import { fromJson, toJson } from "./json.js";
 
 const MAX_ATTACHMENT = 4e6; // Bytes.
@@ -61,7 +61,7 @@ function isDeeper(value, depth) {
   return isObject(value) && (!depth || Object.values(value).some((v) => isDeeper(v, depth - 1)));
 }
 
-/** As much as showing them takes. The server judges the rest when they are sent. */
+/** Check messages as far as showing them needs. The server checks the rest when they are sent. */
 function check(messages, name) {
   if (!Array.isArray(messages)) throw new Error(`${name} does not hold a list of messages.`);
   if (messages.length > MAX_MESSAGES) {

@@ -4,7 +4,7 @@ import { changed } from "./changes.js";
 import { newId } from "./chat.js";
 import * as database from "./database.js";
 import { downloadChat } from "./files.js";
-import { notify } from "./notices.js";
+import { notify } from "../views/notices.js";
 
 const RETRY_AFTER = 2000; // Milliseconds.
 
@@ -32,7 +32,7 @@ export function add(chat) {
 }
 
 export function save(chat) {
-  if (chats.get(chat.id) !== chat) return; // It has not begun, or has been deleted.
+  if (chats.get(chat.id) !== chat) return; // The chat has not begun, or has been deleted.
   const writing = (queue = queue.then(() => write(chat, writing)));
   unsaved.set(chat, writing);
   changed();
@@ -77,7 +77,7 @@ function settle(chat) {
   warning = null;
 }
 
-/** Another tab has changed this chat too. Theirs keeps its place, and ours goes on as a copy. */
+/** Turn this tab's chat into a copy, since another tab has changed the stored chat too. */
 async function fork(chat) {
   const theirs = chat.id;
   chats.delete(theirs);
@@ -97,7 +97,7 @@ function warn(error) {
 async function reload(id) {
   const stored = await database.read("chats", id);
   const ours = chats.get(id);
-  if (unsaved.has(ours) || replying.has(ours)) return; // Its next write will find the conflict.
+  if (unsaved.has(ours) || replying.has(ours)) return; // The next write will find the conflict.
   if (stored) chats.set(id, stored);
   else chats.delete(id);
   changed();

@@ -1,9 +1,9 @@
 // Shows Markdown as it grows. The server renders it, and is sent only the blocks that can still
-// change. A long one is sent again once it has grown by a fraction, so the whole cost stays linear;
-// meanwhile its new text is shown plain.
+// change. A long block is sent again only once it has grown by a fraction, so that the whole cost
+// stays linear; meanwhile its new text is shown plain.
 
 import { copyButton, element } from "./dom.js";
-import { renderBlocks } from "./server.js";
+import { renderBlocks } from "../state/server.js";
 
 const PAUSE = 80; // Milliseconds between two requests.
 const SHORT = 1000; // Characters of a block that is sent for any growth at all.

@@ -1,4 +1,4 @@
-"""From an exception to a status, and to the error shape of the dialect that was spoken."""
+"""Turns an exception into an HTTP status, and a body in the shape of the request's protocol."""
 
 import json
 import logging
@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from bonsai_mlx.base.errors import BonsaiError, ContextLengthError, InputError
 from bonsai_mlx.protocols.anthropic import Messages
-from bonsai_mlx.protocols.protocol import TOO_LONG, ApiRequest
+from bonsai_mlx.protocols.request import TOO_LONG, ApiRequest
 from bonsai_mlx.protocols.store import NoPreviousResponseError, NotStoredError
 from bonsai_mlx.server import logs
 
@@ -34,13 +34,13 @@ def json_response(content: object, status: int = 200, headers: Any = None) -> Re
 
 
 def explain(scope: Scope, error: Exception) -> tuple[int, str]:
-    """The status and the message for the client. The log gets the same message."""
-    status, message = _explained(error)
-    logs.line(scope)["reason"] = message
+    """Return the status and the message for the client, and add the message to the log line."""
+    status, message = _status_and_message(error)
+    logs.request_fields(scope)["reason"] = message
     return status, message
 
 
-def _explained(error: Exception) -> tuple[int, str]:
+def _status_and_message(error: Exception) -> tuple[int, str]:
     match error:
         case HTTPException():
             return error.status_code, error.detail
@@ -63,7 +63,6 @@ def _explained(error: Exception) -> tuple[int, str]:
 def error_response(scope: Scope, error: Exception) -> Response:
     status, message = explain(scope, error)
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
-    dialect = Messages if scope["path"].startswith("/v1/messages") else ApiRequest
-    return json_response(
-        dialect.error(status, message, code), status, getattr(error, "headers", None)
-    )
+    protocol = Messages if scope["path"].startswith("/v1/messages") else ApiRequest
+    body = protocol.error_body(status, message, code)
+    return json_response(body, status, getattr(error, "headers", None))

@@ -1,0 +1,44 @@
+"""The protocol of each API path, and the step from a parsed request to the engine's generations."""
+
+from dataclasses import replace
+
+from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.generation import Generation
+from bonsai_mlx.engine.options import Options
+from bonsai_mlx.engine.truncation import Truncator
+from bonsai_mlx.protocols.anthropic import Messages
+from bonsai_mlx.protocols.openai import ChatCompletion, TextCompletion
+from bonsai_mlx.protocols.request import ApiRequest
+from bonsai_mlx.protocols.responses import Responses
+
+PROTOCOLS: dict[str, type[ApiRequest]] = {
+    "/v1/chat/completions": ChatCompletion,
+    "/v1/completions": TextCompletion,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+}
+
+
+def options_for(request: ApiRequest, engine: Engine, defaults: Options) -> Options:
+    """The request's options, with `defaults` for those that it leaves out."""
+    options = replace(Options.parse(request.options), **request.extra_options).over(defaults)
+    # Agents ask for thinking as a matter of course; a model that cannot think answers directly.
+    if options.think and (options.raw or not engine.prompts.template.can_think):
+        return replace(options, think=None)
+    return options
+
+
+def generations(request: ApiRequest, engine: Engine, defaults: Options) -> list[Generation]:
+    """Make a generation for each choice of each prompt, in the order of the response's indexes."""
+    options = options_for(request, engine, defaults)
+    if request.truncatable:
+        truncator = Truncator(engine)
+        generation = truncator.generation(request.truncatable, options)
+        request.turns_left_out = truncator.turns_left_out
+        return [generation]
+    choices = [options] * request.num_choices
+    if options.seed is not None:  # With one seed, every choice would be the same.
+        choices = [replace(options, seed=(options.seed + n) % 2**64) for n in range(len(choices))]
+    made = [engine.generation(prompt, choice) for prompt in request.prompts for choice in choices]
+    request.prepare(made)
+    return made
