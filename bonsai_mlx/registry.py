@@ -346,7 +346,8 @@ def image_backends(requested: object) -> list[str]:
     names = [name for name in entries() if name.partition(":")[0] in _WITH_ARRAY_OPS]
     if requested not in names:
         raise BackendError(
-            f"There is no backend {requested!r:.40} for pictures. Use auto, {', '.join(names)}."
+            f"There is no backend {requested!r:.40} for pictures. Use auto, {', '.join(names)}.",
+            options=["backend"],
         )
     usable(str(requested))
     return [str(requested)]

@@ -1,4 +1,4 @@
-"""The conversion itself: one tensor at a time, from a Checkpoint to a GGUF."""
+"""Converts a Checkpoint to a GGUF, one tensor at a time."""
 
 import os
 import shutil
@@ -13,8 +13,7 @@ from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.base.files import atomic_write, format_size
 from bonsai_mlx.convert.targets import TARGETS, engines
 from bonsai_mlx.convert.writer import GgufWriter
-from bonsai_mlx.formats import hadamard as rotation
-from bonsai_mlx.formats import pooling, quantize, vocabulary
+from bonsai_mlx.formats import hadamard, pooling, quantize, vocabulary
 from bonsai_mlx.formats.gguf import blocks, type42
 from bonsai_mlx.formats.gguf.blocks import BlockLayout
 from bonsai_mlx.formats.gguf.header import MAGIC
@@ -34,13 +33,13 @@ class Report:
 
     path: Path
     quant: str
-    engines: list[str]  # Those that open the file.
+    engines: list[str]  # The programs that can open the file.
     size: int = 0
     bits_per_weight: float = 0
     tensors: int = 0
     uneven_groups: int = 0  # Groups whose magnitudes differed by up to 2%. The largest was kept.
     kept: list[str] = field(default_factory=list)  # Matrices that were left in their own type.
-    rounded: dict[str, float] = field(default_factory=dict)  # Each one's relative RMS error.
+    rounded: dict[str, float] = field(default_factory=dict)  # Relative RMS error, by matrix.
     approximated: Approximation | None = None  # What reading the source had rounded already.
 
 
@@ -74,17 +73,18 @@ def write_gguf(
     *,
     force: bool = True,
 ) -> Report:
+    """Write a checkpoint that is already open, as `convert` does."""
     target = TARGETS[quant]
-    if checkpoint.pooling and not lossy and not _pooling_keys(checkpoint):
+    if checkpoint.pooling and not lossy and checkpoint.pooling not in pooling.GGUF_TYPES:
         raise ModelError(
             f"A GGUF cannot name the pooling {checkpoint.pooling!r:.80} of {checkpoint.name}, so "
             "its embeddings would differ. Pass --lossy to convert it without its pooling."
         )
-    specs, copy = list(checkpoint.config.tensors()), None
+    specs, head_copy = list(checkpoint.config.tensors()), None
     # OxiBonsai wants a head even in a tied model.
     if target is blocks.TQ2_0_G128 and checkpoint.config.tied and not checkpoint.rotations:
-        copy = replace(checkpoint.config, tied=False).tensor(Role.HEAD)
-    shapes = {spec.gguf: spec.shape for spec in (*specs, copy) if spec}
+        head_copy = replace(checkpoint.config, tied=False).tensor(Role.HEAD)
+    shapes = {spec.gguf: spec.shape for spec in (*specs, head_copy) if spec}
     if divisors := checkpoint.config.rope_divisors:
         shapes[ROPE_DIVISORS] = (len(divisors),)
     tally = ApproximationTally(checkpoint.tensors)
@@ -106,10 +106,10 @@ def write_gguf(
                 matrix = _converted(matrix, spec, target, lossy, report)
             for axis, order in spec.gguf_orders(spec.name in checkpoint.rotations):
                 matrix = matrix.reordered(axis, np.array(order))
-            stored = target if matrix.qtype is target.qtype else blocks.BY_KIND[matrix.qtype]
+            stored = target if matrix.qtype is target.qtype else blocks.BY_QTYPE[matrix.qtype]
             writer.add(spec.gguf, stored, matrix)
-            if copy and spec.role is Role.EMBEDDING:
-                writer.add(copy.gguf, stored, matrix)
+            if head_copy and spec.role is Role.EMBEDDING:
+                writer.add(head_copy.gguf, stored, matrix)
             done += checkpoint.tensors[spec.name].weights
             if progress:
                 progress(done, total)
@@ -117,12 +117,14 @@ def write_gguf(
         report.bits_per_weight = 8 * report.size / total
         writer.finish()
         _check_absent(path, force)  # Or another program may have written there.
-    report.kept = [name for name in report.kept if not checkpoint.tensors[name].approximated]
     return report
 
 
 def _is_part_of(checkpoint: Checkpoint, path: Path) -> bool:
-    """Beside safetensors or a graph, every file but a GGUF counts: any of them may be needed."""
+    """Whether writing to `path` would overwrite a file of the source.
+
+    Beside safetensors or an ONNX graph, every file but a GGUF counts, since any may be needed.
+    """
     if not path.is_file():
         return False
     if checkpoint.shards:
@@ -160,21 +162,17 @@ def _keys(checkpoint: Checkpoint, target: BlockLayout) -> dict[str, object]:
     keys |= {SAMPLING_KEYS[name]: value for name, value in checkpoint.sampling.items()}
     keys |= checkpoint.config.to_gguf() | _rotation_keys(checkpoint)
     if not checkpoint.config.yarn and published_yarn(checkpoint.config):
-        keys[f"{checkpoint.config.architecture}.rope.scaling.type"] = "none"  # Or it is restored.
+        keys[f"{checkpoint.config.architecture}.rope.scaling.type"] = "none"  # Or YaRN comes back.
     if checkpoint.headless:
         keys[HEADLESS_KEY] = True
-    keys |= _pooling_keys(checkpoint)
+    keys |= pooling.to_gguf(checkpoint.pooling, checkpoint.config.architecture)
     return keys | vocabulary.to_gguf(checkpoint.vocabulary, checkpoint.config.vocabulary)
-
-
-def _pooling_keys(checkpoint: Checkpoint) -> dict[str, object]:
-    return pooling.to_gguf(checkpoint.pooling, checkpoint.config.architecture)
 
 
 def _rotation_keys(checkpoint: Checkpoint) -> dict[str, object]:
     config, rotations = checkpoint.config, checkpoint.rotations
     specs = [spec for spec in config.tensors() if spec.name in rotations]
-    return rotation.to_gguf(
+    return hadamard.to_gguf(
         {spec.gguf: rotations[spec.name] for spec in specs},
         config.tensor(Role.EMBEDDING).gguf,
         config.tied,
@@ -185,17 +183,25 @@ def _rotation_keys(checkpoint: Checkpoint) -> dict[str, object]:
 def _converted(
     matrix: Matrix, spec: TensorSpec, target: BlockLayout, lossy: bool, report: Report
 ) -> Matrix:
+    """Return a matrix in the target's quant type, or unchanged if its role calls for that.
+
+    Gates and draft layers keep their type. So do an embedding or head that is not low-bit when the
+    target is, and a matrix whose rows do not divide into the groups of Q4_0 or Q8_0.
+    """
     name, qtype = spec.name, target.qtype
-    recognized = quantize.recognize(matrix)
-    if recognized and (exact := _exactly(recognized.matrix, qtype)):
-        report.uneven_groups += recognized.uneven_groups
-        return exact
+    low_bit = quantize.detect_low_bit(matrix)
+    if matrix.qtype is QuantType.TERNARY and qtype is QuantType.BINARY:
+        low_bit = quantize.pack_low_bit(matrix.chunks())  # A ternary layout may hold 1-bit weights.
+    if low_bit and low_bit.matrix.qtype.bits <= qtype.bits:
+        report.uneven_groups += low_bit.uneven_groups
+        return low_bit.matrix.widened(qtype)
     if matrix.qtype is qtype:
         return matrix
     unfit = matrix.columns % qtype.group != 0
-    ordinary_table = spec.role in (Role.EMBEDDING, Role.HEAD) and not recognized
+    ordinary_table = spec.role in (Role.EMBEDDING, Role.HEAD) and not low_bit
     if spec.role in (Role.GATE, Role.DRAFT) or (ordinary_table if qtype.low_bit else unfit):
-        report.kept.append(name)
+        if not matrix.rounding.change:  # Else reading has changed its type already.
+            report.kept.append(name)
         return matrix
     if unfit:
         raise ModelError(
@@ -206,14 +212,10 @@ def _converted(
     rounded = quantize.round_to(qtype, matrix)
     report.rounded[name] = error = Rounding.between(matrix, rounded).error
     if qtype.low_bit and not lossy:
-        instead = "tq2_0_g128, since it is ternary" if recognized else "q8_0"
+        instead = "tq2_0_g128, since it is ternary" if low_bit else "q8_0"
         raise ModelError(
             f"{name} is not {qtype.label}: rounding would change its weights by {error:.1%} (RMS), "
             f"which ruins a model that was not trained for it. Use --quant {instead}, "
             "or pass --lossy to round anyway."
         )
     return rounded
-
-
-def _exactly(low_bit: Matrix, qtype: QuantType) -> Matrix | None:
-    return quantize.as_binary(low_bit) if qtype is QuantType.BINARY else low_bit.widened(qtype)

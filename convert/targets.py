@@ -27,7 +27,7 @@ _ENGINES: dict[BlockLayout | None, list[str]] = {
 
 def engines(layout: BlockLayout | None, config: Config) -> list[str]:
     """The engines that open a GGUF whose matrices have this layout, or another of llama.cpp's."""
-    if config.rope_divisors and config.architecture != "llama":  # No other has that tensor.
+    if config.rope_divisors and config.architecture != "llama":  # Others read them only in llama.
         return ["bonsai-mlx"]
     names = ["bonsai-mlx", *_ENGINES.get(layout, [_MAINLINE, _FORK])]
     if config.architecture != "qwen3":

@@ -1,24 +1,25 @@
-"""Writes a GGUF in one pass. The header's size is known first, and its contents last."""
+"""Writes a GGUF in one pass."""
 
 import struct
 from collections.abc import Mapping
 from typing import Any, BinaryIO
 
-from bonsai_mlx.formats.gguf import blocks
-from bonsai_mlx.formats.gguf import header as gguf
+from bonsai_mlx.formats.gguf import blocks, header
 from bonsai_mlx.formats.matrix import Matrix
 
-_TYPES = {bool: gguf.BOOL, int: gguf.U32, float: gguf.F32, str: gguf.STRING}
-_ITEM_TYPES = _TYPES | {int: gguf.I32}
+_TYPES = {bool: header.BOOL, int: header.U32, float: header.F32, str: header.STRING}
+_ITEM_TYPES = _TYPES | {int: header.I32}
 
 
 class GgufWriter:
+    """Writes the keys, leaves room for the tensor table, and fills the table in at `finish`."""
+
     def __init__(
         self, file: BinaryIO, keys: Mapping[str, object], shapes: Mapping[str, tuple[int, ...]]
     ) -> None:
         self._file, self._shapes = file, shapes
         self._placed: dict[str, tuple[int, int]] = {}  # Each tensor's type id and offset.
-        file.write(gguf.MAGIC + struct.pack("<IQQ", 3, len(shapes), len(keys)))
+        file.write(header.MAGIC + struct.pack("<IQQ", 3, len(shapes), len(keys)))
         for key, value in keys.items():
             file.write(_string(key) + _value(value))
         self._table_start = file.tell()
@@ -46,7 +47,7 @@ class GgufWriter:
         return table
 
     def _pad(self) -> None:
-        self._file.write(bytes(-self._file.tell() % gguf.ALIGNMENT))
+        self._file.write(bytes(-self._file.tell() % header.ALIGNMENT))
 
 
 def _string(text: str) -> bytes:
@@ -57,11 +58,11 @@ def _string(text: str) -> bytes:
 def _value(value: Any) -> bytes:
     if not isinstance(value, list):
         return struct.pack("<I", _TYPES[type(value)]) + _items(_TYPES[type(value)], [value])
-    item_type = _ITEM_TYPES[type(value[0])] if value else gguf.STRING
-    return struct.pack("<IIQ", gguf.ARRAY, item_type, len(value)) + _items(item_type, value)
+    item_type = _ITEM_TYPES[type(value[0])] if value else header.STRING
+    return struct.pack("<IIQ", header.ARRAY, item_type, len(value)) + _items(item_type, value)
 
 
 def _items(type_id: int, values: list[Any]) -> bytes:
-    if type_id == gguf.STRING:
+    if type_id == header.STRING:
         return b"".join(map(_string, values))
-    return struct.pack(f"<{len(values)}{gguf.SCALARS[type_id]}", *values)
+    return struct.pack(f"<{len(values)}{header.SCALARS[type_id]}", *values)

@@ -15,11 +15,11 @@ from itertools import islice
 
 import numpy as np
 
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import load_engine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Piece
-from bonsai_mlx.formats.matrix import Floats
 
 TURN = 16  # Tokens.
 

@@ -9,9 +9,8 @@ import numpy as np
 
 from bonsai_mlx.formats import vocabulary
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Matrix, QuantType
+from bonsai_mlx.formats.matrix import Matrix, QuantType, Tensor
 from bonsai_mlx.formats.synthetic import random_matrix
-from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.qwen35 import Qwen35Config

@@ -1,4 +1,4 @@
-"""Holds a backend to the reference, one operation at a time, on a tiny random layer."""
+"""Compares a backend with the reference, one operation at a time, on a tiny random layer."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -51,6 +51,7 @@ def _expected(qtype: QuantType) -> list[Floats]:
 
 
 def _results(make: MakeBackend, qtype: QuantType) -> Iterator[tuple[str, Floats]]:
+    """Run the layer up to each of its stages, in prefill and in decode. Yield named results."""
     backend, rng = make(StateLayout(1, 1, 128)), np.random.default_rng(0)
     shapes = [(_VOCABULARY, WIDTH), (512, WIDTH), (WIDTH, 256), (256, WIDTH), (WIDTH, 128)]
     table, qkv, out, gate_up, down = (

@@ -1,1 +1,1 @@
-"""What every layer uses: errors, checks on users' values, files, and facts about the machine."""
+"""What every layer uses: errors, array types, checks, files and the operating system."""

@@ -6,11 +6,13 @@ _CARD = "border-left:3px solid #4a9d5b;padding:2px 10px;margin:4px 0"
 
 
 def card(title: str, body: str, note: str, aside: str = "") -> str:
-    parts = {"font-weight:600": title, "opacity:.6;font-style:italic": aside, "": body}
-    parts["opacity:.6;font-size:85%"] = note
-    rows = (
-        f'<div style="white-space:pre-wrap;{css}">{escape(text)}</div>'
-        for css, text in parts.items()
-        if text
-    )
-    return f'<div style="{_CARD}">{"".join(rows)}</div>'
+    """Return a box with a bold title, a faint aside, a body and a footnote. Any may be empty."""
+    parts = [
+        (title, "font-weight:600"),
+        (aside, "opacity:.6;font-style:italic"),
+        (body, ""),
+        (note, "opacity:.6;font-size:85%"),
+    ]
+    row = '<div style="white-space:pre-wrap;{}">{}</div>'
+    rows = "".join(row.format(css, escape(text)) for text, css in parts if text)
+    return f'<div style="{_CARD}">{rows}</div>'

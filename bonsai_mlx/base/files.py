@@ -1,9 +1,6 @@
 """Reading files as people save them, and writing files whole or not at all."""
 
-import codecs
 import errno
-import fcntl
-import glob
 import json
 import os
 import zlib
@@ -11,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
+
+from webencodings import IncrementalDecoder
 
 from bonsai_mlx.base.errors import BonsaiError, InputError
 
@@ -22,15 +21,29 @@ def format_size(count: float) -> str:
     return f"{count:.0f} bytes"
 
 
+class TextDecoder:
+    """Decodes a file or a pipe in pieces: UTF-8, or UTF-16 with a byte order mark."""
+
+    def __init__(self, source: object, error: type[BonsaiError] = InputError) -> None:
+        self._source, self._error = source, error
+        self._decoder = IncrementalDecoder("utf-8", "strict")
+
+    def decode(self, data: bytes, *, final: bool) -> str:
+        """Return the text so far. Without `final`, an unfinished character waits for more data."""
+        try:
+            return self._decoder.decode(data, final)
+        except UnicodeDecodeError as cause:
+            # Start afresh, or the bytes that the decoder was holding would fail again.
+            self._decoder = IncrementalDecoder(self._decoder.encoding or "utf-8", "strict")
+            raise self._error(
+                f"{self._source} is not UTF-8 text: byte {cause.start:,} is invalid. "
+                "Save it as UTF-8."
+            ) from None
+
+
 def decode_text(data: bytes, source: object, error: type[BonsaiError] = InputError) -> str:
-    """Decode UTF-8, or UTF-16 with a byte order mark, and turn CRLF into LF."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as cause:
-        raise error(
-            f"{source} is not UTF-8 text: byte {cause.start:,} is invalid. Save it as UTF-8."
-        ) from None
+    """Decode a whole text, and turn CRLF into LF. `source` names the text in an error."""
+    return TextDecoder(source, error).decode(data, final=True).replace("\r\n", "\n")
 
 
 def read_text(path: Path, error: type[BonsaiError] = InputError) -> str:
@@ -60,13 +73,13 @@ def has_content(path: Path) -> bool:
 
 @contextmanager
 def atomic_write(path: Path, *, wait: bool = True) -> Iterator[BinaryIO]:
-    """Yield a file that takes the place of `path` only if the block completes.
+    """Yield a temporary file that replaces `path` only if the block completes.
 
-    A link stays a link, and an existing file's permissions stay. While another writer has the
-    path, this one waits for it, or without `wait` is refused.
+    A link stays a link, and an existing file keeps its permissions. If another process is writing
+    the same path, wait for it, or without `wait` raise an error.
     """
     target = Path(os.path.realpath(path))
-    checksum = zlib.crc32(os.fsencode(target.name))  # The name itself may leave no room.
+    checksum = zlib.crc32(os.fsencode(target.name))  # Tells apart names that are cut short below.
     partial = target.with_name(f".{target.name[:50]}-{checksum:08x}.partial")
     try:
         if path.exists() and not path.is_file():
@@ -74,13 +87,12 @@ def atomic_write(path: Path, *, wait: bool = True) -> Iterator[BinaryIO]:
         old = target.stat() if target.exists() else None
         with _claim(partial, 0o600 if old else 0o666, wait) as file:
             try:
-                _remove_older_partials(target)
                 yield file
                 file.flush()
                 if old:
                     _copy_permissions(old, file)
                 os.fsync(file.fileno())
-                if not _is_at(file, partial):  # Without locks, a later writer takes it for stale.
+                if not _is_at(file, partial):  # On a disk without locks, a later writer took over.
                     raise BlockingIOError
                 partial.replace(target)
             finally:
@@ -93,7 +105,10 @@ def atomic_write(path: Path, *, wait: bool = True) -> Iterator[BinaryIO]:
 
 
 def _claim(partial: Path, mode: int, wait: bool) -> BinaryIO:
-    """Create the file, locked. The lock dies with its process, so one that has none is stale."""
+    """Create and lock the temporary file, first deleting any that a killed writer left.
+
+    A lock dies with its process, so an existing file that we can lock is stale.
+    """
     while True:
         fresh = not os.path.lexists(partial)
         flags = os.O_CREAT | (os.O_EXCL if fresh else os.O_NOFOLLOW)
@@ -108,26 +123,23 @@ def _claim(partial: Path, mode: int, wait: bool) -> BinaryIO:
 
 
 def lock(file: BinaryIO, *, wait: bool) -> None:
-    """Hold it until it is closed. Without `wait`, raise BlockingIOError if another process does."""
+    """Lock a file until it is closed. Without `wait`, raise BlockingIOError if it is locked."""
+    from filelock import lock_descriptor  # Slow to import, and most commands write nothing.
+
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        if not lock_descriptor(file.fileno(), blocking=wait):
+            raise BlockingIOError
     except OSError as cause:  # Some network disks have no locks.
         if cause.errno not in (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP):
             raise
 
 
 def _is_at(file: BinaryIO, path: Path) -> bool:
+    """Whether `path` still names this open file."""
     try:
         return os.path.samestat(os.fstat(file.fileno()), path.lstat())
     except FileNotFoundError:
         return False
-
-
-def _remove_older_partials(target: Path) -> None:
-    """Version 0.1 gave each attempt a random name, and a killed one left its file."""
-    for stale in target.parent.glob(f".{glob.escape(target.name)}.{'[0-9a-f]' * 8}.partial"):
-        with suppress(OSError):
-            stale.unlink()
 
 
 def _copy_permissions(old: os.stat_result, file: BinaryIO) -> None:

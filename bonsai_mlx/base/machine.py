@@ -1,10 +1,14 @@
-"""What this machine offers the process: cores and memory."""
+"""What depends on the operating system: cores, memory, limits and usual folders."""
 
 import ctypes
+import fcntl
 import math
 import os
+import platform
+import resource
 import subprocess
 import sys
+import termios
 from functools import cache
 from pathlib import Path
 
@@ -15,44 +19,63 @@ _CPUS, _CGROUP = Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup")
 
 
 def _read(path: Path) -> str:
+    """Return the text of a kernel's file, or "" if this system has no such file."""
     try:
         return path.read_text().strip()
     except OSError:
         return ""
 
 
+def is_mac() -> bool:
+    return sys.platform == "darwin"
+
+
+def is_linux() -> bool:
+    return sys.platform == "linux"
+
+
 @cache
 def sysctl(name: str) -> str:
     """Return a macOS system value, or "" if there is none."""
-    if sys.platform != "darwin":
+    if not is_mac():
         return ""
     command = ["/usr/sbin/sysctl", "-n", name]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
 
 
 def thread_count(asked: int | None) -> int:
+    """Return the number of threads that a user asked for, or by default one for each fast core."""
     if asked is None:
         return performance_cores()
     return check_number("threads", asked, int, 1, _MAX_THREADS)
+
+
+def usable_cpus() -> int:
+    """Count the logical CPUs that this process may run on, fast and slow alike."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def performance_cores() -> int:
     """Count the fast physical cores that this process may use. Slow ones only make others wait."""
     if sys.platform == "linux":
         return _linux_cores(os.sched_getaffinity(0), _CPUS, _CGROUP)
-    return _mac_cores() or os.cpu_count() or 1
+    import psutil  # Slow to import. It cannot tell fast cores from slow, so it is the last resort.
+
+    return _mac_cores() or psutil.cpu_count(logical=False) or 1
 
 
 def _mac_cores() -> int:
-    """An M5 Pro has two fast levels, "Super" and "Performance"."""
+    """Count a Mac's fast cores. An M5 Pro has two fast levels, "Super" and "Performance"."""
     levels = (f"hw.perflevel{n}" for n in range(int(sysctl("hw.nperflevels") or 0)))
     fast = [level for level in levels if sysctl(f"{level}.name") != "Efficiency"]
     return sum(int(sysctl(f"{level}.physicalcpu") or 0) for level in fast or ["hw"])
 
 
 def _linux_cores(allowed: set[int], cpus: Path, cgroup: Path) -> int:
+    """Count the fast physical cores among the `allowed` CPUs, up to the container's CPU quota."""
     # Intel lists its efficiency cores; Arm gives each core a capacity.
-    fast = allowed - _cpu_list(_read(cpus.parent.parent / "cpu_atom/cpus")) or allowed
+    efficient = _cpu_list(_read(cpus.parent.parent / "cpu_atom/cpus"))
+    fast = allowed if allowed <= efficient else allowed - efficient
     capacity = {cpu: int(_read(cpus / f"cpu{cpu}/cpu_capacity") or 1) for cpu in fast}
     fast = {cpu for cpu in fast if 2 * capacity[cpu] > max(capacity.values())}
     cores = len({_read(cpus / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in fast})
@@ -64,15 +87,33 @@ def _linux_cores(allowed: set[int], cpus: Path, cgroup: Path) -> int:
 
 
 def _cpu_list(text: str) -> set[int]:
+    """Parse the kernel's spelling of a set of CPUs, such as "0-3,8"."""
     ranges = (part.split("-") for part in text.split(",") if part)
     return {cpu for ends in ranges for cpu in range(int(ends[0]), int(ends[-1]) + 1)}
 
 
 def memory() -> int:
     """Bytes of memory in the machine, or in the container if that has less."""
+    import psutil
+
     limits = (_read(_CGROUP / name) for name in ("memory.max", "memory/memory.limit_in_bytes"))
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    physical = psutil.virtual_memory().total
     return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if is_mac() else 1024)
+
+
+def open_file_limit() -> int:
+    """How many files and sockets this process may have open. Negative if there is no limit."""
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+
+def has_unread_bytes(descriptor: int) -> bool:
+    """Whether a pipe holds data. Raises OSError for a device such as /dev/null."""
+    return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
 
 
 def trim_heap() -> None:
@@ -87,12 +128,22 @@ def processor() -> str:
     return name or os.uname().machine
 
 
+def is_apple_silicon() -> bool:
+    return is_mac() and platform.machine() == "arm64"
+
+
+def macos_version() -> int:
+    """The major version of macOS, or 0 on another system."""
+    return int(platform.mac_ver()[0].partition(".")[0] or 0)
+
+
 def under_rosetta() -> bool:
+    """Whether this is an x86 Python, emulated on Apple Silicon."""
     return os.uname().machine == "x86_64" and sysctl("hw.optional.arm64") == "1"
 
 
 def cache_folder() -> Path:
-    usual = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    usual = "~/Library/Caches" if is_mac() else "~/.cache"
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser(usual)
     return Path(os.environ.get("BONSAI_CACHE") or f"{base}/bonsai-mlx")
 

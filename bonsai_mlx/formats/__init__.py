@@ -1,1 +1,1 @@
-"""Containers, and the matrices in them. Nothing here knows any architecture."""
+"""Model file formats, and the matrices in them. Nothing here knows any architecture."""

@@ -1,4 +1,4 @@
-"""Recognizing LoRA adapters. None runs here, and the base model must not answer in its place."""
+"""Refuses LoRA adapters, so that a base model never answers in an adapter's place."""
 
 import re
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Hadamard-rotated weights, and their spelling in GGUF keys and in MLX packs."""
+"""The Hadamard rotation of Bonsai 2's weights, and how GGUF keys and MLX packs store it."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Floats
-from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.formats.matrix import Tensor
 
 PREFIX = "prism.hadamard."
 GROUPED_HEADS = f"{PREFIX}gdn_v_grouped"
@@ -25,10 +25,11 @@ _KEYS = {
 
 @dataclass(frozen=True, eq=False)
 class Hadamard:
-    """A rotated matrix multiplies H(signs * x), and a row r of a rotated table means signs * H(r).
+    """A rotation of a matrix's input: flip some signs, then apply H to each `block` columns.
 
-    H is the normalized Walsh-Hadamard transform of each `block` columns. Matrices that are rotated
-    alike share one object.
+    H is the normalized Walsh-Hadamard transform. A rotated matrix multiplies H(signs * x), and a
+    row r of a rotated embedding means signs * H(r). Matrices that are rotated alike share rotation
+    object.
     """
 
     signs: Floats  # +1 or -1 for each column.
@@ -42,7 +43,7 @@ def in_gguf(fields: Fields) -> bool:
 def from_gguf(
     fields: Fields, stored: Mapping[str, Tensor], embedding: str, tied: bool
 ) -> dict[str, Hadamard]:
-    """Return the rotations by the file's names. A tied head shares the embedding's."""
+    """Return the rotations by the file's tensor names. A tied head shares the embedding's."""
     if not in_gguf(fields):
         return {}
     source = fields.source
@@ -53,7 +54,7 @@ def from_gguf(
     if tables not in ([], [embedding]) or embedding in matrices:
         raise ModelError(f"{source}: {embedding} alone belongs in {PREFIX}inverse_weight_names.")
     tied = tied and bool(tables)
-    if (version, fields.get(f"{PREFIX}tied_output", bool, False)) != (1 + tied, tied):
+    if (version, fields.get(f"{PREFIX}tied_output", bool, False)) != (2 if tied else 1, tied):
         raise ModelError(
             f"{source} has {PREFIX}version {version}. It must be 2, with tied_output, if the head "
             "is the rotated embedding, and otherwise 1, without."
@@ -74,11 +75,12 @@ def from_gguf(
 def to_gguf(
     rotations: Mapping[str, Hadamard], embedding: str, tied: bool, grouped_heads: bool
 ) -> dict[str, object]:
+    """Return the GGUF keys for these rotations, which are keyed by GGUF's tensor names."""
     if not rotations:
         return {}
-    distinct = sorted(set(rotations.values()), key=lambda one: len(one.signs))
-    widths = [len(one.signs) for one in distinct]
-    if len({one.block for one in distinct}) > 1 or len(set(widths)) < len(widths):
+    distinct = sorted(set(rotations.values()), key=lambda rotation: len(rotation.signs))
+    widths = [len(rotation.signs) for rotation in distinct]
+    if len({rotation.block for rotation in distinct}) > 1 or len(set(widths)) < len(widths):
         raise ModelError(
             "A GGUF has one Hadamard block, and one set of signs for each width. "
             "This model has several, so it cannot be converted."
@@ -86,12 +88,14 @@ def to_gguf(
     tables = [embedding] if embedding in rotations else []
     tied = tied and bool(tables)
     keys = _METHOD | {
-        "version": 1 + tied,
+        "version": 2 if tied else 1,
         "tied_output": tied,
         "block_size": distinct[0].block,
         "sign_mode": "explicit",
         "sign_widths": widths,
-        "sign_values": np.concatenate([one.signs for one in distinct]).astype(int).tolist(),
+        "sign_values": np.concatenate([rotation.signs for rotation in distinct])
+        .astype(int)
+        .tolist(),
         "weight_names": [name for name in rotations if name != embedding],
         "inverse_weight_names": tables,
         "gdn_v_grouped": grouped_heads,
@@ -116,7 +120,7 @@ def from_pack(
     rotations = {}
     for module in (Fields(item, source) for item in settings.get("modules", list)):
         name = rename(f"{module.get('path', str)}.weight")
-        if name is None or not (block := module.get("block", int)):
+        if name is None or not (block := module.get("block", int)):  # Not ours, or not rotated.
             continue
         signs = stored.pop(name.removesuffix("weight") + "signs", None)
         width = _width(stored, name, source)
@@ -129,7 +133,7 @@ def from_pack(
 
 
 def _check_method(fields: Fields) -> None:
-    """A key that we passed over might change what the weights mean, and nothing would show it."""
+    """Refuse unknown keys and methods, which might silently change what the weights mean."""
     own = {key.removeprefix(PREFIX) for key in fields.values if key.startswith(PREFIX)}
     if unknown := own - _KEYS:
         raise ModelError(
@@ -140,6 +144,7 @@ def _check_method(fields: Fields) -> None:
 
 
 def _explicit_signs(fields: Fields) -> dict[int, Floats] | None:
+    """Return the signs for each width of matrix, or None if all signs are +1."""
     mode = fields.get(f"{PREFIX}sign_mode", str)
     if mode == "identity":
         return None

@@ -1,7 +1,7 @@
-"""A weight matrix in memory: one form for each kind of weight, whatever file it came from."""
+"""A weight matrix in memory, in one layout for each quant type, and a tensor still in a file."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Any, NamedTuple
@@ -9,14 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
+from bonsai_mlx.base.arrays import Bytes, Floats
 
 _CHUNK_WEIGHTS = 1 << 19  # Small enough for NumPy's temporaries to stay in cache.
 
 
 class QuantType(Enum):
-    """Each value is (label, weights that share a scale, bits per weight)."""
+    """How weights are held. Each value is (label, weights that share a scale, bits per weight).
+
+    A *dense* type holds floats. A *packed* type holds small integers, with a float16 scale for each
+    group of them. The *low-bit* types are the 1-bit and the ternary.
+    """
 
     BINARY = ("1-bit", 128, 1)  # Lowest bit first; clear is -1 and set is +1.
     TERNARY = ("ternary", 128, 2)  # Lowest pair first; 0, 1, 2 are -1, 0, +1.
@@ -40,7 +43,7 @@ DTYPES = {QuantType.F16: np.float16, QuantType.BF16: np.uint16, QuantType.F32: n
 
 
 class Rounding(NamedTuple):
-    """Sums of squares: of what rounding changed, and of the weights before it."""
+    """What rounding cost a matrix, as two sums of squares: of the changes, and of the weights."""
 
     change: float = 0
     total: float = 0
@@ -65,15 +68,16 @@ _EXACT = Rounding()
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Dense: `data` is [rows, columns]. Packed: it is bytes [rows, groups, bytes per group].
+    """A weight matrix, dense or packed.
 
-    Either array may be a strided view of a mapped file.
+    Dense `data` is [rows, columns]. Packed `data` is bytes, [rows, groups, bytes per group]. Both
+    `data` and `scales` may be strided views of a mapped file.
     """
 
     qtype: QuantType
     data: NDArray[Any]
     scales: NDArray[np.float16]  # [rows, groups]; no groups if dense
-    rounding: Rounding = _EXACT  # Against the file. Rows taken from a matrix keep the whole one's.
+    rounding: Rounding = _EXACT  # Against the file. A slice keeps the whole matrix's figures.
 
     @classmethod
     def dense(cls, values: NDArray[Any]) -> "Matrix":
@@ -84,7 +88,7 @@ class Matrix:
     def pack(
         cls, qtype: QuantType, integers: NDArray[np.int8], scales: NDArray[np.float16]
     ) -> "Matrix":
-        """The inverse of `integers`."""
+        """Pack integer weights, [rows, columns]. This is the inverse of `integers`."""
         groups = np.ascontiguousarray(integers).reshape(len(integers), -1, qtype.group)
         data: NDArray[Any]
         match qtype:
@@ -117,18 +121,17 @@ class Matrix:
         def moved(array: NDArray[Any]) -> NDArray[Any]:
             before, length, after = array.shape[:axis], array.shape[axis], array.shape[axis + 1 :]
             runs = array.reshape(*before, len(order), length // len(order), *after)
-            return np.ascontiguousarray(runs[:, order] if axis else runs[order]).reshape(
-                array.shape
-            )
+            permuted = runs[:, order] if axis else runs[order]
+            return np.ascontiguousarray(permuted).reshape(array.shape)
 
         if self.qtype.dense:
             return replace(self, data=moved(self.data))
-        groups = self.data.view(f"V{self.data.shape[-1]}")  # NumPy moves one item far quicker.
+        groups = self.data.view(f"V{self.data.shape[-1]}")  # Quicker to move as single items.
         return replace(self, data=moved(groups).view(np.uint8), scales=moved(self.scales))
 
     def chunks(self) -> Iterator["Matrix"]:
-        """Yield runs of rows, so that a pass over a large matrix needs little memory."""
-        return (self[rows] for rows in row_runs(self.rows, self.columns))
+        """Yield a few rows at a time, so that a pass over a large matrix needs little memory."""
+        return (self[rows] for rows in row_chunks(self.rows, self.columns))
 
     def copy(self) -> "Matrix":
         """Return the same matrix in memory of its own, which no change to a file can reach."""
@@ -156,7 +159,7 @@ class Matrix:
         return self.integers() * self.scales.astype(np.float32).repeat(self.qtype.group, axis=1)
 
     def widened(self, qtype: QuantType) -> "Matrix":
-        """Return the same weights as a kind that can hold them all."""
+        """Return the same weights in a wider quant type, which must be able to hold them all."""
         if qtype is self.qtype:
             return self
         if qtype is QuantType.F32:
@@ -167,14 +170,35 @@ class Matrix:
         )
 
 
-def row_runs(rows: int, columns: int) -> Iterator[slice]:
+@dataclass(frozen=True)
+class Tensor:
+    """A tensor in a file. `read` gives a matrix whose columns are the last axis.
+
+    So a vector has one row. `qtype` is what the header suggests, and the values that are read may
+    call for another.
+    """
+
+    shape: tuple[int, ...]
+    qtype: QuantType
+    layout: str  # What the file's format calls this way of storing weights.
+    read: Callable[[], Matrix]
+    approximated: bool = False  # Whether `read` may have to round the values to one of our types.
+    stored_size: int | None = None  # Bytes in the file, where `qtype` does not tell.
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.shape)
+
+
+def row_chunks(rows: int, columns: int) -> Iterator[slice]:
+    """Cut a matrix's rows into slices of about `_CHUNK_WEIGHTS` weights."""
     step = max(1, _CHUNK_WEIGHTS // columns)
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
 def unpack_codes(data: Bytes, bits: int) -> NDArray[np.int8]:
     """Split the bytes of the last axis into codes of 1, 2 or 4 bits, lowest first."""
-    table = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (1 << bits) - 1
+    table = (np.arange(256)[:, None] >> np.arange(0, 8, bits)) & (2**bits - 1)  # Each byte's codes.
     words = table.astype(np.int8).view(f"u{8 // bits}")[:, 0]
     return np.ascontiguousarray(words[data]).view(np.int8)
 
@@ -182,11 +206,11 @@ def unpack_codes(data: Bytes, bits: int) -> NDArray[np.int8]:
 def has_code_three(data: Bytes) -> bool:
     """Whether any two-bit code is 3. The last axis must be a multiple of 8 adjacent bytes."""
     words = data.view(np.uint64)
-    return bool(np.bitwise_or.reduce(words & words >> 1, axis=None) & 0x5555_5555_5555_5555)
+    return bool(np.bitwise_or.reduce(words & (words >> 1), axis=None) & 0x5555_5555_5555_5555)
 
 
-def common_kind(matrices: Sequence[Matrix]) -> QuantType:
-    """Return the narrowest kind that holds all of these exactly."""
+def common_qtype(matrices: Sequence[Matrix]) -> QuantType:
+    """Return the narrowest quant type that holds all of these matrices exactly."""
     qtypes = {matrix.qtype for matrix in matrices}
     if len(qtypes) > 1 and any(qtype.dense for qtype in qtypes):
         return QuantType.F32
@@ -197,11 +221,11 @@ def stack(matrices: Sequence[Matrix]) -> Matrix:
     """Join matrices by rows."""
     if len(matrices) == 1:
         return matrices[0]
-    qtype = common_kind(matrices)
+    qtype = common_qtype(matrices)
     parts = [matrix.widened(qtype) for matrix in matrices]
     return Matrix(
         qtype,
         np.concatenate([p.data for p in parts]),
         np.concatenate([p.scales for p in parts]),
-        Rounding(*map(sum, zip(*(matrix.rounding for matrix in matrices), strict=True))),
+        Rounding(sum(m.rounding.change for m in matrices), sum(m.rounding.total for m in matrices)),
     )

@@ -15,12 +15,12 @@ def is_litter(name: str) -> bool:
 
 
 def is_accessory(name: str) -> bool:
-    """Whether the file goes with a model and is not one itself, as a vision tower or a drafter."""
+    """Whether the file only accompanies a model, as a vision tower or a draft model does."""
     return bool(_ACCESSORY.search(name))
 
 
 def shard_names(name: str) -> list[str]:
-    """All shards of a split GGUF, from any `NAME-00002-of-00003.gguf`. Other files have one."""
+    """Every shard's name, given any such as `NAME-00002-of-00003.gguf`. Else the name alone."""
     count = int(found[1]) if (found := _SHARD.search(name)) else 1
     return [shard_name(name, number) for number in range(1, count + 1)]
 

@@ -1,6 +1,7 @@
-"""How an embedding model's files say that a text's hidden states become one vector.
+"""An embedding model's pooling: how a text's hidden states become one vector.
 
-The names are sentence-transformers'. One that we cannot compute is refused only when it is needed.
+The names are those of sentence-transformers. A pooling that we cannot compute is refused only when
+an embedding is asked for.
 """
 
 from pathlib import Path
@@ -11,8 +12,8 @@ from bonsai_mlx.formats.fields import Fields
 
 SETTINGS, MODULES = "1_Pooling/config.json", "modules.json"
 
-_GGUF_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3, "rank": 4}
-# Before `pooling_mode`, there was a switch for each.
+GGUF_TYPES = {"mean": 1, "cls": 2, "lasttoken": 3, "rank": 4}
+# Before `pooling_mode`, each pooling had a switch, `pooling_mode_` and the word below.
 _SWITCHES = {
     "cls": "cls_token",
     "max": "max_tokens",
@@ -27,16 +28,16 @@ _USUAL_MODULES = ("Transformer", "Pooling", "Normalize")
 def from_gguf(fields: Fields, architecture: str) -> str | None:
     if not (number := fields.find(f"{architecture}.pooling_type", int)):
         return None
-    return next((name for name, n in _GGUF_TYPES.items() if n == number), f"type {number}")
+    return next((name for name, n in GGUF_TYPES.items() if n == number), f"type {number}")
 
 
 def to_gguf(pooling: str | None, architecture: str) -> dict[str, object]:
-    """No key is returned for a pooling that GGUF has no number for."""
-    return {f"{architecture}.pooling_type": _GGUF_TYPES[pooling]} if pooling in _GGUF_TYPES else {}
+    """Return the GGUF key for a pooling, or no key if GGUF has no number for it."""
+    return {f"{architecture}.pooling_type": GGUF_TYPES[pooling]} if pooling in GGUF_TYPES else {}
 
 
 def from_folder(folder: Path) -> str | None:
-    """Several modes, and any further module such as a Dense layer, are joined by " + "."""
+    """Name a folder's pooling. Several modes, and modules such as Dense, are joined by " + "."""
     if not (folder / SETTINGS).exists():
         return None
     settings = Fields.read(folder / SETTINGS)

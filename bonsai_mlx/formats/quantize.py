@@ -1,6 +1,6 @@
-"""Floats to packed weights: without loss where they are 1-bit or ternary, or by rounding."""
+"""Packs floats: without loss where they are 1-bit or ternary, and otherwise by rounding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.base import machine
-from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType, Rounding, row_runs, stack
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.formats.matrix import Matrix, QuantType, Rounding, row_chunks, stack
 
 GROUP = QuantType.TERNARY.group
 
@@ -18,71 +19,64 @@ TOLERANCE = 0.02
 _FP16_MAX = 65504
 
 
-class Recognized(NamedTuple):
+class LowBit(NamedTuple):
+    """Weights that turned out to be 1-bit or ternary."""
+
     matrix: Matrix
-    uneven_groups: int
+    uneven_groups: int  # Groups whose magnitudes differed, within TOLERANCE.
 
 
-def recognize(matrix: Matrix) -> Recognized | None:
+def detect_low_bit(matrix: Matrix) -> LowBit | None:
     """Pack a matrix whose weights are really 1-bit or ternary; return None for any other."""
     if matrix.qtype.low_bit:
-        return Recognized(matrix, 0)
-    if matrix.columns % GROUP:
-        return None
+        return LowBit(matrix, 0)
+    return pack_low_bit(matrix.chunks())
+
+
+def pack_low_bit(chunks: Iterable[Matrix]) -> LowBit | None:
+    """Pack a matrix's chunks of rows, giving up at the first that is not 1-bit or ternary."""
     parts, uneven_groups = [], 0
-    for chunk in matrix.chunks():
+    for chunk in chunks:
+        if chunk.columns % GROUP:
+            return None
         signs, scales, deviation = _signs(chunk)
         if not np.all((deviation <= TOLERANCE * scales) & (scales <= _FP16_MAX)):
             return None
         uneven_groups += int(np.count_nonzero(deviation))
         binary = np.count_nonzero(signs) == np.count_nonzero(scales) * GROUP
-        parts.append(
-            _pack(QuantType.BINARY if binary else QuantType.TERNARY, signs, scales, chunk.rows)
-        )
-    return Recognized(stack(parts), uneven_groups)
-
-
-def as_binary(matrix: Matrix) -> Matrix | None:
-    """Return low-bit weights as 1-bit ones, unless some group mixes zeros with other weights."""
-    if matrix.qtype is QuantType.BINARY:
-        return matrix
-    parts = []
-    for chunk in matrix.chunks():
-        signs, scales = chunk.integers().reshape(-1, GROUP), chunk.scales.ravel()
-        scales = np.where(signs.any(axis=1), scales, 0)
-        if not signs[scales != 0].all():
-            return None
-        parts.append(_pack(QuantType.BINARY, signs, scales, chunk.rows))
-    return stack(parts)
+        qtype = QuantType.BINARY if binary else QuantType.TERNARY
+        parts.append(_pack(qtype, signs, scales, chunk.rows))
+    return LowBit(stack(parts), uneven_groups)
 
 
 def round_to(qtype: QuantType, matrix: Matrix) -> Matrix:
-    """Round to a packed kind, whose group must divide the row. The weights must be finite."""
+    """Round to a packed quant type, whose group must divide the row. Weights must be finite."""
     rounder = {
         QuantType.BINARY: _round_binary,
         QuantType.TERNARY: _round_ternary,
         QuantType.INT4: _round_int4,
         QuantType.INT8: _round_int8,
     }[qtype]
-    return stack(
-        [
-            _pack(qtype, *rounder(c.floats().reshape(-1, qtype.group)), c.rows)
-            for c in matrix.chunks()
-        ]
-    )
+    parts = []
+    for chunk in matrix.chunks():
+        integers, scales = rounder(chunk.floats().reshape(-1, qtype.group))
+        parts.append(_pack(qtype, integers, scales, chunk.rows))
+    return stack(parts)
 
 
-def nearest(rows: int, columns: int, values: Callable[[slice], Floats]) -> Matrix:
-    """Our nearest kind to weights that no kernel runs, which are decoded some rows at a time.
+def requantize(rows: int, columns: int, values: Callable[[slice], Floats]) -> Matrix:
+    """Convert weights whose stored type no kernel runs. `values` decodes a slice of the rows.
 
-    1-bit and ternary ones stay exact. Others become Q8_0, or F32 if its groups do not divide a row.
+    1-bit and ternary weights stay exact. Others become Q8_0, or F32 if Q8_0's groups do not divide
+    a row.
     """
 
-    def part(some: slice) -> Matrix:
+    def part(rows_slice: slice) -> Matrix:
         with np.errstate(all="ignore"):
-            dense = Matrix.dense(np.ascontiguousarray(values(some)))
-        if packed := recognize(dense[:1]) and recognize(dense):  # One row rules most matrices out.
-            return packed.matrix
+            dense = Matrix.dense(np.ascontiguousarray(values(rows_slice)))
+        # The first row alone rules most matrices out.
+        if detect_low_bit(dense[:1]) and (low_bit := detect_low_bit(dense)):
+            return low_bit.matrix
         # Rounding would hide infinity and NaN from the Checkpoint, which refuses them.
         if columns % QuantType.INT8.group or not np.isfinite(dense.data).all():
             return dense
@@ -90,7 +84,7 @@ def nearest(rows: int, columns: int, values: Callable[[slice], Floats]) -> Matri
         return replace(rounded, rounding=Rounding.between(dense, rounded))
 
     with ThreadPoolExecutor(machine.performance_cores()) as pool:
-        return stack(list(pool.map(part, row_runs(rows, columns))))
+        return stack(list(pool.map(part, row_chunks(rows, columns))))
 
 
 def _pack(
@@ -101,7 +95,7 @@ def _pack(
 
 
 def _signs(chunk: Matrix) -> tuple[NDArray[np.int8], Floats, Floats]:
-    """Per group: round(w / d), d = max|w|, and the furthest that a weight is from its level."""
+    """For each group, return round(w / d), the scale d = max|w|, and the largest rounding error."""
     dense = chunk if chunk.qtype.dense else chunk.widened(QuantType.F32)
     # A float's bits order like its magnitude, and NumPy is far quicker on integers than on halves.
     bits = dense.data.view(f"i{dense.data.itemsize}").reshape(-1, GROUP)
@@ -125,11 +119,11 @@ def _round_binary(groups: Floats) -> tuple[Floats, Floats]:
 
 
 def _round_ternary(groups: Floats) -> tuple[Floats, Floats]:
-    """The threshold of ternary weight networks, which leaves a truly ternary group as it is."""
+    """Round as in Ternary Weight Networks, which leaves a truly ternary group unchanged."""
     magnitudes = np.abs(groups)
-    kept = magnitudes > 0.7 * magnitudes.mean(axis=1, keepdims=True)
-    scales = (magnitudes * kept).sum(axis=1) / np.maximum(kept.sum(axis=1), 1)
-    return np.sign(groups) * kept, scales
+    nonzero = magnitudes > 0.7 * magnitudes.mean(axis=1, keepdims=True)
+    scales = (magnitudes * nonzero).sum(axis=1) / np.maximum(nonzero.sum(axis=1), 1)
+    return np.sign(groups) * nonzero, scales
 
 
 def _reciprocal(scales: Floats) -> Floats:

@@ -1,4 +1,4 @@
-"""Random weights of any kind."""
+"""Random weights of any quant type."""
 
 import math
 

@@ -1,4 +1,4 @@
-"""A tokenizer's data, and its spelling in tokenizer.json and in GGUF keys."""
+"""A tokenizer's data, and how tokenizer.json and GGUF keys store it."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,11 +15,11 @@ _END_KEYS = [f"tokenizer.ggml.{name}_token_id" for name in ("eos", "eot", "eom")
 
 
 class PreTokenizer(NamedTuple):
-    """Text is split by each pattern in turn before its bytes are merged."""
+    """The rules that split text, by each pattern in turn, before its bytes are merged."""
 
     patterns: tuple[str, ...]
     nfc: bool = False
-    ignore_merges: bool = False  # A piece that is a token is that token, whatever merges would do.
+    ignore_merges: bool = False  # Whether a word that is a token skips the merges.
     ends: tuple[str, ...] = ()  # Markers that end a reply, though a file may not say so.
 
 
@@ -78,11 +78,11 @@ def from_gguf(fields: Fields, usual_pre_tokenizer: str | None) -> Vocabulary:
         chat_template=fields.find("tokenizer.chat_template", str),
         add_eos=fields.get("tokenizer.ggml.add_eos_token", bool, False),
     )
-    return _with_usual_ends(_checked(vocabulary, fields.source))
+    return _finished(vocabulary, fields.source)
 
 
 def to_gguf(vocabulary: Vocabulary, size: int) -> dict[str, object]:
-    """llama.cpp wants a token for each of the embedding's `size` rows."""
+    """Return the GGUF keys, with filler tokens up to the embedding's `size`, as llama.cpp needs."""
     spare = range(len(vocabulary.tokens), size)
     keys = {
         "tokenizer.ggml.model": "gpt2",
@@ -99,8 +99,7 @@ def to_gguf(vocabulary: Vocabulary, size: int) -> dict[str, object]:
     ends = vocabulary.end_ids or [
         vocabulary.tokens.index(marker) for marker in END_MARKERS if marker in vocabulary.tokens
     ]
-    for name, end in zip(_END_KEYS, ends, strict=False):
-        keys[name] = end
+    keys.update(zip(_END_KEYS, ends, strict=False))
     return {key: value for key, value in keys.items() if value is not None}
 
 
@@ -127,27 +126,19 @@ def from_json(path: Path, size: int) -> Vocabulary:
     leading, trailing = (_added_token(fields.section("post_processor"), end) for end in (0, -1))
     ends = [ids.get(trailing), ids.get(_token_text(settings, "eos_token"))]
     for name in ("generation_config.json", "config.json"):
-        listed = Fields.read(path.with_name(name), optional=True).values.get("eos_token_id")
-        ends += listed if isinstance(listed, list) else [listed]
+        ends += Fields.read(path.with_name(name), optional=True).token_ids("eos_token_id", count)
     vocabulary = Vocabulary(
         tokens=[by_id.get(index) or _filler(index) for index in range(count)],
         types=types,
         merges=[_merge(pair) for pair in model.get("merges", list)],
         pre_tokenizer=pre_tokenizer,
-        end_ids=list(dict.fromkeys(end for end in ends if type(end) is int and end < count)),
+        end_ids=list(dict.fromkeys(end for end in ends if end is not None)),
         bos_id=ids.get(leading or _token_text(settings, "bos_token")),
         add_bos=bool(leading) or settings.get("add_bos_token", bool, False),
         chat_template=_chat_template(settings),
         add_eos=bool(trailing) or settings.get("add_eos_token", bool, False),
     )
-    return _with_usual_ends(_checked(vocabulary, path))
-
-
-def _with_usual_ends(vocabulary: Vocabulary) -> Vocabulary:
-    tokens, markers = vocabulary.tokens, PRE_TOKENIZERS[vocabulary.pre_tokenizer].ends
-    usual = [tokens.index(marker) for marker in markers if marker in tokens]
-    more = [end for end in usual if end not in vocabulary.end_ids]
-    return replace(vocabulary, end_ids=vocabulary.end_ids + more)
+    return _finished(vocabulary, path)
 
 
 def _filler(index: int) -> str:
@@ -165,7 +156,7 @@ def _token_text(settings: Fields, key: str) -> str | None:
 
 
 def _added_token(post_processor: Fields, end: int) -> str | None:
-    """What is put at one end of every text. transformers 5 saves it here, not as add_bos_token."""
+    """The token put at the start (0) or end (-1) of every text, as transformers 5 saves it."""
     for step in post_processor.get("processors", list, [post_processor.values]):
         match step:
             case {"type": "TemplateProcessing", "single": [_, _, *_] as parts}:
@@ -181,9 +172,8 @@ def _chat_template(settings: Fields) -> str | None:
         return read_text(path, ModelError)
     if isinstance(settings.values.get("chat_template"), list):
         named = (Fields(item, settings.source) for item in settings.values["chat_template"])
-        return next(
-            (t.get("template", str) for t in named if t.find("name", str) == "default"), None
-        )
+        defaults = (t.get("template", str) for t in named if t.find("name", str) == "default")
+        return next(defaults, None)
     return settings.find("chat_template", str)
 
 
@@ -199,7 +189,8 @@ def _pre_tokenizer(fields: Fields) -> str:
             case {"type": "Digits", "individual_digits": True}:
                 patterns.append(_DIGIT)
             case {"type": "ByteLevel", "add_prefix_space": False}:
-                patterns += [_GPT2] * step.get("use_regex", bool, True)
+                if step.get("use_regex", bool, True):
+                    patterns.append(_GPT2)
             case _:
                 patterns.append(None)
     model = fields.section("model").get("type", str, "BPE")
@@ -221,11 +212,15 @@ def _unsupported(source: Path, found: str) -> ModelError:
     )
 
 
-def _checked(vocabulary: Vocabulary, source: Path) -> Vocabulary:
+def _finished(vocabulary: Vocabulary, source: Path) -> Vocabulary:
+    """Check a vocabulary, and add the end tokens of its family, which a file may not list."""
     count = len(vocabulary.tokens)
-    if len(vocabulary.types) != count or not all(0 <= kind < 8 for kind in set(vocabulary.types)):
+    if len(vocabulary.types) != count or not all(0 <= code < 8 for code in set(vocabulary.types)):
         raise ModelError(f"{source} is damaged: its token types do not match its {count:,} tokens.")
     for index in (*vocabulary.end_ids, vocabulary.bos_id or 0):
         if not 0 <= index < count:
             raise ModelError(f"{source} is damaged: it names token {index:,} of {count:,}.")
-    return vocabulary
+    tokens, markers = vocabulary.tokens, PRE_TOKENIZERS[vocabulary.pre_tokenizer].ends
+    usual = [tokens.index(marker) for marker in markers if marker in tokens]
+    more = [end for end in usual if end not in vocabulary.end_ids]
+    return replace(vocabulary, end_ids=vocabulary.end_ids + more)

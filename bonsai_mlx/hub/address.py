@@ -1,4 +1,4 @@
-"""Where on the Hub a name points."""
+"""Parses a model's name or URL into its place on the Hugging Face Hub."""
 
 import os
 import re
@@ -19,11 +19,15 @@ _REVISION = re.compile(rf"{_WORD}(/{_WORD})*", re.A)
 
 
 class Address(NamedTuple):
-    """A model in a Hub repo."""
+    """A model in a Hub repo.
+
+    A model's *main file* is the one that stands for it: a GGUF's first shard, an ONNX graph, or a
+    folder's safetensors or index.
+    """
 
     repo: str
     file: str | None = None  # The main file. Without it, `tag` and `folder` narrow the choice.
-    or_other: bool = False  # If that file has left the repo, another will do.
+    allow_substitute: bool = False  # Whether another file will do if `file` has left the repo.
     tag: str | None = None  # A GGUF's quantization, as in OWNER/REPO:Q2_0. In lower case.
     folder: str | None = None
     revision: str = MAIN  # A branch, a Git tag or a commit.
@@ -33,7 +37,7 @@ class Address(NamedTuple):
         return not (self.file or self.tag or self.folder)
 
     def __str__(self) -> str:
-        """A name that has this address."""
+        """Return a name that `address_of` parses back into this address."""
         path = f"/{inner}" if (inner := self.file or self.folder) else ""
         place = self.repo + path
         if self.revision != MAIN or not _HUB_NAME.fullmatch(place):
@@ -46,13 +50,14 @@ def address_of(model: object) -> Address | None:
     if not isinstance(model, str):
         return None
     if published := PUBLISHED.get(model.lower()):
-        return Address(published.repo, published.file, or_other=True)
+        return Address(published.repo, published.file, allow_substitute=True)
     if pack := PACKS.get(model.lower()):
         return Address(pack.repo)
     name, tag = _TAGGED.findall(model)[0]
     url = _SITE.sub("https://huggingface.co/", name)
     address = _from_url(url) if "://" in url else None
-    address = address or _from_name(_SITE.sub("", name), may_be_a_path=name == model)
+    if not address:
+        address = _from_name(_SITE.sub("", name), may_be_a_path=name == model)
     if not address or tag.lower() in ("", "latest"):
         return address
     return None if address.file else address._replace(tag=tag.lower())
@@ -63,12 +68,12 @@ def _from_name(name: str, *, may_be_a_path: bool) -> Address | None:
     suffixes = (".gguf", ".onnx", ".safetensors")
     if not found or found[1].endswith(suffixes) or (may_be_a_path and os.path.isdir(found[1])):
         return None  # A mistyped path is not worth a request.
-    return Address(found[1], found[2] and shard_name(found[2]))
+    return Address(found[1], shard_name(found[2]) if found[2] else None)
 
 
 def _from_url(url: str) -> Address | None:
-    """Only the Hub's own hosts and HF_ENDPOINT count. No request goes to the URL itself."""
-    from huggingface_hub import constants, parse_hf_uri  # It is slow to import.
+    """Parse a URL on the Hub's own hosts or HF_ENDPOINT. No request goes to the URL itself."""
+    from huggingface_hub import constants, parse_hf_uri  # Slow to import.
 
     try:
         uri = parse_hf_uri(url, endpoint=constants.ENDPOINT)

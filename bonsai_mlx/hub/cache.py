@@ -15,14 +15,14 @@ from pathlib import Path
 from huggingface_hub import DeleteCacheStrategy, constants
 
 from bonsai_mlx.base.files import atomic_write, lock
-from bonsai_mlx.formats.mapping import is_web_page
+from bonsai_mlx.formats.model_file import is_web_page
 from bonsai_mlx.formats.names import is_litter
 from bonsai_mlx.hub.address import MAIN
 
 PARTIAL = ".bonsai.incomplete"
 
-_LEDGER = "bonsai-mlx.jsonl"
-_BOOKKEEPING = (_LEDGER, "refs", "trees", ".no_exist")
+_RECORD = "bonsai-mlx.jsonl"
+_BOOKKEEPING = (_RECORD, "refs", "trees", ".no_exist")
 _COMMIT = re.compile("[0-9a-f]{40}")
 
 Snapshot = dict[str, Path]  # From a file's name in the repo to its link.
@@ -58,7 +58,7 @@ def write_ref(repo: str, revision: str, commit: str) -> None:
 def snapshots(repo: str, revision: str = MAIN) -> Iterator[tuple[str, Snapshot]]:
     """Each commit that the cache holds of a revision, with its sound files, latest first.
 
-    Asking for any file moves `refs/main` on, and leaves the other files with an earlier commit. So
+    Downloading any file moves `refs/main` on, and leaves the other files with an earlier commit. So
     a commit that no ref names counts as an earlier one of the main branch.
     """
     top, named = folder(repo) / "snapshots", refs(repo)
@@ -68,12 +68,14 @@ def snapshots(repo: str, revision: str = MAIN) -> Iterator[tuple[str, Snapshot]]
         earlier = [path for path in top.glob("*") if path.name not in named.values()]
         commits += [path.name for path in sorted(earlier, key=_last_download, reverse=True)]
     for commit in commits:
-        files = (path for path in _files(top / commit) if path.is_file() and not holds_a_page(path))
+        files = (
+            path for path in _files(top / commit) if path.is_file() and not is_saved_web_page(path)
+        )
         yield commit, {path.relative_to(top / commit).as_posix(): path for path in files}
 
 
 def _last_download(snapshot: Path) -> int:
-    """The folder's own time would not do, since a file manager changes it by looking."""
+    """When a snapshot last got a file. Its folder's own time changes if a file manager looks in."""
     return max((path.lstat().st_mtime_ns for path in _files(snapshot)), default=0)
 
 
@@ -83,16 +85,21 @@ def _files(top: Path) -> list[Path]:
     return sorted(path for path in paths if not is_litter(path.name))
 
 
-def holds_a_page(path: Path) -> bool:
+def is_saved_web_page(path: Path) -> bool:
+    """Whether a download holds a proxy's or a login's web page in place of the real file."""
     with path.open("rb") as file:
         return is_web_page(file.read(200))
 
 
-class Ledger:
-    """What we did in one repo's folder, a line for each fact. Lines are only ever added."""
+class DownloadRecord:
+    """What bonsai-mlx downloaded into one repo's folder, so that `rm` spares other programs' files.
+
+    The record is an append-only file with a JSON line for each fact: a link that we made, a partial
+    file that we began, or a substitute that we took for a file that had left the repo.
+    """
 
     def __init__(self, repo: str) -> None:
-        self._path = folder(repo) / _LEDGER
+        self._path = folder(repo) / _RECORD
         self._lines = set(self._path.read_bytes().splitlines() if self._path.is_file() else ())
 
     def __bool__(self) -> bool:
@@ -111,8 +118,8 @@ class Ledger:
         """The repo's files whose download went to this partial file."""
         for line in self._lines:
             with suppress(ValueError):  # A full disk may have cut the line short.
-                kind, file, name = json.loads(line)
-                if (kind, name) == ("partial", partial.name):
+                fact, file, name = json.loads(line)
+                if (fact, name) == ("partial", partial.name):
                     yield file
 
     def add_substitute(self, gone: str, other: str) -> None:
@@ -122,7 +129,7 @@ class Ledger:
         return _line("substitute", gone, other) in self._lines
 
     def _link(self, link: Path) -> bytes:
-        # With the time, a link that another program has made anew is no longer ours.
+        # The line holds the link's time, so a link that another program remade is no longer ours.
         return _line("link", str(link.relative_to(self._path.parent)), link.lstat().st_mtime_ns)
 
     def _add(self, line: bytes) -> None:
@@ -145,16 +152,16 @@ def linked_blobs(repo: str, *, ignoring: Collection[Path] = ()) -> set[Path]:
 
 
 def _blobs_of(repo: str, links: Collection[Path]) -> set[Path]:
-    """A link that a user has pointed at a file elsewhere has no blob."""
+    """The blobs behind these links. A link that a user has pointed elsewhere has no blob."""
     blobs = folder(repo) / "blobs"
     targets = (link.parent / link.readlink() for link in links if link.is_symlink())
     return {blobs / target.name for target in targets if target.parent.resolve() == blobs.resolve()}
 
 
 def delete_links(repo: str, links: Collection[Path]) -> int:
-    """Delete them, and the blobs to which nothing else links. Return the bytes freed.
+    """Delete links, and the blobs to which nothing else links. Return the bytes freed.
 
-    huggingface_hub's `scan_cache_dir` would plan this, but it fails on a `._` file in any repo.
+    huggingface_hub's `scan_cache_dir` could plan this, but fails on a `._` file in any repo.
     """
     blobs = _blobs_of(repo, links) - linked_blobs(repo, ignoring=links)
     sizes = {link.resolve(): link.stat().st_size for link in links}
@@ -171,7 +178,7 @@ def delete_links(repo: str, links: Collection[Path]) -> int:
 
 
 def delete_partials(paths: Iterable[Path]) -> int:
-    """Delete what is left of interrupted downloads. One under way stays. Return the bytes freed."""
+    """Delete what interrupted downloads left, but none under way. Return the bytes freed."""
     freed = 0
     for path in paths:
         with suppress(BlockingIOError, FileNotFoundError), path.open("rb+") as file:

@@ -8,6 +8,8 @@ WITH_DRAFT_LAYER = "-mtp"
 
 
 class Published(NamedTuple):
+    """A text model that PrismML publishes as a GGUF."""
+
     repo: str
     file: str
     size: int
@@ -22,17 +24,10 @@ class PublishedPack(NamedTuple):
     size: int  # Of the parts that we fetch, roughly.
 
 
-def _gguf(
-    name: str,
-    layout: BlockLayout,
-    shape: str,
-    size: int,
-    *,
-    repo_end: str = "gguf",
-    file_end: str = "",
-) -> Published:
-    file = f"{name}-{layout.name}{file_end}.gguf"
-    return Published(f"prism-ml/{name}-{repo_end}", file, size, layout, shape)
+def _gguf(name: str, layout: BlockLayout, shape: str, size: int, suffix: str = "") -> Published:
+    """Spell a model's repo and file as PrismML does. Only Bonsai 2.5's repo has capitals."""
+    repo = f"prism-ml/{name}-{'GGUF' if '-2.5-' in name else 'gguf'}"
+    return Published(repo, f"{name}-{layout.name}{suffix}.gguf", size, layout, shape)
 
 
 PUBLISHED = {
@@ -46,20 +41,12 @@ PUBLISHED = {
     "ternary-27b": _gguf("Ternary-Bonsai-27B", PQ2_0, "27b", 7_165_121_600),
     "bonsai2-2b": _gguf("Ternary-Bonsai-2-2B", PTQ1_0, "2-2b", 429_183_456),
     "bonsai2-4b": _gguf("Ternary-Bonsai-2-4B", PTQ1_0, "2-4b", 949_549_920),
-    "bonsai2-4b-mtp": _gguf(
-        "Ternary-Bonsai-2-4B", PQ2_0, "2-4b", 1_274_642_176, file_end="-MTP-Q8_0"
-    ),
+    "bonsai2-4b-mtp": _gguf("Ternary-Bonsai-2-4B", PQ2_0, "2-4b", 1_274_642_176, "-MTP-Q8_0"),
     "bonsai2-9b": _gguf("Ternary-Bonsai-2-9B", PTQ1_0, "2-9b", 1_997_486_976),
-    "bonsai2-9b-mtp": _gguf(
-        "Ternary-Bonsai-2-9B", PQ2_0, "2-9b", 2_675_410_720, file_end="-MTP-Q8_0"
-    ),
+    "bonsai2-9b-mtp": _gguf("Ternary-Bonsai-2-9B", PQ2_0, "2-9b", 2_675_410_720, "-MTP-Q8_0"),
     "bonsai2-27b": _gguf("Ternary-Bonsai-2-27B", PTQ1_0, "2-27b", 5_946_648_928),
-    "bonsai2.5-27b": _gguf(
-        "Ternary-Bonsai-2.5-27B", PTQ1_0, "2-27b", 5_993_834_848, repo_end="GGUF"
-    ),
-    "bonsai2.5-27b-mtp": _gguf(
-        "Ternary-Bonsai-2.5-27B", PTQ1_0, "2-27b", 6_232_818_944, repo_end="GGUF", file_end="-mtp"
-    ),
+    "bonsai2.5-27b": _gguf("Ternary-Bonsai-2.5-27B", PTQ1_0, "2-27b", 5_993_834_848),
+    "bonsai2.5-27b-mtp": _gguf("Ternary-Bonsai-2.5-27B", PTQ1_0, "2-27b", 6_232_818_944, "-mtp"),
 }
 PACKS = {
     "image-ternary": PublishedPack("prism-ml/bonsai-image-ternary-4B-mlx-2bit", 3_870_000_000),

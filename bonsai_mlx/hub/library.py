@@ -1,4 +1,4 @@
-"""Looking after downloads: listing and deleting them."""
+"""Lists and deletes downloaded models, for `list` and `rm`."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -6,22 +6,26 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bonsai_mlx.formats.names import shard_name
-from bonsai_mlx.hub import cache, contents, repos
+from bonsai_mlx.hub import cache, repo_files, repos
 from bonsai_mlx.hub.address import MAIN, Address, address_of
 from bonsai_mlx.hub.catalog import PACKS, PUBLISHED
 
 
 @dataclass(frozen=True)
 class LibraryEntry:
+    """A row of `bonsai-mlx list`."""
+
     name: str
     repo: str
     size: int
     downloaded: bool
     path: Path | None = None
-    ours: bool = False  # False too for one from release 0.1, which kept no record.
+    ours: bool = False  # Whether the download record says that bonsai-mlx fetched it.
 
 
 class Removal(NamedTuple):
+    """What `remove` did."""
+
     deleted: list[Path]
     freed: int
     kept: list[Path]  # The model's other files, which we did not download.
@@ -37,9 +41,12 @@ def entries() -> list[LibraryEntry]:
     publishers = {entry.repo.partition("/")[0] for entry in found}
     for repo in cache.repos():
         is_published = repo.partition("/")[0] in publishers
-        if is_published or cache.Ledger(repo):
-            for entry in filter(None, (_entry(str(one), one) for one in _addresses_in(repo))):
-                if (is_published or entry.ours) and all(entry.path != e.path for e in found):
+        if is_published or cache.DownloadRecord(repo):
+            for address in _addresses_in(repo):
+                entry = _entry(str(address), address)
+                if not entry or any(entry.path == other.path for other in found):
+                    continue
+                if is_published or entry.ours:
                     found.append(entry)
     return found
 
@@ -47,15 +54,15 @@ def entries() -> list[LibraryEntry]:
 def _addresses_in(repo: str) -> Iterator[Address]:
     for revision in sorted(cache.refs(repo), key=lambda revision: revision != MAIN):
         names = {name for _, files in cache.snapshots(repo, revision) for name in files}
-        for main in contents.main_files(names):
-            yield Address(repo, None if contents.is_folder(main) else main, revision=revision)
+        for main in repo_files.main_files(names):
+            yield Address(repo, None if repo_files.is_folder(main) else main, revision=revision)
 
 
 def _entry(name: str, address: Address | None) -> LibraryEntry | None:
-    if not address or not (model := repos.held(address)):
+    if not address or not (model := repos.find_cached(address)):
         return None
     largest = max(model.files.values(), key=lambda path: path.stat().st_size)
-    ours = cache.Ledger(address.repo).has_link(largest)
+    ours = cache.DownloadRecord(address.repo).has_link(largest)
     return LibraryEntry(name, address.repo, _size_of(model.files.values()), True, model.path, ours)
 
 
@@ -71,23 +78,28 @@ def _size_of(paths: Iterable[Path]) -> int:
 
 def remove(address: Address, *, force: bool = False) -> Removal:
     """Delete a model, or all of a repo's. Only `force` deletes files that we did not download."""
-    ledger, links = cache.Ledger(address.repo), set[Path]()
+    record, links = cache.DownloadRecord(address.repo), set[Path]()
     for _, files in cache.snapshots(address.repo, address.revision):
-        mains = contents.main_files(files) if address.is_whole_repo else repos.named(address, files)
+        mains = (
+            repo_files.main_files(files)
+            if address.is_whole_repo
+            else repos.matching_mains(address, files)
+        )
         links.update(repos.own_links(files, mains))
-        if not set(contents.main_files(files)) - set(mains):  # What an unfinished pull has left.
-            links.update(filter(ledger.has_link, files.values()))
-    deleted = sorted(link for link in links if force or ledger.has_link(link))
-    partials = _partials_of(address, ledger)
+        # If no other model stays, also take what an unfinished pull has left.
+        if set(repo_files.main_files(files)) <= set(mains):
+            links.update(filter(record.has_link, files.values()))
+    deleted = sorted(link for link in links if force or record.has_link(link))
+    partials = _partials_of(address, record)
     freed = cache.delete_links(address.repo, deleted) + cache.delete_partials(partials)
     cache.delete_if_empty(address.repo)
     return Removal(deleted, freed, sorted(links.difference(deleted)))
 
 
-def _partials_of(address: Address, ledger: cache.Ledger) -> list[Path]:
+def _partials_of(address: Address, record: cache.DownloadRecord) -> list[Path]:
     partials = cache.partials(address.repo)
     if address.is_whole_repo:
         return partials
-    begun = [(shard_name(file), path) for path in partials for file in ledger.files_begun_in(path)]
-    mains = repos.named(address, {main for main, _ in begun})
+    begun = [(shard_name(file), path) for path in partials for file in record.files_begun_in(path)]
+    mains = repos.matching_mains(address, {main for main, _ in begun})
     return [path for main, path in begun if main in mains]

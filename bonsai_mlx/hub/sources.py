@@ -1,4 +1,4 @@
-"""From what a user types after --model to a file or a folder."""
+"""Resolves what a user types after --model to a file or a folder."""
 
 import difflib
 import os
@@ -15,33 +15,34 @@ DEMO = Path(__file__).parent.parent / "demo.gguf"
 Source = str | os.PathLike[str]
 
 
-def locate(model: Source, vet: Callable[[Path], object]) -> Path:
+def locate(model: Source, check_settings: Callable[[Path], object]) -> Path:
     """Return a model's file or folder, downloading it if it is a name and not in the cache.
 
-    `vet` gets a folder with only a repo's settings, and may refuse it before the weights come.
+    `check_settings` gets a folder with only a repo's settings, and may raise before any
+    weights are downloaded.
     """
     if is_image(model):
         raise ModelError(f"{model} makes pictures, not text. Use `bonsai-mlx image -m {model}`.")
     if path := on_disk(model):
         return path
     if address := address_of(model):
-        return _fetch(address, vet)
+        return _fetch(address, check_settings)
     raise ModelError(f"{_why_not_found(model)} To try without a download, use --model demo.")
 
 
 def locate_pack(model: Source) -> Path:
-    """As `locate`, for an image model."""
+    """Return an image model's folder, downloading it if necessary."""
     if path := on_disk(model):
         adapters.refuse_files(path, (file.name for file in path.glob("*")))
         return path
     address = address_of(model)
     if address and address.is_whole_repo:
-        return _fetch(address._replace(file=PACK_INDEX), vet=lambda _: None)
+        return _fetch(address._replace(file=PACK_INDEX), check_settings=lambda _: None)
     raise ModelError(f"There is no image model at {model}. The short names are {', '.join(PACKS)}.")
 
 
 def on_disk(model: Source) -> Path | None:
-    """A file or folder comes before a model on the Hub of the same name."""
+    """The model's path, if there is such a file or folder. A path wins over a name on the Hub."""
     if not isinstance(model, str | os.PathLike) or not model:
         raise InputError(f"A model is a name or a path, not {model!r:.40}.")
     path = DEMO if model == "demo" else Path(os.path.expanduser(model))
@@ -53,14 +54,14 @@ def is_on_hub(model: Source) -> bool:
 
 
 def is_image(model: Source) -> bool:
-    """Whether it is an image model, as far as can be told without a download."""
+    """Whether the model makes pictures, as far as can be told without a download."""
     if path := on_disk(model):
         return os.path.exists(path / PACK_INDEX)
     return address_of(model) in map(address_of, PACKS)
 
 
 def with_draft_layer(model: Source) -> Source:
-    """A published model's draft layer comes in a file of its own, under another short name."""
+    """The short name of a published model's file with a draft layer. Other models stay as given."""
     for name, published in PUBLISHED.items():
         others = (address_of(name.removesuffix(WITH_DRAFT_LAYER)), Address(published.repo.lower()))
         if name.endswith(WITH_DRAFT_LAYER) and address_of(str(model).lower()) in others:
@@ -84,7 +85,7 @@ def _why_not_found(model: Source) -> str:
     return f"There is no model at {model}.{hint}"
 
 
-def _fetch(address: Address, vet: Callable[[Path], object]) -> Path:
+def _fetch(address: Address, check_settings: Callable[[Path], object]) -> Path:
     from bonsai_mlx.hub.repos import fetch_model  # huggingface_hub is slow to import.
 
-    return fetch_model(address, vet)
+    return fetch_model(address, check_settings)

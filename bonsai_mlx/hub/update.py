@@ -5,55 +5,59 @@ from functools import partial
 from pathlib import Path
 
 from bonsai_mlx.base.errors import BonsaiError, ModelError
-from bonsai_mlx.hub import cache, contents, download, repos
+from bonsai_mlx.hub import cache, download, repo_files, repos
 from bonsai_mlx.hub.address import Address
 
 Check = Callable[[Path], object]
 
 
-def update_model(address: Address, vet: Check, trial: Check) -> tuple[Path, bool]:
+def update_model(address: Address, check_settings: Check, trial: Check) -> tuple[Path, bool]:
     """Fetch what has changed on the Hub. Return the model's path, and whether anything had.
 
-    Earlier versions are deleted only once the new one has passed `trial`, which raises if it does
-    not run. After any failure or interruption, the earlier version stays in use.
+    Earlier versions are deleted only once the new one has passed `trial`, which raises if a model
+    does not run. After any failure or interruption, the earlier version stays in use.
     """
-    if not (old := repos.held(address)):
-        return repos.download_model(address, vet), True
-    successor = address._replace(file=_successor(address, old), or_other=False)
-    earlier = list(repos.versions(address))
-    known = {version.commit for version in repos.versions(successor)}
+    if not (old := repos.find_cached(address)):
+        return repos.download_model(address, check_settings), True
+    successor = address._replace(file=_successor(address, old), allow_substitute=False)
+    earlier = list(repos.cached_versions(address))
+    known = {version.commit for version in repos.cached_versions(successor)}
     point_at = partial(cache.write_ref, address.repo, address.revision)
     commit = cache.refs(address.repo).get(address.revision, old.commit)
     outcome = "The earlier version stays in use."
     try:
         try:
-            repos.download_model(successor, vet)
-            new = next(repos.versions(successor))
+            repos.download_model(successor, check_settings)
+            new = next(repos.cached_versions(successor))
         finally:
-            point_at(commit)  # Until the trial is over, in case it is killed.
+            point_at(commit)  # Keep the old version in use, in case the trial is killed.
         if others := [version for version in earlier if version.blobs != new.blobs]:
             if new.blobs == old.blobs:
                 outcome = f"This version was in the cache. The one before it is {others[0].path}"
             trial(new.path)
     except BaseException as error:
-        _delete_ours(address.repo, (v for v in repos.versions(successor) if v.commit not in known))
+        _delete_ours(
+            address.repo, (v for v in repos.cached_versions(successor) if v.commit not in known)
+        )
         if isinstance(error, BonsaiError):
             raise type(error)(f"{error} {outcome}") from None
         raise
 
     point_at(new.commit)
     kept = cache.refs(address.repo).values()
-    replaced = (version for version in earlier if contents.same_model(version.main, new.main))
+    replaced = (version for version in earlier if repo_files.same_model(version.main, new.main))
     _delete_ours(address.repo, (version for version in replaced if version.commit not in kept))
     return new.path, old.blobs != new.blobs
 
 
-def _successor(address: Address, old: repos.Held) -> str:
+def _successor(address: Address, old: repos.CachedModel) -> str:
     """The repo's main file for the same model, or a short name's own file that has come back."""
-    files = download.listing(address.repo, address.revision)
+    files = download.list_files(address.repo, address.revision)
     if address.file in files:
         return address.file
-    if same := [main for main in contents.main_files(files) if contents.same_model(main, old.main)]:
+    if same := [
+        main for main in repo_files.main_files(files) if repo_files.same_model(main, old.main)
+    ]:
         return same[0]
     raise ModelError(
         f"{old.main} has left {address.repo}, so there is no later version. Your copy stays in "
@@ -61,8 +65,8 @@ def _successor(address: Address, old: repos.Held) -> str:
     )
 
 
-def _delete_ours(repo: str, versions: Iterable[repos.Held]) -> None:
-    links = [
-        link for version in versions for link in repos.own_links(version.snapshot, [version.main])
-    ]
-    cache.delete_links(repo, list(filter(cache.Ledger(repo).has_link, links)))
+def _delete_ours(repo: str, versions: Iterable[repos.CachedModel]) -> None:
+    """Delete those files of these versions that bonsai-mlx downloaded."""
+    record = cache.DownloadRecord(repo)
+    links = [link for v in versions for link in repos.own_links(v.snapshot, [v.main])]
+    cache.delete_links(repo, [link for link in links if record.has_link(link)])

@@ -11,7 +11,7 @@ from bonsai_mlx.base.arrays import Floats
 
 
 class Picture(Image.Image):
-    """`settings` has its prompt, seed and the rest. Saved as a PNG, it records them as text."""
+    """A Pillow image with the prompt, seed and other `settings`, which a PNG records as text."""
 
     def __init__(self, values: Floats, settings: Mapping[str, object]) -> None:
         super().__init__()

@@ -306,5 +306,14 @@ def test_a_first_line_shorter_than_a_byte_order_mark_is_answered_at_once():
     assert chat.returncode == 0
 
 
+@pytest.mark.slow
+def test_a_bad_byte_in_a_pipe_spoils_only_its_own_line(tmp_path):
+    typed = b"/system \xff\n/system Be brief.\n/save c\n\xe2\x82"
+    command = [*COMMAND, "chat", "-m", "demo"]
+    done = subprocess.run(command, input=typed, cwd=tmp_path, capture_output=True, timeout=60)
+    assert done.returncode == 1 and done.stderr.count(b"not UTF-8") == 2
+    assert json.loads((tmp_path / "c").read_text())[0]["content"] == "Be brief."
+
+
 def test_a_closed_input_ends_the_chat():
     assert run("chat", "-m", "demo", preexec_fn=lambda: os.close(0)).returncode == 0

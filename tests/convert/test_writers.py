@@ -61,10 +61,9 @@ def test_what_a_killed_conversion_left_goes_with_the_next(tmp_path):
     for _ in range(2):
         subprocess.run([sys.executable, "-c", script], cwd=tmp_path)
         assert len(os.listdir(tmp_path)) == 1
-    for name in (".out.gguf.0123abcd.partial", ".other.gguf.0123abcd.partial"):
-        (tmp_path / name).touch()
+    (tmp_path / ".other.gguf-0123abcd.partial").touch()
     convert("demo", tmp_path / "out.gguf", "q2_0")
-    assert sorted(os.listdir(tmp_path)) == [".other.gguf.0123abcd.partial", "out.gguf"]
+    assert sorted(os.listdir(tmp_path)) == [".other.gguf-0123abcd.partial", "out.gguf"]
 
 
 def test_other_writers_take_turns(tmp_path):

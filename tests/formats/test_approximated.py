@@ -15,7 +15,7 @@ import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.convert import convert
 from bonsai_mlx.formats import matrix
-from bonsai_mlx.formats.gguf import other_blocks
+from bonsai_mlx.formats.gguf.blocks import FOREIGN_TYPES
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.checkpoints import (
     CONFIG,
@@ -26,7 +26,7 @@ from tests.checkpoints import (
     write_folder,
     write_gguf,
 )
-from tests.exports import quantize_with_mlx
+from tests.exports import quantize_with_mlx, write_mlx
 from tests.helpers import assert_same_bits, run, token_ids
 
 MADE = Path(__file__).with_name("made")
@@ -93,7 +93,7 @@ def test_what_mlx_lm_wrote_has_the_logits_of_its_weights(tmp_path, bits):
     assert_logits_of(path, weights, tmp_path, SHAPE | {"intermediate_size": 128})
 
 
-@pytest.mark.parametrize(("bits", "group"), [(3, 64), (4, 32), (5, 64), (6, 128), (8, 64)])
+@pytest.mark.parametrize(("bits", "group"), [(2, 64), (3, 64), (4, 32), (5, 64), (6, 128), (8, 64)])
 def test_each_mlx_width_is_the_q8_0_of_mlx_s_own_values(tmp_path, monkeypatch, bits, group):
     monkeypatch.setattr(matrix, "_CHUNK_WEIGHTS", 10_000)
     seen = quantize_with_mlx(write_folder(tmp_path, "dense"), group_size=group, bits=bits)
@@ -101,25 +101,25 @@ def test_each_mlx_width_is_the_q8_0_of_mlx_s_own_values(tmp_path, monkeypatch, b
     np.testing.assert_array_equal(found, through_q8_0(seen[UP]))
 
 
-def with_up_as(path, kind, blocks):
+def with_up_as(path, ggml_type, blocks):
     def edit(writer):
         info = writer.tensors[0][f"{UP_NAME}.weight"]
-        info.dtype, info.tensor, info.nbytes = kind, blocks, blocks.nbytes
+        info.dtype, info.tensor, info.nbytes = ggml_type, blocks, blocks.nbytes
 
     return write_gguf(path, random_weights("dense", CONFIG | WIDE), "f16", edit=edit, **WIDE)
 
 
-@pytest.mark.parametrize("name", other_blocks.NAMES.values())
+@pytest.mark.parametrize("name", FOREIGN_TYPES.values())
 def test_each_block_type_is_the_q8_0_of_its_values(tmp_path, monkeypatch, name):
     monkeypatch.setattr(matrix, "_CHUNK_WEIGHTS", 10_000)
-    kind, (group, size) = TYPES[name], gguf.GGML_QUANT_SIZES[TYPES[name]]
+    ggml_type, (group, size) = TYPES[name], gguf.GGML_QUANT_SIZES[TYPES[name]]
     blocks = np.random.default_rng(0).integers(256, size=(20_000, size), dtype=np.uint8)
     with np.errstate(all="ignore"):
-        peaks = np.abs(gguf.dequantize(blocks, kind)).max(axis=1)
+        peaks = np.abs(gguf.dequantize(blocks, ggml_type)).max(axis=1)
     blocks = np.resize(blocks[(peaks > 0.01) & (peaks < 100)], (256, 256 // group * size))
-    values = gguf.dequantize(blocks, kind)
+    values = gguf.dequantize(blocks, ggml_type)
 
-    checkpoint = open_checkpoint(with_up_as(tmp_path / "m.gguf", kind, blocks))
+    checkpoint = open_checkpoint(with_up_as(tmp_path / "m.gguf", ggml_type, blocks))
     found, exact = checkpoint.matrix(UP_NAME), name == "TQ1_0"
     assert checkpoint.tensors[UP_NAME].approximated != exact and found.qtype.low_bit == exact
     np.testing.assert_array_equal(found.floats(), values if exact else through_q8_0(values))
@@ -139,6 +139,14 @@ def test_loading_says_once_what_the_rounding_cost(caplog):
     (line,) = [record.message for record in caplog.records if "became" in record.message]
     # 329 rows of 256 weights, which take 210 bytes in Q6_K and 272 in Q8_0.
     assert re.match(r"Q4_0: 1 matrix of Q6_K became Q8_0 \(69.1 kB to 89.5 kB\).* 0\.5\d%", line)
+
+
+def test_a_2_bit_pack_reports_rounding_only_if_it_is_not_ternary(tmp_path, caplog):
+    bonsai_mlx.load(write_mlx(tmp_path / "ternary", random_weights("ternary", CONFIG), 2))
+    assert "became" not in caplog.text
+    quantize_with_mlx(write_folder(tmp_path / "other", "dense"), group_size=64, bits=2)
+    bonsai_mlx.load(tmp_path / "other")
+    assert "MLX 2-bit became Q8_0" in caplog.text
 
 
 def test_convert_reports_the_cost_and_keeps_the_logits(tmp_path, caplog):

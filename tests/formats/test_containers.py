@@ -1,7 +1,8 @@
-"""One set of weights gives one result, whatever holds it."""
+"""The same weights give the same result, whatever format holds them."""
 
 import json
 
+import gguf
 import numpy as np
 import onnx
 import pytest
@@ -109,8 +110,10 @@ def test_a_module_s_own_mlx_settings_fall_back_on_mlx_s_defaults(tmp_path):
     own = {UP.removesuffix(".weight"): {"bits": 2}}
     seen = quantize_with_mlx(write_folder(tmp_path, "dense"), group_size=128, bits=2, **own)
     checkpoint = open_checkpoint(tmp_path)
-    np.testing.assert_array_equal(checkpoint.matrix(UP_NAME).floats(), seen[UP])
-    np.testing.assert_array_equal(checkpoint.matrix("token_embd").floats(), seen[EMBEDDING])
+    q8_0 = gguf.GGMLQuantizationType.Q8_0  # These 2-bit weights are not ternary.
+    for name, values in ((UP_NAME, seen[UP]), ("token_embd", seen[EMBEDDING])):
+        expected = gguf.dequantize(gguf.quantize(values, q8_0), q8_0)
+        np.testing.assert_array_equal(checkpoint.matrix(name).floats(), expected)
 
 
 def test_an_mlx_folder_that_is_not_affine_is_refused_by_name(tmp_path):

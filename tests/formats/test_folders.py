@@ -24,9 +24,9 @@ def write_shards(folder, layout="q2_0", tensors=9, **split):
     return sorted(folder.glob("m-*.gguf"))
 
 
-def write_other_gguf(path, architecture, kind):
+def write_other_gguf(path, architecture, file_type):
     writer = gguf.GGUFWriter(path, architecture)
-    writer.add_type(kind)
+    writer.add_type(file_type)
     writer.add_tensor("blk.0.attn_q.weight.lora_a", LORA)
     finish(writer)
     return path

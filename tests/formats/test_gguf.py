@@ -53,18 +53,18 @@ def test_llama_cpp_s_own_types_read_as_the_gguf_package_reads_them(tmp_path, lay
     changes = {"hidden_size": 256, "intermediate_size": 512}
     weights = random_weights("dense", CONFIG | changes)
     path = write_gguf(tmp_path / "model.gguf", weights, layout, **changes)
-    kind = gguf.GGMLQuantizationType[layout.upper()]
-    expected = gguf.dequantize(gguf.quantize(weights[UP], kind), kind)
+    ggml_type = gguf.GGMLQuantizationType[layout.upper()]
+    expected = gguf.dequantize(gguf.quantize(weights[UP], ggml_type), ggml_type)
     np.testing.assert_array_equal(open_checkpoint(path).matrix(UP_NAME).floats(), expected)
 
 
-@pytest.mark.parametrize(("factor", "kind"), [(0, QuantType.TERNARY), (0.5, QuantType.INT8)])
-def test_group_64_halves_merge_only_where_no_weight_changes(tmp_path, folder, factor, kind):
+@pytest.mark.parametrize(("factor", "qtype"), [(0, QuantType.TERNARY), (0.5, QuantType.INT8)])
+def test_group_64_halves_merge_only_where_no_weight_changes(tmp_path, folder, factor, qtype):
     weights = TERNARY | {UP: TERNARY[UP].copy()}
     weights[UP][5, :64] *= factor
     path = write_gguf(tmp_path / "model.gguf", weights, "q2_0")
     matrix = open_checkpoint(path).matrix(UP_NAME)
-    assert matrix.qtype is kind
+    assert matrix.qtype is qtype
     np.testing.assert_array_equal(matrix.floats(), weights[UP])
     assert_same_bits(logits(path), logits(path, backend="reference"))
 

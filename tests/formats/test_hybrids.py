@@ -326,7 +326,7 @@ def test_signs_that_differ_at_one_width_run_but_fit_no_gguf(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("shape", "kind", "size"),
+    ("shape", "qtype", "size"),
     [
         ("2-2b", QuantType.TERNARY, 517_312_992),
         ("2-4b", QuantType.TERNARY, 1_146_465_120),
@@ -335,8 +335,8 @@ def test_signs_that_differ_at_one_width_run_but_fit_no_gguf(tmp_path):
         ("27b", QuantType.BINARY, 3_803_452_480),
     ],
 )
-def test_a_published_shape_has_its_file_s_size_but_for_the_header(shape, kind, size):
-    assert 10.9e6 < size - published_checkpoint(shape, shape, kind).loaded_size() < 11.2e6
+def test_a_published_shape_has_its_file_s_size_but_for_the_header(shape, qtype, size):
+    assert 10.9e6 < size - published_checkpoint(shape, shape, qtype).loaded_size() < 11.2e6
 
 
 def test_info_tells_the_state_the_rotation_and_the_draft_layer(tmp_path):

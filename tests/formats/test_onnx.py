@@ -115,7 +115,7 @@ def error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def assert_like_onnxruntime(folder, kind, weight_error):
+def assert_like_onnxruntime(folder, qtype, weight_error):
     checkpoint, model = open_checkpoint(folder), in_floats(folder)
     names = {
         f"/model/layers.{n}/{product}": [f"blk.{n}.{part}" for part in parts]
@@ -125,7 +125,7 @@ def assert_like_onnxruntime(folder, kind, weight_error):
     names["/lm_head"] = ["token_embd" if checkpoint.config.tied else "output"]
     for prefix, parts in names.items():
         matrices = [checkpoint.read(part) for part in parts]
-        assert {matrix.qtype for matrix in matrices} == {kind}
+        assert {matrix.qtype for matrix in matrices} == {qtype}
         ours, theirs = np.vstack([m.floats() for m in matrices]), their_matrix(model, prefix)
         assert error(ours, theirs) < weight_error
         if len(matrices) == 1:
@@ -147,10 +147,10 @@ def test_the_builder_s_int4_keeps_its_codes_and_stays_tied():
 
 
 @pytest.mark.parametrize(
-    ("edit", "kind", "weight_error"),
+    ("edit", "qtype", "weight_error"),
     [
         (quantized(2), QuantType.INT4, 2**-11),
-        (quantized(4), QuantType.INT4, 2**-11),  # Its rows of 64 are padded to 128.
+        (quantized(4), QuantType.INT4, 2**-11),  # Rows of 64 are padded to 128.
         (quantized(8), QuantType.INT8, 2**-7),
         (with_random_codes(4, 32, None), QuantType.INT4, 2**-11),
         (with_random_codes(4, 32, 7), QuantType.INT8, 2**-11),
@@ -159,9 +159,9 @@ def test_the_builder_s_int4_keeps_its_codes_and_stays_tied():
         (with_random_codes(8, 64, None), QuantType.INT8, 2**-11),
     ],
 )
-def test_a_quantized_export_takes_our_nearest_type(export, edit, kind, weight_error):
+def test_a_quantized_export_takes_our_nearest_type(export, edit, qtype, weight_error):
     folder = export(edit=edit)
-    assert_like_onnxruntime(folder, kind, weight_error)
+    assert_like_onnxruntime(folder, qtype, weight_error)
     # The quantizer leaves the embedding alone, which unties it whatever config.json says.
     expected = logits(folder)
     (folder / "config.json").write_text(json.dumps(CONFIG | SHAPE))
@@ -186,8 +186,7 @@ def test_an_embedding_of_onnx_s_own_four_bit_types(export, dtype, zero_points):
     assert error(logits(folder), their_logits(folder)) < 3e-3
 
 
-def test_separate_projections_are_not_rounded(export, caplog):
-    """Such exports have always run on their exact weights, and must keep those bits."""
+def test_separate_projections_run_as_fused_ones_do(export):
 
     def edit(model):
         nodes, stored = model.graph.node, {t.name: t for t in model.graph.initializer}
@@ -215,9 +214,8 @@ def test_separate_projections_are_not_rounded(export, caplog):
     np.testing.assert_array_equal(
         ours, their_matrix(in_floats(folder), "/model/layers.1/attn/k_proj")
     )
-    assert open_checkpoint(folder).qtype is QuantType.F32
-    assert error(logits(folder), their_logits(folder)) < 2e-3
-    assert not caplog.text
+    assert open_checkpoint(folder).qtype is QuantType.INT4
+    assert_same_bits(logits(folder), logits(MADE / "int4"))
 
 
 def test_a_fused_gate_and_up_are_cut_apart(export):

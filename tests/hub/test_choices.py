@@ -50,9 +50,9 @@ def sent(hub):
     ],
 )
 def test_a_hybrid_s_name_downloads_one_file(hub, command, name, repo, taken):
-    kinds = [*NEVER, "Q2_0", "PQ2_0", "PQ2_0-MTP-Q8_0", "PTQ1_0-mtp", "PTQ1_0", "Q1_0"]
+    quants = [*NEVER, "Q2_0", "PQ2_0", "PQ2_0-MTP-Q8_0", "PTQ1_0-mtp", "PTQ1_0", "Q1_0"]
     start = f"prism-ml/{repo}/{repo.rpartition('-')[0]}"
-    hub.files = {f"{start}-{kind}.gguf": DEMO.read_bytes() for kind in kinds}
+    hub.files = {f"{start}-{quant}.gguf": DEMO.read_bytes() for quant in quants}
     command(f"pull {name}")
     assert sent(hub) == {f"{start}-{taken}.gguf"}
 
@@ -63,8 +63,8 @@ def test_a_draft_layer_is_had_from_a_file_that_has_one(hub, command):
     names |= {name: name for name in ("bonsai2-2b", "bonsai2-4b-mtp", f"{repo}/M.gguf")}
     assert {name: sources.with_draft_layer(name) for name in names} == names
 
-    kinds = ["PTQ1_0", "Q2_0-mtp", "PQ2_0-mtp"]  # Its own has left.
-    hub.files = {f"{repo}/M-{kind}.gguf": DEMO.read_bytes() for kind in kinds}
+    quants = ["PTQ1_0", "Q2_0-mtp", "PQ2_0-mtp"]  # The short name's own file has left.
+    hub.files = {f"{repo}/M-{quant}.gguf": DEMO.read_bytes() for quant in quants}
     command("pull bonsai2.5-27b-mtp")
     assert sent(hub) == {f"{repo}/M-PQ2_0-mtp.gguf"}
 
@@ -97,7 +97,7 @@ def test_an_onnxruntime_genai_folder_needs_no_config_json(hub, command, below):
     ],
 )
 def test_if_a_short_name_s_file_has_left_the_best_other_takes_its_place(hub, command, left, taken):
-    hub.files = {f"{REPO}/M-{kind}.gguf": DEMO.read_bytes() for kind in [*NEVER, *left]}
+    hub.files = {f"{REPO}/M-{quant}.gguf": DEMO.read_bytes() for quant in [*NEVER, *left]}
     path = command("pull ternary-1.7b").stdout
     assert sent(hub) == {f"{REPO}/M-{taken}.gguf"}
     hub.stop()
@@ -107,7 +107,7 @@ def test_if_a_short_name_s_file_has_left_the_best_other_takes_its_place(hub, com
 
 
 def test_floats_a_projector_or_a_drafter_never_take_its_place(hub, command):
-    hub.files = {f"{REPO}/M-{kind}.gguf": DEMO.read_bytes() for kind in NEVER}
+    hub.files = {f"{REPO}/M-{quant}.gguf": DEMO.read_bytes() for quant in NEVER}
     with pytest.raises(ModelError, match="has left"):
         command("pull ternary-1.7b")
     assert not hub.sent

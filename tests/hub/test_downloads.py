@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import sys
+from types import ModuleType
 
 import pytest
 from huggingface_hub import constants
@@ -166,7 +168,9 @@ def test_a_rejected_token_is_named(hub):
 
 
 def test_free_disk_is_checked_first(tmp_path, monkeypatch):
-    too_big = download.Remote("a/b", "m.gguf", shutil.disk_usage(tmp_path).total + 1, "etag", "c")
+    too_big = download.RemoteFile(
+        "a/b", "m.gguf", shutil.disk_usage(tmp_path).total + 1, "etag", "c"
+    )
     monkeypatch.setattr(download.constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(download, "_describe", lambda *_: too_big)
     with pytest.raises(ModelError, match=r"needs .* free"):
@@ -179,3 +183,12 @@ def test_a_fault_in_the_code_is_not_blamed_on_the_network(monkeypatch):
         download.fetch(REPO, "config.json")
     assert "unreachable" not in str(caught.value)
     assert isinstance(caught.value.__cause__, TypeError)
+
+
+def test_a_library_that_lacks_a_helper_of_its_utils_is_named(hub, monkeypatch):
+    hub.files = {f"{REPO}/m.gguf": DEMO.read_bytes()}
+    download.fetch(REPO, "m.gguf")  # The library itself imports what it needs.
+    hub.files[f"{REPO}/other.gguf"] = b"other"
+    monkeypatch.setitem(sys.modules, "huggingface_hub.utils", ModuleType("huggingface_hub.utils"))
+    with pytest.raises(ModelError, match=r"huggingface_hub .* Install version"):
+        download.fetch(REPO, "other.gguf")

@@ -12,13 +12,13 @@ from tests.helpers import assert_same_bits, logits
 pytestmark = pytest.mark.usefixtures("command")
 
 OTHER = (ROOT / "tests/stored/pq2_0.gguf").read_bytes()
-KINDS = ["PQ2_0", "Q2_0", "Q2_0_g64", "Q2_0-mtp", "PQ2_0-MTP-Q8_0", "BF16", "mmproj-Q8_0"]
+QUANTS = ["PQ2_0", "Q2_0", "Q2_0_g64", "Q2_0-mtp", "PQ2_0-MTP-Q8_0", "BF16", "mmproj-Q8_0"]
 SITE = "https://huggingface.co"
 
 
 @pytest.fixture(autouse=True)
 def published(hub):
-    hub.files = {f"a/b/M-{kind}.gguf": DEMO.read_bytes() + kind.encode() for kind in KINDS}
+    hub.files = {f"a/b/M-{quant}.gguf": DEMO.read_bytes() + quant.encode() for quant in QUANTS}
     hub.files |= {"a/b/._M-Q2_0.gguf": b"litter", "a/b/small one/m.q4_0.gguf": OTHER}
 
 

@@ -53,7 +53,9 @@ def test_a_download_goes_through_a_socks_proxy(hub, socks, monkeypatch, variable
 @pytest.mark.parametrize("scheme", ["socks", "socks5"])
 def test_an_http_proxy_comes_before_the_socks_proxy_beside_it(hub, socks, monkeypatch, scheme):
     monkeypatch.setenv("all_proxy", f"{scheme}://{socks.place}")
-    monkeypatch.setenv("http_proxy", hub.variables["HF_ENDPOINT"])  # It answers as a proxy too.
+    monkeypatch.setenv(
+        "http_proxy", hub.variables["HF_ENDPOINT"]
+    )  # The mock answers as a proxy too.
     assert hub.pulled("ternary-1.7b").read_bytes() == hub.files[DEFAULT] and not socks.ports
 
 

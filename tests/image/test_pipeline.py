@@ -50,7 +50,7 @@ def model(pack):
 
 @pytest.fixture
 def no_encoder(monkeypatch):
-    """It takes most of a tiny picture's time."""
+    """Skips the encoder, which takes most of a tiny picture's time."""
     monkeypatch.setattr(Encoder, "encode", lambda *_: normal(8, 384))
 
 
@@ -99,10 +99,10 @@ def test_strips_equal_one_piece(opened):
 
 @pytest.mark.parametrize(("height", "width"), [(2048, 256), (64, 2048)])
 def test_the_decoder_holds_little_more_than_its_largest_layer(opened, height, width):
-    """The rest is a few strips, whose size depends on the width alone."""
+    """The excess is a few strips, whose size depends on the width alone."""
 
     class Idle(ReferenceArrayOps):
-        """It takes the memory of the real products, and none of their time."""
+        """Ops that take the memory of the real products, and none of their time."""
 
         def convolve(self, x, weight, padding):
             return np.ones((len(x) + sum(padding) - 2, x.shape[1], weight.rows), np.float32)

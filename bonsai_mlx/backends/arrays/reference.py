@@ -1,4 +1,4 @@
-"""The `reference` kit: float32 NumPy, with no rounding of activations."""
+"""Array ops in NumPy."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -13,11 +13,13 @@ from bonsai_mlx.backends.step import Indexes
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.affine import StoredMatrix
 
-_UNPACKED_ROWS = 1024  # Of a matrix, at a time.
+_UNPACKED_ROWS = 1024  # Rows of a matrix that are dequantized at a time.
 _PATCHES = 256  # Pixels whose neighbourhoods are copied out at a time, so as to stay in cache.
 
 
 class ReferenceArrayOps:
+    """`ArrayOps` in plain float32, with no rounding of activations."""
+
     name, tokens, strip = "reference", 1024, 1
 
     def session(self) -> AbstractContextManager[Any]:

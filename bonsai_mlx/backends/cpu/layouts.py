@@ -1,6 +1,6 @@
-"""Pages and slots between the kernels' layouts and the ones that every backend shares.
+"""Converts pages and slots between the kernels' layouts and those that all backends share.
 
-See csrc/kernels/cache.h and delta.h.
+See attention/cache.h and deltanet/delta.h in csrc/kernels for the kernels' layouts.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,8 @@ from bonsai_mlx.backends.state import DELTA_HEAD, PAGE, Recurrence, StateLayout
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.matrix import Matrix, QuantType
 
-Views = Iterator[tuple[NDArray[Any], NDArray[Any]]]  # The same values in ours, and in the shared.
+# Pairs of views of the same values: in the kernels' layout, and in the shared layout.
+Views = Iterator[tuple[NDArray[Any], NDArray[Any]]]
 
 _EXCESS_8 = 0x88  # Turns two signed nibbles into Q4_0's, and back.
 

@@ -27,20 +27,20 @@ def command(model: str, update: bool, as_json: bool) -> None:
         from bonsai_mlx.diagnostics.trial import try_model
         from bonsai_mlx.hub.update import update_model
 
-        latest, updated = update_model(address, _vet, try_model)
+        latest, updated = update_model(address, _check_supported, try_model)
         path = _opened(latest)
         console.note(f"{model} is {'now' if updated else 'already'} up to date.")
     elif update:
         raise click.UsageError(f"--update is for a model on the Hub, which {model} is not.")
     else:
-        path = _opened(repos.fetch_model(address, _vet) if address else model)
+        path = _opened(repos.fetch_model(address, _check_supported) if address else model)
     if as_json:
         console.write_json({"model": model, "path": path, "updated": updated})
     else:
         console.write(str(path))
 
 
-def _vet(folder: Path) -> None:
+def _check_supported(folder: Path) -> None:
     """Refuse an unsupported language model by its settings, before its weights are fetched."""
     from bonsai_mlx.hub.sources import is_image
     from bonsai_mlx.models.loading.opening import check_supported

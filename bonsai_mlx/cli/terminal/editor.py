@@ -63,23 +63,27 @@ class _Pipe:
         self._decoder = TextDecoder("Standard input")
         self._newlines = io.IncrementalNewlineDecoder(None, translate=True)
         self._lines = deque([""])  # The last line is still unfinished.
-        self._started = False
+        self._started, self._ended = False, not sys.stdin
 
     def read(self) -> str:
-        while len(self._lines) == 1:
-            data = cast(io.BufferedReader, sys.stdin.buffer).read1() if sys.stdin else b""
-            # The decoder waits for three bytes to see a byte order mark. A line may be shorter.
-            is_short_line = not self._started and len(data) < 3 and data.endswith(b"\n")
-            self._started = True
-            text = self._decoder.decode(data, final=is_short_line or not data)
-            first, *others = self._newlines.decode(text, final=not data).split("\n")
-            self._lines[-1] += first
-            self._lines += others
-            if not data and not others:
-                if not self._lines[0]:
-                    raise EOFError
-                self._lines.append("")
+        while len(self._lines) == 1 and not self._ended:
+            self._decode_more()
+        if self._ended and not any(self._lines):
+            raise EOFError
         return self._lines.popleft()
+
+    def _decode_more(self) -> None:
+        """Take what has arrived, up to a newline, so that a bad byte spoils only its own line."""
+        stream = cast(io.BufferedReader, sys.stdin.buffer)
+        arrived = stream.peek()
+        data = stream.read(arrived.find(b"\n") + 1 or len(arrived))
+        # The decoder waits for three bytes, to see any byte order mark. A line may be shorter.
+        is_short_line = not self._started and len(data) < 3 and data.endswith(b"\n")
+        self._started, self._ended = True, not data
+        text = self._decoder.decode(data, final=is_short_line or self._ended)
+        first, *others = self._newlines.decode(text, final=self._ended).split("\n")
+        self._lines[-1] += first
+        self._lines += others
 
 
 def _history() -> History:

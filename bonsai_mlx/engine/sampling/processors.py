@@ -1,12 +1,12 @@
-"""The user's own functions on each token's logits."""
+"""Logits processors: the user's own functions on each token's logits."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.formats.matrix import Floats
 
 # Takes the ids so far, the prompt's included, and the next token's logits.
 LogitsProcessor = Callable[[list[int], Floats], ArrayLike]
@@ -14,13 +14,13 @@ LogitsProcessor = Callable[[list[int], Floats], ArrayLike]
 _CERTAIN = 1e30  # Stands in for infinity, and leaves room for a penalty's arithmetic.
 
 
-def processed(
+def apply_processors(
     processors: Sequence[LogitsProcessor],
     tokens: list[int],
     logits: Floats,
     allowed: NDArray[np.bool_],
 ) -> Floats:
-    """They get copies, so they may change their arguments."""
+    """Run the processors in order. Each gets copies, so it may change its arguments."""
     if not np.isfinite(logits).all():  # The model is at fault, as the sampler will say.
         return logits
     for processor in processors:

@@ -5,18 +5,19 @@ The bytes form three runs. A run gives the first digit of all its bytes, then th
 
 import numpy as np
 
-from bonsai_mlx.formats.matrix import Bytes
+from bonsai_mlx.base.arrays import Bytes
 
 CODE_BYTES = 26
 _RUNS = ((16, 5), (8, 5), (2, 4))  # Bytes, and digits in each.
 
 
 def to_two_bits(blocks: Bytes, codes: Bytes) -> None:
-    """From whole blocks [count, 28] into the codes of a ternary Matrix, [count, 32].
+    """Repack whole blocks, [count, 28], into the 2-bit `codes` of a ternary Matrix, [count, 32].
 
-    Four neighbouring bytes hold four neighbouring weights, so each of a block's seven words gives
-    one byte of codes for each digit. NumPy is quick only on long, aligned runs, so the blocks lie
-    along the last axis, and nothing large is allocated in the loop.
+    A byte's first digit is how many of 85 and 170 it exceeds, and multiplying the byte by 3 brings
+    up the next digit. Four neighbouring bytes hold four neighbouring weights, so each of a block's
+    seven words gives one byte of codes for each digit. NumPy is quick only on long, aligned runs,
+    so the blocks lie along the last axis, and nothing large is allocated in the loop.
     """
     planes, words, scratch = np.empty((3, 7, len(blocks)), "<u4")
     planes[...] = blocks.view("<u4").T
@@ -37,7 +38,7 @@ def to_two_bits(blocks: Bytes, codes: Bytes) -> None:
 
 
 def from_digits(digits: Bytes) -> Bytes:
-    """From [count, 128] of 0, 1 and 2 to [count, 26]."""
+    """Encode digits of 0, 1 and 2, [count, 128], as bytes, [count, 26]."""
     runs, start = [], 0
     for width, count in _RUNS:
         number = np.zeros((len(digits), width), np.uint16)

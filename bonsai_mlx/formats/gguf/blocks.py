@@ -7,22 +7,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.base import machine
+from bonsai_mlx.base.arrays import Bytes
 from bonsai_mlx.formats.gguf import base_three
-from bonsai_mlx.formats.matrix import (
-    DTYPES,
-    Bytes,
-    Matrix,
-    QuantType,
-    stack,
-    unpack_codes,
-)
+from bonsai_mlx.formats.matrix import DTYPES, Matrix, QuantType, stack, unpack_codes
+from bonsai_mlx.formats.quantize import requantize
 
-_RUN_BYTES = 1 << 18  # What is decoded at once, so that it stays in cache.
+_RUN_BYTES = 1 << 18  # How much is decoded at once: little enough to stay in the CPU's cache.
 
 
 @dataclass(frozen=True)
 class BlockLayout:
-    """A block is one fp16 scale and the codes of `group` consecutive weights of a row."""
+    """A GGUF tensor type. A block is one fp16 scale and the codes of `group` weights of a row."""
 
     name: str
     type_id: int
@@ -63,8 +58,8 @@ Q2_0 = BlockLayout("Q2_0", 42, QuantType.TERNARY, 64, 41)
 Q2_0_LEGACY = BlockLayout("Q2_0_legacy", 42, QuantType.TERNARY, 128, 41)
 TQ2_0_G128 = BlockLayout("TQ2_0_g128", 42, QuantType.TERNARY, 128, 41, scale_last=True)
 
-BY_KIND = {layout.qtype: layout for layout in (F32, F16, BF16, Q4_0, Q8_0, Q1_0, PQ2_0)}
-BY_ID = {layout.type_id: layout for layout in (*BY_KIND.values(), PTQ1_0, TQ2_0)}
+BY_QTYPE = {layout.qtype: layout for layout in (F32, F16, BF16, Q4_0, Q8_0, Q1_0, PQ2_0)}
+BY_ID = {layout.type_id: layout for layout in (*BY_QTYPE.values(), PTQ1_0, TQ2_0)}
 
 
 def decode(layout: BlockLayout, raw: Bytes, rows: int) -> Matrix:
@@ -83,41 +78,39 @@ def decode(layout: BlockLayout, raw: Bytes, rows: int) -> Matrix:
     if layout is not TQ2_0 and not _has_code_three(layout, blocks, runs):
         if layout.group == QuantType.TERNARY.group:
             return Matrix(QuantType.TERNARY, codes, scales)
-        if _halves_agree(scales):
+        # If each two groups of 64 share a scale, they make one of our groups of 128.
+        if np.array_equal(scales.view(np.uint16)[:, 0::2], scales.view(np.uint16)[:, 1::2]):
             joined = codes.view("V16").copy().view(np.uint8).reshape(rows, -1, 32)
             return Matrix(QuantType.TERNARY, joined, scales[:, 0::2])
     return stack([_decode_ternary(layout, codes[run], scales[run]) for run in runs])
 
 
 def encode(layout: BlockLayout, matrix: Matrix) -> Bytes:
-    """Write a matrix of the layout's kind, as bytes [rows, bytes per row]."""
+    """Encode a matrix of the layout's quant type, as bytes [rows, bytes per row]."""
     if layout.qtype.dense:
         return np.ascontiguousarray(matrix.data).view(np.uint8)
     blocks = np.empty((matrix.rows, matrix.columns // layout.group, layout.block_bytes), np.uint8)
     codes, scales = layout.split(blocks)
     data = matrix.data
     if layout.in_base_three:
-        data = base_three.from_digits(
-            unpack_codes(data, 2).view(np.uint8).reshape(-1, layout.group)
-        )
+        digits = unpack_codes(data, 2).view(np.uint8).reshape(-1, layout.group)
+        data = base_three.from_digits(digits)
     codes[...] = data.reshape(codes.shape)
     scales[...] = matrix.scales.repeat(matrix.qtype.group // layout.group, axis=1)
     return blocks.reshape(matrix.rows, -1)
 
 
 def _has_code_three(layout: BlockLayout, blocks: Bytes, runs: list[slice]) -> bool:
-    """Scales are scanned along with the codes, and dropped afterwards: NumPy is slow to skip."""
+    """Whether any 2-bit code is 3, which no ternary weight has.
+
+    The scales are scanned along with the codes, and dropped afterwards: NumPy is slow to skip them.
+    """
     pairs = np.zeros(blocks.shape[1:], np.uint8)
     for run in runs:
-        both = blocks[run] + blocks[run]
+        both = blocks[run] + blocks[run]  # A shift left, which NumPy does more slowly.
         both &= blocks[run]
         pairs |= np.bitwise_or.reduce(both, axis=0)
     return bool((layout.split(pairs)[0] & 0b1010_1010).any())
-
-
-def _halves_agree(scales: NDArray[np.float16]) -> bool:
-    bits = scales.view(np.uint16)
-    return np.array_equal(bits[:, 0::2], bits[:, 1::2])
 
 
 def _from_base_three(blocks: Bytes, runs: list[slice]) -> Bytes:
@@ -156,3 +149,42 @@ def _decode_ternary(layout: BlockLayout, codes: Bytes, scales: NDArray[np.float1
     if layout is TQ2_0_G128:  # Code 3 is +2 in the other layouts.
         integers[integers == 2] = 0
     return _from_integers(integers.reshape(rows, -1), scales)
+
+
+# llama.cpp types that no kernel of ours runs, by type id. See `ForeignLayout`.
+FOREIGN_TYPES = {
+    3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K",
+    16: "IQ2_XXS", 17: "IQ2_XS", 18: "IQ3_XXS", 19: "IQ1_S", 20: "IQ4_NL", 21: "IQ3_S",
+    22: "IQ2_S", 23: "IQ4_XS", 29: "IQ1_M", 34: "TQ1_0", 39: "MXFP4",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class ForeignLayout:
+    """A llama.cpp type that no kernel of ours runs. The `gguf` package decodes it."""
+
+    name: str
+    group: int
+    block_bytes: int
+
+    @classmethod
+    def of(cls, type_id: int) -> "ForeignLayout":
+        import gguf  # This takes longer to import than a Bonsai model takes to open.
+
+        return cls(
+            FOREIGN_TYPES[type_id], *gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType(type_id)]
+        )
+
+    @property
+    def qtype(self) -> QuantType:
+        return QuantType.TERNARY if self.name == "TQ1_0" else QuantType.INT8
+
+    def size(self, weights: int) -> int:
+        return weights // self.group * self.block_bytes
+
+    def decode(self, raw: Bytes, rows: int) -> Matrix:
+        import gguf
+
+        blocks, known_as = raw.reshape(rows, -1), gguf.GGMLQuantizationType[self.name]
+        columns = blocks.shape[1] // self.block_bytes * self.group
+        return requantize(rows, columns, lambda some: gguf.dequantize(blocks[some], known_as))

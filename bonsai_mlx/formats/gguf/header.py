@@ -1,4 +1,4 @@
-"""The GGUF container: its keys and its table of tensors."""
+"""Reads the header of a GGUF, or of each shard of a split GGUF: its keys and its tensor table."""
 
 import math
 import struct
@@ -10,7 +10,8 @@ import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.mapping import ModelFile, check_complete, wrong_format
+from bonsai_mlx.formats.model_file import ModelFile, check_complete, wrong_format
+from bonsai_mlx.formats.names import shard_names
 
 MAGIC = b"GGUF"
 ALIGNMENT = 32
@@ -19,12 +20,14 @@ SCALARS = dict(zip((0, 1, 2, 3, U32, I32, F32, BOOL, 10, 11, 12), "BbHhIif?Qqd",
 
 _MAX_ENTRIES = 1 << 16
 _MAX_ITEMS = 1 << 22
-_MANY = 100  # Strings for which a loop is the slower way.
+_MANY = 100  # With more strings than this, NumPy reads them quicker than a loop.
 _MAX_DEPTH = 8  # Of arrays within arrays.
 
 
 @dataclass(frozen=True)
 class TensorInfo:
+    """A row of the tensor table."""
+
     name: str
     shape: tuple[int, ...]  # Outermost first, as in NumPy.
     type_id: int
@@ -37,6 +40,8 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class GgufHeader:
+    """The header of one GGUF file."""
+
     path: Path
     file: ModelFile
     fields: Fields
@@ -44,13 +49,9 @@ class GgufHeader:
     alignment: int
     data_start: int
 
-    @property
-    def file_size(self) -> int:
-        return self.file.status.st_size
-
 
 class _Cursor:
-    """Reads values in order. Each count is checked against the file before it is believed."""
+    """Reads a header's values in order, checking each count against the file's size."""
 
     def __init__(self, path: Path, data: memoryview) -> None:
         self.path, self.data, self.at = path, data, 0
@@ -92,9 +93,11 @@ class _Cursor:
         return strings
 
     def plain_strings(self, most: int) -> list[str]:
-        """Read strings all at once, up to the first that is empty, long or holds a zero byte.
+        """Read many strings at once, up to the first that is empty, long or holds a zero byte.
 
-        A vocabulary has 500,000. Text can only start after the zeros that end its length.
+        A vocabulary has 500,000 strings, each after a length of 8 bytes. A short length ends in
+        zeros, so text can start only where a nonzero byte follows zeros. We find all such places,
+        keep those where each length leads to the next place, and split the text at the lengths.
         """
         window = np.frombuffer(self.data[self.at : self.at + 32 * most], np.uint8)
         zero = window == 0
@@ -103,7 +106,7 @@ class _Cursor:
             return []
         lengths = np.ndarray(len(window) - 7, "<u8", window, strides=(1,))[heads]
         chained = np.append(np.diff(heads) - 8 == lengths[:-1], False) & (lengths < 1 << 16)
-        count = int(chained.argmin())
+        count = int(chained.argmin())  # The first string whose length does not lead to the next.
         text = window[: heads[count]].copy()
         text[heads[:count]] = text[heads[:count] + 1] = 0
         if len(text) - np.count_nonzero(text) != 8 * count:
@@ -134,7 +137,7 @@ class _Cursor:
 
 def read_header(path: Path) -> GgufHeader:
     file = ModelFile.at(path)
-    cursor = _Cursor(path, file.bytes(0, file.status.st_size).data)
+    cursor = _Cursor(path, file.bytes(0, file.size).data)
     if cursor.data[:4] != MAGIC:
         advice = "For safetensors, give the checkpoint's folder"
         start = bytes(cursor.data[:4])
@@ -154,3 +157,42 @@ def read_header(path: Path) -> GgufHeader:
     if alignment < 1:
         raise cursor.damaged(f"an alignment of {alignment}")
     return GgufHeader(path, file, fields, entries, alignment, cursor.at + -cursor.at % alignment)
+
+
+def read_shards(path: Path) -> list[GgufHeader]:
+    """Read the header of each shard, in order, given any shard. An unsplit GGUF is one shard.
+
+    As llama.cpp writes a split GGUF, the first shard has the keys, and each has some tensors.
+    """
+    paths = [path.with_name(name) for name in shard_names(path.name)]
+    if path.exists():
+        named = read_header(path)
+        number, count = _shard_number(named)
+        if count == 1:
+            return [named]
+        if count != len(paths):
+            raise ModelError(
+                f"{path} is shard {number} of {count} of a split GGUF, and the others are found by "
+                f"their names. Give it back the name that ends in -{number:05}-of-{count:05}.gguf."
+            )
+    if missing := [shard for shard in paths if not shard.exists()]:
+        raise ModelError(
+            f"{missing[0]} is missing. This split GGUF needs all {len(paths)} shards in one folder."
+        )
+
+    headers = [named if shard == path else read_header(shard) for shard in paths]
+    for number, header in enumerate(headers, 1):
+        if _shard_number(header) != (number, len(paths)):
+            raise ModelError(
+                f"{header.path} is not shard {number} of {len(paths)}, as its name says. "
+                "Download it again."
+            )
+    names = [entry.name for header in headers for entry in header.entries]
+    if len(set(names)) < len(names):
+        raise ModelError(f"The shards of {path} repeat a tensor. Download them all again.")
+    return headers
+
+
+def _shard_number(header: GgufHeader) -> tuple[int, int]:
+    """A shard's number, from 1, and the number of shards. A merged file says that it has 0."""
+    return header.fields.get("split.no", int, 0) + 1, header.fields.get("split.count", int, 1) or 1

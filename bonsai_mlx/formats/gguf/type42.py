@@ -1,4 +1,4 @@
-"""Which of three layouts a GGUF means by tensor type 42. Its name never tells."""
+"""Detects which of three ternary layouts a GGUF means by tensor type 42."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -22,12 +22,14 @@ OXIBONSAI_MARKERS = dict.fromkeys(
 def detect(shards: Sequence[GgufHeader], override: str | None) -> BlockLayout:
     """Decide by the tensors' extents, then by OxiBonsai's markers, then by the bytes themselves."""
     header, holders = shards[0], [shard for shard in shards if _entries(shard)]
-    layouts = [one for one in LAYOUTS.values() if all(_fits(shard, one) for shard in holders)]
+    layouts = [each for each in LAYOUTS.values() if all(_fits(shard, each) for shard in holders)]
     if not layouts:
         raise ModelError(f"{header.path} is damaged: its ternary tensors fit no known layout.")
     if override:
         if LAYOUTS[override] not in layouts:
-            raise ModelError(f"The tensors of {header.path} do not fit --layout {override}.")
+            raise ModelError(
+                f"The tensors of {header.path} do not fit --layout {override}.", options=["layout"]
+            )
         return LAYOUTS[override]
     if len(layouts) == 1:
         return layouts[0]
@@ -35,12 +37,14 @@ def detect(shards: Sequence[GgufHeader], override: str | None) -> BlockLayout:
     if marked and TQ2_0_G128 in layouts:
         return TQ2_0_G128
 
-    whole = [one for one in layouts if all(_spare_bytes(shard, one) >= 0 for shard in holders)]
+    whole = [each for each in layouts if all(_spare_bytes(shard, each) >= 0 for shard in holders)]
     if not whole:  # A file is cut short, and the caller will tell by how much.
         return min(layouts, key=lambda layout: layout.block_bytes / layout.group)
     placed = [(shard, entry) for shard in holders for entry in _entries(shard)]
     sample = placed[:: max(1, len(placed) // 8)]
-    plausible = [one for one in whole if all(_plausible(*place, one) for place in sample)]
+    plausible = [
+        each for each in whole if all(_plausible(shard, entry, each) for shard, entry in sample)
+    ]
     if len(plausible) != 1:
         raise ModelError(
             f"Cannot tell which ternary layout {header.path} uses; it may be damaged. If you know, "
@@ -56,10 +60,11 @@ def _entries(header: GgufHeader) -> list[TensorInfo]:
 def _spare_bytes(header: GgufHeader, layout: BlockLayout) -> int:
     """How many bytes of the file follow its last ternary tensor."""
     last = max(_entries(header), key=lambda entry: entry.offset)
-    return header.file_size - header.data_start - last.offset - layout.size(last.weights)
+    return header.file.size - header.data_start - last.offset - layout.size(last.weights)
 
 
 def _fits(header: GgufHeader, layout: BlockLayout) -> bool:
+    """Whether, in this layout, each ternary tensor ends just where the next tensor starts."""
     offsets = sorted(entry.offset for entry in header.entries)
     following = dict(pairwise(offsets))
     for entry in _entries(header):
@@ -72,7 +77,7 @@ def _fits(header: GgufHeader, layout: BlockLayout) -> bool:
 
 
 def _plausible(header: GgufHeader, entry: TensorInfo, layout: BlockLayout) -> bool:
-    """Misread, scale bytes show up as code 3, and code bytes as negative scales."""
+    """Whether a tensor's first blocks look ternary. A wrong layout gives code 3 or bad scales."""
     size = min(layout.size(entry.weights), 1024 * layout.block_bytes)
     raw = header.file.bytes(header.data_start + entry.offset, size)
     codes, scales = layout.split(raw.reshape(-1, layout.block_bytes))

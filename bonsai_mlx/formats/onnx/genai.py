@@ -1,4 +1,4 @@
-"""What config.json would say, from onnxruntime-genai's genai_config.json and the graph."""
+"""Derives what config.json would say from onnxruntime-genai's genai_config.json and the graph."""
 
 import math
 
@@ -7,13 +7,13 @@ import numpy as np
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.matrix import QuantType
-from bonsai_mlx.formats.onnx.graph import Graph, integers
+from bonsai_mlx.formats.onnx.graph import Graph, int_attributes
 
 _SIZES = ("hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
 _TABLE_ERROR = {QuantType.F32: 1e-6, QuantType.F16: 2**-10, QuantType.BF16: 2**-7}
 
 
-def settings(genai: Fields, graph: Graph) -> Fields:
+def derive_settings(genai: Fields, graph: Graph) -> Fields:
     model = genai.section("model")
     decoder = model.section("decoder")
     values: dict[str, object] = {key: decoder.get(key, int) for key in _SIZES}
@@ -41,13 +41,13 @@ def settings(genai: Fields, graph: Graph) -> Fields:
 def _feed_forward(graph: Graph) -> int:
     for node in graph.nodes:
         if "/down_proj/MatMul" in str(node.name) and len(node.input) > 1:
-            return integers(node).get("K") or graph.floats(graph.source(node.input[1])).rows
+            return int_attributes(node).get("K") or graph.floats(graph.source(node.input[1])).rows
     raise _needs_config(graph, "feed-forward width")
 
 
 def _rope_base(graph: Graph, head_dim: int) -> float:
     """The roundest base that gives the graph's tables of cosines and sines."""
-    if not {"cos_cache", "sin_cache"} <= graph.stored.keys():
+    if not {"cos_cache", "sin_cache"} <= graph.initializers.keys():
         raise _needs_config(graph, "RoPE base")
     cosines, sines = graph.floats("cos_cache"), graph.floats("sin_cache")
     if cosines.data.shape != sines.data.shape or cosines.columns * 2 != head_dim:

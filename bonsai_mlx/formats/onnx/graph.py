@@ -1,7 +1,8 @@
-"""An ONNX file's nodes and stored arrays. Its graph is never run."""
+"""An ONNX file's nodes and initializers, which are its stored tensors. The graph is never run."""
 
 import math
 import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
+from bonsai_mlx.base.arrays import Bytes
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats.mapping import (
-    ModelFile,
-    check_complete,
-    file_size,
-    inside,
-    map_bytes,
-    wrong_format,
-)
-from bonsai_mlx.formats.matrix import Bytes, Matrix
+from bonsai_mlx.formats.matrix import Matrix
+from bonsai_mlx.formats.model_file import ModelFile, inside, wrong_format
 
 NIBBLES = (onnx.TensorProto.INT4, onnx.TensorProto.UINT4)
 _DTYPES: dict[int, Any] = {
@@ -31,32 +26,35 @@ _DTYPES: dict[int, Any] = {
 }
 
 
-def integers(node: onnx.NodeProto) -> dict[str, int]:
-    """A node's attributes, for those that are whole numbers."""
+def int_attributes(node: onnx.NodeProto) -> dict[str, int]:
+    """A node's attributes, each read as a whole number."""
     return {attribute.name: attribute.i for attribute in node.attribute}
 
 
 def inputs(node: onnx.NodeProto) -> list[str]:
-    """An absent input has an empty name."""
+    """A node's input names, padded with empty names, which is how ONNX spells an absent input."""
     return [*map(str, node.input), *[""] * 9]
 
 
 class Graph:
+    """A parsed ONNX graph. Tensors in external data files are mapped on demand."""
+
     def __init__(self, path: Path) -> None:
         try:
-            model = onnx.load_model_from_string(map_bytes(path, 0, file_size(path)).tobytes())
+            file = ModelFile.at(path)
+            model = onnx.load_model_from_string(file.bytes(0, file.size).tobytes())
         except DecodeError:
             raise wrong_format(path, "an ONNX graph", "it is damaged or cut short") from None
         self.path, self.nodes = path, model.graph.node
-        self.stored = {str(tensor.name): tensor for tensor in model.graph.initializer}
-        self._files: dict[Path, ModelFile] = {}
-        self.makers = {str(output): node for node in self.nodes for output in node.output}
+        self.initializers = {str(tensor.name): tensor for tensor in model.graph.initializer}
+        self._open = cache(ModelFile.at)  # Each data file as it was when it was first used.
+        self.producers = {str(output): node for node in self.nodes for output in node.output}
 
     def source(self, name: str) -> str:
-        """The stored tensor that a value is reshaped, transposed or widened from."""
-        for _ in range(16):
-            if maker := self.makers.get(name):
-                name = next(n for n in inputs(maker) if not n.startswith("unpack_lut"))
+        """The initializer that a value is reshaped, transposed or widened from."""
+        for _ in range(16):  # Bounded, since a damaged graph may have a cycle.
+            if producer := self.producers.get(name):
+                name = next(n for n in inputs(producer) if not n.startswith("unpack_lut"))
         return name
 
     def floats(self, name: str) -> Matrix:
@@ -66,8 +64,8 @@ class Graph:
         return Matrix.dense(values.reshape(-1, values.shape[-1]))
 
     def array(self, name: str) -> NDArray[Any]:
-        """A tensor of a 4-bit type comes flat, two values to a byte."""
-        stored = self.stored.get(name)
+        """An initializer's values. Those of a 4-bit type come flat, two to a byte."""
+        stored = self.initializers.get(name)
         if not stored or min(stored.dims, default=0) < 1:
             raise self.damaged(f"it lacks a usable tensor {name!r}")
         if stored.data_type not in _DTYPES:
@@ -103,7 +101,4 @@ class Graph:
         if not re.fullmatch("[0-9]{1,18}", offset) or place.get("length", str(size)) != str(size):
             raise self.damaged(f"{stored.name} has no valid offset and length")
         path = inside(self.path.parent, place.get("location", ""), self.path)
-        if path not in self._files:
-            self._files[path] = ModelFile.at(path)
-        check_complete(path, self._files[path].status.st_size, int(offset) + size)
-        return self._files[path].bytes(int(offset), size)
+        return self._open(path).bytes(int(offset), size)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.base.files import parse_json
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.mapping import ModelFile, check_complete, inside, wrong_format
+from bonsai_mlx.formats.model_file import ModelFile, check_complete, inside, wrong_format
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -23,6 +23,8 @@ _MAX_HEADER = 100_000_000  # The format's own limit.
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor's type, shape and place in a safetensors file."""
+
     file: ModelFile
     start: int
     dtype: str
@@ -42,7 +44,8 @@ class StoredTensor:
         return raw.view(_DTYPES[self.dtype]).reshape(-1, self.shape[-1])
 
 
-def read_entries(folder: Path) -> dict[str, StoredTensor]:
+def read_folder(folder: Path) -> dict[str, StoredTensor]:
+    """Read the headers of a folder's one file, or of all the shards in its index."""
     if not (names := weight_files(folder)):
         raise ModelError(f"{folder} holds no weights: it has neither {SINGLE} nor {INDEX}.")
     entries: dict[str, StoredTensor] = {}
@@ -64,6 +67,7 @@ def shard_files(index: Path) -> set[str]:
 
 
 def read_file(path: Path, ignored: Collection[str] = ()) -> dict[str, StoredTensor]:
+    """Read and check one file's header, leaving out the `ignored` tensors."""
     file = ModelFile.at(path)
     length = int.from_bytes(file.bytes(0, 8).tobytes(), "little")
     if length > _MAX_HEADER:
@@ -89,5 +93,5 @@ def read_file(path: Path, ignored: Collection[str] = ()) -> dict[str, StoredTens
         if offsets[1] - offsets[0] != entry.size:
             raise ModelError(f"{path} is damaged: the shape of {name} does not match its size.")
     end = max((entry.start + entry.size for entry in entries.values()), default=0)
-    check_complete(path, file.status.st_size, end)
+    check_complete(path, file.size, end)
     return entries

@@ -5,28 +5,28 @@ from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Matrix, QuantType
+from bonsai_mlx.formats.matrix import Matrix, QuantType, Tensor
 from bonsai_mlx.formats.names import unsplit_name
 from bonsai_mlx.formats.safetensors import container as safetensors
-from bonsai_mlx.formats.safetensors.mlx_pack import PackedEntry, unprefixed
-from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.formats.safetensors.mlx_pack import MlxMatrix, unprefixed
 
 
 def read_tensors(
     folder: Path, settings: Fields, rename: Callable[[str], str | None] = str
 ) -> dict[str, Tensor]:
-    """`settings` is config.json, which says how MLX packed them. Those renamed to None are left."""
-    entries = safetensors.read_entries(folder)
-    packed = {
-        name.removesuffix(".weight") for name, entry in entries.items() if entry.dtype == "U32"
-    }
-    stored, how = {}, packing(settings, rename)
+    """Return the tensors under their new names, without those that `rename` maps to None.
+
+    `settings` is config.json, which says quantization MLX packed the matrices.
+    """
+    entries = safetensors.read_folder(folder)
+    packed = {name.removesuffix(".weight") for name in entries if entries[name].dtype == "U32"}
+    stored, quantization = {}, packing(settings, rename)
     for name, entry in entries.items():
         module, _, part = name.rpartition(".")
         if not (key := rename(name)):
             continue
         if module in packed and part == "weight":
-            stored[key] = PackedEntry.of(module, entries, how, known_as=key).tensor()
+            stored[key] = MlxMatrix.of(module, entries, quantization, known_as=key).tensor()
         elif part != "inv_freq" and not (module in packed and part in ("scales", "biases")):
             stored[key] = _dense(name, entry)
     return stored
@@ -47,6 +47,7 @@ def packing(settings: Fields, rename: Callable[[str], str | None] = str) -> Fiel
 
 
 def model_name(path: Path) -> str:
+    """A name for the model in this file or folder."""
     path = path.absolute()
     if path.parent.name == "snapshots":  # A folder in the Hub's cache is named for its commit.
         return path.parents[1].name.rpartition("--")[2]
@@ -56,6 +57,5 @@ def model_name(path: Path) -> str:
 def _dense(name: str, entry: safetensors.StoredTensor) -> Tensor:
     if entry.dtype not in QuantType.__members__:
         raise ModelError(f"{entry.path}: {name} is packed, but is not the weight of an MLX layer.")
-    return Tensor(
-        entry.shape, QuantType[entry.dtype], entry.dtype, lambda: Matrix.dense(entry.read())
-    )
+    qtype = QuantType[entry.dtype]
+    return Tensor(entry.shape, qtype, entry.dtype, lambda: Matrix.dense(entry.read()))

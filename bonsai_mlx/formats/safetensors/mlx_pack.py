@@ -9,24 +9,23 @@ from typing import Self
 import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.formats.affine import AffineMatrix
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Matrix, QuantType, has_code_three
-from bonsai_mlx.formats.packed import Packed
-from bonsai_mlx.formats.quantize import nearest
+from bonsai_mlx.formats.matrix import Matrix, QuantType, Tensor, has_code_three
+from bonsai_mlx.formats.quantize import requantize
 from bonsai_mlx.formats.safetensors.container import StoredTensor
-from bonsai_mlx.formats.tensor import Tensor
 
 _PREFIXES = re.compile(r"^((language_)?model\.)+")
 
 
 def unprefixed(name: str) -> str:
-    """A module's name, without what MLX and Hugging Face put before it, each in its own way."""
+    """A module's name, without the prefixes in which MLX and Hugging Face differ."""
     return _PREFIXES.sub("", name).removesuffix(".weight")
 
 
 @dataclass(frozen=True)
-class PackedEntry:
-    """The three entries of one matrix."""
+class MlxMatrix:
+    """The three stored tensors of one packed matrix."""
 
     bits: int
     group: int
@@ -38,11 +37,15 @@ class PackedEntry:
     def of(
         cls, module: str, entries: Mapping[str, StoredTensor], packing: Fields, known_as: str = ""
     ) -> Self:
-        """`packing` is what MLX saves as "quantization". `known_as` is the module's name there."""
+        """Find and check a module's tensors.
+
+        `packing` is what MLX saves as "quantization", and `known_as` is the module's name there.
+        """
         if not packing.values:
             raise ModelError(f"{packing.source} does not say how {module} is packed.")
         # What a module's own settings leave out is MLX's default, and not the general setting.
-        if isinstance(packing.values.get(key := unprefixed(known_as or module)), dict):
+        key = unprefixed(known_as or module)
+        if isinstance(packing.values.get(key), dict):
             packing = packing.section(key)
         bits, group = packing.get("bits", int, 4), packing.get("group_size", int, 64)
         mode = packing.get("mode", str, "affine")
@@ -72,34 +75,33 @@ class PackedEntry:
     def size(self) -> int:
         return sum(entry.size for entry in (self.words, *self.sides))
 
-    def read(self) -> Packed:
+    def read(self) -> AffineMatrix:
         scales, biases = (Matrix.dense(side.read()).floats() for side in self.sides)
-        return Packed(self.bits, self.words.read().view(np.uint8), scales, biases)
+        return AffineMatrix(self.bits, self.words.read().view(np.uint8), scales, biases)
 
     def tensor(self) -> Tensor:
-        shape, layout = self.shape, f"MLX {self.bits}-bit"
-        if self.bits > 2:
-            rounded, size = lambda: _rounded(self.read()), self.size
-            return Tensor(
-                shape, QuantType.INT8, layout, rounded, approximated=True, stored_size=size
-            )
-        qtype = QuantType.BINARY if self.bits == 1 else QuantType.TERNARY
-        return Tensor(shape, qtype, layout, lambda: _low_bit(self.read(), qtype))
+        """The matrix in one of our quant types: exact if it is 1-bit or ternary, and else Q8_0."""
+        qtype = {1: QuantType.BINARY, 2: QuantType.TERNARY}.get(self.bits, QuantType.INT8)
+
+        def read() -> Matrix:
+            affine = self.read()
+            if qtype.low_bit and (view := _view_as(qtype, affine)):
+                return view
+            return requantize(affine.rows, affine.columns, lambda rows: affine[rows].floats())
+
+        layout = f"MLX {self.bits}-bit"
+        return Tensor(self.shape, qtype, layout, read, approximated=True, stored_size=self.size)
 
 
-def _low_bit(packed: Packed, qtype: QuantType) -> Matrix:
+def _view_as(qtype: QuantType, affine: AffineMatrix) -> Matrix | None:
+    """View the codes without a copy, if they already have the bytes of a low-bit quant type."""
     with np.errstate(all="ignore"):
-        d = (-packed.biases).astype(np.float16)
+        d = (-affine.biases).astype(np.float16)
         step = d * np.float32(2 if qtype is QuantType.BINARY else 1)  # Between two codes' weights.
-    symmetric = np.array_equal(packed.biases, -d) and np.array_equal(packed.scales, step)
-    if packed.group == qtype.group and symmetric:  # The bytes are then a GGUF's own.
-        matrix = Matrix(qtype, packed.codes.reshape(*d.shape, -1), d)
-        if qtype is QuantType.BINARY or not any(
-            has_code_three(chunk.data) for chunk in matrix.chunks()
-        ):
-            return matrix
-    return packed.unrounded()
-
-
-def _rounded(packed: Packed) -> Matrix:
-    return nearest(packed.rows, packed.columns, lambda rows: packed[rows].floats())
+    symmetric = np.array_equal(affine.biases, -d) and np.array_equal(affine.scales, step)
+    if affine.group != qtype.group or not symmetric:
+        return None
+    matrix = Matrix(qtype, affine.codes.reshape(*d.shape, -1), d)
+    if qtype is QuantType.TERNARY and any(has_code_three(chunk.data) for chunk in matrix.chunks()):
+        return None
+    return matrix

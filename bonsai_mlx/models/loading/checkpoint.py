@@ -8,17 +8,18 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import InputError, ModelError
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Floats, Matrix, QuantType
-from bonsai_mlx.formats.quantize import recognize, round_to
+from bonsai_mlx.formats.matrix import Matrix, QuantType, Tensor
+from bonsai_mlx.formats.quantize import detect_low_bit, round_to
 from bonsai_mlx.formats.safetensors.folder import model_name
-from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.formats.vocabulary import Vocabulary
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.loading.approximation import ApproximationTally
+from bonsai_mlx.models.published import published_yarn
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,8 @@ HEADLESS_KEY = "bonsai_mlx.headless"  # Without it, a GGUF that has no head is a
 
 @dataclass(frozen=True, repr=False)
 class Checkpoint:
+    """An opened model, whose tensors have our names and have not yet been read."""
+
     path: Path
     config: Config
     vocabulary: Vocabulary
@@ -42,8 +45,8 @@ class Checkpoint:
     sampling: Mapping[str, float] = field(default_factory=dict)
     rotations: Mapping[str, Hadamard] = field(default_factory=dict)  # By the tensor's name.
     pooling: str | None = field(default=None, kw_only=True)  # An embedding model names one.
-    headless: bool = field(default=False, kw_only=True)  # Then only its hidden states have a use.
-    title: str = field(default="", kw_only=True)  # The name that its own metadata gives it.
+    headless: bool = field(default=False, kw_only=True)  # No LM head, so it only embeds.
+    title: str = field(default="", kw_only=True)  # The name in the model's own metadata.
     shards: Sequence[Path] = field(default=(), kw_only=True)  # A GGUF's files: one, unless split.
 
     def __post_init__(self) -> None:
@@ -70,7 +73,7 @@ class Checkpoint:
         return ApproximationTally(self.tensors)
 
     def matrix(self, name: str) -> Matrix:
-        """Read a tensor to run it. Once all are read, one line says what any rounding cost."""
+        """Read a tensor for inference. After the last tensor, log what any rounding cost."""
         matrix = self.read(name)
         if cost := self._tally.add(name, matrix):
             log.warning("%s: %s.", self.name, cost)
@@ -79,6 +82,7 @@ class Checkpoint:
     def read(self, name: str) -> Matrix:
         """Read a tensor, refusing infinity and NaN, which would spread to every logit."""
         matrix = self.tensors[name].read()
+        # A float is infinity or NaN if all its exponent bits are set.
         exponent = {QuantType.F32: 0x7F80_0000, QuantType.BF16: 0x7F80}.get(matrix.qtype, 0x7C00)
         parts = (c.data for c in matrix.chunks()) if matrix.qtype.dense else [matrix.scales]
         for floats in parts:
@@ -90,19 +94,19 @@ class Checkpoint:
 
     @cached_property
     def qtype(self) -> QuantType:
-        """What the layers' matrices will be once loaded, judging by the whole of a usual one."""
+        """The quant type that the layers' matrices will have, judged by reading a typical one."""
         for name in (*reversed(self.named(Role.MATRIX, 0)), *self.named(Role.MATRIX)):
-            if name in self._usual:
+            if name in self._typical:
                 matrix = self.tensors[name].read()
-                if not (recognized := recognize(matrix)):
+                if not (low_bit := detect_low_bit(matrix)):
                     return matrix.qtype
-                if recognized.matrix.scales.any():  # Zeros alone would pass for any kind.
-                    return recognized.matrix.qtype
+                if low_bit.matrix.scales.any():  # Zeros alone would pass for any type.
+                    return low_bit.matrix.qtype
         return QuantType.BINARY
 
     @cached_property
-    def _usual(self) -> set[str]:
-        """The layers' matrices that are stored as the kind that most of them have."""
+    def _typical(self) -> set[str]:
+        """The names of the layers' matrices that are stored in the commonest quant type."""
         qtypes = {name: self.tensors[name].qtype for name in self.named(Role.MATRIX)}
         commonest = Counter(qtypes.values()).most_common(1)[0][0]
         return {name for name, qtype in qtypes.items() if qtype is commonest}
@@ -114,7 +118,10 @@ class Checkpoint:
             return round_to(qtype, self.read(name))
 
         if not self.qtype.dense:
-            raise InputError(f"--quant is for dense models, and {self.name} is {self.qtype.label}.")
+            raise InputError(
+                f"--quant is for dense models, and {self.name} is {self.qtype.label}.",
+                options=["quant"],
+            )
         changed = {
             name: Tensor(t.shape, qtype, qtype.label, partial(rounded, name))
             for name, t in self.tensors.items()
@@ -129,10 +136,26 @@ class Checkpoint:
         tensors = {spec.name: self.tensors[spec.name] for spec in config.tensors()}
         return replace(self, config=config, tensors=tensors)
 
+    def with_published_yarn(self, *, never_stored: bool = False) -> "Checkpoint":
+        """Give a published Bonsai model its YaRN back, which converters such as OxiBonsai's drop.
+
+        A model counts as published if it has a published shape, and 1-bit or ternary weights.
+        `never_stored` says that the file's format has no place for YaRN.
+        """
+        if self.config.yarn or self.config.rope_divisors:
+            return self
+        yarn = published_yarn(self.config)
+        if yarn and self.qtype.low_bit:
+            log.info("%s has no YaRN settings; using the published Bonsai model's.", self.path)
+            return replace(self, config=replace(self.config, yarn=yarn))
+        if yarn or never_stored:
+            log.warning("%s has no YaRN settings, so YaRN is off.", self.path)
+        return self
+
     def loaded_size(self, size_of: Callable[[QuantType, int], int] = QuantType.size) -> int:
         """About how many bytes the weights will take, given a backend's `size_of`."""
         return sum(
-            size_of(self.qtype if name in self._usual else t.qtype, t.weights)
+            size_of(self.qtype if name in self._typical else t.qtype, t.weights)
             for name, t in self.tensors.items()
         )
 
@@ -146,7 +169,7 @@ class Checkpoint:
 
 
 def sampling_defaults(fields: Fields, keys: Mapping[str, str]) -> dict[str, float]:
-    """Read the model's own sampling settings, passing over any that no sampler could use."""
+    """Read the model's own sampling settings, leaving out any that is out of range."""
     defaults: dict[str, float] = {}
     for name, key in keys.items():
         value = fields.find(key, float)

@@ -1,4 +1,4 @@
-"""A Hugging Face or MLX folder as a Checkpoint."""
+"""Opens a Hugging Face or MLX folder as a Checkpoint."""
 
 import logging
 from collections.abc import Mapping
@@ -7,22 +7,15 @@ from operator import attrgetter
 from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import hadamard as rotation
-from bonsai_mlx.formats import pooling, vocabulary
+from bonsai_mlx.formats import hadamard, pooling, vocabulary
 from bonsai_mlx.formats.fields import Fields
+from bonsai_mlx.formats.matrix import Tensor
 from bonsai_mlx.formats.safetensors.folder import model_name, read_tensors
-from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.hub.catalog import PACK_INDEX
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.config import Config
+from bonsai_mlx.models.loading import matching
 from bonsai_mlx.models.loading.checkpoint import SAMPLING_KEYS, Checkpoint, sampling_defaults
-from bonsai_mlx.models.loading.matching import (
-    select_rotations,
-    select_tensors,
-    with_draft_layer,
-    with_vocabulary,
-)
-from bonsai_mlx.models.loading.missing_yarn import restore_yarn
 from bonsai_mlx.models.registry import find_architecture
 
 log = logging.getLogger(__name__)
@@ -35,11 +28,11 @@ def read(folder: Path, *, tokenizer: Path | None = None) -> Checkpoint:
     config = read_config(settings)
     stored = read_tensors(folder, settings, config.usual_name)
     embedding = config.tensor(Role.EMBEDDING).hugging_face
-    rotated = rotation.from_pack(settings, stored, config.usual_name, embedding)
+    rotated = hadamard.from_pack(settings, stored, config.usual_name, embedding)
     key, stored = attrgetter("hugging_face"), _draft_tensors(folder / "mtp") | stored
-    config, stored = with_draft_layer(config, stored, key, _DRAFT)
+    config, stored = matching.with_draft_layer(config, stored, key, _DRAFT)
     checkpoint = assemble(folder, config, settings, config.as_held(stored), tokenizer)
-    return replace(checkpoint, rotations=select_rotations(config, rotated, key, folder))
+    return replace(checkpoint, rotations=matching.select_rotations(config, rotated, key, folder))
 
 
 def read_settings(folder: Path) -> Fields:
@@ -51,7 +44,7 @@ def read_settings(folder: Path) -> Fields:
     settings = Fields.read(folder / "config.json")
     find_architecture(settings.get("model_type", str), settings.source)
     method = settings.section("quantization_config").find("quant_method", str)
-    if method and not settings.values.get("quantization"):  # MLX's own key overrules it.
+    if method and not settings.values.get("quantization"):  # MLX's own key wins.
         raise ModelError(
             f"{folder} is quantized by {method!r:.40}, which is not supported. "
             "Use the original checkpoint with --quant q4_0 or q8_0."
@@ -64,7 +57,7 @@ def read_config(settings: Fields) -> Config:
 
 
 def _draft_tensors(folder: Path) -> dict[str, Tensor]:
-    """An MLX pack may keep its draft layer in a folder of its own."""
+    """The tensors of a draft layer that an MLX pack keeps in a folder of its own, if any."""
     if not folder.is_dir():
         return {}
     try:
@@ -73,11 +66,6 @@ def _draft_tensors(folder: Path) -> dict[str, Tensor]:
     except ModelError as error:
         log.warning("%s The model will run without its draft layer.", error)
         return {}
-
-
-def _unused(config: Config) -> set[str]:
-    """A tied model's files may hold a head all the same."""
-    return {replace(config, tied=False).tensor(Role.HEAD).hugging_face} if config.tied else set()
 
 
 def assemble(
@@ -92,10 +80,11 @@ def assemble(
     if "embed_tokens.weight" in stored:  # Saved from AutoModel, as Qwen3-Embedding is: no head.
         stored = {f"model.{name}": tensor for name, tensor in stored.items()}
         config, headless = replace(config, tied=True), not config.tied
-    unused = _unused(config)
-    config = with_vocabulary(config, stored, key, path)
-    used = {name: tensor for name, tensor in stored.items() if name not in unused}
-    tensors = select_tensors(config, used, key, path)
+    config = matching.with_vocabulary(config, stored, key, path)
+    if config.tied:  # A tied model's files may hold a head all the same.
+        head = key(replace(config, tied=False).tensor(Role.HEAD))
+        stored = {name: tensor for name, tensor in stored.items() if name != head}
+    tensors = matching.select_tensors(config, stored, key, path)
 
     folder = settings.source.parent
     tokens = vocabulary.from_json(tokenizer or folder / "tokenizer.json", config.vocabulary)
@@ -106,4 +95,4 @@ def assemble(
     checkpoint = Checkpoint(
         path, config, tokens, tensors, sampling, pooling=pooled, headless=headless, title=title
     )
-    return restore_yarn(checkpoint)
+    return checkpoint.with_published_yarn()

@@ -1,4 +1,4 @@
-"""A GGUF file as a Checkpoint."""
+"""Opens a GGUF file as a Checkpoint."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,28 +10,20 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import adapters, pooling, vocabulary
-from bonsai_mlx.formats import hadamard as rotation
+from bonsai_mlx.formats import adapters, hadamard, pooling, vocabulary
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.gguf.shards import read_shards
+from bonsai_mlx.formats.gguf.header import read_shards
 from bonsai_mlx.formats.gguf.tensors import GgufTensors
-from bonsai_mlx.formats.matrix import Matrix
-from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.formats.matrix import Matrix, Tensor
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import ROPE_DIVISORS, Config
+from bonsai_mlx.models.loading import matching
 from bonsai_mlx.models.loading.checkpoint import (
     HEADLESS_KEY,
     SAMPLING_KEYS,
     Checkpoint,
     sampling_defaults,
 )
-from bonsai_mlx.models.loading.matching import (
-    select_rotations,
-    select_tensors,
-    with_draft_layer,
-    with_vocabulary,
-)
-from bonsai_mlx.models.loading.missing_yarn import restore_yarn
 from bonsai_mlx.models.registry import find_architecture
 
 _TITLE_PARTS = ("name", "basename", "version", "finetune")
@@ -41,53 +33,53 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
     shards = read_shards(path)
     path, fields, key = shards[0].path, shards[0].fields, attrgetter("gguf")
     adapters.refuse_gguf(fields)
-    architecture = find_architecture(fields.get("general.architecture", str), path)
-    _refuse_experts(fields)
+    model_type = fields.get("general.architecture", str)
+    architecture = find_architecture(model_type, path)
+    if fields.find(f"{model_type}.expert_count", int):
+        raise ModelError(f"{path} holds a mixture of experts, which bonsai-mlx does not support.")
     file = GgufTensors(shards, layout)
     stored = file.tensors()
 
     config = architecture.from_gguf(fields, {name: t.shape for name, t in stored.items()})
     if divisors := stored.pop(ROPE_DIVISORS, None):
         config = _with_divisors(config, divisors, path)
-    config = with_vocabulary(config, stored, key, path)
+    config = matching.with_vocabulary(config, stored, key, path)
     embedding, head = (config.tensor(role).gguf for role in (Role.EMBEDDING, Role.HEAD))
     # OxiBonsai needs a head even in a tied model, and gets a copy of the embedding.
-    if head in stored and not rotation.in_gguf(fields) and file.are_equal(head, embedding):
+    if head in stored and not hadamard.in_gguf(fields) and file.are_equal(head, embedding):
         del stored[head]
     config = replace(config, tied=head not in stored)
 
     if config.draft_layer:
-        config, stored = with_draft_layer(config, stored, key, f"blk.{config.layers}.")
-    rotated = rotation.from_gguf(fields, stored, embedding, config.tied)
-    rotations = select_rotations(config, rotated, key, path)
-    tensors = select_tensors(config, _unstacked(config, stored, file), key, path)
+        config, stored = matching.with_draft_layer(config, stored, key, f"blk.{config.layers}.")
+    rotated = hadamard.from_gguf(fields, stored, embedding, config.tied)
+    rotations = matching.select_rotations(config, rotated, key, path)
+    tensors = matching.select_tensors(config, _unstacked(config, stored, file), key, path)
     for spec in config.tensors():
         for axis, order in spec.gguf_orders(spec.name in rotations):
             tensor = tensors[spec.name]
             tensors[spec.name] = replace(tensor, read=partial(_read_reordered, tensor, axis, order))
-    tokens = _vocabulary(fields, tokenizer, config)
-    sampling = sampling_defaults(fields, SAMPLING_KEYS)
-    pooled = pooling.from_gguf(fields, config.architecture)
     names = (fields.values.get(f"general.{part}") for part in _TITLE_PARTS)
     title = " ".join(name for name in names if isinstance(name, str))
     checkpoint = Checkpoint(
         path,
         config,
-        tokens,
+        _vocabulary(fields, tokenizer, config),
         tensors,
-        sampling,
+        sampling_defaults(fields, SAMPLING_KEYS),
         rotations,
-        pooling=pooled,
+        pooling=pooling.from_gguf(fields, config.architecture),
         headless=fields.get(HEADLESS_KEY, bool, False),
         title=title,
         shards=[shard.path for shard in shards],
     )
     if fields.values.get(f"{config.architecture}.rope.scaling.type") == "none":
         return checkpoint
-    return restore_yarn(checkpoint, never_stored="llm.block_count" in fields.values)
+    return checkpoint.with_published_yarn(never_stored="llm.block_count" in fields.values)
 
 
 def _with_divisors(config: Config, divisors: Tensor, path: Path) -> Config:
+    """Add the RoPE frequency divisors, which a GGUF stores as a tensor, to the config."""
     if divisors.shape != (config.rope_dims // 2,):
         raise ModelError(
             f"{path}: {ROPE_DIVISORS} has shape {list(divisors.shape)}, "
@@ -97,7 +89,10 @@ def _with_divisors(config: Config, divisors: Tensor, path: Path) -> Config:
 
 
 def _unstacked(config: Config, stored: dict[str, Tensor], file: GgufTensors) -> dict[str, Tensor]:
-    """A stack of the wrong shape stays whole, for `select_tensors` to refuse."""
+    """Cut apart the matrices that llama.cpp stacks by rows into one tensor.
+
+    A stack of the wrong shape stays whole, for `select_tensors` to refuse.
+    """
     stacks: defaultdict[str, dict[int, TensorSpec]] = defaultdict(dict)
     for spec in config.tensors():
         if spec.gguf_stack and spec.gguf not in stored:
@@ -116,13 +111,6 @@ def _unstacked(config: Config, stored: dict[str, Tensor], file: GgufTensors) -> 
 
 def _read_reordered(tensor: Tensor, axis: int, order: Sequence[int]) -> Matrix:
     return tensor.read().reordered(axis, np.argsort(order))
-
-
-def _refuse_experts(fields: Fields) -> None:
-    if fields.find(f"{fields.get('general.architecture', str)}.expert_count", int):
-        raise ModelError(
-            f"{fields.source} holds a mixture of experts, which bonsai-mlx does not support."
-        )
 
 
 def _vocabulary(fields: Fields, tokenizer: Path | None, config: Config) -> vocabulary.Vocabulary:

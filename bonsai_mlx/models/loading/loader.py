@@ -19,7 +19,7 @@ from bonsai_mlx.models.loading.checkpoint import Checkpoint
 class Identity:
     """A hash of all that decides a model's logits, whatever container or layout it came in.
 
-    Prompt caches are filed under it, so it must not change between releases.
+    Prompt caches are filed under this hash, so it must not change between releases.
     """
 
     def __init__(self, config: Config) -> None:
@@ -44,11 +44,14 @@ class Identity:
 
 @dataclass
 class BackendLoader:
+    """Reads a checkpoint's tensors into a backend, for an architecture to build its layers."""
+
     checkpoint: Checkpoint
     backend: AnyBackend
     identity: Identity | None = None
 
     def matrix(self, *names: str) -> Any:
+        """Load one matrix, or several that multiply the same input, joined by rows."""
         rotations = {self.checkpoint.rotations.get(name) for name in names}
         if len(rotations) > 1:
             raise ModelError(
@@ -58,6 +61,7 @@ class BackendLoader:
         return self.backend.matrix([self._packed(name) for name in names], rotations.pop())
 
     def halves(self, name: str) -> tuple[Any, Any]:
+        """Load the left and the right half of a matrix's columns as two matrices."""
         whole = self._packed(name)
         if name in self.checkpoint.rotations or whole.data.shape[1] % 2:
             raise ModelError(
@@ -74,7 +78,7 @@ class BackendLoader:
         return self.backend.vector(values)
 
     def _packed(self, name: str) -> Matrix:
-        """Floats that are really 1-bit or ternary are packed on the way."""
+        """Read a matrix, packing floats that are really 1-bit or ternary."""
         stored = self.checkpoint.matrix(name)
         matrix = found.matrix if (found := detect_low_bit(stored)) else stored
         if self.identity:

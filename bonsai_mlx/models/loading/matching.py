@@ -1,4 +1,4 @@
-"""Matching what a file holds with an architecture's table of tensors."""
+"""Matches a file's tensors with an architecture's table of tensors."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -6,15 +6,15 @@ from pathlib import Path
 
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.formats.matrix import Tensor
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import Config
 
-Key = Callable[[TensorSpec], str]  # A tensor's name in this sort of file.
+Key = Callable[[TensorSpec], str]  # Gives a tensor's name in one file format.
 
 
 def with_vocabulary(config: Config, stored: Mapping[str, Tensor], key: Key, source: Path) -> Config:
-    """The embedding's rows are the vocabulary, whatever the settings say."""
+    """Take the vocabulary size from the embedding's rows, whatever the settings say."""
     if (name := key(config.tensor(Role.EMBEDDING))) not in stored:
         raise ModelError(f"{source} lacks the tensor {name}.")
     config = replace(config, vocabulary=stored[name].shape[0])
@@ -47,7 +47,7 @@ def select_tensors(
 def with_draft_layer(
     config: Config, stored: Mapping[str, Tensor], key: Key, prefix: str
 ) -> tuple[Config, dict[str, Tensor]]:
-    """Make a draft layer of the tensors that have `prefix`, or else drop them: none is needed."""
+    """Enable the draft layer if the tensors with `prefix` make a whole one, and else drop them."""
     drafting = replace(config, draft_layer=True)
     shapes = {key(spec): spec.shape for spec in drafting.tensors() if spec.layer == config.layers}
     own = {name: tensor for name, tensor in stored.items() if not name.startswith(prefix)}
@@ -60,7 +60,7 @@ def with_draft_layer(
 def select_rotations(
     config: Config, stored: Mapping[str, Hadamard], key: Key, source: Path
 ) -> dict[str, Hadamard]:
-    """Give rotations our names, checking that each is of a matrix that may have one."""
+    """Give rotations our names, checking that each belongs to a matrix that may be rotated."""
     names = {key(s): s.name for s in config.tensors() if s.role not in (Role.VECTOR, Role.GATE)}
     if others := stored.keys() - names.keys():
         raise ModelError(f"{source} says that {min(others)} is rotated, which is not supported.")

@@ -1,4 +1,4 @@
-"""A model of any shape with random weights, which cost what the real ones cost."""
+"""Models of any shape with random weights, which run as fast as the real weights would."""
 
 import zlib
 from dataclasses import replace
@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Matrix, QuantType
+from bonsai_mlx.formats.matrix import Matrix, QuantType, Tensor
 from bonsai_mlx.formats.synthetic import random_matrix
-from bonsai_mlx.formats.tensor import Tensor
 from bonsai_mlx.formats.vocabulary import NORMAL, Vocabulary
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import Config
@@ -21,7 +20,7 @@ from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES, SHAPES
 def published_checkpoint(
     name: str, shape: str, qtype: QuantType, drafts: bool = False
 ) -> Checkpoint:
-    """A stand-in for a published model, rotated if that is."""
+    """A stand-in for a published model, which is rotated if that model is."""
     config = replace((SHAPES | HYBRID_SHAPES)[shape], draft_layer=drafts)
     return random_checkpoint(name, config, qtype, HADAMARD_BLOCKS.get(shape))
 
@@ -29,7 +28,7 @@ def published_checkpoint(
 def random_checkpoint(
     name: str, config: Config, qtype: QuantType, block: int | None = None
 ) -> Checkpoint:
-    """It has no real tokenizer: give it token ids. `block` rotates it, as Bonsai 2 is."""
+    """A model with no real tokenizer, for token ids only. A Hadamard `block` makes it rotated."""
 
     def read(spec: TensorSpec, stored: QuantType) -> Matrix:
         if spec.role is Role.VECTOR:
