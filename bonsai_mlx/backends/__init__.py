@@ -1,1 +1,1 @@
-"""The backend protocol, and the backends."""
+"""The protocol that backends meet, the arithmetic that they reproduce, and the backends."""

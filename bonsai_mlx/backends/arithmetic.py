@@ -14,9 +14,9 @@ from bonsai_mlx.formats.matrix import Matrix, QuantType
 
 GROUP = 32  # Activations that share a scale.
 RUN = 256  # Columns that are summed before they join a row's total.
-FLOOR = 2.0**-40
-STRANDS = 8  # Chains that share a sum over a DeltaNet's keys.
-KEY_EPSILON = 1e-6
+FLOOR = 2.0**-40  # See `floored`.
+STRANDS = 8  # Partial sums in a DeltaNet's `readout`.
+KEY_EPSILON = 1e-6  # For the L2 norm on a DeltaNet's queries and keys.
 
 f32 = np.float32
 
@@ -57,7 +57,7 @@ def tree_sum(x: Floats) -> Floats:
 
 
 def exp(x: Floats) -> Floats:
-    """e^x for x <= 0, within 3e-7. It is 0 below -40, so that no subnormal arises."""
+    """e^x for x <= 0, within 3e-7. The result is 0 below -40, so that no subnormal arises."""
     live = x >= -40
     x = np.where(live, x, f32(0))
     n = np.rint(x * f32(1.44269504))
@@ -69,14 +69,16 @@ def exp(x: Floats) -> Floats:
 
 
 def floored(x: Floats) -> Floats:
-    """Zero below FLOOR. Products of such values, and their sums, are multiples of 2^-126.
+    """Flush values smaller than FLOOR to zero.
 
-    So however far a state decays, nothing is subnormal, and a GPU that flushes those agrees.
+    Products of what remains, and their sums, are multiples of 2^-126. So however far a recurrent
+    state decays, nothing is subnormal, and a GPU that flushes subnormals gives the same bits.
     """
     return np.where(np.abs(x) < FLOOR, f32(0), x)
 
 
 def sum_of_squares(x: Floats) -> Floats:
+    """Sum the squares along the last axis, in 128 accumulators that a tree then adds up."""
     size = x.shape[-1]
     squares = np.zeros((*x.shape[:-1], 128), f32)
     for start in range(0, size, 128):
@@ -90,7 +92,10 @@ def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
 
 
 def hadamard(x: Floats, block: int) -> Floats:
-    """Butterflies between neighbours first, then at twice the distance, and so on."""
+    """The normalized Walsh-Hadamard transform of each `block` values.
+
+    Butterflies go between neighbours first, then at twice the distance, and so on.
+    """
     y, distance = floored(x), 1
     while distance < block:
         a, b = np.moveaxis(y.reshape(-1, 2, distance), 1, 0)
@@ -100,10 +105,12 @@ def hadamard(x: Floats, block: int) -> Floats:
 
 
 def into_basis(x: Floats, rotation: Hadamard) -> Floats:
+    """Rotate activations into the basis in which a Hadamard-rotated matrix is stored."""
     return hadamard(x * rotation.signs, rotation.block)
 
 
 def out_of_basis(x: Floats, rotation: Hadamard) -> Floats:
+    """The inverse of `into_basis`, for the rows of a rotated embedding table."""
     return hadamard(x, rotation.block) * rotation.signs
 
 
@@ -131,6 +138,7 @@ def packed_product(x: Floats, integers: NDArray[np.int8], scales: Floats) -> Flo
 
 
 def dense_product(x: Floats, weights: Floats) -> Floats:
+    """x @ weights.T, for float weights. Each run of columns is a chain, and runs add in order."""
     total = np.zeros((len(x), len(weights)), f32)
     for start in range(0, x.shape[1], RUN):
         total += chain(x[:, start : start + RUN], weights[:, start : start + RUN].T)
@@ -138,6 +146,7 @@ def dense_product(x: Floats, weights: Floats) -> Floats:
 
 
 def times_sigmoid(value: Floats, gate: Floats) -> Floats:
+    """value * sigmoid(gate), taking `exp` only of numbers that are at most 0."""
     e = exp(-np.abs(gate))
     result: Floats = np.where(gate >= 0, value, value * e) / (e + f32(1))
     return result
@@ -162,7 +171,10 @@ def softplus(x: Floats) -> Floats:
 
 
 def apply_rope(x: Floats, table: Floats) -> Floats:
-    """RoPE on the first n values of x [tokens, heads, size]. Value i is paired with i + n / 2."""
+    """Apply RoPE to the first n values of each head of x [tokens, heads, size].
+
+    `table` [tokens, n] has the cosines, then the sines. Value i is paired with value i + n / 2.
+    """
     width = table.shape[-1]
     a, b, rest = np.split(x, [width // 2, width], axis=-1)
     cosine, sine = np.split(table[:, None], 2, axis=-1)
@@ -170,7 +182,7 @@ def apply_rope(x: Floats, table: Floats) -> Floats:
 
 
 def quantize_kv(x: Floats, qtype: QuantType) -> Matrix:
-    """Rows of keys or values as a cache of float16, Q8_0 or Q4_0 holds them."""
+    """Round rows of keys or values to the KV cache's type: float16, Q8_0 or Q4_0."""
     x = np.clip(x, -65504, 65504)
     if qtype.dense:
         return Matrix.dense(x.astype(np.float16))
@@ -188,9 +200,10 @@ def quantize_kv(x: Floats, qtype: QuantType) -> Matrix:
 def attention(
     queries: Floats, positions: NDArray[np.int32], keys: Floats, values: Floats
 ) -> Floats:
-    """Queries [KV heads, n, head_dim] at positions [n], over keys [KV heads, length, head_dim].
+    """Causal attention of queries [KV heads, n, head_dim], at positions [n].
 
-    Each page of keys gets a softmax of its own, and the pages are merged in order.
+    Keys and values are [KV heads, length, head_dim]. This is an online softmax: each page of keys
+    gets a softmax of its own, and the pages are merged in order.
     """
     queries = queries * (1 / np.sqrt(f32(queries.shape[-1])))
     result = np.zeros_like(queries)
@@ -215,7 +228,10 @@ def attention(
 
 
 def convolve(inputs: Floats, taps: Floats) -> Floats:
-    """Inputs [3 + tokens, channels] and taps [4, channels] give [tokens, channels], after SiLU."""
+    """A DeltaNet's causal convolution, followed by SiLU.
+
+    Inputs [3 + tokens, channels] and taps [4, channels] give [tokens, channels].
+    """
     count = len(inputs) - TAPS + 1
     total = np.zeros((count, inputs.shape[1]), f32)
     for tap in range(TAPS):
@@ -224,11 +240,12 @@ def convolve(inputs: Floats, taps: Floats) -> Floats:
 
 
 def l2_norm(x: Floats, length: float) -> Floats:
-    """Scale the last axis. A DeltaNet's keys have length 1, and its queries 1 / sqrt(128)."""
+    """Scale the last axis to `length`: 1 for a DeltaNet's keys, 1 / sqrt(128) for its queries."""
     return floored(x * (f32(length) / np.sqrt(sum_of_squares(x) + f32(KEY_EPSILON))))
 
 
 def decay_gate(alpha: Floats, rates: Floats, biases: Floats) -> Floats:
+    """The share of its recurrent state that each head keeps at a token, from 0 to 1."""
     return floored(exp(rates * softplus(alpha + biases)))
 
 
@@ -237,7 +254,7 @@ def sigmoid(x: Floats) -> Floats:
 
 
 def readout(state: Floats, key: Floats) -> Floats:
-    """key [heads, 128] times state [heads, 128, 128].
+    """Read a recurrent state [heads, 128, 128] with a key or query [heads, 128]: key @ state.
 
     Strand s is a chain over rows s, s + 8, s + 16 and so on, and a tree sums the strands. So eight
     GPU threads can share a column, and a CPU has eight sums in flight.
@@ -250,9 +267,11 @@ def readout(state: Floats, key: Floats) -> Floats:
 
 
 def delta_update(state: Floats, key: Floats, value: Floats, decay: Floats, beta: Floats) -> Floats:
-    """One token of the delta rule. `decay` is each head's `decay`, and `beta` its `strength`.
+    """Return the recurrent state after one token of the gated delta rule.
 
-    Peers prefill in chunks, which round differently. Only this loop has one result for all splits.
+    The state decays, and what it holds for `key` then moves towards `value` by the share `beta`.
+    Other engines prefill in chunks, whose rounding depends on where the chunks are cut. Only a
+    token at a time gives the same bits however a prompt is split.
     """
     delta = floored(beta[:, None] * fma(-decay[:, None], readout(state, key), value))
     return floored(fma(key[:, :, None], delta[:, None], state * decay[:, None, None]))

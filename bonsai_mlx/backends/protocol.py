@@ -17,12 +17,14 @@ Weight_contra = TypeVar("Weight_contra", contravariant=True)
 
 
 class AttentionSpec(NamedTuple):
+    """The shape and settings of an attention layer."""
+
     heads: int
     kv_heads: int
-    size: int  # Of a head.
+    size: int  # The values in a head.
     cache: int  # Which part of a KV page is this layer's.
     epsilon: float  # For the norms on q and k.
-    non_rope_dims: int = 0  # A head's last values, which RoPE leaves alone.
+    non_rope_dims: int = 0  # How many of a head's last values get no RoPE.
     gated: bool = False  # Whether each query is followed by a gate for its result, of its size.
 
     @property
@@ -31,22 +33,27 @@ class AttentionSpec(NamedTuple):
 
 
 class DeltaSpec(NamedTuple):
+    """The shape and settings of a Gated DeltaNet layer."""
+
     key_heads: int
     value_heads: int
     part: int  # Which part of a slot is this layer's.
     epsilon: float  # For the norm on each head's result.
-    cyclic: bool = False  # Whether value heads take the key heads in turn, and not in runs.
+    cyclic: bool = False  # Whether value heads map to key heads as 0, 1, 0, 1 and not 0, 0, 1, 1.
 
     def key_head(self, value_head: int) -> int:
+        """The key head whose queries and keys this value head uses."""
         run = self.value_heads // self.key_heads
         return value_head % self.key_heads if self.cyclic else value_head // run
 
 
 class DeltaWeights(NamedTuple, Generic[Array]):
+    """A DeltaNet layer's small tensors."""
+
     taps: Array  # [TAPS, channels], flattened. The last tap weighs the newest token.
-    rates: Array  # For each value head, how fast it forgets: at most 0.
+    rates: Array  # For each value head, the logarithm of its decay per unit time: at most 0.
     biases: Array  # For each value head, added to its alpha.
-    gain: Array  # Of the norm on each head's result.
+    gain: Array  # For the norm on each head's result.
 
 
 class Ops(Protocol[Array, Input, Weight_contra]):
@@ -56,16 +63,16 @@ class Ops(Protocol[Array, Input, Weight_contra]):
         """Return the table's row for each of the step's tokens."""
 
     def given(self, width: int) -> Array:
-        """Return the rows that the host put in the step."""
+        """Return `Step.given`, the rows that the caller supplied in place of tokens."""
 
     def rms_norm(self, x: Array, gain: Array, epsilon: float) -> Input:
-        """The result may feed several matrices, of any kinds and rotations."""
+        """RMSNorm. The result may feed several matrices, of any quant types and rotations."""
 
     def linear(self, x: Input, weight: Weight_contra, *, add: Array | None = None) -> Array:
         """Return x @ weight.T + add."""
 
     def attend(self, qkv: Array, spec: AttentionSpec, gains: tuple[Array, Array] | None) -> Input:
-        """Normalize q and k by their gains, rotate them, store k and v, and attend causally."""
+        """Normalize q and k by their gains, apply RoPE, store k and v, and attend causally."""
 
     def delta_net(
         self, qkvz: Array, gates: Array, spec: DeltaSpec, weights: DeltaWeights[Array]
@@ -79,6 +86,7 @@ class Ops(Protocol[Array, Input, Weight_contra]):
         """Keep the rows whose logits the step asks for."""
 
 
+# A forward pass: a function that calls a step's ops, and returns the last result.
 Forward = Callable[[Ops[Array, Input, Weight]], Array]
 
 # Starts a prepared step on its token ids, and returns a function that waits for its logits.
@@ -100,7 +108,7 @@ class AvailableMemory(NamedTuple):
 
 
 class StateStore(Protocol):
-    """Holds the bytes of KV pages and slots. Each is made when it is first named."""
+    """Holds the bytes of KV pages and slots, each allocated when its number is first used."""
 
     def copy_page(self, precision: Precision, source: int, target: int) -> None: ...
 
@@ -121,7 +129,7 @@ class StateStore(Protocol):
     def write_slot(self, slot: int, parts: Floats) -> None: ...
 
     def free_pages(self) -> None:
-        """Free them all, and the slots, even if an earlier call was cut short."""
+        """Free every page and every slot, even if an earlier call was cut short."""
 
 
 class Backend(StateStore, Protocol[Array, Input, Weight]):
@@ -132,21 +140,21 @@ class Backend(StateStore, Protocol[Array, Input, Weight]):
     asynchronous: bool  # Whether Python is free between a launch and its wait.
 
     def matrix(self, parts: Sequence[Matrix], rotation: Hadamard | None = None) -> Weight:
-        """Take in matrices that multiply the same input, joined by rows."""
+        """Load matrices that multiply the same input as one weight, joined by rows."""
 
     def vector(self, values: Floats) -> Array: ...
 
     def prepare(self, step: Step, forward: Forward[Array, Input, Weight]) -> Launch:
-        """Do all that needs no token ids. Launching any step voids other prepared ones."""
+        """Do all the work that needs no token ids. Any launch voids other prepared steps."""
 
 
 AnyBackend = Backend[Any, Any, Any]
 
 
 class Passes(Protocol):
-    """A model with its weights on a backend, as that backend may try itself on it."""
+    """The forward passes of a loaded model, on which a GPU backend checks and tunes itself."""
 
     def forward(self, ops: Ops[Any, Any, Any]) -> Any: ...
 
     def first_layers(self, count: int) -> Forward[Any, Any, Any]:
-        """The states after this many layers, or after all if it has fewer. There is no head."""
+        """A pass that ends with the hidden states after `count` layers, or all if fewer."""

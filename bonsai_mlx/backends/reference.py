@@ -1,4 +1,4 @@
-"""The reference backend: the specification, run as it is written. Too slow for a large model."""
+"""The reference backend, running arithmetic.py as it is written. Slow, but plain."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -34,11 +34,14 @@ Pages = dict[tuple[Precision, int], Floats]
 
 
 class ReferenceWeights(NamedTuple):
+    """A matrix as it was stored, and its Hadamard rotation if it has one."""
+
     matrix: Matrix
     rotation: Hadamard | None = None
 
 
 def product(x: Floats, weight: Matrix) -> Floats:
+    """Return x @ weight.T."""
     if weight.qtype.dense:
         return arithmetic.dense_product(x, weight.floats())
     integers = weight.integers().reshape(weight.rows, -1, arithmetic.GROUP)
@@ -47,13 +50,15 @@ def product(x: Floats, weight: Matrix) -> Floats:
 
 
 def split_heads(qkv: Floats, spec: AttentionSpec) -> tuple[Floats, Floats, Floats, Floats]:
-    """Queries, their gates (empty if there are none), keys and values: [tokens, heads, size]."""
+    """Split into queries, gates (empty if none), keys and values, each [tokens, heads, size]."""
     heads = qkv.reshape(len(qkv), -1, spec.size)
     q, k, v = np.split(heads, [-2 * spec.kv_heads, -spec.kv_heads], axis=1)
     return (q[:, 0::2], q[:, 1::2], k, v) if spec.gated else (q, q[:, :0], k, v)
 
 
 class ReferenceBackend:
+    """The `Backend` in NumPy that every other is tested against."""
+
     name = "reference"
     step_limits = StepLimits(256)
     asynchronous = False
@@ -87,7 +92,7 @@ class ReferenceBackend:
         self.pages.pop((precision, page), None)
 
     def read_page(self, precision: Precision, page: int) -> Matrix:
-        values = self.pages[precision, page]  # They are rounded already, so this changes none.
+        values = self.pages[precision, page]  # Already rounded, so no value changes.
         return arithmetic.quantize_kv(values.reshape(-1, values.shape[-1]), precision.qtype)
 
     def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
@@ -112,6 +117,8 @@ class ReferenceBackend:
 
 @dataclass
 class ReferenceOps:
+    """The `Ops` of one step, each computed at once."""
+
     pages: Pages
     step: Step
     ids: Indexes
@@ -130,12 +137,13 @@ class ReferenceOps:
 
     def linear(self, x: Floats, weight: ReferenceWeights, *, add: Floats | None = None) -> Floats:
         x = arithmetic.into_basis(x, weight.rotation) if weight.rotation else x
-        return product(x, weight.matrix) if add is None else product(x, weight.matrix) + add
+        result = product(x, weight.matrix)
+        return result if add is None else result + add
 
     def store(
         self, qkv: Floats, spec: AttentionSpec, gains: tuple[Floats, Floats] | None
     ) -> Floats:
-        """The first half of `attend`. It returns the queries."""
+        """The first half of `attend`: write keys and values to their pages, and return queries."""
         step = self.step
         q, _, k, v = split_heads(qkv, spec)
         if gains:
@@ -157,7 +165,8 @@ class ReferenceOps:
         results = []
         for span in step.spans:
             count, shared = span.stop - span.start, spec.heads // spec.kv_heads
-            own, q = q[:count].reshape(count, spec.kv_heads, shared, -1).swapaxes(0, 1), q[count:]
+            own, q = np.split(q, [count])
+            own = own.reshape(count, spec.kv_heads, shared, -1).swapaxes(0, 1)
             keys, values = np.concatenate(
                 [self.pages[step.precision, page][spec.cache] for page in span.pages], axis=2
             )
@@ -178,7 +187,7 @@ class ReferenceOps:
         rows, results = np.hstack([qkv, gates]), []
         for span in self.step.spans:
             own, rows = np.split(rows, [span.stop - span.start])
-            results += _recur(self.slots[span.slot][spec.part], span, own, spec, weights)
+            results += _delta_rule(self.slots[span.slot][spec.part], span, own, spec, weights)
         normalized = arithmetic.rms_norm(np.array(results), weights.gain, spec.epsilon)
         return arithmetic.swiglu(z, normalized.reshape(z.shape))
 
@@ -189,30 +198,31 @@ class ReferenceOps:
         return x[self.step.outputs]
 
 
-def _recur(
+def _delta_rule(
     part: Floats, span: Span, inputs: Floats, spec: DeltaSpec, weights: DeltaWeights[Floats]
 ) -> list[Floats]:
-    """Return each token's reading of the memories, and bring this part of the slot up to date."""
+    """Return each new token's readout, and bring this layer's part of the slot up to date."""
     heads = spec.value_heads
     stored, window = np.split(part, [heads * DELTA_HEAD**2])
     stored, window = stored.reshape(heads, DELTA_HEAD, DELTA_HEAD), window.reshape(WINDOW, -1)
     if span.fresh:
         stored[:] = window[: TAPS - 1] = 0
+    # The convolution's history and the replayed rows come first. The pending rows are saved.
     rows = np.concatenate([window[: TAPS - 1 + span.replayed], inputs])
     window[: TAPS - 1 + span.pending] = rows[-(TAPS - 1 + span.pending) :]
 
-    channels, alpha, beta = np.split(rows, [-2 * heads, -heads], axis=1)
+    channels, alpha, beta_logits = np.split(rows, [-2 * heads, -heads], axis=1)
     mixed = arithmetic.convolve(channels, weights.taps.reshape(TAPS, -1))
     q, k, v = np.split(mixed.reshape(len(mixed), -1, DELTA_HEAD), [spec.key_heads, -heads], axis=1)
     own = [spec.key_head(head) for head in range(heads)]
     q, k = arithmetic.l2_norm(q, DELTA_HEAD**-0.5)[:, own], arithmetic.l2_norm(k, 1)[:, own]
-    kept = arithmetic.decay_gate(alpha[TAPS - 1 :], weights.rates, weights.biases)
-    written = arithmetic.sigmoid(beta[TAPS - 1 :])
+    decay = arithmetic.decay_gate(alpha[TAPS - 1 :], weights.rates, weights.biases)
+    beta = arithmetic.sigmoid(beta_logits[TAPS - 1 :])
 
-    memory, readings = stored, []
+    state, readouts = stored, []
     for t in range(len(mixed)):
-        memory = arithmetic.delta_update(memory, k[t], v[t], kept[t], written[t])
-        readings.append(arithmetic.readout(memory, q[t]))
-        if t + 1 == len(mixed) - span.pending:
-            stored[:] = memory
-    return readings[span.replayed :]
+        state = arithmetic.delta_update(state, k[t], v[t], decay[t], beta[t])
+        readouts.append(arithmetic.readout(state, q[t]))
+        if t + 1 == len(mixed) - span.pending:  # The last token that is committed.
+            stored[:] = state
+    return readouts[span.replayed :]

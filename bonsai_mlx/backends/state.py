@@ -1,4 +1,7 @@
-"""What a sequence keeps between steps. The engine deals it out, and backends hold the bytes."""
+"""The layout of what a sequence keeps between steps: KV pages, and a slot of recurrent state.
+
+The engine hands out the numbers of pages and slots, and a backend holds their bytes.
+"""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -7,9 +10,9 @@ from bonsai_mlx.formats.matrix import QuantType
 
 PAGE = 64  # Positions in a KV page.
 DELTA_HEAD = 128  # The size of a DeltaNet's keys and values.
-TAPS = 4  # Of its convolution.
-MAX_PENDING = 8  # Tokens whose inputs a slot can keep without taking them into its state.
-WINDOW = TAPS - 1 + MAX_PENDING
+TAPS = 4  # The width of a DeltaNet's convolution.
+MAX_PENDING = 8  # Tokens whose inputs a slot can hold without committing them to its state.
+WINDOW = TAPS - 1 + MAX_PENDING  # Rows of inputs in a slot.
 
 
 def pages_for(positions: int) -> int:
@@ -33,10 +36,11 @@ class Precision(Enum):
 
 @dataclass(frozen=True)
 class Recurrence:
-    """A sequence has one slot, with a part for each DeltaNet layer.
+    """The layout of a slot, which holds one sequence's recurrent state.
 
-    A part is float32: the memories [value head, key, value], then a window of WINDOW rows of the
-    layer's inputs. Three are the last that the memories took in, and the rest are pending.
+    A slot has a part for each DeltaNet layer. A part is float32: the state [value head, key,
+    value], then a window of WINDOW rows of the layer's inputs. The first three rows are the last
+    committed tokens', which the convolution needs. The rest are for pending tokens; see `Span`.
     """
 
     layers: int
@@ -45,12 +49,12 @@ class Recurrence:
 
     @property
     def channels(self) -> int:
-        """Queries, keys and values, which the convolution treats alike."""
+        """The width of the queries, keys and values, which the convolution treats alike."""
         return (2 * self.key_heads + self.value_heads) * DELTA_HEAD
 
     @property
     def row_floats(self) -> int:
-        """In a row of the window: the channels, then each value head's alpha, then its beta."""
+        """The width of a row of the window: the channels, every head's alpha, and every beta."""
         return self.channels + 2 * self.value_heads
 
     @property
@@ -64,6 +68,8 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class StateLayout:
+    """All that a backend needs to know to size a model's pages and slots."""
+
     caches: int  # The layers that have keys and values. A page has a part for each.
     kv_heads: int
     head_size: int
@@ -74,7 +80,7 @@ class StateLayout:
         return 4 * self.recurrence.layers * self.recurrence.part_floats if self.recurrence else 0
 
     def cache_words(self, precision: Precision) -> int:
-        """In one layer's part of a page."""
+        """The 16-bit words in one layer's part of a page."""
         return self.kv_heads * 2 * PAGE * precision.words(self.head_size)
 
     def page_bytes(self, precision: Precision = Precision.F16) -> int:

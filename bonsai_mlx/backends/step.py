@@ -1,8 +1,7 @@
-"""The one kind of step. Prefill, decode, batching and checking a draft are all this."""
+"""The description of one forward pass, whether for prefill, decode, a batch or a draft."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -18,24 +17,26 @@ _MOST_UNSTAGED_PAGES = 2048  # Attention's partial results then take 34 MB a lay
 
 
 class Span(NamedTuple):
-    """Positions start to stop of one sequence, with logits wanted for the last `outputs`.
+    """Positions `start` to `stop` of one sequence, with logits wanted for the last `outputs`.
 
-    Recurrent state cannot be cut back, so the last `pending` tokens are only noted in the slot. The
-    next span says how many of them stand, and they are `replayed` before its own. If those reach
-    back to position 0, the state starts from zeros, whatever the slot holds.
+    Recurrent state cannot be rolled back, so tokens that may be rejected, such as a draft, must not
+    enter it yet. The last `pending` tokens only have their inputs saved in the slot. The sequence's
+    next span gives the number that were accepted as `replayed`, and those are run again ahead of
+    its own tokens.
     """
 
     start: int
     stop: int
     outputs: int
-    pages: tuple[int, ...]  # The page that holds each 64 positions, up to `stop`.
-    precision: Precision = Precision.F16  # A step has only one.
-    slot: int = 0  # Each of a step's spans has its own. Only a recurrent model has slots.
+    pages: tuple[int, ...]  # The page table: a page number for each 64 positions, up to `stop`.
+    precision: Precision = Precision.F16  # The same in all of a step's spans.
+    slot: int = 0  # The sequence's recurrent state, if the model has any. No two spans share it.
     replayed: int = 0
     pending: int = 0
 
     @property
     def fresh(self) -> bool:
+        """Whether the recurrent state starts from zeros, whatever the slot holds."""
         return self.start == self.replayed
 
 
@@ -57,10 +58,10 @@ class Step:
     spans: Sequence[Span]
     positions: Indexes  # [tokens]
     first_pages: Indexes  # [tokens]: where the token's sequence starts in `pages`
-    pages: Indexes
+    pages: Indexes  # The spans' page tables, end to end.
     outputs: Indexes  # The tokens whose logits are wanted.
-    rope_table: Floats  # [tokens, rotary width]: RoPE's cosines, then its sines
-    given: Floats | None = None  # [tokens, width]: rows that the host hands to the pass
+    rope_table: Floats  # [tokens, rope_dims]: RoPE's cosines, then its sines
+    given: Floats | None = None  # [tokens, width]: input rows, for `Ops.given`
 
     @classmethod
     def of(
@@ -69,25 +70,25 @@ class Step:
         rope_table: Callable[[list[int]], Floats],
         given: Floats | None = None,
     ) -> "Step":
+        """Make the step for these spans. `rope_table` gives the table's rows for positions."""
         positions: list[int] = []
         first_pages: list[int] = []
         outputs: list[int] = []
-        starts = accumulate((len(span.pages) for span in spans), initial=0)
-        for span, first_page in zip(spans, starts, strict=False):
+        pages: list[int] = []
+        for span in spans:
             positions += range(span.start, span.stop)
-            first_pages += [first_page] * (span.stop - span.start)
+            first_pages += [len(pages)] * (span.stop - span.start)
             outputs += range(len(positions) - span.outputs, len(positions))
-        pages = [page for span in spans for page in span.pages]
+            pages += span.pages
         a, b, c, d = (np.array(x, np.int32) for x in (positions, first_pages, pages, outputs))
         return cls(spans, a, b, c, d, rope_table(positions), given)
 
     @classmethod
     def of_rows(cls, given: Floats) -> "Step":
-        """For a pass that keeps no state. It has no pages, and every row is an output."""
+        """Make a step for a pass that keeps no state: no pages, and every row an output."""
         count = len(given)
-        return cls.of(
-            [Span(0, count, count, ())], lambda _: np.zeros((count, 0), np.float32), given
-        )
+        no_rope = np.zeros((count, 0), np.float32)
+        return cls.of([Span(0, count, count, ())], lambda _: no_rope, given)
 
     @property
     def precision(self) -> Precision:

@@ -1,7 +1,8 @@
 """The VAE's decoder, from latents to pixels.
 
-A layer's result is a list of strips, [rows, columns, channels] each, which the next layer frees as
-it goes. Every norm takes its statistics from all of them, so the strips leave no trace.
+To save memory, a layer's result is a list of strips, [rows, columns, channels] each, which the next
+layer frees as it goes. Every norm takes its statistics from all the strips, so the picture has no
+seams.
 """
 
 from collections.abc import Callable, Iterator
@@ -36,6 +37,8 @@ _ATTENTION = "decoder.mid_block.attentions.0"
 
 @dataclass(frozen=True)
 class VaeConfig:
+    """The decoder's shape."""
+
     widths: tuple[int, ...]  # The channels at each size, the largest size first.
 
     @classmethod
@@ -87,7 +90,7 @@ class VaeConfig:
         }
 
     def working_bytes(self, pixels: int) -> int:
-        """At full size: an upsampler's result, or a resnet's input and its middle."""
+        """Memory at full size, for an upsampler's result or a resnet's input and middle."""
         return 4 * max(self.widths[1], 2 * self.widths[0]) * pixels
 
 
@@ -99,20 +102,23 @@ class _Window(NamedTuple):
     below: list[Array]
 
 
-def _taken(strips: Strips) -> Iterator[Array]:
+def _drained(strips: Strips) -> Iterator[Array]:
+    """Yield the strips while emptying the list, so that each is freed after its use."""
     while strips:
         yield strips.pop(0)
 
 
 def _windows(strips: Strips) -> Iterator[_Window]:
-    """This empties the list."""
+    """Yield each strip with its neighbouring rows. This empties the list."""
     above: list[Array] = []
-    for strip in _taken(strips):
-        yield _Window(above, strip, [following[:1] for following in strips[:1]])
+    for strip in _drained(strips):
+        yield _Window(above, strip, [strips[0][:1]] if strips else [])
         above = [strip[-1:]]
 
 
 class VaeDecoder:
+    """The decoder, with its weights loaded through a backend's array ops."""
+
     def __init__(self, config: VaeConfig, read: MatrixReader, ops: ArrayOps) -> None:
         self._config, self._ops = config, ops
         shapes = config.shapes()
@@ -129,9 +135,8 @@ class VaeDecoder:
         """From [rows, columns, FEATURES] to 16 times the rows and columns of RGB, from -1 to 1."""
         ops, (rows, columns, _) = self._ops, latents.shape
         spread = np.sqrt(self._vectors["bn.running_var"] + _LATENT_EPSILON)
-        patches = (latents * spread + self._vectors["bn.running_mean"]).reshape(
-            rows, columns, _LATENT, 2, 2
-        )
+        latents = latents * spread + self._vectors["bn.running_mean"]
+        patches = latents.reshape(rows, columns, _LATENT, 2, 2)
         whole = patches.transpose(0, 3, 1, 4, 2).reshape(2 * rows, 2 * columns, _LATENT)
         x = [ops.array(whole[some]) for some in pieces(len(whole), ops.strip)]
         x = ops.each(partial(self._linear, "post_quant_conv"), x)
@@ -156,11 +161,11 @@ class VaeDecoder:
             return self._linear(f"{name}.conv_shortcut", strip) if narrows else strip
 
         pairs = self._ops.each(lambda w: (first(w), shortcut(w.strip)), _windows(x))
-        middle, x = map(list, zip(*pairs, strict=True))
+        middle, x = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
         del pairs
         second = self._activated(f"{name}.norm2", f"{name}.conv2", middle)
         return self._ops.each(
-            lambda pair: second(pair[0]) + pair[1], zip(_windows(middle), _taken(x), strict=True)
+            lambda pair: second(pair[0]) + pair[1], zip(_windows(middle), _drained(x), strict=True)
         )
 
     def _attention(self, x: Strips) -> Strips:
@@ -175,7 +180,7 @@ class VaeDecoder:
             return strip + self._linear(f"{_ATTENTION}.to_out.0", result)
 
         keys = ops.keys(ops.each(lambda strip: (head("k", strip), head("v", strip)), x))
-        return ops.each(attended, _taken(x))
+        return ops.each(attended, _drained(x))
 
     def _upsample(self, name: str, window: _Window) -> Array:
         def doubled(x: Array) -> Array:
@@ -186,12 +191,12 @@ class VaeDecoder:
         return self._convolve(name, doubled, window)
 
     def _activated(self, norm: str, name: str, x: Strips) -> Callable[[_Window], Array]:
-        """A norm, SiLU and a convolution, for any window of x."""
+        """Return a function that applies a norm, SiLU and a convolution to any window of x."""
         normalize = self._norm(norm, x)
         return partial(self._convolve, name, lambda rows: self._ops.silu(normalize(rows)))
 
     def _norm(self, name: str, x: Strips) -> Layer:
-        """GroupNorm. The sums are taken row by row, so that no bit depends on the strips."""
+        """Return GroupNorm with x's statistics, summed by rows so no bit depends on the strips."""
         ops = self._ops
         moments = ops.each(lambda strip: (strip.mean(axis=1), strip.var(axis=1)), x)
         means, variances = (

@@ -1,4 +1,4 @@
-"""A tiny image model of random weights, to try everything with no download. It draws only noise."""
+"""A tiny image model of random weights, for trying things with no download. It draws noise."""
 
 import math
 import zlib
@@ -19,10 +19,10 @@ from bonsai_mlx.text.tokenizer import Tokenizer
 
 
 def demo_pack() -> ImagePack:
-    """Its encoder has the demo language model's shape and tokenizer, but none of its weights."""
+    """Make the demo pack. Its encoder borrows the demo language model's shape and tokenizer."""
     language = open_checkpoint("demo")
     assert isinstance(language.config, Qwen3Config)
-    text = encoder.shortened(language.config, language.config.vocabulary)
+    text = encoder.encoder_config(language.config, language.config.vocabulary)
     transformer = Flux2Config(2, 1, 2, len(encoder.DEPTHS) * text.hidden)
     decoder = VaeConfig((32, 32, 64, 64))
     return ImagePack(
@@ -35,13 +35,14 @@ def demo_pack() -> ImagePack:
 
 
 def _part(config: PartConfig, shapes: Shapes) -> Part[PartConfig]:
-    return Part(config, partial(_drawn, shapes), 4 * sum(map(math.prod, shapes.values())))
+    return Part(config, partial(_random_tensor, shapes), 4 * sum(map(math.prod, shapes.values())))
 
 
-def _drawn(shapes: Shapes, name: str) -> StoredMatrix:
+def _random_tensor(shapes: Shapes, name: str) -> StoredMatrix:
     rng, (rows, *rest) = np.random.default_rng(zlib.crc32(name.encode())), shapes[name]
     if not rest:
-        return Matrix.dense(np.full((1, rows), not name.endswith(("bias", "mean")), np.float32))
+        value = 0 if name.endswith(("bias", "mean")) else 1
+        return Matrix.dense(np.full((1, rows), value, np.float32))
     if "layers" not in name and "transformer_blocks" not in name:
         values = random_matrix(QuantType.F32, rows, math.prod(rest), rng).data
         return Matrix.dense(values.reshape(-1, rest[-1]))

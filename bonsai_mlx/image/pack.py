@@ -1,4 +1,4 @@
-"""An image model's folder as its three parts. All is checked here, and no weight is read yet."""
+"""Opens an image model's folder, and checks it without reading any weights."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -35,13 +35,17 @@ _BATCH_COUNT = "bn.num_batches_tracked"  # An integer that training left in the 
 
 @dataclass(frozen=True)
 class Part(Generic[PartConfig]):
+    """One of a pack's three networks: its config, and a function that reads its tensors."""
+
     config: PartConfig
     read: MatrixReader
-    size: int  # The bytes of the tensors that it uses.
+    size: int  # The bytes of the tensors that are used.
 
 
 @dataclass(frozen=True)
 class ImagePack:
+    """An image model as stored: a text encoder, a transformer and a VAE decoder."""
+
     name: str
     tokenizer: Tokenizer
     encoder: Part[Qwen3Config]
@@ -72,16 +76,18 @@ def _encoder(folder: Path) -> Part[Qwen3Config]:
     settings = Fields.read(folder / "config.json")
     settings.require({"model_type": "qwen3"})
     config, size = Qwen3Config.from_json(settings), settings.get("vocab_size", int)
-    config = encoder.shortened(config, size)
+    config = encoder.encoder_config(config, size)
     entries = safetensors.read_folder(folder)
     return _part(config, encoder.shapes(config), entries, folder, packing(settings))
 
 
 def _transformer(folder: Path) -> Part[Flux2Config]:
     config = Flux2Config.from_json(Fields.read(folder / "config.json"))
-    how = Fields.read(folder / "quantization_config.json")
-    how.require({"format": "mlx-packed-affine"})
-    return _part(config, config.shapes(), safetensors.read_file(folder / _WEIGHTS), folder, how)
+    quantization = Fields.read(folder / "quantization_config.json")
+    quantization.require({"format": "mlx-packed-affine"})
+    return _part(
+        config, config.shapes(), safetensors.read_file(folder / _WEIGHTS), folder, quantization
+    )
 
 
 def _decoder(folder: Path) -> Part[VaeConfig]:
@@ -96,14 +102,16 @@ def _part(
     shapes: Shapes,
     entries: Mapping[str, StoredTensor],
     folder: Path,
-    how: Fields,
+    quantization: Fields,
 ) -> Part[PartConfig]:
-    """`how` says how its matrices are packed."""
+    """Check that the tensors have these shapes. `quantization` says how they are packed."""
 
     def checked(name: str, shape: tuple[int, ...]) -> StoredTensor | MlxMatrix:
         if name not in entries:
             raise ModelError(f"{folder} lacks the tensor {name}.")
-        entry = _packed(name, entries, how) if entries[name].dtype == "U32" else entries[name]
+        entry = (
+            _packed(name, entries, quantization) if entries[name].dtype == "U32" else entries[name]
+        )
         if entry.shape != shape:
             raise ModelError(
                 f"{entry.path}: {name} has shape {list(entry.shape)}, "
@@ -115,23 +123,22 @@ def _part(
     return Part(config, partial(_read, used), sum(entry.size for entry in used.values()))
 
 
-def _packed(name: str, entries: Mapping[str, StoredTensor], how: Fields) -> MlxMatrix:
+def _packed(name: str, entries: Mapping[str, StoredTensor], quantization: Fields) -> MlxMatrix:
     if not name.endswith(".weight"):
         raise ModelError(f"{entries[name].path}: {name} is packed, but is not a matrix.")
-    entry = MlxMatrix.of(name.removesuffix(".weight"), entries, how)
+    entry = MlxMatrix.of(name.removesuffix(".weight"), entries, quantization)
     bits, group = entry.bits, entry.group
-    if (
-        bits not in SYMMETRIC_TYPES
-        or group not in (32, 64, 128)
-        or group < SYMMETRIC_TYPES[bits][0].group
-    ):
+    symmetric = SYMMETRIC_TYPES.get(bits)
+    if not symmetric or group not in (32, 64, 128) or group < symmetric[0].group:
         raise ModelError(
-            f"{how.source}: {bits}-bit weights in groups of {group} are not supported."
+            f"{quantization.source}: {bits}-bit weights in groups of {group} are not supported."
         )
     return entry
 
 
 def _read(used: Mapping[str, StoredTensor | MlxMatrix], name: str) -> StoredMatrix:
+    """Read a tensor, and refuse values that the kernels cannot take."""
+
     def check(floats: Iterable[Floats]) -> None:
         """Rounding to int8 would hide a NaN, and the kernels hold scales as float16."""
         if not all(np.abs(some).max() <= _HALF_MAX for some in floats):

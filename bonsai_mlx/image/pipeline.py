@@ -1,4 +1,4 @@
-"""A picture in three stages: encode the prompt, take the noise away in steps, and decode."""
+"""The text-to-image pipeline: encode the prompt, denoise the latents in steps, and decode."""
 
 import logging
 import threading
@@ -30,10 +30,10 @@ from bonsai_mlx.models.flux2 import FEATURES, Flux2
 
 log = logging.getLogger(__name__)
 
-Progress = Callable[[str, int, int], None]  # What it is doing, the parts done, and their number.
+Progress = Callable[[str, int, int], None]  # Takes the stage's name, and parts done and in all.
 Stage = TypeVar("Stage")
 
-_ENCODINGS = 4  # The latest prompts' are kept, at 16 MB each.
+_ENCODINGS = 4  # How many of the latest prompts' encodings are kept, at 16 MB each.
 
 
 def load(
@@ -65,7 +65,7 @@ def check_prompt(model: "ImageModel", prompt: str) -> None:
 
 
 class ImageModel:
-    """Made by `load`. Threads may share one, and their pictures are made in turn."""
+    """An image model, made by `load`. Threads may share it, and take turns to make pictures."""
 
     def __init__(
         self,
@@ -79,7 +79,7 @@ class ImageModel:
         self._pack, self._backends, self._threads = pack, backends, threads
         self._encoder_ops, self._exact, self._keep = encoder_ops, exact, keep
         self._lock = threading.Lock()
-        self._stages: dict[Part[Any], Any] = {}  # Those that are kept, or None if not yet loaded.
+        self._stages: dict[Part[Any], Any] = {}  # The stages to keep. None until one is loaded.
         self._encodings: dict[str, Floats] = {}
         self._start()
 
@@ -128,6 +128,7 @@ class ImageModel:
         return card(self.name, blocks, self.backend)
 
     def _start(self) -> None:
+        """Switch to the first of the remaining backends that works."""
         self._stages.clear()
         self._encodings.clear()
         try:
@@ -136,6 +137,7 @@ class ImageModel:
             self._fall_back(reason)
 
     def _fall_back(self, reason: BackendError) -> None:
+        """Give up on the current backend, or raise `reason` if no other is left."""
         if len(self._backends) == 1:
             raise reason
         log.warning("Using %s instead of %s. %s", self._backends[1], self._backends[0], str(reason))
@@ -145,6 +147,7 @@ class ImageModel:
     def _paint(
         self, request: ImageRequest, progress: Progress | None, each_step: bool
     ) -> list[Picture]:
+        """Run the three stages, starting again on the next backend if this one fails."""
         raised: list[Exception] = []
 
         def report(stage: str, done: int, total: int) -> None:
@@ -187,7 +190,7 @@ class ImageModel:
         self._stages = stages
 
     def _stage(self, part: Part[Any], make: Callable[..., Stage], ops: ArrayOps) -> Stage:
-        """Unless it is to be kept, only the caller refers to it."""
+        """Return a part's network, loading it unless it was kept from an earlier picture."""
         stage: Stage = self._stages.get(part) or make(part.config, part.read, ops)
         if part in self._stages:
             self._stages[part] = stage

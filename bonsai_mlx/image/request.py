@@ -1,4 +1,4 @@
-"""What a picture is asked for with. Python, the commands and the server all check it here."""
+"""The settings of a picture, checked in one place for Python, the commands and the server."""
 
 import re
 import secrets
@@ -15,6 +15,8 @@ SIDE, STEPS = 512, 4  # Unless a user says otherwise.
 
 @dataclass(frozen=True)
 class ImageRequest:
+    """A prompt and its checked settings."""
+
     prompt: str
     seed: int
     steps: int
@@ -30,7 +32,7 @@ class ImageRequest:
         width: Any = SIDE,
         height: Any = SIDE,
     ) -> Self:
-        """With no seed, it draws one that is short enough to type again."""
+        """Check a user's values. With no seed, draw one that is short enough to type again."""
         if not check_text(prompt, "The prompt").strip():
             raise InputError("The prompt is empty. Say what the picture should show.")
         if len(prompt) > MAX_PROMPT:
@@ -45,7 +47,7 @@ class ImageRequest:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Its tokens' rows and columns."""
+        """The rows and columns of the picture's tokens."""
         return self.height // CELL, self.width // CELL
 
 

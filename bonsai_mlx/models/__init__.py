@@ -1,1 +1,1 @@
-"""A module for each architecture, and what joins one to its files and to a backend."""
+"""A module for each architecture, the layers that they share, and their loading."""

@@ -1,4 +1,4 @@
-"""What an architecture's module works with: its table of tensors, and its weights on a backend."""
+"""The types with which an architecture lists its tensors and loads them onto a backend."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +9,8 @@ from bonsai_mlx.backends.protocol import AttentionSpec, Forward, Passes
 
 
 class Role(Enum):
+    """What a tensor is for, which decides how it may be quantized and rotated."""
+
     EMBEDDING = auto()
     HEAD = auto()  # Left out of the table if the model is tied.
     MATRIX = auto()
@@ -18,24 +20,24 @@ class Role(Enum):
 
 
 class TensorSpec(NamedTuple):
-    """A row of an architecture's table. The names are whole, as the files spell them."""
+    """A row of an architecture's table of tensors: its names in each format, and its shape."""
 
     gguf: str
     hugging_face: str
     shape: tuple[int, ...]
     role: Role
     layer: int | None = None
-    # Where a GGUF reorders equal runs of rows: for each, which that is in Hugging Face's order.
+    # If a GGUF reorders the rows in equal runs: each run's index in Hugging Face's order.
     gguf_rows: Sequence[int] | None = None
     # The same for columns, or a vector's values. A rotated matrix's columns cannot move.
     gguf_columns: Sequence[int] | None = None
-    # Where a GGUF may stack it with another: the stack's name, and its own place there.
+    # If a GGUF may stack this tensor with another: the stack's name, and this one's index in it.
     gguf_stack: tuple[str, int] | None = None
-    highest: float = math.inf  # Of a vector's values.
+    highest: float = math.inf  # The largest value that a vector may hold.
 
     @property
     def name(self) -> str:
-        """What we and our users call it."""
+        """The name that our code and `model.weight` use."""
         return self.gguf.removesuffix(".weight")
 
     def gguf_orders(self, rotated: bool) -> list[tuple[int, Sequence[int]]]:
@@ -45,7 +47,7 @@ class TensorSpec(NamedTuple):
 
 
 def row(gguf: str, hugging_face: str, shape: tuple[int, ...], **more: Any) -> TensorSpec:
-    """A matrix or a vector, by its names within a layer."""
+    """Describe a matrix or a vector by its names within a layer."""
     role = Role.MATRIX if len(shape) == 2 else Role.VECTOR
     return TensorSpec(gguf, hugging_face, shape, role)._replace(**more)
 
@@ -53,7 +55,7 @@ def row(gguf: str, hugging_face: str, shape: tuple[int, ...], **more: Any) -> Te
 def in_layer(
     layer: int, prefix: str, rows: Iterable[TensorSpec], matrices: Role = Role.MATRIX
 ) -> Iterator[TensorSpec]:
-    """Give such rows their whole names. `prefix` is Hugging Face's for the layer."""
+    """Give a layer's rows their full names. `prefix` is Hugging Face's for the layer."""
     for spec in rows:
         yield spec._replace(
             gguf=f"blk.{layer}.{spec.gguf}",
@@ -64,36 +66,40 @@ def in_layer(
 
 
 class Loader(Protocol):
-    """Hands tensors, by name, to a backend, and returns what stands for them there."""
+    """Loads tensors by name onto a backend, and returns the backend's handles for them."""
 
     def matrix(self, *names: str) -> Any:
-        """Several names are joined by rows."""
+        """Load a matrix, or several that are joined by rows."""
 
     def halves(self, name: str) -> tuple[Any, Any]:
-        """A matrix's left and right columns."""
+        """Load a matrix as two: its left columns and its right columns."""
 
     def vector(self, name: str) -> Any:
-        """A tensor of two axes is transposed, then flattened."""
+        """Load floats. A tensor of two axes is transposed, then flattened."""
 
 
 class AttentionInputs(NamedTuple):
+    """What `model.trace` needs to compute one layer's attention weights."""
+
     forward: Forward[Any, Any, Any]  # Ends with each token's queries, keys and values.
     spec: AttentionSpec
     gains: tuple[str, str] | None  # The names of the norms on q and k.
 
 
 class DraftPasses(NamedTuple):
-    """A model's own draft layer, which guesses the token after next. Each pass is `given` states.
+    """The passes of a model with a multi-token prediction layer. Each reads `Step.given`.
 
-    With it, a step is the model's `first_layers` and then `head`, since the layer needs the states.
+    The draft layer needs the hidden states, so such a model's step is `first_layers`, then `head`.
     """
 
     head: Forward[Any, Any, Any]  # From the last layer's states to the model's logits.
     layer: Forward[Any, Any, Any]  # From normalized states and the tokens that followed, to states.
-    draft_head: Forward[Any, Any, Any]  # From those to the draft's logits.
-    norm: str  # The gain that normalizes those, to draft further.
+    draft_head: Forward[Any, Any, Any]  # From the layer's result to the draft's logits.
+    norm: str  # The name of the gain that normalizes the layer's result, to draft further.
 
 
 class LoadedModel(Passes, Protocol):
+    """What an architecture's `load` returns: its passes, with the weights on a backend."""
+
     def attention_inputs(self) -> Sequence[AttentionInputs]:
-        """For each layer whose attention a trace can show."""
+        """List the layers whose attention `model.trace` can show."""

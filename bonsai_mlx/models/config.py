@@ -1,4 +1,4 @@
-"""A model's shape, and its spelling in config.json and in GGUF keys."""
+"""A model's config, and how it is read from config.json or GGUF keys and written to a GGUF."""
 
 import struct
 from abc import ABC, abstractmethod
@@ -10,13 +10,13 @@ from typing import ClassVar, NamedTuple, Self
 from bonsai_mlx.backends.state import StateLayout
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.formats.matrix import Tensor
 from bonsai_mlx.models.architecture import LoadedModel, Loader, Role, TensorSpec
 from bonsai_mlx.models.rope import Rope, Yarn, llama3_divisors
 
 MAX_HEAD_DIM = 256
 MAX_SIZE = 1 << 24
-ROPE_DIVISORS = "rope_freqs.weight"  # A GGUF keeps them in a tensor.
+ROPE_DIVISORS = "rope_freqs.weight"  # The tensor in which a GGUF keeps `rope_divisors`.
 
 # Attribute: (GGUF key after the architecture's prefix, config.json key).
 _SIZES = {
@@ -61,7 +61,7 @@ class TurnMarkers(NamedTuple):
 
 @dataclass(frozen=True)
 class Config(ABC):
-    """An architecture is a subclass, which may add fields and extend the reading and writing.
+    """A model's shape. Each architecture is a subclass, which may add fields of its own.
 
     Floats are rounded to float32, so that config.json and GGUF describe the same model.
     """
@@ -82,18 +82,18 @@ class Config(ABC):
     # What each pair's frequency is divided by, as in Llama 3.1.
     rope_divisors: tuple[float, ...] | None = field(default=None, kw_only=True)
 
-    # Whether it has one more layer, for drafts. Its `load` then gives `draft_passes` too.
+    # Whether there is a multi-token prediction layer. `load` then gives a DraftingDecoder.
     draft_layer: bool = field(default=False, kw_only=True)
 
-    # For a GGUF that names none. Unless all of its models split text alike, a guess would give
-    # wrong ids unnoticed.
+    # The pre-tokenizer for a GGUF that names none. Set this only if all models of the architecture
+    # split text alike, since a wrong guess gives wrong ids unnoticed.
     usual_pre_tokenizer: ClassVar[str | None] = None
     # For a model with recurrent state: the engine places its snapshots by these.
     turn_markers: ClassVar[TurnMarkers | None] = None
 
     @property
     def rope_dims(self) -> int:
-        """How many of a head's values RoPE turns."""
+        """How many of a head's first values get RoPE."""
         return self.head_dim
 
     @property
@@ -102,10 +102,11 @@ class Config(ABC):
 
     @abstractmethod
     def tensors(self) -> Iterator[TensorSpec]:
-        """The one table of its tensors, in the order in which a GGUF is written."""
+        """List the model's tensors, in the order in which a GGUF is written."""
 
     @abstractmethod
-    def load(self, loader: Loader) -> LoadedModel: ...
+    def load(self, loader: Loader) -> LoadedModel:
+        """Put the weights on a backend, and return the model's passes."""
 
     def sampling_defaults(
         self, stored: Mapping[str, float], name: str, rotated: bool, thinking: bool | None
@@ -121,29 +122,29 @@ class Config(ABC):
         return Rope(self.rope_dims, self.rope_base, self.yarn, self.rope_divisors)
 
     def tensor(self, role: Role) -> TensorSpec:
+        """Return the first tensor that has this role."""
         return next(spec for spec in self.tensors() if spec.role is role)
 
     @classmethod
     def usual_head_dim(cls, hidden: int, heads: int, shapes: Mapping[str, Sequence[int]]) -> int:
-        """For a file that does not say. `shapes` are those of a GGUF's tensors."""
+        """The head size for a file that states none. `shapes` are those of a GGUF's tensors."""
         return hidden // heads
 
     @staticmethod
     def usual_name(name: str) -> str | None:
-        """A folder's name for a tensor as the table spells it, or None for one to pass over."""
+        """Turn a folder's name for a tensor into the table's, or None if the tensor is unused."""
         return name
 
     def as_held(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """A folder's tensors, with the shapes and values that the table means."""
+        """Convert a folder's tensors to the shapes and values that the table means."""
         return stored
 
     @classmethod
     def from_json(cls, fields: Fields) -> Self:
-        """The vocabulary is left at 1, for the caller to take from the embedding."""
+        """Read config.json. The vocabulary is left at 1, for the caller to take from a tensor."""
         sizes = {name: fields.get(key, int) for name, (_, key) in _SIZES.items()}
-        rope = fields.section(
-            "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
-        )
+        rope_key = "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
+        rope = fields.section(rope_key)
         fields.require(_FIXED)
         rope.require(_FIXED)
         yarn, scaling = None, rope.find("rope_type", str) or rope.find("type", str)
@@ -174,14 +175,12 @@ class Config(ABC):
 
     @classmethod
     def from_gguf(cls, fields: Fields, shapes: Mapping[str, Sequence[int]]) -> Self:
-        """As `from_json`, and the model is left untied: a GGUF shows that only by its tensors."""
+        """Read a GGUF's keys. The caller sets `vocabulary` and `tied`, which only tensors show."""
         architecture = fields.get("general.architecture", str)
         # OxiBonsai's older files say "llm" in place of the architecture.
-        old = (
-            "llm.block_count" in fields.values
-            and f"{architecture}.block_count" not in fields.values
-        )
-        prefix = "llm" if old else architecture
+        prefix = architecture
+        if "llm.block_count" in fields.values and f"{prefix}.block_count" not in fields.values:
+            prefix = "llm"
         sizes = {name: fields.get(f"{prefix}.{key}", int) for name, (key, _) in _SIZES.items()}
         yarn = None
         if _is_yarn(_gguf_scaling(fields, prefix), fields.source):
@@ -229,6 +228,7 @@ class Config(ABC):
         return {f"{self.architecture}.{key}": value for key, value in keys.items()}
 
     def check(self, source: Path) -> None:
+        """Raise ModelError for a shape that the kernels cannot run."""
         limits: dict[str, tuple[float, float, float]] = {
             name: (getattr(self, name), 1, MAX_SIZE) for name in (*_SIZES, "kv_heads", "vocabulary")
         }
@@ -259,13 +259,14 @@ def _float32(value: float) -> float:
 
 
 def _gguf_scaling(fields: Fields, prefix: str) -> str | None:
-    """To llama.cpp, a factor without a type means linear scaling."""
+    """The type of RoPE scaling. As in llama.cpp, a factor without a type means linear."""
     keys = (f"{prefix}.rope.scaling.factor", f"{prefix}.rope.scale_linear")
     scaled = any(fields.find(key, float) not in (None, 0, 1) for key in keys)
     return fields.find(f"{prefix}.rope.scaling.type", str) or ("linear" if scaled else None)
 
 
 def _is_yarn(scaling: str | None, source: Path) -> bool:
+    """Whether the scaling is YaRN. Raises ModelError for a scaling that we lack."""
     if scaling not in (None, "none", "default", "yarn"):
         raise ModelError(
             f"{source} scales RoPE by {scaling!r}; only YaRN and Llama 3's way are supported."

@@ -10,12 +10,16 @@ from bonsai_mlx.models.architecture import AttentionInputs, Loader
 
 
 class Block(Protocol):
+    """Half of a layer, with its norm and its residual connection."""
+
     def __call__(self, ops: Ops[Any, Any, Any], x: Any) -> Any:
         """Return x plus this block's contribution."""
 
 
 @dataclass(frozen=True, eq=False)
 class Attention(Generic[Array, Weight]):
+    """Grouped-query attention, with optional norms on each head's query and key."""
+
     spec: AttentionSpec
     norm: Array
     qkv: Weight
@@ -31,7 +35,7 @@ class Attention(Generic[Array, Weight]):
             spec,
             loader.vector(f"{attn}_norm"),
             loader.matrix(f"{attn}_q", f"{attn}_k", f"{attn}_v"),
-            names and (loader.vector(names[0]), loader.vector(names[1])),
+            (loader.vector(names[0]), loader.vector(names[1])) if names else None,
             names,
             loader.matrix(f"{attn}_output"),
         )
@@ -47,6 +51,8 @@ class Attention(Generic[Array, Weight]):
 
 @dataclass(frozen=True, eq=False)
 class FeedForward(Generic[Array, Weight]):
+    """The SwiGLU feed-forward network."""
+
     epsilon: float
     norm: Array
     gate_up: Weight
@@ -69,6 +75,8 @@ class FeedForward(Generic[Array, Weight]):
 
 @dataclass(frozen=True, eq=False)
 class Head(Generic[Array, Weight]):
+    """The final norm and the projection to logits."""
+
     epsilon: float
     norm: Array
     weight: Weight
@@ -78,7 +86,11 @@ class Head(Generic[Array, Weight]):
 
 
 def load_ends(loader: Loader, tied: bool, epsilon: float) -> tuple[Any, Head[Any, Any]]:
-    """Call it first. These are the largest, and each is in memory twice for a moment."""
+    """Load the embedding table and the head.
+
+    Call this before loading the layers: these are the largest tensors, and each is in memory twice
+    for a moment.
+    """
     embedding = loader.matrix("token_embd")
     weight = embedding if tied else loader.matrix("output")
     return embedding, Head(epsilon, loader.vector("output_norm"), weight)
@@ -86,8 +98,10 @@ def load_ends(loader: Loader, tied: bool, epsilon: float) -> tuple[Any, Head[Any
 
 @dataclass(frozen=True, eq=False)
 class Decoder(Generic[Array, Weight]):
+    """A decoder-only transformer: the embedding, the layers and the head."""
+
     embedding: Weight
-    layers: Sequence[tuple[Block, Block]]  # One mixes tokens, and the other treats each alone.
+    layers: Sequence[tuple[Block, Block]]  # Each layer's token mixer, and its feed-forward.
     head: Head[Array, Weight]
 
     def forward(self, ops: Ops[Array, Input, Weight]) -> Array:
@@ -111,6 +125,7 @@ class Decoder(Generic[Array, Weight]):
         ]
 
     def hidden(self, depth: int, ops: Ops[Array, Input, Weight]) -> Array:
+        """Return every token's hidden state after `depth` layers."""
         x: Array = ops.embed(self.embedding)
         for mixer, feed_forward in self.layers[:depth]:
             x = feed_forward(ops, mixer(ops, x))

@@ -1,4 +1,4 @@
-"""FLUX.2's transformer, which tells how a noisy picture should move to become the prompt's.
+"""FLUX.2's diffusion transformer, which predicts the flow from noise to a picture.
 
 Rows of text and rows of the picture attend to each other in every block. A double block has weights
 for each of the two streams, and a single block has one set for both.
@@ -11,15 +11,15 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from bonsai_mlx.backends.arrays.protocol import Array, ArrayOps, Keys, Weight, pieces, rotated
+from bonsai_mlx.backends.arrays.protocol import Array, ArrayOps, Keys, Weight, apply_rope, pieces
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.affine import MatrixReader, Shapes, StoredMatrix
 from bonsai_mlx.formats.fields import Fields
 
 HEAD = 128
-FEATURES = 128  # Of a picture's token, which stands for 16 by 16 pixels.
-TEXT, PICTURE = 0, 1
+FEATURES = 128  # The width of a picture's token, which stands for 16 by 16 pixels.
+TEXT, PICTURE = 0, 1  # The two streams.
 
 _EPSILON, _ROPE_BASE, _TIME_FEATURES = 1e-6, 2000, 256
 _MAX_SIZE = 1 << 16
@@ -68,6 +68,8 @@ _STREAMS = (
 
 @dataclass(frozen=True)
 class Flux2Config:
+    """The transformer's shape."""
+
     heads: int
     double_blocks: int
     single_blocks: int
@@ -111,7 +113,7 @@ class Flux2Config:
         return {f"{module}.weight": shape for module, shape in shapes.items()}
 
     def working_bytes(self, tokens: int) -> int:
-        """The states before and after a block, and the keys and values in two layouts."""
+        """Memory for the states before and after a block, and keys and values in two layouts."""
         return 6 * 4 * self.width * tokens
 
 
@@ -120,89 +122,97 @@ def _blocks(count: int, prefix: str = "") -> Iterator[str]:
 
 
 class _Piece(NamedTuple):
-    """Some rows of one stream."""
+    """Some rows of one stream, with their rows of the RoPE table."""
 
     stream: int
     x: Array
-    turns: Array
+    rope_table: Array
 
 
 @dataclass(frozen=True, eq=False)
-class _Attention:
+class _JointAttention:
+    """One stream's projections for attention over the keys of both streams."""
+
     query: Weight
     key: Weight
     value: Weight
     query_gain: Array
     key_gain: Array
 
-    def entries(self, ops: ArrayOps, x: Array, turns: Array) -> tuple[Array, Array]:
-        keys = _heads(ops, ops.linear(x, self.key), self.key_gain, turns)
+    def keys_and_values(self, ops: ArrayOps, x: Array, rope_table: Array) -> tuple[Array, Array]:
+        keys = _heads(ops, ops.linear(x, self.key), self.key_gain, rope_table)
         return keys, ops.linear(x, self.value).reshape(keys.shape)
 
-    def __call__(self, ops: ArrayOps, x: Array, turns: Array, keys: Keys) -> Array:
-        return ops.attend(_heads(ops, ops.linear(x, self.query), self.query_gain, turns), keys)
+    def __call__(self, ops: ArrayOps, x: Array, rope_table: Array, keys: Keys) -> Array:
+        return ops.attend(_heads(ops, ops.linear(x, self.query), self.query_gain, rope_table), keys)
 
 
-def _heads(ops: ArrayOps, x: Array, gain: Array, turns: Array) -> Array:
+def _heads(ops: ArrayOps, x: Array, gain: Array, rope_table: Array) -> Array:
+    """Split x into heads, normalize each, and apply RoPE."""
     x = ops.rms_norm(x.reshape(len(x), -1, HEAD), gain, _EPSILON)
-    return rotated(ops, x[..., 0::2], x[..., 1::2], turns)
+    return apply_rope(ops, x[..., 0::2], x[..., 1::2], rope_table)
 
 
 def _modulated(ops: ArrayOps, x: Array, shift: Array, scale: Array) -> Array:
+    """Adaptive LayerNorm, whose shift and scale depend on the noise level."""
     return ops.layer_norm(x, 1 + scale, shift, _EPSILON)
 
 
 @dataclass(frozen=True, eq=False)
-class _Double:
+class _DoubleBlock:
     """One stream's half of a double block: attention, and then a feed-forward."""
 
     modulation: str
-    attention: _Attention
+    attention: _JointAttention
     output: Weight
     gate_up: Weight
     down: Weight
 
     def __call__(self, ops: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
         shift, scale, gate, later_shift, later_scale, later_gate = modulation
-        attended = self.attention(ops, _modulated(ops, piece.x, shift, scale), piece.turns, keys)
+        attended = self.attention(
+            ops, _modulated(ops, piece.x, shift, scale), piece.rope_table, keys
+        )
         x = piece.x + gate * ops.linear(attended, self.output)
         hidden = ops.swiglu(_modulated(ops, x, later_shift, later_scale), self.gate_up)
         return x + later_gate * ops.linear(hidden, self.down)
 
 
 @dataclass(frozen=True, eq=False)
-class _Single:
-    """Attention and a feed-forward, side by side."""
+class _SingleBlock:
+    """A single block: attention and a feed-forward, side by side."""
 
     modulation: str
-    attention: _Attention
+    attention: _JointAttention
     output: Weight
     gate_up: Weight
 
     def __call__(self, ops: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
         shift, scale, gate = modulation
         x = _modulated(ops, piece.x, shift, scale)
-        both = [self.attention(ops, x, piece.turns, keys), ops.swiglu(x, self.gate_up)]
+        both = [self.attention(ops, x, piece.rope_table, keys), ops.swiglu(x, self.gate_up)]
         return piece.x + gate * ops.linear(ops.join(both, axis=1), self.output)
 
 
-_Block = tuple[_Double | _Single, ...]  # For each stream.
+_Block = tuple[_DoubleBlock | _SingleBlock, ...]  # The weights for each stream.
 
 
 class Flux2:
+    """The transformer, with its weights loaded through a backend's array ops."""
+
     def __init__(self, config: Flux2Config, read: MatrixReader, ops: ArrayOps) -> None:
         self._ops, self._width = ops, config.width
 
         def stored(module: str) -> StoredMatrix:
             return read(f"{module}.weight")
 
-        def attention(block: str, names: _Names, matrices: list[StoredMatrix]) -> _Attention:
+        def attention(block: str, names: _Names, matrices: list[StoredMatrix]) -> _JointAttention:
             q, k = (ops.array(stored(f"{block}.attn.{name}").floats()[0]) for name in names.gains)
             query, key, value = map(ops.matrix, matrices)
-            return _Attention(query, key, value, q, k)
+            return _JointAttention(query, key, value, q, k)
 
-        def double(block: str, names: _Names) -> _Double:
-            return _Double(
+        def double(block: str, names: _Names) -> _DoubleBlock:
+            return _DoubleBlock(
                 names.modulation,
                 attention(block, names, [stored(f"{block}.attn.{n}") for n in names.projections]),
                 ops.matrix(stored(f"{block}.attn.{names.output}")),
@@ -210,9 +220,9 @@ class Flux2:
                 ops.matrix(stored(f"{block}.{names.feed_forward}.linear_out")),
             )
 
-        def single(block: str) -> _Single:
+        def single(block: str) -> _SingleBlock:
             fused, d = stored(f"{block}.attn.to_qkv_mlp_proj"), config.width
-            return _Single(
+            return _SingleBlock(
                 _SINGLE_MODULATION,
                 attention(block, _STREAMS[PICTURE], [fused[rows] for rows in pieces(3 * d, d)]),
                 ops.matrix(stored(f"{block}.attn.to_out")),
@@ -222,23 +232,29 @@ class Flux2:
         outer = (name.removesuffix(".weight") for name in config.shapes() if "blocks" not in name)
         self._outer = {module: ops.matrix(stored(module)) for module in outer}
         self._blocks: list[_Block] = [
-            *(tuple(double(b, names) for names in _STREAMS) for b in _blocks(config.double_blocks)),
-            *((single(block),) * 2 for block in _blocks(config.single_blocks, "single_")),
+            tuple(double(block, names) for names in _STREAMS)
+            for block in _blocks(config.double_blocks)
         ]
+        for block in _blocks(config.single_blocks, "single_"):
+            shared = single(block)
+            self._blocks.append((shared, shared))
 
     def velocity(
         self, latents: Floats, text: Floats, noise: float, progress: Callable[[int, int], None]
     ) -> Floats:
-        """Latents are [rows, columns, FEATURES], as is the result. `noise` is their share of it."""
+        """Predict the flow at latents [rows, columns, FEATURES], whose noise level is `noise`."""
         ops, modulations = self._ops, self._modulations(noise)
-        state = self._embed(TEXT, "context_embedder", text, _turns(1, 1, len(text)))
-        picture, turns = latents.reshape(-1, FEATURES), _turns(len(latents), latents.shape[1], 1)
-        state += self._embed(PICTURE, "x_embedder", picture, turns)
+        state = self._embed(TEXT, "context_embedder", text, _rope_table(1, 1, len(text)))
+        picture, rope_table = (
+            latents.reshape(-1, FEATURES),
+            _rope_table(len(latents), latents.shape[1], 1),
+        )
+        state += self._embed(PICTURE, "x_embedder", picture, rope_table)
 
-        def entries(block: _Block, piece: _Piece) -> tuple[Array, Array]:
+        def keys_and_values(block: _Block, piece: _Piece) -> tuple[Array, Array]:
             half = block[piece.stream]
             x = _modulated(ops, piece.x, *modulations[half.modulation][:2])
-            return half.attention.entries(ops, x, piece.turns)
+            return half.attention.keys_and_values(ops, x, piece.rope_table)
 
         def advance(block: _Block, keys: Keys, piece: _Piece) -> _Piece:
             half = block[piece.stream]
@@ -250,18 +266,20 @@ class Flux2:
 
         for done, block in enumerate(self._blocks):
             progress(done, len(self._blocks))
-            keys = ops.keys(ops.each(partial(entries, block), state))
+            keys = ops.keys(ops.each(partial(keys_and_values, block), state))
             if block is self._blocks[-1]:  # Nothing reads the text's rows again.
                 state = [piece for piece in state if piece.stream == PICTURE]
             state = ops.each(partial(advance, block, keys), state)
             del keys
         return ops.floats(ops.join(ops.each(output, state))).reshape(latents.shape)
 
-    def _embed(self, stream: int, module: str, x: Floats, turns: Floats) -> list[_Piece]:
+    def _embed(self, stream: int, module: str, x: Floats, rope_table: Floats) -> list[_Piece]:
         ops, weight = self._ops, self._outer[module]
 
         def piece(rows: slice) -> _Piece:
-            return _Piece(stream, ops.linear(ops.array(x[rows]), weight), ops.array(turns[rows]))
+            return _Piece(
+                stream, ops.linear(ops.array(x[rows]), weight), ops.array(rope_table[rows])
+            )
 
         return ops.each(piece, pieces(len(x), ops.tokens))
 
@@ -277,7 +295,7 @@ class Flux2:
         return {m: x.reshape(-1, self._width) for m, x in zip(modules, sets, strict=True)}
 
 
-def _turns(rows: int, columns: int, words: int) -> Floats:
+def _rope_table(rows: int, columns: int, words: int) -> Floats:
     """RoPE over four axes, each with a quarter of a head. The first, for time, stays at 0."""
     positions = np.indices((1, rows, columns, words)).reshape(4, -1).T
     frequencies = _ROPE_BASE ** (-np.arange(HEAD // 8) / (HEAD // 8))

@@ -24,7 +24,7 @@ MAX_TRACED = 64
 
 
 class Weight:
-    """One tensor. A packed weight is an integer times the scale that `group` weights share."""
+    """A stored tensor. A packed weight is an integer times a scale that `group` weights share."""
 
     def __init__(self, matrix: Matrix, rotation: Hadamard | None = None) -> None:
         self._matrix = matrix
@@ -33,7 +33,7 @@ class Weight:
         self.nbytes = matrix.qtype.size(matrix.rows * matrix.columns)
         self.codes = matrix.data  # Bytes [rows, groups, bytes], or a dense tensor's values.
         self.scales = matrix.scales  # [rows, groups]
-        self.rotation = rotation  # Its `signs` and `block`, if it is Hadamard-rotated.
+        self.rotation = rotation  # A Hadamard rotation's `signs` and `block`, or None.
 
     def __repr__(self) -> str:
         return f"<Weight {self.shape[0]:,} x {self.shape[1]:,}, {self.kind}, {self.nbytes:,} bytes>"
@@ -49,11 +49,15 @@ class Weight:
 
 @dataclass(frozen=True, repr=False)
 class Trace:
-    """`states` are the backend's own values. `attention` comes from its queries and keys."""
+    """What each layer made of a few tokens.
+
+    `states` are the backend's own values. `attention` is computed in NumPy from the backend's
+    queries and keys.
+    """
 
     states: Floats  # [layers + 1, tokens, hidden]: the embeddings, then each layer's result.
     attention: Floats  # [attention layers, heads, tokens, tokens]
-    memories: Floats | None = None  # A hybrid's, at the end: [DeltaNet layers, heads, key, value]
+    memories: Floats | None = None  # Final recurrent states: [DeltaNet layers, heads, key, value]
 
 
 def read_weight(checkpoint: Checkpoint, name: str) -> Weight:
@@ -64,11 +68,15 @@ def read_weight(checkpoint: Checkpoint, name: str) -> Weight:
     return Weight((packed.matrix if packed else matrix).copy(), checkpoint.rotations.get(name))
 
 
-def trace(checkpoint: Checkpoint, network: Network, ids: list[int], room: Span) -> Trace:
-    """Run the pass up to each point of interest, since a backend returns only its last result."""
+def trace(checkpoint: Checkpoint, network: Network, ids: list[int], span: Span) -> Trace:
+    """Trace `ids`, using the pages and slot of `span`.
+
+    A backend returns only a pass's last result, so the model is run once for each point of
+    interest.
+    """
     if not 0 < len(ids) <= MAX_TRACED:
         raise InputError(f"A trace takes 1 to {MAX_TRACED} tokens, not {len(ids):,}.")
-    step = Step.of([room._replace(stop=len(ids), outputs=len(ids))], network.rope)
+    step = Step.of([span._replace(stop=len(ids), outputs=len(ids))], network.rope)
 
     def run(forward: Forward[Any, Any, Any]) -> Floats:
         return network.run_pass(forward, step, ids)
@@ -80,22 +88,23 @@ def trace(checkpoint: Checkpoint, network: Network, ids: list[int], room: Span) 
     ]
     states, memories = np.array([run(model.first_layers(n)) for n in depths]), None
     if recurrence := checkpoint.config.state.recurrence:
-        parts = network.acquire_store().read_slot(room.slot)[:, : recurrence.state_floats]
+        parts = network.acquire_store().read_slot(span.slot)[:, : recurrence.state_floats]
         memories = parts.reshape(len(parts), -1, DELTA_HEAD, DELTA_HEAD)
     return Trace(states, np.array(attention), memories)
 
 
 def _attention(
-    checkpoint: Checkpoint, inputs: AttentionInputs, qkv: Floats, rotations: Floats
+    checkpoint: Checkpoint, inputs: AttentionInputs, qkv: Floats, rope_table: Floats
 ) -> Floats:
+    """Return one layer's attention weights, [heads, tokens, tokens]."""
     spec = inputs.spec
     q, _, k, _ = split_heads(qkv, spec)
     if inputs.gains:
         q = arithmetic.rms_norm(q, checkpoint.vector(inputs.gains[0]), spec.epsilon)
         k = arithmetic.rms_norm(k, checkpoint.vector(inputs.gains[1]), spec.epsilon)
-    keys = arithmetic.apply_rope(k, rotations).repeat(spec.heads // spec.kv_heads, axis=1)
-    scores = np.einsum("qhd,khd->hqk", arithmetic.apply_rope(q, rotations), keys) * spec.size**-0.5
+    keys = arithmetic.apply_rope(k, rope_table).repeat(spec.heads // spec.kv_heads, axis=1)
+    scores = np.einsum("qhd,khd->hqk", arithmetic.apply_rope(q, rope_table), keys) * spec.size**-0.5
     scores = np.where(np.tri(len(qkv), dtype=bool), scores, -np.inf)
-    odds = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    result: Floats = odds / odds.sum(axis=-1, keepdims=True)
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    result: Floats = weights / weights.sum(axis=-1, keepdims=True)
     return result

@@ -1,4 +1,4 @@
-"""Multi-token prediction: one more layer, with which a model guesses the token after next."""
+"""Multi-token prediction (MTP): an extra layer that guesses the token after next."""
 
 from dataclasses import dataclass
 from typing import Generic, Self
@@ -11,7 +11,7 @@ from bonsai_mlx.models.decoder import Block, Decoder, Head
 
 @dataclass(frozen=True, eq=False)
 class DraftLayer(Generic[Array, Weight]):
-    """An attention layer over a state and the token that followed it."""
+    """The MTP layer: attention and a feed-forward over a hidden state and the next token."""
 
     config: Config
     token_norm: Array
@@ -22,9 +22,10 @@ class DraftLayer(Generic[Array, Weight]):
 
     @classmethod
     def load(cls, loader: Loader, config: Config, blocks: tuple[Block, Block]) -> Self:
-        own = f"blk.{config.layers}.nextn"
-        token, state, head = (loader.vector(f"{own}.{x}norm") for x in ("e", "h", "shared_head_"))
-        return cls(config, token, state, loader.halves(f"{own}.eh_proj"), blocks, head)
+        nextn = f"blk.{config.layers}.nextn"
+        token, state = loader.vector(f"{nextn}.enorm"), loader.vector(f"{nextn}.hnorm")
+        head = loader.vector(f"{nextn}.shared_head_norm")
+        return cls(config, token, state, loader.halves(f"{nextn}.eh_proj"), blocks, head)
 
     def __call__(self, ops: Ops[Array, Input, Weight], tokens: Array, states: Array) -> Array:
         epsilon, (left, right) = self.config.norm_epsilon, self.projections
@@ -37,6 +38,8 @@ class DraftLayer(Generic[Array, Weight]):
 
 @dataclass(frozen=True, eq=False)
 class DraftingDecoder(Decoder[Array, Weight]):
+    """A decoder with an MTP layer, which shares its embedding and its head's matrix."""
+
     draft: DraftLayer[Array, Weight]
 
     def draft_passes(self) -> DraftPasses:

@@ -1,7 +1,7 @@
-"""A model's weights on a backend: spans and token ids go in, and logits come out."""
+"""Runs a model on a backend: spans and token ids go in, and logits come out."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, cast
+from typing import Any
 
 import numpy as np
 
@@ -11,27 +11,26 @@ from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span, Step, needs_stages
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ClosedError
-from bonsai_mlx.models.architecture import DraftPasses, Role
+from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import BackendLoader, Identity
-
-
-class DraftingModel(Protocol):
-    def draft_passes(self) -> DraftPasses: ...
+from bonsai_mlx.models.mtp import DraftingDecoder
 
 
 class Network:
+    """A model whose weights are loaded on a backend. The engine runs every step through this."""
+
     def __init__(
         self, checkpoint: Checkpoint, backend: AnyBackend, identity: Identity | None = None
     ) -> None:
-        """`identity` is shown every weight on its way to the backend."""
+        """Load the weights. `identity`, if given, hashes each one on its way to the backend."""
         self.config = config = checkpoint.config
         self.rope = config.make_rope()
         self.model = config.load(BackendLoader(checkpoint, backend, identity))
         self._backend: AnyBackend | None = backend
         self._states = self.model.first_layers(config.layers)
-        if config.draft_layer:
-            self.draft_passes = cast(DraftingModel, self.model).draft_passes()
+        if isinstance(self.model, DraftingDecoder):
+            self.draft_passes = self.model.draft_passes()
         last = (s for s in config.tensors() if s.role is Role.VECTOR and s.layer is None)
         self._final_gain = checkpoint.vector(next(last).name)
         self._ahead: tuple[tuple[Span, ...], Launch] | None = None
@@ -58,16 +57,17 @@ class Network:
             del self.draft_passes
 
     def run(self, spans: Sequence[Span], ids: Sequence[int], then: Sequence[Span] = ()) -> Floats:
+        """Run a step, and return the logits that the spans ask for. See `start` for `then`."""
         return self.start(spans, ids, then)()
 
     def start(
         self, spans: Sequence[Span], ids: Sequence[int], then: Sequence[Span]
     ) -> Callable[[], Floats]:
-        """Return a function that waits for the logits that the spans ask for.
+        """Launch a step, and return a function that waits for its logits.
 
-        `then` is a guess at the next call's spans. It is prepared while a GPU is busy with this
-        step, and costs nothing if it is wrong. A step that needs stages runs only once it is waited
-        for, so no guess is prepared after such a step.
+        `then` is a guess at the next call's spans. That step is prepared while a GPU is busy with
+        this one, and a wrong guess costs nothing. A step that needs stages runs only once it is
+        waited for, so no guess is prepared after such a step.
         """
         wait = self._prepared(spans)(np.array(ids, np.int32))
         if then and self.backend.asynchronous and not needs_stages(spans):
@@ -75,17 +75,19 @@ class Network:
         return wait
 
     def states(self, spans: Sequence[Span], ids: Sequence[int]) -> Floats:
-        """As `run`, but return the last layer's states in place of the logits."""
+        """As `run`, but return the last layer's hidden states in place of the logits."""
         return self.run_pass(self._states, Step.of(spans, self.rope), ids)
 
     def logits(self, states: Floats) -> Floats:
-        """The rest of `run` after `states`, for a model with a draft layer."""
+        """Finish what `states` began. Only a model with a draft layer has this pass."""
         return self.run_pass(self.draft_passes.head, Step.of_rows(states), [0] * len(states))
 
     def normalized(self, states: Floats) -> Floats:
+        """Apply the model's final norm to hidden states."""
         return arithmetic.rms_norm(states, self._final_gain, self.config.norm_epsilon)
 
     def run_pass(self, forward: Forward[Any, Any, Any], step: Step, ids: Sequence[int]) -> Floats:
+        """Run any of the model's passes, and wait for its result."""
         self._ahead = None
         wait = self.backend.prepare(step, forward)(np.array(ids, np.int32))
         return wait()
@@ -98,14 +100,17 @@ class Network:
         self.acquire_store().free_slot(0)
 
     def _prepared(self, spans: Sequence[Span]) -> Launch:
+        """Return the step that was prepared ahead if it has these spans, or else prepare one."""
         ahead, self._ahead = self._ahead, None
         if ahead and ahead[0] == tuple(spans):
             return ahead[1]
-        del ahead  # It holds on to the KV pools, which may be about to grow.
+        del ahead  # A prepared step holds on to the KV pools, which may be about to grow.
         return self.backend.prepare(Step.of(spans, self.rope), self.model.forward)
 
 
 class DraftNetwork:
+    """Runs a model's MTP layer, whose keys and values share the model's pages."""
+
     def __init__(self, checkpoint: Checkpoint, network: Network) -> None:
         self.network, self._epsilon = network, checkpoint.config.norm_epsilon
         self._gain = checkpoint.vector(network.draft_passes.norm)
@@ -120,4 +125,5 @@ class DraftNetwork:
         return self.network.run_pass(head, Step.of_rows(guessed), [0] * len(guessed))
 
     def normalized(self, guessed: Floats) -> Floats:
+        """Normalize guessed states, so that `advance` can draft a further token from them."""
         return arithmetic.rms_norm(guessed, self._gain, self._epsilon)

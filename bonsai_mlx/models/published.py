@@ -6,10 +6,10 @@ from operator import attrgetter
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.qwen3 import Qwen3Config
 from bonsai_mlx.models.qwen35 import Qwen35Config
-from bonsai_mlx.models.qwen35_config import every
+from bonsai_mlx.models.qwen35_config import recurrent_layers
 from bonsai_mlx.models.rope import Yarn
 
-# Stock Qwen3 has the same widths, but another context and another vocabulary.
+# Qwen's own Qwen3 has the same widths, but another context and another vocabulary.
 _TELLTALE_SIZES = attrgetter("architecture", "layers", "hidden", "context", "vocabulary")
 
 
@@ -23,7 +23,7 @@ def _shape(layers: int, hidden: int, wide: int, heads: int, context: int, base: 
 def _hybrid(layers: int, hidden: int, wide: int, heads: int, kv_heads: int, values: int) -> Config:
     sizes = layers, hidden, wide, heads, kv_heads, 256, 248_320, 262_144
     config = Qwen35Config("qwen35", *sizes, hidden < 4096, 1e-6, 1e7, non_rope_dims=192)
-    return replace(config, recurrent=every(4, layers), key_heads=16, value_heads=values)
+    return replace(config, recurrent=recurrent_layers(4, layers), key_heads=16, value_heads=values)
 
 
 SHAPES = {
@@ -36,7 +36,7 @@ HYBRID_SHAPES = {
     "2-4b": _hybrid(32, 2560, 9216, 16, 4, 32),
     "2-9b": _hybrid(32, 4096, 12288, 16, 4, 32),
     "2-27b": _hybrid(64, 5120, 17408, 24, 4, 48),
-    "27b": _hybrid(64, 5120, 17408, 24, 4, 48),  # The first, which is not rotated.
+    "27b": _hybrid(64, 5120, 17408, 24, 4, 48),  # The first 27B, which is not rotated.
 }
 HADAMARD_BLOCKS = {"2-2b": 512, "2-4b": 512, "2-9b": 4096, "2-27b": 1024}
 
@@ -44,4 +44,4 @@ HADAMARD_BLOCKS = {"2-2b": 512, "2-4b": 512, "2-9b": 4096, "2-27b": 1024}
 def published_yarn(config: Config) -> Yarn | None:
     """The YaRN settings of the published model that has this shape, if there is one."""
     sizes = _TELLTALE_SIZES(config)
-    return next((one.yarn for one in SHAPES.values() if _TELLTALE_SIZES(one) == sizes), None)
+    return next((shape.yarn for shape in SHAPES.values() if _TELLTALE_SIZES(shape) == sizes), None)

@@ -1,4 +1,4 @@
-"""Qwen3. Llama is the same without the norms on q and k."""
+"""The Qwen3 and Llama architectures."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, ClassVar
@@ -11,6 +11,8 @@ from bonsai_mlx.models.decoder import Attention, Block, Decoder, FeedForward, lo
 
 
 class Qwen3Config(Config):
+    """Qwen3: every layer is attention, with norms on q and k, and a SwiGLU feed-forward."""
+
     has_head_norms: ClassVar[bool] = True
     usual_pre_tokenizer: ClassVar[str | None] = "qwen2"
 
@@ -60,10 +62,13 @@ class Qwen3Config(Config):
         return Decoder(embedding, [layer(n) for n in range(self.layers)], head)
 
     def _gguf_rows(self, rows: int) -> Sequence[int] | None:
+        """The order in which a GGUF stores the rows of q or k, if it is not Hugging Face's."""
         return None
 
 
 class LlamaConfig(Qwen3Config):
+    """Llama, which is Qwen3 without the norms on q and k."""
+
     has_head_norms = False
     usual_pre_tokenizer = None
 

@@ -22,6 +22,8 @@ from bonsai_mlx.models.qwen35_config import HybridConfig
 
 @dataclass(frozen=True, eq=False)
 class DeltaNet(Generic[Array, Weight]):
+    """A Gated DeltaNet block: linear attention, with a recurrent state in place of a KV cache."""
+
     spec: DeltaSpec
     norm: Array
     qkvz: Weight
@@ -49,11 +51,13 @@ class DeltaNet(Generic[Array, Weight]):
 
 
 class Qwen35Config(HybridConfig):
+    """Qwen3.5's tensors and layers. `HybridConfig` reads and writes its settings."""
+
     @property
     def state(self) -> StateLayout:
         parts = sum(self.recurrent[: self.layers])
         recurrence = Recurrence(parts, self.key_heads, self.value_heads) if parts else None
-        caches = self.layers - parts + self.draft_layer
+        caches = self.layers - parts + int(self.draft_layer)
         return StateLayout(caches, self.kv_heads, self.head_dim, recurrence)
 
     def load(self, loader: Loader) -> Decoder[Any, Any]:
@@ -116,7 +120,7 @@ class Qwen35Config(HybridConfig):
         hidden, keys, heads = self.hidden, 2 * self.key_heads, self.value_heads
         channels, values = (keys + heads) * DELTA_HEAD, heads * DELTA_HEAD
         order = self._gguf_heads()
-        after_keys = order and [*range(keys), *(keys + head for head in order)]
+        after_keys = [*range(keys), *(keys + head for head in order)] if order else None
         wide, gates = f"blk.{layer}.attn_qkv_gate.weight", f"blk.{layer}.ssm_beta_alpha.weight"
         qkv = {"gguf_rows": after_keys, "gguf_stack": (wide, 0)}
         z = {"gguf_rows": order, "gguf_stack": (wide, 1)}
@@ -134,10 +138,13 @@ class Qwen35Config(HybridConfig):
             row("ssm_norm.weight", "norm.weight", (DELTA_HEAD,)),
             row("ssm_out.weight", "out_proj.weight", (hidden, values), gguf_columns=order),
         ]
-        return [one._replace(hugging_face=f"linear_attn.{one.hugging_face}") for one in rows]
+        return [spec._replace(hugging_face=f"linear_attn.{spec.hugging_face}") for spec in rows]
 
     def _gguf_heads(self) -> list[int] | None:
-        """Hugging Face groups value heads by their key head, and a GGUF deals them out in turn."""
+        """The order of the value heads in a GGUF, or None if we hold them in that order.
+
+        Hugging Face groups value heads by their key head, and a GGUF cycles through the key heads.
+        """
         keys, each = self.key_heads, self.value_heads // self.key_heads
         if self.cyclic_heads or 1 in (keys, each):
             return None

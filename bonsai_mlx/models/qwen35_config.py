@@ -1,4 +1,4 @@
-"""A Qwen3.5's shape, and the ways in which config.json, GGUF keys and folders spell it."""
+"""Qwen3.5's config, and how config.json, GGUF keys and folders of tensors spell it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,10 +11,9 @@ import numpy as np
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import hadamard as rotation
+from bonsai_mlx.formats import hadamard
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Matrix, QuantType
-from bonsai_mlx.formats.tensor import Tensor
+from bonsai_mlx.formats.matrix import Matrix, QuantType, Tensor
 from bonsai_mlx.models import qwen35_chat
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.rope import DECIMAL_CONTEXT
@@ -27,10 +26,12 @@ _VISION = ("model.visual.", "vision_tower.")
 
 @dataclass(frozen=True, kw_only=True)
 class HybridConfig(Config):
+    """The settings of a model that mixes DeltaNet layers with attention layers."""
+
     recurrent: tuple[bool, ...] = ()  # For each layer, whether it is a DeltaNet.
     key_heads: int = 1
     value_heads: int = 1
-    non_rope_dims: int = 0  # A head's last values, which RoPE leaves alone.
+    non_rope_dims: int = 0  # How many of a head's last values get no RoPE.
     # Value heads are held in Hugging Face's order, unless a rotation has fixed them in GGUF's.
     cyclic_heads: bool = False
 
@@ -50,7 +51,7 @@ class HybridConfig(Config):
     def from_json(cls, fields: Fields) -> Self:
         text = fields.section("text_config") if "text_config" in fields.values else fields
         text.require({"attn_output_gate": True, "linear_conv_kernel_dim": TAPS})
-        text.require({f"linear_{qtype}_head_dim": DELTA_HEAD for qtype in ("key", "value")})
+        text.require({"linear_key_head_dim": DELTA_HEAD, "linear_value_head_dim": DELTA_HEAD})
         if text.find("output_gate_type", str) != "silu":  # Two names for a DeltaNet's gate.
             text.require({"output_gate_type": "swish"})
         key, rope = "partial_rotary_factor", text.section("rope_parameters")
@@ -82,10 +83,10 @@ class HybridConfig(Config):
             raise ModelError(f"{fields.source} has {drafts} draft layers; only one is supported.")
         config = super().from_gguf(Fields({**fields.values, rope_key: None}, fields.source), shapes)
         layers = config.layers - drafts
-        # Rotated, a matrix's columns keep their order, and the heads that feed them must follow.
-        rotated = fields.items(f"{rotation.PREFIX}weight_names", str, [])
+        # A rotated matrix's columns keep their order, and the heads that feed them must follow.
+        rotated = fields.items(f"{hadamard.PREFIX}weight_names", str, [])
         fixed = any(name.endswith("ssm_out.weight") for name in rotated)
-        grouped = keys in (1, heads) or fields.get(rotation.GROUPED_HEADS, bool, False)
+        grouped = keys in (1, heads) or fields.get(hadamard.GROUPED_HEADS, bool, False)
         config = replace(
             config,
             layers=layers,
@@ -102,7 +103,7 @@ class HybridConfig(Config):
     def to_gguf(self) -> dict[str, object]:
         pairs, recurrent = self.rope_dims // 2, self.recurrent[: self.layers]
         keys: dict[str, object] = {
-            "block_count": self.layers + self.draft_layer,
+            "block_count": self.layers + int(self.draft_layer),
             "rope.dimension_sections": [*(len(range(axis, pairs, 3)) for axis in range(3)), 0],
             "ssm.conv_kernel": TAPS,
             "ssm.state_size": DELTA_HEAD,
@@ -111,10 +112,11 @@ class HybridConfig(Config):
             "ssm.inner_size": self.value_heads * DELTA_HEAD,
         }
         interval = (*recurrent, False).index(False) + 1
-        if recurrent == every(interval, self.layers):
+        if recurrent == recurrent_layers(interval, self.layers):
             keys["full_attention_interval"] = interval
         else:
-            keys["attention.recurrent_layers"] = [*recurrent, *[False] * self.draft_layer]
+            draft = [False] if self.draft_layer else []
+            keys["attention.recurrent_layers"] = [*recurrent, *draft]
         if self.draft_layer:
             keys["nextn_predict_layers"] = 1
         return super().to_gguf() | {f"{_NAME}.{key}": value for key, value in keys.items()}
@@ -127,9 +129,13 @@ class HybridConfig(Config):
         return None if name.startswith(_VISION) else name
 
     def as_held(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
-        """Hugging Face stores most gains less one and MLX does not. Only the taps' axes differ."""
+        """Convert Hugging Face's or MLX's tensors to a GGUF's conventions.
+
+        Hugging Face stores most gains minus one, and MLX does not. The only sign of which wrote a
+        folder is the order of the convolution's axes.
+        """
         less_one = not any(t.shape[1:] == (TAPS, 1) for t in stored.values())
-        # An MLX pack's draft layer may be a copy of Hugging Face's. A wrong guess only slows it.
+        # An MLX pack's draft layer may be a copy of Hugging Face's. A wrong guess only costs speed.
         sample = stored.get("mtp.pre_fc_norm_embedding.weight")
         draft_less_one = less_one or bool(sample and np.median(sample.read().floats()) < 0.1)
         held = dict(stored)
@@ -144,31 +150,31 @@ class HybridConfig(Config):
         return held
 
     def _completed(self, interval: int, source: Path) -> Self:
-        """Check what a file said. Unless it listed its layers' types, `interval` gives them."""
+        """Check the config. If the file did not list the layers' types, `interval` gives them."""
         self.check(source)
         keys, heads, listed = self.key_heads, self.value_heads, len(self.recurrent)
         shared = 0 < keys <= heads <= 4096 and heads % keys == 0
+        dims = self.rope_dims
         for supported, what in (
             (interval > 0, f"attention every {interval} layers"),
             (listed in (0, self.layers), f"{listed} layer types for {self.layers} layers"),
             (shared, f"{heads} value heads for {keys} key heads"),
-            (
-                self.rope_dims in range(2, self.head_dim + 1, 2),
-                f"RoPE on {self.rope_dims} values a head",
-            ),
+            (dims in range(2, self.head_dim + 1, 2), f"RoPE on {dims} values a head"),
             (not self.rope_divisors, "Llama 3's RoPE scaling"),
         ):
             if not supported:
                 raise ModelError(f"{source} has {what}, which is not supported.")
-        return replace(self, recurrent=self.recurrent or every(interval, self.layers))
+        return replace(self, recurrent=self.recurrent or recurrent_layers(interval, self.layers))
 
 
-def every(interval: int, layers: int) -> tuple[bool, ...]:
+def recurrent_layers(interval: int, layers: int) -> tuple[bool, ...]:
     """Which layers are DeltaNets, if each `interval`-th has attention."""
     return tuple((n + 1) % interval != 0 for n in range(layers))
 
 
 def _mapped(tensor: Tensor, change: Callable[[Floats], Floats], shape: tuple[int, ...]) -> Tensor:
+    """Return a tensor whose values go through `change` when they are read."""
+
     def read() -> Matrix:
         with np.errstate(all="ignore"):  # The Checkpoint refuses what is not finite.
             return Matrix.dense(change(tensor.read().floats()))
@@ -177,6 +183,6 @@ def _mapped(tensor: Tensor, change: Callable[[Floats], Floats], shape: tuple[int
 
 
 def _decay_rates(logarithms: Floats) -> Floats:
-    """-exp, without libm, whose last bits differ by system."""
+    """Return -exp(logarithms) without libm, whose last bits differ between systems."""
     powers = np.clip(logarithms, -200, 200).ravel().tolist()
     return np.array([[-float(Decimal(x).exp(DECIMAL_CONTEXT)) for x in powers]]).astype(np.float32)

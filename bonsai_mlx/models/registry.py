@@ -12,9 +12,10 @@ ARCHITECTURES: dict[str, type[Config]] = {
     "qwen35": Qwen35Config,
     "llama": LlamaConfig,
 }
+# config.json's names, where they differ from GGUF's.
 _MODEL_TYPES = dict.fromkeys(("qwen3_5", "qwen3_5_text", "prism_hadamard_qwen35"), "qwen35")
 
-# What some that we refuse are, by how their names start.
+# Descriptions of some architectures that we refuse, by how their names start.
 _OTHERS = {
     ("clip",): "an mmproj file: the vision tower that goes beside a language model",
     ("dflash", "dspark", "qwen3_5_mtp"): "a drafter for another model",
@@ -23,6 +24,7 @@ _OTHERS = {
 
 
 def find_architecture(name: str, source: Path) -> type[Config]:
+    """Return the config class for an architecture, or raise ModelError naming `source`."""
     if found := ARCHITECTURES.get(_MODEL_TYPES.get(name, name)):
         return found
     known = [what for starts, what in _OTHERS.items() if name.startswith(starts)]

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.state import PAGE
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
-from bonsai_mlx.formats.matrix import Floats
 
 Doubles = NDArray[np.float64]
 
@@ -61,9 +61,10 @@ class Rope:
 
 
 def llama3_divisors(rope: Fields, base: float, dims: int, context: int) -> tuple[float, ...]:
-    """Llama 3.1 slows the pairs that turned only a few times within its original context.
+    """Return what Llama 3.1's scaling divides each pair's frequency by.
 
-    The result is in float32, as a GGUF holds it, so that both formats describe the same model.
+    Pairs with only a few periods within the original context are slowed down. The result is in
+    float32, as a GGUF holds it, so that both formats describe the same model.
     """
     factor = rope.get("factor", float)
     few, many = rope.get("low_freq_factor", float), rope.get("high_freq_factor", float)
@@ -73,8 +74,8 @@ def llama3_divisors(rope: Fields, base: float, dims: int, context: int) -> tuple
             f"{rope.source}: llama3 RoPE scaling needs a factor of at least 1, an original "
             "context, and 0 < low_freq_factor < high_freq_factor."
         )
-    turns = _unscaled_frequencies(base, dims) * (original / math.tau)
-    smooth = (np.clip(turns, few, many) - few) / (many - few)
+    periods = _unscaled_frequencies(base, dims) * (original / math.tau)
+    smooth = (np.clip(periods, few, many) - few) / (many - few)
     return tuple((1 / (smooth + (1 - smooth) / factor)).astype(np.float32).tolist())
 
 
@@ -100,9 +101,9 @@ def _yarn_scaling(yarn: Yarn, base: float, dims: int) -> tuple[Doubles, float]:
 
 
 def _cosine_and_sine(angles: Doubles) -> tuple[Doubles, Doubles]:
-    """Taylor series within half a turn of zero, to 1e-12."""
-    turns = np.rint(angles / math.tau)
-    x = angles - turns * _TAU_HIGH - turns * _TAU_LOW
+    """Return cosines and sines to 1e-12, by Taylor series between -pi and pi."""
+    periods = np.rint(angles / math.tau)
+    x = angles - periods * _TAU_HIGH - periods * _TAU_LOW
     square = x * x
     cosine = sine = np.ones_like(x)
     for n in range(26, 0, -2):

@@ -48,7 +48,7 @@ def write_toy(folder, size=32):
 def in_pytorch(w, size=32):
     angles = torch.arange(len(IDS))[:, None] * 1e4 ** (-torch.arange(0, size, 2) / size)
 
-    def rotated(heads):
+    def with_rope(heads):
         turned = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.tensor(1.0), angles)
         return torch.cat([turned.real, turned.imag], -1)
 
@@ -61,7 +61,7 @@ def in_pytorch(w, size=32):
         else:
             q, k, v = wide.view(len(IDS), -1, size).transpose(0, 1).split([HEADS, *[KV_HEADS] * 2])
             heads = functional.scaled_dot_product_attention(
-                rotated(q), rotated(k), v, is_causal=True, enable_gqa=True
+                with_rope(q), with_rope(k), v, is_causal=True, enable_gqa=True
             )
             mixed = heads.transpose(0, 1).flatten(1)
         x = x + mixed @ w[f"stages.{n}.out"].T

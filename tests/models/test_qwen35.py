@@ -72,7 +72,7 @@ def unrounded(monkeypatch):
         return x @ (integers * scales[..., None]).reshape(len(integers), -1).T
 
     monkeypatch.setattr(arithmetic, "packed_product", product)
-    monkeypatch.setattr(arithmetic, "quantize_kv", lambda x, kind: Matrix.dense(x))
+    monkeypatch.setattr(arithmetic, "quantize_kv", lambda x, qtype: Matrix.dense(x))
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])
@@ -104,13 +104,13 @@ def test_splits_and_pending_tokens_change_no_bit(root):
     assert_same_bits(scenarios.expected("rotated hybrid", root), np.concatenate(steps))
 
 
-def test_a_memory_that_is_left_to_decay_is_never_subnormal():
+def test_a_recurrent_state_that_is_left_to_decay_is_never_subnormal():
     rng = np.random.default_rng(0)
-    memory, key = rng.normal(size=(1, 128, 128)).astype(np.float32), np.ones((1, 128), np.float32)
+    state, key = rng.normal(size=(1, 128, 128)).astype(np.float32), np.ones((1, 128), np.float32)
     nothing, smallest = np.zeros(1, np.float32), []
-    while memory.any():
-        smallest.append(np.abs(memory[memory != 0]).min())
-        memory = arithmetic.delta_update(memory, key, key, np.float32([0.3]), nothing)
+    while state.any():
+        smallest.append(np.abs(state[state != 0]).min())
+        state = arithmetic.delta_update(state, key, key, np.float32([0.3]), nothing)
     assert 2.0**-40 <= min(smallest) < 2.0**-39
 
 

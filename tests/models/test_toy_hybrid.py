@@ -3,7 +3,9 @@
 import pytest
 
 import bonsai_mlx
-from bonsai_mlx.engine.speculative import drafter as speculation
+from bonsai_mlx.engine.speculative.drafter import (
+    StepCosts,
+)
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.checkpoints import ROOT
@@ -44,7 +46,7 @@ def test_it_remembers_a_word_across_another_turn(toy, word):
 
 @pytest.mark.parametrize(("city", "sky"), [("Paris", "sunny"), ("Berlin", "rainy")])
 def test_it_calls_a_tool_in_xml_and_reports_the_result(toy, city, sky):
-    """It trained too briefly to copy a city's name, and takes most others for Berlin."""
+    """The toy trained too briefly to copy a city's name, and takes most others for Berlin."""
     chat = toy.chat(temperature=0, tools=[WEATHER])
     reply = chat.send(f"What is the weather in {city}?")
     assert [(c.name, c.arguments) for c in reply.tool_calls] == [("get_weather", {"city": city})]
@@ -53,14 +55,14 @@ def test_it_calls_a_tool_in_xml_and_reports_the_result(toy, city, sky):
 
 
 def test_its_draft_layer_guesses_right_and_changes_no_bit(toy, monkeypatch):
-    guesses, guess = {}, MtpDrafter.guess
+    guesses, guess = {}, MtpDrafter.propose
 
     def recorded(drafter, tokens, count):
         guesses[len(tokens)] = guess(drafter, tokens, count)
         return guesses[len(tokens)]
 
-    monkeypatch.setattr(speculation.StepCosts, "best_length", lambda *a: min(a[-1], 1))
-    monkeypatch.setattr(MtpDrafter, "guess", recorded)
+    monkeypatch.setattr(StepCosts, "best_length", lambda *a: min(a[-1], 1))
+    monkeypatch.setattr(MtpDrafter, "propose", recorded)
     reply, plain = (
         model.generate("Count to ten.", temperature=0, fingerprint=True)
         for model in (toy, bonsai_mlx.load(TOY, draft="off"))

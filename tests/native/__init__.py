@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bonsai_mlx.backends.cpu.recorder import KINDS
+from bonsai_mlx.backends.cpu.recorder import QTYPES
 
 HERE = Path(__file__).parent
 CSRC = HERE.parents[1] / "bonsai_mlx/backends/cpu/csrc"
@@ -60,23 +60,14 @@ class Remote:
     def program(self, ops, capacity):
         return ops
 
-    def pack(self, device, kind, codes, scales, panels):
-        rows, columns = len(codes), codes.shape[1] * list(KINDS)[kind].group
-        self._call(device, [0, kind, rows, columns, codes.copy(), scales.copy(), panels])
+    def pack(self, device, qtype, codes, scales, panels):
+        rows, columns = len(codes), codes.shape[1] * list(QTYPES)[qtype].group
+        self._call(device, [0, qtype, rows, columns, codes.copy(), scales.copy(), panels])
 
-    def run(self, device, ops, ids, positions, first_pages, outputs, rotations, *state):
+    def run(self, device, ops, ids, positions, first_pages, outputs, rope_table, *state):
         pages, given, spans, slots = state
-        job = [
-            1,
-            next(self._costs),
-            len(ids),
-            len(outputs),
-            ids,
-            positions,
-            first_pages,
-            outputs,
-            rotations,
-        ]
+        job = [1, next(self._costs), len(ids), len(outputs)]
+        job += [ids, positions, first_pages, outputs, rope_table]
         job += [len(pages), *pages, given, spans, len(slots), *slots, len(ops)]
         for *fields, epsilon in ops:
             job += [*fields, int(np.float32(epsilon).view(np.uint32))]

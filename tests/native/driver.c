@@ -24,10 +24,10 @@ static void *buffer(void) {
 
 static void pack(pool *p, const tier *t) {
     packing m = {0};
-    m.kind = (kind)word(), m.rows = word(), m.columns = word();
+    m.qtype = (qtype)word(), m.rows = word(), m.columns = word();
     m.codes = buffer(), m.scales = buffer(), m.panels = buffer();
-    ptrdiff_t blocks = (ptrdiff_t)(m.columns / block_columns(m.kind));
-    m.code_strides[1] = (ptrdiff_t)code_bytes(m.kind), m.scale_strides[1] = sizeof(half);
+    ptrdiff_t blocks = (ptrdiff_t)(m.columns / block_columns(m.qtype));
+    m.code_strides[1] = (ptrdiff_t)code_bytes(m.qtype), m.scale_strides[1] = sizeof(half);
     m.code_strides[0] = blocks * m.code_strides[1],
     m.scale_strides[0] = blocks * m.scale_strides[1];
     run_packing(p, t, &m);
@@ -42,7 +42,7 @@ static void run(pool *p, const tier *t) {
     if (!given->strip) measure_costs(t, BINARY, c), measure_costs(t, TERNARY, c + 1);
     s.tokens = word(), s.output_count = word();
     s.ids = buffer(), s.positions = buffer(), s.first_pages = buffer(), s.outputs = buffer();
-    s.rotations = buffer();
+    s.rope_table = buffer();
     for (size_t i = 0, count = word(); i < count; i++) pages[i] = buffer();
     s.given = buffer(), s.spans = buffer(), s.span_count = word();
     for (size_t i = 0; i < s.span_count; i++) slots[i] = buffer();
@@ -50,9 +50,9 @@ static void run(pool *p, const tier *t) {
         op o = {.type = (op_type)word()};
         o.output = buffer(), o.input = buffer(), o.weights = buffer(), o.extra = buffer();
         o.constants = buffer();
-        o.kind = (kind)word(), o.rows = word(), o.columns = word();
+        o.qtype = (qtype)word(), o.rows = word(), o.columns = word();
         o.heads = word(), o.kv_heads = word(), o.head_dim = word(), o.layer = word();
-        o.rotary = word(), o.block = word(), o.gated = (int)word(), o.cyclic = (int)word();
+        o.rope_dims = word(), o.block = word(), o.gated = (int)word(), o.cyclic = (int)word();
         memcpy(&o.epsilon, &(uint32_t){(uint32_t)word()}, sizeof o.epsilon);
         run_op(p, t, c, &o, &s);
     }

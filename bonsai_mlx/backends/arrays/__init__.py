@@ -1,1 +1,1 @@
-"""Operations on whole arrays, for models that keep no state between passes, such as pictures."""
+"""Array ops: operations on whole arrays, for models that keep no state, such as image models."""

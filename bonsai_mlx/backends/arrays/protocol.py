@@ -1,4 +1,4 @@
-"""What a picture's models are written over. Each backend that makes pictures has a Kit."""
+"""The protocol that image models are written over. The registry gives each backend's."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -10,31 +10,37 @@ from bonsai_mlx.backends.step import Indexes
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.affine import StoredMatrix
 
-# NumPy's or MLX's, of float32. Models use what those share: operators, indexes, shapes and means.
+# A float32 array of NumPy or MLX. Models use only what both have: operators, indexes and means.
 Array = Any
-Weight = Any  # A matrix in the ops's own layout.
-Keys = Any  # Keys and values in the ops's own layout.
+Weight = Any  # A matrix in the backend's own layout.
+Keys = Any  # Keys and values in the backend's own layout.
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 
 class ArrayOps(Protocol):
-    """A model cuts its rows into pieces, and hands the work on them to `each`."""
+    """A backend's operations on whole arrays.
+
+    A model cuts its rows into pieces, and hands the work on the pieces to `each`. That bounds the
+    memory for temporaries, and lets the CPU use its threads.
+    """
 
     name: str
     tokens: int  # The rows in a piece.
-    strip: int  # The rows of a latent picture in a piece.
+    strip: int  # The rows of a latent picture in one piece of the VAE's work.
 
     def session(self) -> AbstractContextManager[Any]:
-        """Surround all other calls with this. A device's failure becomes a BackendError."""
+        """A context for all other calls, in which a device's failure becomes a BackendError."""
 
     def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Finish the work on every item, perhaps side by side. No item is held past its turn."""
+        """Map `work` over the items, perhaps in parallel. No item is held past its turn."""
 
-    def array(self, values: NDArray[Any]) -> Array: ...
+    def array(self, values: NDArray[Any]) -> Array:
+        """Copy values from NumPy to the backend."""
 
-    def floats(self, x: Array) -> Floats: ...
+    def floats(self, x: Array) -> Floats:
+        """Copy an array back to NumPy."""
 
     def join(self, parts: Sequence[Array], axis: int = 0) -> Array: ...
 
@@ -53,23 +59,27 @@ class ArrayOps(Protocol):
         """Return silu(gate(x)) * up(x), where gate's rows come before up's."""
 
     def convolve(self, x: Array, weight: Weight, padding: tuple[int, int]) -> Array:
-        """3 by 3, over x [rows, columns, channels], with weights [outputs, y and x and channel].
+        """A 3x3 convolution of x [rows, columns, channels], by [outputs, 3 * 3 * channels].
 
-        x gains a column of zeros on each side, and `padding` rows of them above and below.
+        x gains a column of zeros on each side, and `padding` rows of zeros above and below.
         """
 
     def keys(self, pieces: Sequence[tuple[Array, Array]]) -> Keys:
-        """Take in pairs of keys and values, each [tokens, KV heads, size]."""
+        """Join pieces of keys and values, each [tokens, KV heads, size], for `attend`."""
 
     def attend(self, queries: Array, keys: Keys, visible: Indexes | None = None) -> Array:
-        """From [tokens, heads, size] to [tokens, features]. Each sees its first `visible` keys."""
+        """Attention, from queries [tokens, heads, size] to [tokens, features].
+
+        `visible`, if given, says how many of the first keys each token sees.
+        """
 
 
 def pieces(count: int, size: int) -> list[slice]:
+    """Cut range(count) into slices of `size`."""
     return [slice(start, start + size) for start in range(0, count, size)]
 
 
-def rotated(ops: ArrayOps, a: Array, b: Array, turns: Array) -> Array:
-    """RoPE for the pairs (a, b), each [tokens, heads, pairs]. `turns` has cosines, then sines."""
-    cosine, sine = turns[:, None, : a.shape[-1]], turns[:, None, a.shape[-1] :]
+def apply_rope(ops: ArrayOps, a: Array, b: Array, rope_table: Array) -> Array:
+    """RoPE for the pairs (a, b), each [tokens, heads, pairs]. The table has cosines, then sines."""
+    cosine, sine = rope_table[:, None, : a.shape[-1]], rope_table[:, None, a.shape[-1] :]
     return ops.join([a * cosine - b * sine, a * sine + b * cosine], axis=-1)

@@ -1,1 +1,1 @@
-"""The CPU backend: C kernels in tiers that are chosen at run time."""
+"""The CPU backend: C kernels, compiled for several instruction sets and chosen at run time."""

@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 Device = NewType("Device", object)
 Program = NewType("Program", object)
 
-OPS: str  # The names of the enums' members, in order and apart by spaces.
-KINDS: str
+OPS: str  # The names of the enums' members, in order, separated by spaces.
+QTYPES: str
 PANEL: int
 MAX_BLOCK: int
 DELTA_TILE: int
@@ -24,7 +24,7 @@ def device(tier: str, threads: int, costs: bytes = ..., /) -> Device:
     """
 
 def pack(
-    device: Device, kind: int, codes: NDArray[Any], scales: NDArray[Any], panels: NDArray[Any], /
+    device: Device, qtype: int, codes: NDArray[Any], scales: NDArray[Any], panels: NDArray[Any], /
 ) -> None:
     """Fill `panels` from codes and scales, each given as bytes [rows, blocks, bytes]."""
 
@@ -41,11 +41,11 @@ def run(
     positions: NDArray[Any],
     first_pages: NDArray[Any],
     outputs: NDArray[Any],
-    rotations: NDArray[Any],
+    rope_table: NDArray[Any],
     pages: tuple[NDArray[Any], ...],
     given: NDArray[Any] | None = None,
     spans: NDArray[Any] | None = None,
     slots: tuple[NDArray[Any], ...] = (),
     /,
 ) -> None:
-    """Run one step without the GIL. Ctrl-C interrupts it. Each span has a slot."""
+    """Run one step without the GIL. Ctrl-C interrupts the step. Each span has a slot."""

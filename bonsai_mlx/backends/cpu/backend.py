@@ -1,14 +1,14 @@
-"""Holds a model's weights, KV pages and slots, and runs recorded passes over them."""
+"""The CPU backend, which records each forward pass once and replays it in C."""
 
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from bonsai_mlx.backends.cpu import _native, layouts
 from bonsai_mlx.backends.cpu.memory import Arena, Buffer, allocate
-from bonsai_mlx.backends.cpu.recorder import KINDS, PANEL, Panels, Recorder, Rows, Scratch, padded
+from bonsai_mlx.backends.cpu.recorder import PANEL, QTYPES, Panels, Recorder, Rows, Scratch, padded
 from bonsai_mlx.backends.protocol import Forward, Launch, StepLimits
 from bonsai_mlx.backends.state import Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import Indexes, Span, Step
@@ -17,16 +17,21 @@ from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix, common_qtype, stack
 
-_RECORDINGS = 16  # A model that drafts and embeds has five passes, in up to three precisions.
+# Recordings to keep. A model that drafts and embeds has five passes, in up to three precisions.
+_RECORDINGS = 16
 
 
 class _Recording(NamedTuple):
+    """A pass that C can replay, and the buffer in which its result lands."""
+
     program: "_native.Program"
     results: Floats
-    selects: bool
+    selects: bool  # Whether `results` has a row for each output, and not for each token.
 
 
 class CpuBackend:
+    """Holds a model's weights, KV pages and slots in ordinary memory. See `Backend`."""
+
     step_limits = StepLimits(128)
     asynchronous = False
 
@@ -34,25 +39,20 @@ class CpuBackend:
         self.name = f"cpu:{tier}"
         self._state = state
         self._recurrence = state.recurrence or Recurrence(0, 0, 0)
-        try:
-            self._device = _native.device(tier, threads)
-        except OSError as cause:
-            raise BackendError(f"The system refused: {cause}. Lower --threads.") from None
+        self._device = start_device(tier, threads)
         self._arena = Arena()
         self._pages: dict[tuple[Precision, int], Buffer] = {}
         self._slots: dict[int, Buffer] = {}
-        self._scratch = Scratch()
-        self._recordings: dict[tuple[object, Precision], _Recording] = {}  # The last used is last.
+        scratch: Scratch = {}
+        self._recording = lru_cache(_RECORDINGS)(partial(_record, self.step_limits.tokens, scratch))
 
     def matrix(self, parts: Sequence[Matrix], rotation: Hadamard | None = None) -> Panels:
         if any(part.rows % PANEL for part in parts[:-1]):
             parts = [stack(parts)]
         qtype, rows, columns = common_qtype(parts), sum(p.rows for p in parts), parts[0].columns
         rest = buffer = self._arena.take(qtype.size(padded(rows) * columns))
-        for part in (part.widened(qtype) for part in parts):
-            codes = part.data[..., None].view(np.uint8) if qtype.dense else part.data
-            scales = part.scales[..., None].view(np.uint8)
-            _native.pack(self._device, KINDS[qtype], codes, scales, rest)
+        for part in parts:
+            pack(self._device, part.widened(qtype), rest)
             rest = rest[qtype.size(part.rows * columns) :]
         return Panels(qtype, rows, columns, buffer, rotation)
 
@@ -109,27 +109,38 @@ class CpuBackend:
 
     def _page(self, precision: Precision, page: int) -> Buffer:
         if (precision, page) not in self._pages:
-            self._pages[precision, page] = allocate(
-                self._state.page_bytes(precision), huge_pages=True
-            )
+            size = self._state.page_bytes(precision)
+            self._pages[precision, page] = allocate(size, huge_pages=True)
         return self._pages[precision, page]
 
-    def _recording(self, forward: Forward[Rows, Rows, Panels], precision: Precision) -> _Recording:
-        if not (recording := self._recordings.pop((forward, precision), None)):
-            tokens = self.step_limits.tokens
-            recorder = Recorder(tokens, precision, self._scratch)
-            last = forward(recorder)
-            results = last.buffer.view(np.float32).reshape(tokens, -1)[:, : last.width]
-            program = _native.program(tuple(recorder.ops), tokens)
-            recording = _Recording(program, results, recorder.selects)
-        self._recordings[forward, precision] = recording
-        if len(self._recordings) > _RECORDINGS:
-            del self._recordings[next(iter(self._recordings))]
-        return recording
+
+def start_device(tier: str, threads: int) -> "_native.Device":
+    """Start a pool of threads that run this tier's kernels."""
+    try:
+        return _native.device(tier, threads)
+    except OSError as cause:
+        raise BackendError(f"The system refused: {cause}. Lower --threads.") from None
+
+
+def pack(device: "_native.Device", matrix: Matrix, panels: Buffer) -> None:
+    """Write a matrix into `panels`, in the kernels' layout."""
+    codes = matrix.data[..., None].view(np.uint8) if matrix.qtype.dense else matrix.data
+    _native.pack(
+        device, QTYPES[matrix.qtype], codes, matrix.scales[..., None].view(np.uint8), panels
+    )
+
+
+def _record(
+    capacity: int, scratch: Scratch, forward: Forward[Rows, Rows, Panels], precision: Precision
+) -> _Recording:
+    recorder = Recorder(capacity, precision, scratch)
+    last = forward(recorder)
+    results = last.buffer.view(np.float32).reshape(capacity, -1)[:, : last.width]
+    return _Recording(_native.program(tuple(recorder.ops), capacity), results, recorder.selects)
 
 
 def _span_table(spans: Sequence[Span]) -> Indexes:
-    """A `span` of csrc/ops.h for each."""
+    """Return the spans as an array of the `span` of csrc/ops.h."""
     table, token, row = [], 0, 0
     for span in spans:
         count = span.stop - span.start

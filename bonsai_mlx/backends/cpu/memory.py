@@ -12,6 +12,7 @@ _SLAB, _CACHE_LINE = 1 << 26, 128
 
 
 def allocate(size: int, *, huge_pages: bool = False) -> Buffer:
+    """Map `size` new bytes. `huge_pages` is only a hint to the system."""
     try:
         memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     except OSError as cause:

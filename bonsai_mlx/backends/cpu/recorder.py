@@ -1,11 +1,11 @@
 """Records a forward pass as a list of ops, so that C can replay it with no Python between them."""
 
 import weakref
-from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bonsai_mlx.backends.arithmetic import RUN
 from bonsai_mlx.backends.cpu import _native
@@ -16,29 +16,32 @@ from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import QuantType
 
 PANEL = _native.PANEL
-KINDS = {QuantType[name]: number for number, name in enumerate(_native.KINDS.split())}
+QTYPES = {QuantType[name]: number for number, name in enumerate(_native.QTYPES.split())}
 OPS = {name: number for number, name in enumerate(_native.OPS.split())}
-PARTIALS = 1 << 16  # Pages times heads that threads can share out: 174,000 tokens of the 27B.
-_NARROW = 2 * PANEL  # Rows of a dense matrix that threads share by columns instead.
+PARTIALS = 1 << 16  # Split attention's room, in pages times heads: 174,000 tokens of the 27B.
+_NARROW = 2 * PANEL  # Threads split a dense matrix of up to this many rows by its columns.
+
+# Buffers that no recorded op will read again, by size. Passes that never run at once share them.
+Scratch = dict[int, list[Buffer]]
 
 
 class Op(NamedTuple):
     """The `op` of csrc/ops.h."""
 
     type: int
-    output: Buffer
-    input: Buffer | None = None
+    output: NDArray[Any]
+    input: NDArray[Any] | None = None
     weights: Buffer | None = None
-    extra: Buffer | None = None
+    extra: NDArray[Any] | None = None
     constants: Buffer | None = None
-    kind: int = 0
+    qtype: int = 0
     rows: int = 0
     columns: int = 0
     heads: int = 0
     kv_heads: int = 0
     head_dim: int = 0
     layer: int = 0
-    rotary: int = 0
+    rope_dims: int = 0
     block: int = 0
     gated: bool = False
     cyclic: bool = False
@@ -47,6 +50,8 @@ class Op(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Panels:
+    """A matrix in the kernels' layout; see csrc/kernels/matmul/panels.h."""
+
     qtype: QuantType
     rows: int
     columns: int
@@ -56,25 +61,23 @@ class Panels:
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """A row of `width` values for each token."""
+    """An op's result, with a row of `width` values for each token. Also a norm's gain."""
 
     width: int
     buffer: Buffer
 
 
-class Scratch(defaultdict[int, list[Buffer]]):
-    """Buffers that no recorded op will read again, by size. Passes that take turns share them."""
-
-    def __init__(self) -> None:
-        super().__init__(list)
-
-
 def padded(width: int) -> int:
+    """Round a width up to whole panels."""
     return width + -width % PANEL
 
 
 class Recorder:
-    """Nothing recorded depends on the step, so one recording serves steps of any size."""
+    """The `Ops` that appends to `ops` and computes nothing. csrc/ops.c describes each op.
+
+    Nothing recorded depends on the step, so one recording serves any step of up to `capacity`
+    tokens.
+    """
 
     def __init__(
         self, capacity: int, precision: Precision = Precision.F16, scratch: Scratch | None = None
@@ -82,11 +85,11 @@ class Recorder:
         self.ops: list[Op] = []
         self.selects = False  # Whether the pass ends with only the step's outputs.
         self._capacity = capacity
-        self._kv_kind = KINDS[precision.qtype]
-        self._scratch = Scratch() if scratch is None else scratch
+        self._kv_qtype = QTYPES[precision.qtype]
+        self._scratch = {} if scratch is None else scratch
 
     def embed(self, table: Panels) -> Rows:
-        x = self._emit("EMBED", table.columns, **_matrix_fields(table))
+        x = self._emit("EMBED", table.columns, **matrix_fields(table))
         if table.rotation:
             signs, block = table.rotation.signs.view(np.uint8), table.rotation.block
             return self._emit("HADAMARD", x.width, x, extra=signs, block=block, columns=x.width)
@@ -99,32 +102,32 @@ class Recorder:
         return self._emit("NORM", x.width, x, weights=gain.buffer, columns=x.width, epsilon=epsilon)
 
     def linear(self, x: Rows, weight: Panels, *, add: Rows | None = None) -> Rows:
-        turn: dict[str, Any] = {}
+        fused: dict[str, Any] = {}  # A Hadamard rotation that the quantizer does on its way.
         if rotation := weight.rotation:
-            turn = {"weights": rotation.signs.view(np.uint8), "block": rotation.block}
+            rotate = {"weights": rotation.signs.view(np.uint8), "block": rotation.block}
             if weight.qtype.dense or rotation.block > _native.MAX_BLOCK:
-                x, turn = self._emit("HADAMARD", x.width, x, columns=x.width, **turn), {}
+                x = self._emit("HADAMARD", x.width, x, columns=x.width, **rotate)
+            else:
+                fused = rotate
         if not weight.qtype.dense:
-            x = self._emit(
-                "QUANTIZE", x.width, x, kind=KINDS[weight.qtype], columns=x.width, **turn
-            )
-        fields, extra = _matrix_fields(weight), add.buffer if add else None
+            qtype = QTYPES[weight.qtype]
+            x = self._emit("QUANTIZE", x.width, x, qtype=qtype, columns=x.width, **fused)
+        fields, extra = matrix_fields(weight), add.buffer if add else None
         if weight.qtype.dense and weight.rows <= _NARROW:
-            sums = self._emit("RUNS", padded(weight.rows) * _runs(x.width), x, **fields)
-            return self._emit(
-                "ADD_RUNS", weight.rows, sums, extra=extra, **fields | {"weights": None}
-            )
+            sums = self._emit("RUNS", padded(weight.rows) * run_count(x.width), x, **fields)
+            del fields["weights"]
+            return self._emit("ADD_RUNS", weight.rows, sums, extra=extra, **fields)
         return self._emit("MATMUL", weight.rows, x, extra=extra, **fields)
 
     def attend(self, qkv: Rows, spec: AttentionSpec, gains: tuple[Rows, Rows] | None) -> Rows:
         shape = {"heads": spec.heads, "kv_heads": spec.kv_heads, "head_dim": spec.size}
-        shape |= {"rotary": spec.rope_dims, "gated": spec.gated}
-        shape |= {"layer": spec.cache, "kind": self._kv_kind, "rows": PARTIALS}
+        shape |= {"rope_dims": spec.rope_dims, "gated": spec.gated}
+        shape |= {"layer": spec.cache, "qtype": self._kv_qtype, "rows": PARTIALS}
         norms = {"weights": gains[0].buffer, "extra": gains[1].buffer} if gains else {}
         width = spec.heads * spec.size
-        queries = self._emit("ROTATE", width, qkv, epsilon=spec.epsilon, **shape, **norms)
+        queries = self._emit("ROPE", width, qkv, epsilon=spec.epsilon, **shape, **norms)
         gates = qkv.buffer if spec.gated else None
-        partials = self._emit("SURVEY", spec.size, queries, **shape)
+        partials = self._emit("SPLIT_ATTEND", spec.size, queries, **shape)
         return self._emit("ATTEND", width, queries, weights=partials.buffer, extra=gates, **shape)
 
     def delta_net(
@@ -142,7 +145,7 @@ class Recorder:
         )
         rest = {"weights": weights.gain.buffer, "extra": qkvz.buffer, "epsilon": spec.epsilon}
         width = spec.value_heads * DELTA_HEAD
-        return self._emit("RECUR", width, mixed, cyclic=spec.cyclic, **shape, **rest)
+        return self._emit("DELTA_RULE", width, mixed, cyclic=spec.cyclic, **shape, **rest)
 
     def swiglu(self, x: Rows, gate_up: Panels) -> Rows:
         width = gate_up.rows // 2
@@ -153,12 +156,13 @@ class Recorder:
         return self._emit("SELECT", x.width, x, columns=x.width)
 
     def _emit(self, op: str, width: int, x: Rows | None = None, **fields: Any) -> Rows:
+        """Append an op whose input is `x`, and return its result."""
         size = self._capacity * 4 * padded(width)
         if op == "QUANTIZE":
-            size = self._capacity * _runs(width) * _native.QUANTIZED_RUN_BYTES
-        elif op == "SURVEY":
+            size = self._capacity * run_count(width) * _native.QUANTIZED_RUN_BYTES
+        elif op == "SPLIT_ATTEND":
             size = PARTIALS * 4 * (width + 16)  # As partial_floats in csrc/ops.h.
-        spare = self._scratch[size]
+        spare = self._scratch.setdefault(size, [])
         result = Rows(width, spare.pop() if spare else allocate(size))
         # Once the model drops a result, no later op can read it, and its buffer can serve again.
         weakref.finalize(result, spare.append, result.buffer)
@@ -166,9 +170,10 @@ class Recorder:
         return result
 
 
-def _runs(columns: int) -> int:
+def run_count(columns: int) -> int:
+    """How many runs a row of this many columns has."""
     return -(-columns // RUN)
 
 
-def _matrix_fields(m: Panels) -> dict[str, Any]:
-    return {"weights": m.buffer, "kind": KINDS[m.qtype], "rows": m.rows, "columns": m.columns}
+def matrix_fields(m: Panels) -> dict[str, Any]:
+    return {"weights": m.buffer, "qtype": QTYPES[m.qtype], "rows": m.rows, "columns": m.columns}

@@ -42,7 +42,7 @@ def test_every_buffer_that_is_a_byte_short_is_refused(recorded):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"type": 99}, {"kind": 99}, {"columns": -128}, {"columns": 48}, {"rows": 2**40}]
+    "fields", [{"type": 99}, {"qtype": 99}, {"columns": -128}, {"columns": 48}, {"rows": 2**40}]
 )
 def test_a_senseless_op_is_refused(fields):
     op = Op(OPS["MATMUL"], np.zeros(8, np.uint8), rows=64, columns=128)._replace(**fields)
@@ -61,7 +61,7 @@ def test_a_senseless_op_is_refused(fields):
         {"positions": []},
         {"first_pages": [1]},
         {"outputs": [1]},
-        {"rotations": [0]},
+        {"rope_table": [0]},
         {"given": [0] * 31},
         {"page": [0]},
         {"slot": [0]},
@@ -80,7 +80,7 @@ def test_a_step_that_points_outside_its_buffers_is_refused(recorded, wrong):
     ops, config = recorded
     device, program = _native.device("scalar", 1), _native.program(tuple(ops), 4)
     right = {"ids": [0], "positions": [0], "first_pages": [0], "outputs": [0]}
-    right |= {"rotations": [0] * config.head_dim, "page": [0] * (config.state.page_bytes() // 4)}
+    right |= {"rope_table": [0] * config.head_dim, "page": [0] * (config.state.page_bytes() // 4)}
     right |= {"given": [0] * 32, "spans": [0, 1, 0, 0, 0, 1]}
     right |= {"slot": [0] * (config.state.slot_bytes // 4)}
 

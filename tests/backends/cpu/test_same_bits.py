@@ -73,13 +73,13 @@ def check_remote(monkeypatch, root, remote, tier):
 
 
 @cache
-def large_product(kind):
+def large_product(qtype):
     """Eleven panels and two and a half runs. One row and one token make the largest sums."""
     rng = np.random.default_rng(0)
-    matrix, x = random_matrix(kind, 700, 640, rng), rng.standard_normal((70, 640), np.float32)
+    matrix, x = random_matrix(qtype, 700, 640, rng), rng.standard_normal((70, 640), np.float32)
     integers = matrix.integers()
     integers[:2], x[1] = [[integers.max()], [integers.min()]], 1
-    matrix = Matrix.pack(kind, integers, matrix.scales)
+    matrix = Matrix.pack(qtype, integers, matrix.scales)
     return matrix, x, product(x, matrix)
 
 
@@ -102,11 +102,11 @@ def test_a_tier_matches_the_reference(tier, name, threads, root, ran):
 
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("costs", native.COSTS)
-@pytest.mark.parametrize("kind", [QuantType.BINARY, QuantType.TERNARY])
-def test_every_kernel_that_costs_may_choose_gives_the_same_bits(monkeypatch, tier, costs, kind):
+@pytest.mark.parametrize("qtype", [QuantType.BINARY, QuantType.TERNARY])
+def test_every_kernel_that_costs_may_choose_gives_the_same_bits(monkeypatch, tier, costs, qtype):
     device, given = cpu._native.device, native.COSTS[costs].tobytes()
     monkeypatch.setattr(cpu._native, "device", lambda *arguments: device(*arguments, given))
-    matrix, x, expected = large_product(kind)
+    matrix, x, expected = large_product(qtype)
     for threads in (1, 3):
         backend = create_backend(tier, random_hybrid(), threads)
         weight = backend.matrix([matrix])
@@ -115,9 +115,9 @@ def test_every_kernel_that_costs_may_choose_gives_the_same_bits(monkeypatch, tie
 
 
 @pytest.mark.parametrize("tier", TIERS)
-@pytest.mark.parametrize("kind", [QuantType.INT4, QuantType.INT8])
-def test_wider_codes_give_the_same_bits_for_any_count_of_tokens(tier, kind):
-    matrix, x, expected = large_product(kind)
+@pytest.mark.parametrize("qtype", [QuantType.INT4, QuantType.INT8])
+def test_wider_codes_give_the_same_bits_for_any_count_of_tokens(tier, qtype):
+    matrix, x, expected = large_product(qtype)
     backend = create_backend(tier, random_hybrid(), 3)
     weight = backend.matrix([matrix])
     for count in (1, 2, 7, 9, 16, 17, 33, 70):
@@ -149,19 +149,19 @@ def test_pages_and_slots_move_between_backends(root, names, precision):
 
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize(
-    ("kind", "block"),
+    ("qtype", "block"),
     [
         *((QuantType.BINARY, b) for b in (1, 2, 8, 32, 1024, 4096, 8192)),
         (QuantType.INT4, 64),
         (QuantType.F16, 4),
     ],
 )
-def test_given_rows_are_rotated_in_blocks_of_any_size(root, tier, kind, block):
+def test_given_rows_are_rotated_in_blocks_of_any_size(root, tier, qtype, block):
     rng, model = np.random.default_rng(0), scenarios.checkpoint("hybrid", root)
     width = max(2 * block, 640)
-    matrix, x = random_matrix(kind, 70, width, rng), rng.standard_normal((33, width), np.float32)
+    matrix, x = random_matrix(qtype, 70, width, rng), rng.standard_normal((33, width), np.float32)
     rotation = Hadamard(rng.choice(np.float32([-1, 1]), width), block)
-    backend, count = create_backend(tier, model, 2), 2 if kind.dense else 33
+    backend, count = create_backend(tier, model, 2), 2 if qtype.dense else 33
     found = multiply(backend, backend.matrix([matrix], rotation), x[:count])
     assert_same_bits(found[:2], product(into_basis(x[:2], rotation), matrix))
 

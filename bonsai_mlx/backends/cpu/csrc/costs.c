@@ -1,3 +1,4 @@
+// Times the kernels for 1-bit and ternary weights, and plans each product from those timings.
 #define _POSIX_C_SOURCE 200112L
 #include "costs.h"
 
@@ -14,16 +15,16 @@ typedef struct {
     uint8_t weights[ROWS * COLUMNS / 2];
 } trial;
 
-static bool has_method(kind k, method m) {
-    return k == BINARY || m != SHARED_LOOKUPS;
+static bool has_method(qtype qt, method m) {
+    return qt == BINARY || m != SHARED_LOOKUPS;
 }
 
-static float seconds(const tier *t, kind k, trial *x, size_t tokens, plan p) {
-    if (!has_method(k, p.method)) return 0;
+static float seconds(const tier *t, qtype qt, trial *x, size_t tokens, plan p) {
+    if (!has_method(qt, p.method)) return 0;
     const step s = {.tokens = tokens, .threads = 1, .plan = p};
-    const op quantize = {QUANTIZE, k, .columns = COLUMNS, .input = x->input,
+    const op quantize = {QUANTIZE, qt, .columns = COLUMNS, .input = x->input,
                          .output = x->quantized};
-    op product = {MATMUL, k, ROWS, COLUMNS, .input = x->quantized, .output = x->output};
+    op product = {MATMUL, qt, ROWS, COLUMNS, .input = x->quantized, .output = x->output};
     product.weights = x->weights;
     double start = monotonic_seconds();
     t->kernels[QUANTIZE](&quantize, &s, 0, descriptors[QUANTIZE].items(&quantize, &s));
@@ -35,13 +36,13 @@ static float seconds(const tier *t, kind k, trial *x, size_t tokens, plan p) {
     return (float)(p.in_strips || p.method != LOOKUPS ? 1.07 * time : time);
 }
 
-// As shares of their sum, since a machine's speed can halve from one moment to the next.
-static void time_each(const tier *t, kind k, trial *x, float shares[TIMINGS]) {
+// Times every method, as a share of the total, since a machine's speed can halve at any moment.
+static void time_each(const tier *t, qtype qt, trial *x, float shares[TIMINGS]) {
     costs c;
-    for (method m = 0; m < METHODS; m++) c.few[m] = seconds(t, k, x, FEW_TOKENS, (plan){0, m});
-    for (method m = 0; m < METHODS; m++) c.more[m] = seconds(t, k, x, MORE_TOKENS, (plan){0, m});
-    c.strip = seconds(t, k, x, STRIP, (plan){STRIP, LOOKUPS});
-    c.half_strip = seconds(t, k, x, STRIP / 2, (plan){STRIP / 2, LOOKUPS});
+    for (method m = 0; m < METHODS; m++) c.few[m] = seconds(t, qt, x, FEW_TOKENS, (plan){0, m});
+    for (method m = 0; m < METHODS; m++) c.more[m] = seconds(t, qt, x, MORE_TOKENS, (plan){0, m});
+    c.strip = seconds(t, qt, x, STRIP, (plan){STRIP, LOOKUPS});
+    c.half_strip = seconds(t, qt, x, STRIP / 2, (plan){STRIP / 2, LOOKUPS});
     memcpy(shares, &c, sizeof c);
     float sum = 0;
     for (int i = 0; i < TIMINGS; i++) sum += shares[i];
@@ -52,7 +53,7 @@ static int ascending(const void *a, const void *b) {
     return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
 }
 
-void measure_costs(const tier *t, kind k, costs *c) {
+void measure_costs(const tier *t, qtype qt, costs *c) {
     trial *x;
     if (posix_memalign((void **)&x, 64, sizeof *x)) return;
     for (size_t i = 0; i < STRIP * COLUMNS; i++) x->input[i] = (float)(i % 255);
@@ -61,7 +62,7 @@ void measure_costs(const tier *t, kind k, costs *c) {
         x->weights[i] = (uint8_t)((random = random * 1664525 + 1013904223) >> 24 & 0xBF);
 
     float rounds[ROUNDS][TIMINGS], samples[ROUNDS], medians[TIMINGS];
-    for (int round = 0; round < ROUNDS; round++) time_each(t, k, x, rounds[round]);
+    for (int round = 0; round < ROUNDS; round++) time_each(t, qt, x, rounds[round]);
     for (int i = 0; i < TIMINGS; i++) {
         for (int round = 0; round < ROUNDS; round++) samples[round] = rounds[round][i];
         qsort(samples, ROUNDS, sizeof *samples, ascending);
@@ -71,8 +72,8 @@ void measure_costs(const tier *t, kind k, costs *c) {
     free(x);
 }
 
-// On the line through the two timings. Beyond them it is in proportion, or noise would be
-// magnified.
+// The cost of tokens outside strips, interpolated between the two timings. Beyond those it is
+// proportional, since extrapolating would magnify noise.
 static float loose_cost(const costs *c, method m, size_t tokens) {
     if (!tokens || tokens >= MORE_TOKENS) return c->more[m] * (float)tokens / MORE_TOKENS;
     return c->few[m] +
@@ -86,14 +87,14 @@ static float cost_of(const costs *c, plan p, size_t tokens) {
            loose_cost(c, p.method, loose);
 }
 
-plan cheapest_plan(const costs *c, kind k, size_t tokens) {
+plan cheapest_plan(const costs *c, qtype qt, size_t tokens) {
     plan best = {0, LOOKUPS};
     size_t rest = tokens % STRIP, whole = tokens - rest;
     const size_t in_strips[] = {0, whole, rest >= STRIP / 2 ? whole + STRIP / 2 : whole,
                                 rest >= STRIP / 4 ? tokens : whole};
     for (size_t i = 0; tokens > 1 && i < sizeof in_strips / sizeof *in_strips; i++) {
         for (plan p = {in_strips[i], 0}; p.method < METHODS; p.method++)
-            if (has_method(k, p.method) && cost_of(c, p, tokens) < cost_of(c, best, tokens))
+            if (has_method(qt, p.method) && cost_of(c, p, tokens) < cost_of(c, best, tokens))
                 best = p;
     }
     return best;

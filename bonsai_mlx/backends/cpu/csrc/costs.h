@@ -1,5 +1,5 @@
 // Choosing among the kernels for 1-bit and ternary weights, by timing them on this processor.
-// They all give the same bits, so a poor choice costs only time.
+// The kernels all give the same bits, so a poor choice costs only time.
 #pragma once
 
 #include "ops.h"
@@ -11,8 +11,8 @@ typedef struct {
     float few[METHODS], more[METHODS], half_strip, strip;
 } costs;
 
-// Takes a few milliseconds, on the calling thread. If memory is short, it changes nothing.
-void measure_costs(const tier *, kind, costs *);
+// Fills in the costs in a few milliseconds, on the calling thread. Leaves them if memory is short.
+void measure_costs(const tier *, qtype, costs *);
 
-// Costs are not read for a lone token.
-plan cheapest_plan(const costs *, kind, size_t tokens);
+// A lone token always takes lookups, so the costs need not have been measured for it.
+plan cheapest_plan(const costs *, qtype, size_t tokens);

@@ -15,7 +15,7 @@ extern const tier scalar_tier, avx2_tier, avx512_tier, vnni_tier, amx_tier, neon
 #include <unistd.h>
 
 // Linux lends a process the tiles on request, and refuses if the processor has none.
-static bool tiles_granted(void) {
+static bool amx_is_permitted(void) {
     enum { REQUEST_PERMISSION = 0x1023, TILE_DATA = 18 };
     return syscall(SYS_arch_prctl, REQUEST_PERMISSION, TILE_DATA) == 0;
 }
@@ -29,7 +29,7 @@ void supported_tiers(const tier *tiers[MAX_TIERS]) {
                   __builtin_cpu_supports("avx512dq");
     bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
 #ifdef CAN_BUILD_AMX
-    if (vnni && tiles_granted()) *tiers++ = &amx_tier;
+    if (vnni && amx_is_permitted()) *tiers++ = &amx_tier;
 #endif
     if (vnni) *tiers++ = &vnni_tier;
     if (avx512) *tiers++ = &avx512_tier;

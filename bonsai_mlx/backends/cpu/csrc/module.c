@@ -15,7 +15,7 @@ static bool require(bool condition, const char *problem) {
     return condition;
 }
 
-// Buffers that are held until they are released together.
+// Python buffers that are borrowed one by one, and released together.
 typedef struct {
     Py_buffer *views;
     size_t count;
@@ -101,7 +101,8 @@ static PyObject *py_device(PyObject *module, PyObject *args) {
     static costs measured[MAX_TIERS][2]; // Once for each process. The GIL guards them.
     *d = (device){*t, pool_create((size_t)threads),
                   .costs = given ? d->given_costs : measured[t - tiers]};
-    for (kind k = BINARY; given && k <= TERNARY; k++) memcpy(&d->costs[k], given, sizeof(costs));
+    for (qtype qt = BINARY; given && qt <= TERNARY; qt++)
+        memcpy(&d->costs[qt], given, sizeof(costs));
     if (d->pool) return PyCapsule_New(d, "device", device_free);
     free(d);
     return PyErr_Format(PyExc_OSError, "cannot start %zd threads", threads);
@@ -119,20 +120,20 @@ static Py_buffer *borrow_blocks(loans *l, PyObject *object, size_t bytes) {
 
 static bool describe_packing(loans *l, PyObject *codes, PyObject *scales, PyObject *panels,
                              packing *m) {
-    Py_buffer *c = borrow_blocks(l, codes, code_bytes(m->kind));
-    Py_buffer *s = !c || is_dense(m->kind) ? c : borrow_blocks(l, scales, sizeof(half));
+    Py_buffer *c = borrow_blocks(l, codes, code_bytes(m->qtype));
+    Py_buffer *s = !c || is_dense(m->qtype) ? c : borrow_blocks(l, scales, sizeof(half));
     if (!s || !require(s->shape[0] == c->shape[0] && s->shape[1] == c->shape[1],
                        "scales do not match codes"))
         return false;
     m->rows = (size_t)c->shape[0];
-    m->columns = (size_t)c->shape[1] * block_columns(m->kind);
+    m->columns = (size_t)c->shape[1] * block_columns(m->qtype);
     m->codes = c->buf;
     m->scales = s->buf;
     for (int i = 0; i < 2; i++) {
         m->code_strides[i] = c->strides[i];
         m->scale_strides[i] = s->strides[i];
     }
-    op use = {.type = EMBED, .kind = m->kind, .rows = m->rows, .columns = m->columns};
+    op use = {.type = EMBED, .qtype = m->qtype, .rows = m->rows, .columns = m->columns};
     return require(op_is_valid(&use), "the matrix has an unusable shape") &&
            borrow(l, panels, descriptors[EMBED].extents(&use, 0).weights, PyBUF_WRITABLE,
                   &m->panels);
@@ -140,12 +141,12 @@ static bool describe_packing(loans *l, PyObject *codes, PyObject *scales, PyObje
 
 static PyObject *py_pack(PyObject *module, PyObject *args) {
     PyObject *capsule, *codes, *scales, *panels;
-    unsigned k;
+    unsigned qt;
     loans l;
-    if (!PyArg_ParseTuple(args, "OIOOO", &capsule, &k, &codes, &scales, &panels) ||
-        !require(k < KINDS, "no such kind") || !loans_init(&l, 3))
+    if (!PyArg_ParseTuple(args, "OIOOO", &capsule, &qt, &codes, &scales, &panels) ||
+        !require(qt < QTYPES, "no such quant type") || !loans_init(&l, 3))
         return NULL;
-    packing m = {.kind = (kind)k};
+    packing m = {.qtype = (qtype)qt};
     device *d = describe_packing(&l, codes, scales, panels, &m) ? device_claim(capsule) : NULL;
     if (d) {
         Py_BEGIN_ALLOW_THREADS
@@ -174,7 +175,7 @@ static PyObject *py_read(PyObject *module, PyObject *args) {
 typedef struct {
     op *ops;
     size_t count, capacity;
-    size_t vocabulary, page_bytes, slot_bytes, rotation_bytes, given_bytes;
+    size_t vocabulary, page_bytes, slot_bytes, rope_bytes, given_bytes;
     bool has_plans[2]; // For 1-bit and for ternary weights.
     loans loans;
 } program;
@@ -190,8 +191,8 @@ static bool add_op(program *p, PyObject *fields) {
     op *o = &p->ops[p->count++];
     PyObject *input, *weights, *extra, *constants, *output;
     if (!PyArg_Parse(fields, "(IOOOOOInnnnnnnnppf)", &o->type, &output, &input, &weights, &extra,
-                     &constants, &o->kind, &o->rows, &o->columns, &o->heads, &o->kv_heads,
-                     &o->head_dim, &o->layer, &o->rotary, &o->block, &o->gated, &o->cyclic,
+                     &constants, &o->qtype, &o->rows, &o->columns, &o->heads, &o->kv_heads,
+                     &o->head_dim, &o->layer, &o->rope_dims, &o->block, &o->gated, &o->cyclic,
                      &o->epsilon))
         return false;
     o->weights = weights == Py_None ? NULL : weights; // Placeholders: only presence matters yet.
@@ -200,10 +201,10 @@ static bool add_op(program *p, PyObject *fields) {
 
     extents needs = descriptors[o->type].extents(o, p->capacity);
     if (o->type == EMBED) p->vocabulary = min_size(p->vocabulary, o->rows);
-    if (has_plans(o)) p->has_plans[o->kind] = true;
+    if (has_plans(o)) p->has_plans[o->qtype] = true;
     p->page_bytes = max_size(p->page_bytes, needs.page);
     p->slot_bytes = max_size(p->slot_bytes, needs.slot);
-    p->rotation_bytes = max_size(p->rotation_bytes, needs.rotations);
+    p->rope_bytes = max_size(p->rope_bytes, needs.rope_table);
     p->given_bytes = max_size(p->given_bytes, needs.given);
     return borrow(&p->loans, input, needs.input, PyBUF_SIMPLE, &o->input) &&
            borrow(&p->loans, weights, needs.weights, PyBUF_SIMPLE, &o->weights) &&
@@ -230,7 +231,7 @@ static PyObject *py_program(PyObject *module, PyObject *args) {
     return capsule;
 }
 
-// They must lie end to end over the step's tokens, each on a slot of its own.
+// The spans must lie end to end over the step's tokens, each on a slot of its own.
 static bool spans_are_valid(const step *s) {
     size_t token = 0, row = 0;
     bool ok = true;
@@ -263,14 +264,14 @@ typedef struct {
     step *step;
 } progress;
 
-static bool lacks_costs(const progress *at, kind k) {
-    return at->step->tokens > 1 && at->program->has_plans[k] && !at->device->costs[k].strip;
+static bool lacks_costs(const progress *at, qtype qt) {
+    return at->step->tokens > 1 && at->program->has_plans[qt] && !at->device->costs[qt].strip;
 }
 
-static void *measure_what_is_lacking(void *argument) {
+static void *measure_missing_costs(void *argument) {
     const progress *at = argument;
-    for (kind k = BINARY; k <= TERNARY; k++)
-        if (lacks_costs(at, k)) measure_costs(at->device->tier, k, &at->device->costs[k]);
+    for (qtype qt = BINARY; qt <= TERNARY; qt++)
+        if (lacks_costs(at, qt)) measure_costs(at->device->tier, qt, &at->device->costs[qt]);
     return NULL;
 }
 
@@ -287,11 +288,11 @@ static bool run_program(PyObject *capsule, const program *p, step *s) {
     if (!d) return false;
     progress at = {d, p, p->ops, p->ops + p->count, s};
     if (lacks_costs(&at, BINARY) || lacks_costs(&at, TERNARY))
-        call_with_room(measure_what_is_lacking, &at);
+        call_with_large_stack(measure_missing_costs, &at);
     bool ran = !lacks_costs(&at, BINARY) && !lacks_costs(&at, TERNARY);
     while (ran && at.next < at.end && PyErr_CheckSignals() == 0) {
         Py_BEGIN_ALLOW_THREADS
-        ran = call_with_room(run_for_a_while, &at);
+        ran = call_with_large_stack(run_for_a_while, &at);
         Py_END_ALLOW_THREADS
     }
     d->busy = false;
@@ -311,11 +312,11 @@ static void *borrow_each(loans *l, PyObject *tuple, size_t count, size_t bytes) 
 }
 
 static PyObject *py_run(PyObject *module, PyObject *args) {
-    PyObject *capsule, *recorded, *ids, *positions, *first_pages, *outputs, *rotations, *pages;
+    PyObject *capsule, *recorded, *ids, *positions, *first_pages, *outputs, *rope_table, *pages;
     PyObject *given = Py_None, *spans = Py_None, *slots = NULL;
     if (!PyArg_ParseTuple(args, "OOOOOOOO!|OOO!", &capsule, &recorded, &ids, &positions,
-                          &first_pages, &outputs, &rotations, &PyTuple_Type, &pages, &given, &spans,
-                          &PyTuple_Type, &slots))
+                          &first_pages, &outputs, &rope_table, &PyTuple_Type, &pages, &given,
+                          &spans, &PyTuple_Type, &slots))
         return NULL;
     const program *p = PyCapsule_GetPointer(recorded, "program");
     size_t page_count = (size_t)PyTuple_Size(pages);
@@ -333,7 +334,7 @@ static PyObject *py_run(PyObject *module, PyObject *args) {
               borrow(&l, positions, bytes, PyBUF_SIMPLE, &s.positions) &&
               borrow(&l, first_pages, bytes, PyBUF_SIMPLE, &s.first_pages) &&
               borrow(&l, outputs, s.output_count * sizeof(int32_t), PyBUF_SIMPLE, &s.outputs) &&
-              borrow(&l, rotations, s.tokens * p->rotation_bytes, PyBUF_SIMPLE, &s.rotations) &&
+              borrow(&l, rope_table, s.tokens * p->rope_bytes, PyBUF_SIMPLE, &s.rope_table) &&
               borrow(&l, given, s.tokens * p->given_bytes, PyBUF_SIMPLE, &s.given) &&
               borrow(&l, spans, s.span_count * sizeof(span), PyBUF_SIMPLE, &s.spans) &&
               (s.pages = borrow_each(&l, pages, page_count, p->page_bytes)) &&
@@ -364,7 +365,7 @@ PyMODINIT_FUNC PyInit__native(void) {
         (PyModule_AddIntMacro(module, QUANTIZED_RUN_BYTES) || PyModule_AddIntMacro(module, PANEL) ||
          PyModule_AddIntMacro(module, MAX_BLOCK) || PyModule_AddIntMacro(module, DELTA_TILE) ||
          PyModule_AddStringConstant(module, "OPS", EACH_OP(AS_WORD)) ||
-         PyModule_AddStringConstant(module, "KINDS", EACH_KIND(AS_WORD))))
+         PyModule_AddStringConstant(module, "QTYPES", EACH_QTYPE(AS_WORD))))
         Py_CLEAR(module);
     return module;
 }

@@ -22,24 +22,24 @@ static bool groups_fit(const op *o) {
 }
 
 static bool blocks_fit(const op *o) {
-    return row_fits(o) && o->columns % block_columns(o->kind) == 0;
+    return row_fits(o) && o->columns % block_columns(o->qtype) == 0;
 }
 
 static bool runs_fit(const op *o) {
-    return row_fits(o) && is_dense(o->kind) && o->rows <= MAX_COUNT;
+    return row_fits(o) && is_dense(o->qtype) && o->rows <= MAX_COUNT;
 }
 
 static bool heads_fit(const op *o) {
-    return (o->kind == F16 || o->kind == INT8 || o->kind == INT4) &&
-           o->head_dim % block_columns(o->kind) == 0 && o->kv_heads && o->heads &&
+    return (o->qtype == F16 || o->qtype == INT8 || o->qtype == INT4) &&
+           o->head_dim % block_columns(o->qtype) == 0 && o->kv_heads && o->heads &&
            o->heads <= MAX_COUNT && o->heads % o->kv_heads == 0 && o->head_dim &&
            o->head_dim <= MAX_HEAD && o->head_dim % 16 == 0 && o->layer < MAX_COUNT &&
            o->rows <= MAX_WIDTH;
 }
 
 static bool rope_fits(const op *o) {
-    return heads_fit(o) && !o->weights == !o->extra && o->rotary <= o->head_dim &&
-           o->rotary % 2 == 0;
+    return heads_fit(o) && !o->weights == !o->extra && o->rope_dims <= o->head_dim &&
+           o->rope_dims % 2 == 0;
 }
 
 static bool delta_fits(const op *o) {
@@ -56,7 +56,7 @@ static size_t group_rows(const op *o, size_t tokens) {
 }
 
 static size_t panels(const op *o) {
-    return ceil_div(o->rows, PANEL) * panel_bytes(o->kind, o->columns);
+    return ceil_div(o->rows, PANEL) * panel_bytes(o->qtype, o->columns);
 }
 
 // Looks up each token's row in the panels of `weights`.
@@ -89,7 +89,7 @@ static size_t slice_items(const op *o, const step *s) {
     return s->tokens * ceil_div(o->columns, slice_width(o));
 }
 
-// Floats to groups, laid out for a product with weights of `kind`. With a block, it rotates them
+// Floats to groups, laid out for a product with weights of `qtype`. With a block, they are rotated
 // first, and `weights` has the signs.
 static extents quantize_extents(const op *o, size_t tokens) {
     return (extents){float_rows(o->columns, tokens), o->block ? o->columns * sizeof(float) : 0,
@@ -102,7 +102,7 @@ static size_t quantize_items(const op *o, const step *s) {
 
 // input @ weights.T, plus `extra` if there is one. A dense matrix takes floats, and others groups.
 static extents matmul_extents(const op *o, size_t tokens) {
-    size_t input = is_dense(o->kind) ? float_rows(o->columns, tokens) : group_rows(o, tokens);
+    size_t input = is_dense(o->qtype) ? float_rows(o->columns, tokens) : group_rows(o, tokens);
     size_t rows = float_rows(o->rows, tokens);
     return (extents){input, panels(o), .extra = o->extra ? rows : 0, .output = rows};
 }
@@ -143,21 +143,21 @@ static size_t partial_bytes(const op *o) {
     return o->rows * partial_floats(o) * sizeof(float);
 }
 
-// The queries' softmax over each of the surveyed pages by itself: [token][head][page]. There
-// is room for `rows` of them.
-static extents survey_extents(const op *o, size_t tokens) {
+// Split attention: each query's softmax over each page by itself, [token][head][page]. There is
+// room for `rows` of these partial results.
+static extents split_extents(const op *o, size_t tokens) {
     return (extents){float_rows(o->heads * o->head_dim, tokens), .output = partial_bytes(o),
                      .page = (o->layer + 1) * o->kv_heads * head_bytes(o)};
 }
 
-static size_t survey_items(const op *o, const step *s) {
-    return query_groups(o, s, MAX_QUERIES) * surveyed_pages(o, s);
+static size_t split_items(const op *o, const step *s) {
+    return query_groups(o, s, MAX_QUERIES) * split_pages(o, s);
 }
 
-// Causal attention of the queries over their pages. It merges SURVEY's results, which are in
-// `weights`, and goes on from there. Any gates are in `extra`, which is ROTATE's input.
+// Causal attention of the queries over their pages. The partial results of SPLIT_ATTEND, in
+// `weights`, are merged first. Any gates are in `extra`, which is ROPE's input.
 static extents attend_extents(const op *o, size_t tokens) {
-    extents e = survey_extents(o, tokens);
+    extents e = split_extents(o, tokens);
     e.weights = e.output;
     e.extra = o->gated ? float_rows(qkv_width(o), tokens) : 0;
     e.output = e.input;
@@ -168,17 +168,17 @@ static size_t attend_items(const op *o, const step *s) {
     return query_groups(o, s, queries_per_item(o, s));
 }
 
-// Takes q, k and v, and any gains of q and k in `weights` and `extra`. It stores k and v in their
-// page, and gives the rotated queries.
-static extents rotate_extents(const op *o, size_t tokens) {
+// Normalizes q and k if `weights` and `extra` have gains for them, and applies RoPE. Stores k and v
+// in their page, and outputs the queries.
+static extents rope_extents(const op *o, size_t tokens) {
     extents e = attend_extents(o, tokens);
     e.input = float_rows(qkv_width(o), tokens);
-    e.rotations = o->rotary * sizeof(float);
+    e.rope_table = o->rope_dims * sizeof(float);
     e.weights = e.extra = o->weights ? o->head_dim * sizeof(float) : 0;
     return e;
 }
 
-static size_t rotate_items(const op *o, const step *s) {
+static size_t rope_items(const op *o, const step *s) {
     return o->kv_heads * s->tokens;
 }
 
@@ -190,9 +190,9 @@ static size_t slot_bytes(const op *o) {
     return (o->layer + 1) * part_floats(o) * sizeof(float);
 }
 
-// A DeltaNet's first half. It takes qkvz, the taps in `weights`, the gates in `extra`, and the
-// rates and then the biases in `constants`. It moves each slot's window on, and gives a row for
-// each token, replayed or new: queries, keys, values, and each head's decay and then its strength.
+// A DeltaNet's first half. Takes qkvz, the taps in `weights`, the gates in `extra`, and the
+// rates and then the biases in `constants`. Advances each slot's window, and outputs a row for
+// each token, replayed or new: queries, keys, values, and each head's decay and then its beta.
 static extents convolve_extents(const op *o, size_t tokens) {
     return (extents){float_rows(qkvz_width(o), tokens),
                      TAPS * channels(o) * sizeof(float),
@@ -206,15 +206,15 @@ static size_t convolve_items(const op *o, const step *s) {
     return s->span_count * (channels(o) / DELTA_HEAD + 1);
 }
 
-// Its second half: the delta rule on those rows, a norm whose gain is `weights`, and the gate z of
-// qkvz, which is in `extra`.
-static extents recur_extents(const op *o, size_t tokens) {
+// A DeltaNet's second half: the delta rule on those rows, a norm whose gain is `weights`, and the
+// gate z of qkvz, which is in `extra`.
+static extents delta_extents(const op *o, size_t tokens) {
     return (extents){mixed_rows(o, tokens), DELTA_HEAD * sizeof(float),
                      float_rows(qkvz_width(o), tokens),
                      .output = float_rows(o->heads * DELTA_HEAD, tokens), .slot = slot_bytes(o)};
 }
 
-static size_t recur_items(const op *o, const step *s) {
+static size_t delta_items(const op *o, const step *s) {
     return s->span_count * o->heads;
 }
 
@@ -237,6 +237,6 @@ static size_t select_items(const op *o, const step *s) {
 const descriptor descriptors[OP_TYPES] = {EACH_OP(DESCRIBE)};
 
 bool op_is_valid(const op *o) {
-    return (unsigned)o->type < OP_TYPES && (unsigned)o->kind < KINDS &&
+    return (unsigned)o->type < OP_TYPES && (unsigned)o->qtype < QTYPES &&
            descriptors[o->type].is_valid(o);
 }

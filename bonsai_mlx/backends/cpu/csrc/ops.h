@@ -11,17 +11,17 @@
 #include <stdint.h>
 
 enum {
-    GROUP = 32,     // Activations that share a scale.
-    RUN = 256,      // Columns that are summed before they join a row's total.
-    PANEL = 64,     // Rows that are interleaved in memory. Rows of floats are padded to it.
-    PAGE = 64,      // Positions in a KV page, which is also attention's block.
-    SLICE = 512,    // Columns in one item of an elementwise op.
-    MAX_HEAD = 256, // The largest head size.
-    MAX_QUERIES = 48,
-    MAX_BLOCK = 4096, // The widest rotation that the quantizer does on its way.
+    GROUP = 32,       // Activations that share a scale.
+    RUN = 256,        // Columns that are summed before they join a row's total.
+    PANEL = 64,       // Rows that are interleaved in memory. Rows of floats are padded to it.
+    PAGE = 64,        // Positions in a KV page, which is also attention's block.
+    SLICE = 512,      // Columns in one item of an elementwise op.
+    MAX_HEAD = 256,   // The largest head size.
+    MAX_QUERIES = 48, // Queries that share one pass over a page.
+    MAX_BLOCK = 4096, // The widest Hadamard rotation that is fused into the quantizer.
     DELTA_HEAD = 128, // The size of a DeltaNet's keys and values.
-    DELTA_TILE = 16,  // Columns of a memory that lie together.
-    TAPS = 4,
+    DELTA_TILE = 16,  // Columns of a recurrent state that are stored together.
+    TAPS = 4,         // This and the next two are as in state.py.
     MAX_PENDING = 8,
     WINDOW = TAPS - 1 + MAX_PENDING,
     BATCH = 128,    // The most tokens that pass over a run of weights.
@@ -34,8 +34,8 @@ typedef uint16_t half;
 
 #define AS_ENUMERATOR(name, ...) name,
 
-#define EACH_KIND(X) X(BINARY, ) X(TERNARY, ) X(INT4, ) X(INT8, ) X(F16, ) X(BF16, ) X(F32, )
-typedef enum { EACH_KIND(AS_ENUMERATOR) KINDS } kind;
+#define EACH_QTYPE(X) X(BINARY, ) X(TERNARY, ) X(INT4, ) X(INT8, ) X(F16, ) X(BF16, ) X(F32, )
+typedef enum { EACH_QTYPE(AS_ENUMERATOR) QTYPES } qtype;
 
 // A group of activations, quantized to int8.
 typedef struct {
@@ -52,7 +52,7 @@ typedef struct {
     uint8_t digits[GROUP / 4][2][16];
 } tables;
 
-// One group of each token in a strip: values[column][short_slot(token)], and scales[token].
+// The same group of every token in a strip: values[column][token_place(token)], and scales[token].
 typedef struct {
     int16_t values[GROUP][STRIP];
     float scales[STRIP];
@@ -67,37 +67,38 @@ _Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BY
 
 // An op is a line here: its name, its kernel in kernels/, and its descriptor's functions in ops.c.
 // clang-format off
-#define EACH_OP(X)                                                              \
-    X(EMBED,    embed,        blocks_fit,    embed_extents,    token_items)      \
-    X(GIVEN,    take_given,   row_fits,      given_extents,    token_items)      \
-    X(NORM,     norm,         row_fits,      norm_extents,     token_items)      \
-    X(HADAMARD, hadamard,     rotation_fits, hadamard_extents, slice_items)      \
-    X(QUANTIZE, quantize,     groups_fit,    quantize_extents, quantize_items)   \
-    X(MATMUL,   matmul,       blocks_fit,    matmul_extents,   matmul_items)     \
-    X(RUNS,     dense_runs,   runs_fit,      runs_extents,     runs_items)       \
-    X(ADD_RUNS, add_runs,     runs_fit,      add_runs_extents, token_items)      \
-    X(SWIGLU,   swiglu,       row_fits,      swiglu_extents,   swiglu_items)     \
-    X(ROTATE,   rotate,       rope_fits,     rotate_extents,   rotate_items)     \
-    X(SURVEY,   survey,       heads_fit,     survey_extents,   survey_items)     \
-    X(ATTEND,   attend,       heads_fit,     attend_extents,   attend_items)     \
-    X(CONVOLVE, convolve,     delta_fits,    convolve_extents, convolve_items)   \
-    X(RECUR,    recur,        delta_fits,    recur_extents,    recur_items)      \
-    X(SOFTMAX,  softmax_rows, scores_fit,    softmax_extents,  token_items)      \
-    X(SELECT,   select_rows,  row_fits,      select_extents,   select_items)
+#define EACH_OP(X)                                                                    \
+    X(EMBED,        embed,        blocks_fit,    embed_extents,    token_items)       \
+    X(GIVEN,        take_given,   row_fits,      given_extents,    token_items)       \
+    X(NORM,         norm,         row_fits,      norm_extents,     token_items)       \
+    X(HADAMARD,     hadamard,     rotation_fits, hadamard_extents, slice_items)       \
+    X(QUANTIZE,     quantize,     groups_fit,    quantize_extents, quantize_items)    \
+    X(MATMUL,       matmul,       blocks_fit,    matmul_extents,   matmul_items)      \
+    X(RUNS,         dense_runs,   runs_fit,      runs_extents,     runs_items)        \
+    X(ADD_RUNS,     add_runs,     runs_fit,      add_runs_extents, token_items)       \
+    X(SWIGLU,       swiglu,       row_fits,      swiglu_extents,   swiglu_items)      \
+    X(ROPE,         rope,         rope_fits,     rope_extents,     rope_items)        \
+    X(SPLIT_ATTEND, split_attend, heads_fit,     split_extents,    split_items)       \
+    X(ATTEND,       attend,       heads_fit,     attend_extents,   attend_items)      \
+    X(CONVOLVE,     convolve,     delta_fits,    convolve_extents, convolve_items)    \
+    X(DELTA_RULE,   delta_rule,   delta_fits,    delta_extents,    delta_items)       \
+    X(SOFTMAX,      softmax_rows, scores_fit,    softmax_extents,  token_items)       \
+    X(SELECT,       select_rows,  row_fits,      select_extents,   select_items)
 // clang-format on
 
 typedef enum { EACH_OP(AS_ENUMERATOR) OP_TYPES } op_type;
 
-// `input` and `output` hold a row for each token.
+// A recorded operation. `input` and `output` hold a row for each token. ops.c says what the other
+// buffers mean for each type of op.
 typedef struct {
     op_type type;
-    kind kind;
+    qtype qtype;
     size_t rows, columns;
     size_t heads, kv_heads; // In a DeltaNet, its value heads and its key heads.
     size_t head_dim;
-    size_t layer;      // Its part of a page or of a slot.
-    size_t rotary;     // A head's first values, which RoPE turns.
-    size_t block;      // Of a Hadamard rotation, or 0.
+    size_t layer;      // The layer's part of a page or of a slot.
+    size_t rope_dims;  // How many of a head's first values get RoPE.
+    size_t block;      // The size of a Hadamard rotation's block, or 0.
     int gated, cyclic; // As in AttentionSpec and DeltaSpec.
     float epsilon;
     const void *input, *weights, *extra, *constants;
@@ -120,7 +121,8 @@ typedef struct {
     method method;
 } plan;
 
-// A page is [layer][KV head][keys, values], of the attention ops' `kind`; see kernels/cache.h.
+// What changes from one run of a pass to the next. A page is [layer][KV head][keys, values], in the
+// attention ops' `qtype`; see kernels/attention/cache.h.
 typedef struct {
     size_t tokens; // Becomes `output_count` once SELECT has run.
     size_t output_count;
@@ -129,20 +131,21 @@ typedef struct {
     plan plan;      // For the op that is running.
     const int32_t *ids, *positions, *outputs;
     const int32_t *first_pages; // For each token, where its sequence starts in `pages`.
-    const float *rotations;     // [token][cosines, sines][rotary / 2]
+    const float *rope_table;    // [token][cosines, sines][rope_dims / 2]
     uint8_t *const *pages;
     const float *given; // [token][columns]
     size_t span_count;
     const span *spans;
-    float *const *slots; // One for each span; see kernels/delta.h.
+    float *const *slots; // One for each span; see kernels/deltanet/delta.h.
 } step;
 
 // Bytes that an op touches in each buffer, page and slot, for up to `tokens` tokens.
 typedef struct {
     size_t input, weights, extra, constants, output, page, slot;
-    size_t rotations, given; // For each token of the step.
+    size_t rope_table, given; // For each token of the step.
 } extents;
 
+// What a type of op accepts, which bytes it touches, and how many items it has.
 typedef struct {
     bool (*is_valid)(const op *);
     extents (*extents)(const op *, size_t tokens);
@@ -151,20 +154,21 @@ typedef struct {
 
 extern const descriptor descriptors[OP_TYPES];
 
-bool op_is_valid(const op *); // Nothing else may look at an op that is not.
+bool op_is_valid(const op *); // Call this before any other function on the op.
 
-// A matrix as a file has it: each row is `columns / block_columns(kind)` blocks.
+// A matrix as a file has it: each row is `columns / block_columns(qtype)` blocks.
 typedef struct {
-    kind kind;
+    qtype qtype;
     size_t rows, columns;
     const uint8_t *codes, *scales;
     ptrdiff_t code_strides[2], scale_strides[2];
     uint8_t *panels;
 } packing;
 
+// The kernels as compiled for one instruction set.
 typedef struct {
     const char *name;
-    void (*pack)(const packing *, size_t begin, size_t end); // Its items are panels.
+    void (*pack)(const packing *, size_t begin, size_t end); // An item is a panel.
     void (*kernels[OP_TYPES])(const op *, const step *, size_t begin, size_t end);
 } tier;
 
@@ -189,29 +193,29 @@ static inline size_t padded(size_t width) {
     return ceil_div(width, PANEL) * PANEL;
 }
 
-static inline bool is_dense(kind k) {
-    return k >= F16;
+static inline bool is_dense(qtype qt) {
+    return qt >= F16;
 }
-static inline size_t block_columns(kind k) {
-    return is_dense(k) ? 1 : k <= TERNARY ? 128 : GROUP;
+static inline size_t block_columns(qtype qt) {
+    return is_dense(qt) ? 1 : qt <= TERNARY ? 128 : GROUP;
 }
 
-static inline size_t code_bytes(kind k) {
-    return k == F32 ? 4 : is_dense(k) ? 2 : k == BINARY || k == INT4 ? 16 : 32;
+static inline size_t code_bytes(qtype qt) {
+    return qt == F32 ? 4 : is_dense(qt) ? 2 : qt == BINARY || qt == INT4 ? 16 : 32;
 }
 
 // A panel is a series of blocks. Each has its rows' scales, unless it is dense, then their codes.
-static inline size_t block_bytes(kind k) {
-    return PANEL * (code_bytes(k) + (is_dense(k) ? 0 : sizeof(half)));
+static inline size_t block_bytes(qtype qt) {
+    return PANEL * (code_bytes(qt) + (is_dense(qt) ? 0 : sizeof(half)));
 }
 
-static inline size_t panel_bytes(kind k, size_t columns) {
-    return columns / block_columns(k) * block_bytes(k);
+static inline size_t panel_bytes(qtype qt, size_t columns) {
+    return columns / block_columns(qt) * block_bytes(qt);
 }
 
 // Bytes that one KV head of one layer takes in a page.
 static inline size_t head_bytes(const op *o) {
-    return 2 * panel_bytes(o->kind, o->head_dim); // A page has as many positions as a panel rows.
+    return 2 * panel_bytes(o->qtype, o->head_dim); // A page has as many positions as a panel rows.
 }
 
 // Queries, with their gates if they have any, then keys and values.
@@ -240,7 +244,7 @@ static inline size_t slice_width(const op *o) {
 }
 
 static inline bool has_plans(const op *o) {
-    return (o->type == QUANTIZE || o->type == MATMUL) && o->kind <= TERNARY;
+    return (o->type == QUANTIZE || o->type == MATMUL) && o->qtype <= TERNARY;
 }
 
 static inline size_t strips(const step *s) {
@@ -256,27 +260,27 @@ static inline size_t panels_per_item(const op *o, const step *s) {
     return o->rows >= 4 * PANEL * s->threads ? 2 : 1;
 }
 
-// Tokens in one item of a product without strips. They are split only if there are too few panels
-// to share.
+// Tokens in one item of a product without strips. Tokens are split only if there are too few
+// panels to share.
 static inline size_t tokens_per_item(const op *o, const step *s) {
     size_t tokens = BATCH, panels = ceil_div(o->rows, PANEL);
     while (tokens > TOGETHER && panels * ceil_div(s->tokens, tokens) < s->threads) tokens /= 2;
     return tokens;
 }
 
-// Items of attention if each had this many queries of one KV head.
+// The number of attention's items, if each had this many queries of one KV head.
 static inline size_t query_groups(const op *o, const step *s, size_t queries) {
     return o->kv_heads * ceil_div(s->tokens * o->heads / o->kv_heads, queries);
 }
 
-// If whole sequences would not fill the threads evenly, SURVEY shares out this many first pages.
-static inline size_t surveyed_pages(const op *o, const step *s) {
+// How many of a sequence's first pages SPLIT_ATTEND takes: 0 if ATTEND alone fills the threads.
+static inline size_t split_pages(const op *o, const step *s) {
     size_t groups = query_groups(o, s, MAX_QUERIES);
     if (groups % s->threads == 0 || groups >= 4 * s->threads || s->longest < 4) return 0;
     return min_size(s->longest, o->rows / (s->tokens * o->heads));
 }
 
-// As many as leave every thread some work. Fewer would read each page more often.
+// The most queries that still leave every thread some work. Fewer would read each page more often.
 static inline size_t queries_per_item(const op *o, const step *s) {
     size_t queries = MAX_QUERIES;
     while (queries > 1 && query_groups(o, s, queries) < s->threads) queries /= 2;

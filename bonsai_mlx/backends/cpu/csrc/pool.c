@@ -1,3 +1,5 @@
+// The thread pool, with work stealing.
+//
 // A job is done when its items are, not when every thread has turned up. So a thread that is slow,
 // asleep or descheduled costs nothing unless it holds an item, and a forked child, which has no
 // workers at all, still gets its answer.
@@ -176,7 +178,7 @@ static size_t own_stack_bytes(void) {
 #endif
 }
 
-bool call_with_room(void *(*job)(void *), void *argument) {
+bool call_with_large_stack(void *(*job)(void *), void *argument) {
     static _Thread_local size_t stack_bytes; // Asking is slow on Linux's main thread.
     if (!stack_bytes) stack_bytes = own_stack_bytes();
     if (stack_bytes >= LEAST_STACK_BYTES) {

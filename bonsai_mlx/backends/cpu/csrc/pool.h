@@ -16,7 +16,7 @@ size_t pool_threads(const pool *);
 void pool_run(pool *, task *run, const void *context, size_t items);
 
 // The kernels keep their scratch on the stack. If this thread's is too small for that, the job runs
-// on one made for it. Returns false if that cannot be started.
-bool call_with_room(void *(*job)(void *), void *argument);
+// on a new thread. Returns false if that thread cannot be started.
+bool call_with_large_stack(void *(*job)(void *), void *argument);
 
 double monotonic_seconds(void);

@@ -1,3 +1,4 @@
+// Shares out the items of an op, or of a packing, among a pool's threads.
 #include "run.h"
 
 enum { READ_UNIT = 1 << 16, READ_STREAMS = 4 }; // On Zen 3, four streams read 15% faster than one.
@@ -20,10 +21,10 @@ static void packing_task(const void *context, size_t begin, size_t end) {
 }
 
 void run_op(pool *p, const tier *t, const costs c[2], const op *o, step *s) {
-    s->plan = has_plans(o) ? cheapest_plan(&c[o->kind], o->kind, s->tokens) : (plan){0, DOTS};
+    s->plan = has_plans(o) ? cheapest_plan(&c[o->qtype], o->qtype, s->tokens) : (plan){0, DOTS};
     s->threads = pool_threads(p);
     s->longest = 0;
-    for (size_t t = 0; (o->type == SURVEY || o->type == ATTEND) && t < s->tokens; t++)
+    for (size_t t = 0; (o->type == SPLIT_ATTEND || o->type == ATTEND) && t < s->tokens; t++)
         s->longest = max_size(s->longest, (size_t)s->positions[t] / PAGE + 1);
     pool_run(p, op_task, &(job){.tier = t, .op = o, .step = s}, descriptors[o->type].items(o, s));
     if (o->type == SELECT) s->tokens = s->output_count;

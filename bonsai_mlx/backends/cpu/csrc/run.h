@@ -4,7 +4,7 @@
 #include "costs.h"
 #include "pool.h"
 
-// There are costs for 1-bit weights, and then for ternary.
+// The two costs are for 1-bit weights and for ternary weights.
 void run_op(pool *, const tier *, const costs[2], const op *, step *);
 void run_packing(pool *, const tier *, const packing *);
 

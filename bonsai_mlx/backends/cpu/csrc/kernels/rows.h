@@ -1,7 +1,7 @@
 // The ops that treat each token's row by itself.
 #pragma once
 
-// In 128 accumulators. `count` is a multiple of 16.
+// Sums in 128 accumulators, as arithmetic.py does. `count` is a multiple of 16.
 INLINE float sum_of_squares(const float *x, size_t count) {
     vfloat squares[128 / LANES] = {0};
     for (size_t at = 0; at < count; at += LANES) {

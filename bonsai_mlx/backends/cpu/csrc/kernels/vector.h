@@ -3,7 +3,7 @@
 
 // Adding this to a float of modest size rounds it to an integer, which lands in the low bits.
 #define ROUNDER 12582912.0f
-// Its top 16 bits, and those of its half.
+// The top 16 bits of ROUNDER, and of ROUNDER / 2.
 enum { ROUNDER_HIGH = 0x4B40, HALF_ROUNDER_HIGH = 0x4AC0 };
 
 INLINE vfloat splat(float x) {
@@ -22,10 +22,10 @@ INLINE vbyte load_bytes(const uint8_t *from) {
     return v;
 }
 
-INLINE vfloat load_dense(kind k, const void *from, size_t index) {
-    if (k == F32) return load((const float *)from + index);
-    return k == F16 ? load_halves((const half *)from + index)
-                    : load_bfloats((const uint16_t *)from + index);
+INLINE vfloat load_dense(qtype qt, const void *from, size_t index) {
+    if (qt == F32) return load((const float *)from + index);
+    return qt == F16 ? load_halves((const half *)from + index)
+                     : load_bfloats((const uint16_t *)from + index);
 }
 
 INLINE void store(float *to, vfloat v) {
@@ -76,7 +76,7 @@ INLINE vfloat floored(vfloat x) {
     return (vfloat)((vint)x & ~(magnitude(x) < 0x1p-40f));
 }
 
-// e^x for x <= 0, the same in every backend. It is 0 below -40, so no subnormal ever arises.
+// e^x for x <= 0, the same in every backend. The result is 0 below -40, so it is never subnormal.
 INLINE vfloat exponential(vfloat x) {
     vint live = x >= -40.0f;
     x = (vfloat)((vint)x & live);
@@ -110,8 +110,9 @@ INLINE float tree_sum(vfloat *v, int vectors) {
     return v[0][0];
 }
 
-// Asks for part `part` of `parts` of some bytes. They may lie where a pointer may not. They go to
-// L2, which can wait on more lines than L1: on Zen 4 a core then decodes at 21 GB/s, not 14.
+// Prefetches part `part` of `parts` of a range of bytes. The address is an integer because it may
+// lie outside any buffer. The lines go to L2, which can wait on more of them than L1: on Zen 4 a
+// core then decodes at 21 GB/s, not 14.
 INLINE void prefetch(uintptr_t from, size_t bytes, size_t part, size_t parts) {
     size_t lines = ceil_div(ceil_div(bytes, 64), parts);
     UNROLL

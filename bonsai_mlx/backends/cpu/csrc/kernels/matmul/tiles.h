@@ -1,4 +1,4 @@
-// One panel times a batch of tokens, on AMX's tiles. It takes dots.h's input.
+// Multiplies one panel by a batch of tokens on AMX's tiles. The input is laid out as for dots.h.
 //
 // Method  A run of weights is unpacked once, to signed bytes. One instruction then gives a group's
 //         dot products for 16 rows and up to 16 tokens, and vectors scale and add them.
@@ -13,14 +13,14 @@ typedef struct {
     vfloat scales[GROUPS];
 } tile_weights;
 
-// GCC's intrinsics do not tell it which memory they touch.
+// GCC's intrinsics do not tell the compiler which memory they touch.
 #define BARRIER(address) __asm__ volatile("" ::"r"(address) : "memory")
 
 INLINE bool suits_tiles(const batch *b) {
-    return !is_dense(b->op->kind) && b->tokens > TILE_TOKENS / 2;
+    return !is_dense(b->op->qtype) && b->tokens > TILE_TOKENS / 2;
 }
 
-// Tiles are not renamed, so two sets of them take turns. Each has dots, tokens and weights.
+// Tiles are not renamed, so two sets of them take turns. A set has dots, tokens and weights.
 INLINE void shape_tiles(uint8_t tokens) {
     const struct {
         uint8_t palette, reserved[15];
@@ -42,16 +42,16 @@ INLINE void shape_tiles(uint8_t tokens) {
         _tile_stored(dots, to, WIDTH);                                                             \
     } while (0)
 
-INLINE void unpack_run(kind k, const uint8_t *weights, size_t columns, tile_weights *to) {
+INLINE void unpack_run(qtype qt, const uint8_t *weights, size_t columns, tile_weights *to) {
     _Alignas(64) uint8_t gathered[GATHERED_BYTES];
-    if (k <= TERNARY) gather_words(k, weights, columns, gathered), weights = gathered;
-    for (size_t g = 0; g < columns / GROUP; g++, weights += word_group_bytes(k)) {
+    if (qt <= TERNARY) gather_words(qt, weights, columns, gathered), weights = gathered;
+    for (size_t g = 0; g < columns / GROUP; g++, weights += word_group_bytes(qt)) {
         for (int v = 0; v < PANEL_TILES; v++) {
             to[v].scales[g] = load_halves((const half *)weights + v * LANES);
             UNROLL
             for (int word = 0; word < WORDS; word++) {
-                vbyte codes = codes_of(k, weights + PANEL * sizeof(half) + v * WIDTH, word);
-                to[v].words[g][word] = (k == BINARY ? codes + codes : codes) - zero_code(k);
+                vbyte codes = codes_of(qt, weights + PANEL * sizeof(half) + v * WIDTH, word);
+                to[v].words[g][word] = (qt == BINARY ? codes + codes : codes) - zero_code(qt);
             }
         }
     }
@@ -80,39 +80,39 @@ INLINE void tile_run(const tile_weights *w, size_t groups, const group *x, size_
     }
 }
 
-// Every tile has one height, so the last steps back over tokens that are already done.
-INLINE void multiply_run(kind k, const batch *b, size_t height, size_t column, size_t count,
+// All tiles have the same height, so the last one steps back over tokens that are already done.
+INLINE void multiply_run(qtype qt, const batch *b, size_t height, size_t column, size_t count,
                          float totals[][PANEL]) {
     const uint8_t *weights = weights_of(b, 0, column);
-    const uintptr_t next = (uintptr_t)weights + lead(k, b, column);
+    const uintptr_t next = (uintptr_t)weights + lead(qt, b, column);
     const group *x = b->input.groups + group_index(&b->input, b->first_token, column);
     tile_weights w[PANEL_TILES];
-    unpack_run(k, weights, count, w);
+    unpack_run(qt, weights, count, w);
     for (size_t done = 0; done < b->tokens; done += height) {
         const size_t t = min_size(done, b->tokens - height);
         NO_UNROLL
         for (int v = 0; v < PANEL_TILES; v++) {
-            if (!done) prefetch(next, panel_bytes(k, RUN), v, PANEL_TILES);
+            if (!done) prefetch(next, panel_bytes(qt, RUN), v, PANEL_TILES);
             tile_run(w + v, count / GROUP, x + t * GROUPS, done - t, height, &totals[t][v * LANES]);
         }
     }
 }
 
-INLINE void multiply_in_tiles(kind k, const batch *b) {
+INLINE void multiply_in_tiles(qtype qt, const batch *b) {
     const size_t height = ceil_div(b->tokens, ceil_div(b->tokens, TILE_TOKENS));
     const size_t columns = b->op->columns, whole = columns / RUN * RUN;
     _Alignas(64) float totals[BATCH][PANEL];
     memset(totals, 0, b->tokens * sizeof *totals);
     shape_tiles((uint8_t)height);
-    for (size_t at = 0; at < whole; at += RUN) multiply_run(k, b, height, at, RUN, totals);
-    if (whole < columns) multiply_run(k, b, height, whole, columns - whole, totals);
+    for (size_t at = 0; at < whole; at += RUN) multiply_run(qt, b, height, at, RUN, totals);
+    if (whole < columns) multiply_run(qt, b, height, whole, columns - whole, totals);
     _tile_release();
     for (size_t t = 0; t < b->tokens; t++) write_totals(b, t, 0, totals[t]);
 }
 
-#define TILE_KERNEL(name, k)                                                                       \
+#define TILE_KERNEL(name, qt)                                                                      \
     KERNEL void name(const batch *b) {                                                             \
-        multiply_in_tiles(k, b);                                                                   \
+        multiply_in_tiles(qt, b);                                                                  \
     }
 TILE_KERNEL(binary_tiles, BINARY)
 TILE_KERNEL(ternary_tiles, TERNARY)

@@ -1,9 +1,9 @@
-// Floats to int8 groups, in the form that the matrix product which follows will want.
+// Quantizes activations to int8 groups, laid out for the matrix product that follows.
 #pragma once
 
 enum { GROUPS = RUN / GROUP };
 
-// Where the tokens that are not in strips lie, in a quantized input.
+// The loose tokens of a quantized input: those that are not in strips.
 typedef struct {
     tables *tables;
     group *groups;
@@ -50,7 +50,7 @@ INLINE void round_slice(const float *x, size_t count, int16_t values[SLICE],
     }
 }
 
-// One token's part of an item.
+// The quantized values of one token within an item.
 typedef struct {
     int16_t values[MAX_BLOCK];
     float scales[MAX_BLOCK / GROUP];
@@ -65,21 +65,21 @@ KERNEL void round_item(const op *o, size_t token, size_t first, size_t count, ro
                     to->scales + at / GROUP);
 }
 
-// A weight is its code less this. In 1-bit it is twice its code less this.
-INLINE uint8_t zero_code(kind k) {
-    return k <= TERNARY ? 1 : k == INT4 ? 8 : INT8_ZERO;
+// The zero point. A weight is its code minus this, or in 1-bit twice its code minus this.
+INLINE uint8_t zero_code(qtype qt) {
+    return qt <= TERNARY ? 1 : qt == INT4 ? 8 : INT8_ZERO;
 }
 
 // For 1-bit and ternary weights, values are stored in the order 0, 8, 16, 24, 1, 9, ..., as
 // gather_words leaves the codes.
-INLINE void fill_group(kind k, const int16_t *values, group *g) {
-    const bool strided = k <= TERNARY;
+INLINE void fill_group(qtype qt, const int16_t *values, group *g) {
+    const bool strided = qt <= TERNARY;
     int16_t sum = 0;
     for (int i = 0; i < GROUP; i++) sum += values[i];
     for (int i = 0; i < GROUP / 4; i++)
         for (int j = 0; j < 4; j++)
             g->values[4 * i + j] = (int8_t)values[strided ? 8 * j + i : 4 * i + j];
-    g->excess = zero_code(k) * sum;
+    g->excess = zero_code(qt) * sum;
 }
 
 INLINE void build_tables(const int16_t *values, tables *t) {
@@ -98,8 +98,9 @@ INLINE void build_tables(const int16_t *values, tables *t) {
     }
 }
 
-// Widening shorts to floats by a zip reorders them. Tokens sit in slots that undo this.
-INLINE size_t short_slot(size_t token) {
+// A token's place in its strip. Widening shorts to floats by a zip reorders the lanes, so tokens
+// are stored in the order that undoes this.
+INLINE size_t token_place(size_t token) {
     size_t within = token % (2 * LANES);
     return token - within + within % LANES / 4 * 8 + within / LANES * 4 + token % 4;
 }
@@ -114,7 +115,7 @@ INLINE void quantize_strip(const op *o, const step *s, size_t strip, size_t firs
         for (size_t g = 0; g < count / GROUP; g++) {
             to[g].scales[t] = x.scales[g];
             for (int i = 0; i < GROUP; i++)
-                to[g].values[i][short_slot(t)] = x.values[g * GROUP + i];
+                to[g].values[i][token_place(t)] = x.values[g * GROUP + i];
         }
     }
 }
@@ -129,7 +130,7 @@ INLINE void quantize_token(const op *o, const step *s, size_t index, size_t firs
         if (s->plan.method != DOTS)
             build_tables(x.values + at, to.tables + g);
         else
-            fill_group(o->kind, x.values + at, to.groups + g);
+            fill_group(o->qtype, x.values + at, to.groups + g);
     }
 }
 

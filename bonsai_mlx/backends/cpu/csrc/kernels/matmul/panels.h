@@ -3,14 +3,15 @@
 // A panel interleaves 64 rows so that each vector lane works on a row of its own. After a block's
 // 64 scales come its codes:
 //
-// 1-bit    [16 bytes][64 slots]. A byte holds the signs of eight columns of one row.
-// Ternary  [16 bytes][2 planes][64 slots]. A weight is the mean of two signs, one in each plane.
+// 1-bit    [16 bytes][64 places]. A byte holds the signs of eight columns of one row.
+// Ternary  [16 bytes][2 planes][64 places]. A weight is the mean of two signs, one in each plane.
 // Q4, Q8   [4 or 8 words][64 rows][4 bytes]
 // Dense    [64 rows], with no scales; a block is one column.
 #pragma once
 
-// Widening bytes to floats by two zips reorders them. Rows sit in slots that undo this.
-INLINE size_t slot_of(size_t row) {
+// A row's place in its panel. Widening bytes to floats by two zips reorders the lanes, so rows are
+// stored in the order that undoes this.
+INLINE size_t place_of(size_t row) {
     size_t within = row % WIDTH, vector = within / LANES, lane = within % LANES;
     return row - within + lane / 4 * 16 + vector * 4 + lane % 4;
 }
@@ -32,19 +33,19 @@ INLINE vbyte split_planes(vbyte codes) {
     return look_up(pair, codes & 15) | look_up(pair, codes >> 4) << 2;
 }
 
-INLINE void pack_signs(kind k, const uint8_t *from, ptrdiff_t stride, size_t rows, uint8_t *to) {
-    for (size_t part = 0; part < code_bytes(k); part += 16, to += 16 * PANEL) {
+INLINE void pack_signs(qtype qt, const uint8_t *from, ptrdiff_t stride, size_t rows, uint8_t *to) {
+    for (size_t part = 0; part < code_bytes(qt); part += 16, to += 16 * PANEL) {
         uint8_t staged[16][PANEL];
         if (rows < PANEL) memset(staged, 0, sizeof staged);
         for (size_t row = 0; row < rows; row++) {
-            size_t slot = slot_of(row);
-            memcpy(&staged[slot % 16][slot / 16 * 16], from + (ptrdiff_t)row * stride + part, 16);
+            size_t place = place_of(row);
+            memcpy(&staged[place % 16][place / 16 * 16], from + (ptrdiff_t)row * stride + part, 16);
         }
         for (size_t tile = 0; tile < PANEL; tile += WIDTH) {
             vbyte v[16];
             for (int i = 0; i < 16; i++) v[i] = load_bytes(&staged[i][tile]);
             transpose(v);
-            for (int i = 0; k == TERNARY && i < 16; i += 2) {
+            for (int i = 0; qt == TERNARY && i < 16; i += 2) {
                 vbyte first = split_planes(v[i]), second = split_planes(v[i + 1]);
                 v[i] = (first & 15) | second << 4;
                 v[i + 1] = first >> 4 | (second & 0xF0);
@@ -54,16 +55,17 @@ INLINE void pack_signs(kind k, const uint8_t *from, ptrdiff_t stride, size_t row
     }
 }
 
-INLINE void pack_panel(kind k, const packing *m, size_t panel) {
+INLINE void pack_panel(qtype qt, const packing *m, size_t panel) {
     ptrdiff_t first = (ptrdiff_t)(panel * PANEL), stride = m->code_strides[0];
     ptrdiff_t rows = (ptrdiff_t)min_size(PANEL, m->rows - panel * PANEL);
-    uint8_t *to = m->panels + panel * panel_bytes(k, m->columns);
-    if (rows < PANEL) memset(to, 0, panel_bytes(k, m->columns));
+    uint8_t *to = m->panels + panel * panel_bytes(qt, m->columns);
+    if (rows < PANEL) memset(to, 0, panel_bytes(qt, m->columns));
 
-    for (ptrdiff_t block = 0; block < (ptrdiff_t)(m->columns / block_columns(k)); block++) {
+    for (ptrdiff_t block = 0; block < (ptrdiff_t)(m->columns / block_columns(qt)); block++) {
         const uint8_t *from = m->codes + first * stride + block * m->code_strides[1];
-        if (!is_dense(k)) {
-            size_t bytes = block_bytes(k); // The next panel's, in a GGUF.
+        if (!is_dense(qt)) {
+            size_t bytes =
+                block_bytes(qt); // Prefetches the next panel's block, as a GGUF lays it out.
             prefetch((uintptr_t)m->codes + (size_t)((first + PANEL) * stride) +
                          (size_t)block * bytes,
                      bytes, 0, 1);
@@ -72,21 +74,21 @@ INLINE void pack_panel(kind k, const packing *m, size_t panel) {
                 memcpy(to + 2 * row, scales + (first + row) * m->scale_strides[0], 2);
             to += PANEL * sizeof(half);
         }
-        if (k <= TERNARY) {
-            pack_signs(k, from, stride, (size_t)rows, to);
+        if (qt <= TERNARY) {
+            pack_signs(qt, from, stride, (size_t)rows, to);
         } else {
-            size_t word = min_size(4, code_bytes(k));
+            size_t word = min_size(4, code_bytes(qt));
             for (ptrdiff_t row = 0; row < rows; row++)
-                for (size_t at = 0; at < code_bytes(k); at += word)
+                for (size_t at = 0; at < code_bytes(qt); at += word)
                     memcpy(to + at * PANEL + (size_t)row * word, from + row * stride + at, word);
         }
-        to += PANEL * code_bytes(k);
+        to += PANEL * code_bytes(qt);
     }
 }
 
 KERNEL void pack(const packing *m, size_t begin, size_t end) {
     for (size_t panel = begin; panel < end; panel++) {
-        switch (m->kind) {
+        switch (m->qtype) {
         case BINARY: pack_panel(BINARY, m, panel); break;
         case TERNARY: pack_panel(TERNARY, m, panel); break;
         case INT4: pack_panel(INT4, m, panel); break;
@@ -97,28 +99,29 @@ KERNEL void pack(const packing *m, size_t begin, size_t end) {
     }
 }
 
-INLINE int integer_at(kind k, const uint8_t *codes, size_t row, size_t column) {
-    if (k == INT8) return (int8_t)codes[(column / 4 * PANEL + row) * 4 + column % 4];
-    if (k == INT4)
+INLINE int integer_at(qtype qt, const uint8_t *codes, size_t row, size_t column) {
+    if (qt == INT8) return (int8_t)codes[(column / 4 * PANEL + row) * 4 + column % 4];
+    if (qt == INT4)
         return (codes[(column % 16 / 4 * PANEL + row) * 4 + column % 4] >> column / 16 * 4 & 15) -
                8;
-    size_t last_plane = k == TERNARY;
-    const uint8_t *signs = codes + (column / 8 << last_plane) * PANEL + slot_of(row);
+    size_t last_plane = qt == TERNARY;
+    const uint8_t *signs = codes + (column / 8 << last_plane) * PANEL + place_of(row);
     return (signs[0] >> column % 8 & 1) + (signs[last_plane * PANEL] >> column % 8 & 1) - 1;
 }
 
 KERNEL void embed(const op *o, const step *s, size_t begin, size_t end) {
-    kind k = o->kind;
+    qtype qt = o->qtype;
     for (size_t token = begin; token < end; token++) {
         size_t id = (size_t)s->ids[token], row = id % PANEL;
         const uint8_t *block =
-            (const uint8_t *)o->weights + id / PANEL * panel_bytes(k, o->columns);
+            (const uint8_t *)o->weights + id / PANEL * panel_bytes(qt, o->columns);
         float *y = (float *)o->output + token * padded(o->columns);
-        for (size_t at = 0; at < o->columns; at += block_columns(k), block += block_bytes(k)) {
-            float value = load_dense(is_dense(k) ? k : F16, block, row - row % LANES)[row % LANES];
-            if (is_dense(k)) y[at] = value;
-            for (size_t i = 0; !is_dense(k) && i < block_columns(k); i++)
-                y[at + i] = value * (float)integer_at(k, block + PANEL * sizeof(half), row, i);
+        for (size_t at = 0; at < o->columns; at += block_columns(qt), block += block_bytes(qt)) {
+            float value =
+                load_dense(is_dense(qt) ? qt : F16, block, row - row % LANES)[row % LANES];
+            if (is_dense(qt)) y[at] = value;
+            for (size_t i = 0; !is_dense(qt) && i < block_columns(qt); i++)
+                y[at + i] = value * (float)integer_at(qt, block + PANEL * sizeof(half), row, i);
         }
     }
 }

@@ -12,14 +12,14 @@ INLINE uint8_t *keys_of(const op *o, const step *s, size_t token, size_t page, s
 }
 
 INLINE size_t code_count(const op *o) {
-    return o->kind == INT4 ? o->head_dim / 2 : o->head_dim;
+    return o->qtype == INT4 ? o->head_dim / 2 : o->head_dim;
 }
 
 // Q8_0 maps the largest magnitude to 127. Q4_0 maps the extreme, with its sign, to -8.
-INLINE half encode_group(kind k, const float *x, int8_t codes[GROUP]) {
-    float high = x[0], low = x[0], level = k == INT8 ? 127 : -8, top = k == INT8 ? 127 : 7;
+INLINE half encode_group(qtype qt, const float *x, int8_t codes[GROUP]) {
+    float high = x[0], low = x[0], level = qt == INT8 ? 127 : -8, top = qt == INT8 ? 127 : 7;
     for (int i = 1; i < GROUP; i++) high = x[i] > high ? x[i] : high, low = x[i] < low ? x[i] : low;
-    float peak = high > -low ? high : k == INT8 ? -low : low;
+    float peak = high > -low ? high : qt == INT8 ? -low : low;
     bool vanishing = __builtin_fabsf(peak) < 0x1p-60f;
     float factor = vanishing ? 0 : level / peak;
     for (int i = 0; i < GROUP; i++) {
@@ -31,41 +31,43 @@ INLINE half encode_group(kind k, const float *x, int8_t codes[GROUP]) {
     return scale[0];
 }
 
-INLINE void store_head(const op *o, const float *x, size_t slot, bool is_key, uint8_t *to) {
+// Quantizes one head's key or value, and writes it at its index within the page.
+INLINE void store_head(const op *o, const float *x, size_t kv_index, bool is_key, uint8_t *to) {
     float clamped[MAX_HEAD];
     for (size_t i = 0; i < o->head_dim; i += LANES)
         store(clamped + i, -maximum(-maximum(load(x + i), splat(-65504)), splat(-65504)));
-    size_t count = code_count(o), first = is_key ? slot : slot * count, stride = is_key ? PAGE : 1;
-    if (o->kind == F16) {
+    size_t count = code_count(o), first = is_key ? kv_index : kv_index * count,
+           stride = is_key ? PAGE : 1;
+    if (o->qtype == F16) {
         half rounded[MAX_HEAD];
         for (size_t i = 0; i < count; i += LANES) store_halves(rounded + i, load(clamped + i));
         for (size_t i = 0; i < count; i++) ((half *)to)[first + i * stride] = rounded[i];
         return;
     }
-    size_t each = code_bytes(o->kind);
+    size_t each = code_bytes(o->qtype);
     for (size_t g = 0; g < o->head_dim / GROUP; g++) {
         int8_t codes[GROUP];
-        ((half *)(to + PAGE * count))[g * PAGE + slot] =
-            encode_group(o->kind, clamped + g * GROUP, codes);
+        ((half *)(to + PAGE * count))[g * PAGE + kv_index] =
+            encode_group(o->qtype, clamped + g * GROUP, codes);
         for (size_t i = 0; i < each; i++)
             to[first + (g * each + i) * stride] =
-                (uint8_t)(o->kind == INT8 ? codes[i] : (codes[i] & 15) + codes[i + 16] * 16);
+                (uint8_t)(o->qtype == INT8 ? codes[i] : (codes[i] & 15) + codes[i + 16] * 16);
     }
 }
 
-// Consecutive values from `from` on. INT4 has them in its bytes' upper or lower nibbles.
-INLINE vfloat cached_values(kind k, const uint8_t *from, bool upper, vfloat scales) {
-    if (k == F16) return load_halves((const half *)from);
+// Dequantizes a vector of consecutive values. For INT4, `upper` says which nibbles hold them.
+INLINE vfloat cached_values(qtype qt, const uint8_t *from, bool upper, vfloat scales) {
+    if (qt == F16) return load_halves((const half *)from);
     vint codes = load_codes(from);
-    if (k == INT4) codes = upper ? codes >> 4 : ((codes & 15) ^ 8) - 8;
+    if (qt == INT4) codes = upper ? codes >> 4 : ((codes & 15) ^ 8) - 8;
     return __builtin_convertvector(codes, vfloat) * scales;
 }
 
-INLINE size_t code_size(kind k) {
-    return k == F16 ? sizeof(half) : 1;
+INLINE size_t code_size(qtype qt) {
+    return qt == F16 ? sizeof(half) : 1;
 }
 
 // Where a dimension's code is, among those of one position.
-INLINE size_t code_index(kind k, size_t dimension) {
-    return k == INT4 ? dimension / GROUP * 16 + dimension % 16 : dimension;
+INLINE size_t code_index(qtype qt, size_t dimension) {
+    return qt == INT4 ? dimension / GROUP * 16 + dimension % 16 : dimension;
 }

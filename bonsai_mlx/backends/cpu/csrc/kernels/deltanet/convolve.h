@@ -1,12 +1,12 @@
 // What a DeltaNet does to its inputs before the delta rule: the convolution, and the gates.
 //
-// Threads An item is one head of one span, or that span's gates. It alone touches those columns of
-//         the slot's window.
+// Threads An item is one head of one span, or that span's gates. No other item touches its
+//         columns of the slot's window.
 #pragma once
 
 enum { HISTORY = TAPS - 1 };
 
-INLINE float *memories_of(const op *o, const step *s, size_t span_index) {
+INLINE float *layer_state(const op *o, const step *s, size_t span_index) {
     return s->slots[span_index] + o->layer * part_floats(o);
 }
 
@@ -29,7 +29,7 @@ INLINE vfloat softplus(vfloat x) {
     return fused(series, z, maximum(splat(0), x));
 }
 
-// A `length` of 0 leaves the head's own.
+// Convolves one head and applies SiLU, then scales the result to `length` unless that is 0.
 INLINE void convolve_head(const op *o, const inputs *in, size_t column, float length, float *y) {
     const float *taps = (const float *)o->weights + column;
     for (size_t row = HISTORY; row < in->rows; row++, y += padded(window_width(o))) {
@@ -55,17 +55,18 @@ INLINE vfloat load_some(const float *from, size_t count) {
     return v;
 }
 
-INLINE void open_gates(const op *o, const inputs *in, float *y) {
+// Writes every head's decay, and then every head's beta, for each row.
+INLINE void compute_gates(const op *o, const inputs *in, float *y) {
     const float *rates = o->constants, *biases = rates + o->heads;
     for (size_t row = HISTORY; row < in->rows; row++, y += padded(window_width(o))) {
-        const float *alpha = row_of(in, row), *beta = alpha + o->heads;
+        const float *alpha = row_of(in, row), *beta_logits = alpha + o->heads;
         for (size_t h = 0; h < o->heads; h += LANES) {
             size_t n = min_size(LANES, o->heads - h);
             vfloat time = softplus(load_some(alpha + h, n) + load_some(biases + h, n));
-            vfloat kept = floored(exponential(load_some(rates + h, n) * time));
-            vfloat written = times_sigmoid(splat(1), load_some(beta + h, n));
-            memcpy(y + h, &kept, n * sizeof(float));
-            memcpy(y + o->heads + h, &written, n * sizeof(float));
+            vfloat decay = floored(exponential(load_some(rates + h, n) * time));
+            vfloat beta = times_sigmoid(splat(1), load_some(beta_logits + h, n));
+            memcpy(y + h, &decay, n * sizeof(float));
+            memcpy(y + o->heads + h, &beta, n * sizeof(float));
         }
     }
 }
@@ -78,7 +79,7 @@ KERNEL void convolve(const op *o, const step *s, size_t begin, size_t end) {
         bool gates = head == heads;
         size_t bytes = (gates ? 2 * o->heads : DELTA_HEAD) * sizeof(float);
         inputs in = {
-            memories_of(o, s, item / (heads + 1)) + o->heads * DELTA_HEAD * DELTA_HEAD + column,
+            layer_state(o, s, item / (heads + 1)) + o->heads * DELTA_HEAD * DELTA_HEAD + column,
             gates ? o->extra : (const float *)o->input + column,
             .window_stride = window_width(o),
             .own_stride = padded(gates ? 2 * o->heads : qkvz_width(o)),
@@ -91,11 +92,11 @@ KERNEL void convolve(const op *o, const step *s, size_t begin, size_t end) {
 
         float *y = (float *)o->output + (size_t)n->first_row * padded(window_width(o)) + column;
         const float query_length = 0.08838834764831845f; // 1 / sqrt(128)
+        bool is_query = head < o->kv_heads, is_value = head >= 2 * o->kv_heads;
         if (gates)
-            open_gates(o, &in, y);
+            compute_gates(o, &in, y);
         else
-            convolve_head(o, &in, column,
-                          head < o->kv_heads ? query_length : head < 2 * o->kv_heads, y);
+            convolve_head(o, &in, column, is_query ? query_length : is_value ? 0 : 1, y);
 
         for (size_t row = 0, kept = HISTORY + (size_t)n->pending; row < kept; row++)
             memmove(in.window + row * in.window_stride, row_of(&in, in.rows - kept + row), bytes);

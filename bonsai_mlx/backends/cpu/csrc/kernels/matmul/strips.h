@@ -13,14 +13,14 @@ enum {
 };
 
 // Takes one panel through one pass. A run's chains wait in `sums` from its first pass to its last.
-INLINE void strip_pass(kind k, int vectors, bool first, bool last, const picks *w,
+INLINE void strip_pass(qtype qt, int vectors, bool first, bool last, const picks *w,
                        const vshort *entries, const strip_group *x, vfloat *restrict sums,
                        vfloat *restrict totals) {
     const vshort exponent = (vshort){0} + (uint16_t)ROUNDER_HIGH;
     const int floats = 2 * vectors;
     vfloat token_scales[2][2 * STRIP_VECTORS];
     UNROLL
-    for (int i = 0; i < pass_groups(k) * floats; i++)
+    for (int i = 0; i < pass_groups(qt) * floats; i++)
         token_scales[i / floats][i % floats] = load(x[i / floats].scales + i % floats * LANES);
     NO_UNROLL
     for (size_t row = 0; row < PANEL; row++, sums += floats, totals += floats) {
@@ -29,12 +29,13 @@ INLINE void strip_pass(kind k, int vectors, bool first, bool last, const picks *
         UNROLL
         for (int v = 0; v < floats; v++) chain[v] = first ? (vfloat){0} : sums[v];
         UNROLL
-        for (int g = 0; g < pass_groups(k); g++) {
+        for (int g = 0; g < pass_groups(qt); g++) {
             vshort dots[STRIP_VECTORS] = {0};
             UNROLL
-            for (int chunk = 0; chunk < group_chunks(k); chunk++) {
-                const uint8_t *table = (const void *)(entries + first_entry(k, g, chunk) * vectors);
-                size_t pick = w->bytes[(g * group_chunks(k) + chunk) / 2][row][chunk % 2];
+            for (int chunk = 0; chunk < group_chunks(qt); chunk++) {
+                const uint8_t *table =
+                    (const void *)(entries + first_entry(qt, g, chunk) * vectors);
+                size_t pick = w->bytes[(g * group_chunks(qt) + chunk) / 2][row][chunk % 2];
                 UNROLL
                 for (int v = 0; v < vectors; v++) {
                     dots[v] += (vshort)load_bytes(table + pick + v * WIDTH);
@@ -57,30 +58,31 @@ INLINE void strip_pass(kind k, int vectors, bool first, bool last, const picks *
     }
 }
 
-INLINE void multiply_strip(kind k, int vectors, const batch *b) {
+INLINE void multiply_strip(qtype qt, int vectors, const batch *b) {
     _Alignas(64) vshort entries[MAX_ENTRIES * STRIP_VECTORS];
     _Alignas(64) vfloat sums[STRIP_SUMS], totals[STRIP_SUMS];
     _Alignas(64) picks w;
-    const size_t groups = b->op->columns / GROUP, stride = pass_groups(k);
+    const size_t groups = b->op->columns / GROUP, stride = pass_groups(qt);
     const size_t lanes = 2 * vectors * LANES, panel_sums = PANEL * lanes / LANES;
     const strip_group *x = (const strip_group *)b->op->input + b->first_token / STRIP * groups;
 
     memset(totals, 0, b->panels * panel_sums * sizeof(vfloat));
     for (size_t g = 0; g < groups; g += stride, x += stride) {
-        for (int i = 0; i < pass_groups(k); i++) fill_entries(k, vectors, x, i, entries);
-        // A run has four groups or more, so no pass is both.
+        for (int i = 0; i < pass_groups(qt); i++) fill_entries(qt, vectors, x, i, entries);
+        // A run has four groups or more, so no pass is both first and last.
         bool first = g % GROUPS == 0, last = (g + stride) % GROUPS == 0 || g + stride == groups;
         for (size_t p = 0; p < b->panels; p++) {
             const uint8_t *block = weights_of(b, p, g * GROUP);
-            read_picks(k, vectors, block, g % 4, &w);
-            prefetch((uintptr_t)block + block_bytes(k), block_bytes(k), g % 4 / stride, 4 / stride);
+            read_picks(qt, vectors, block, g % 4, &w);
+            prefetch((uintptr_t)block + block_bytes(qt), block_bytes(qt), g % 4 / stride,
+                     4 / stride);
             vfloat *sum = sums + p * panel_sums, *total = totals + p * panel_sums;
             if (first)
-                strip_pass(k, vectors, true, false, &w, entries, x, sum, total);
+                strip_pass(qt, vectors, true, false, &w, entries, x, sum, total);
             else if (last)
-                strip_pass(k, vectors, false, true, &w, entries, x, sum, total);
+                strip_pass(qt, vectors, false, true, &w, entries, x, sum, total);
             else
-                strip_pass(k, vectors, false, false, &w, entries, x, sum, total);
+                strip_pass(qt, vectors, false, false, &w, entries, x, sum, total);
         }
     }
     for (size_t p = 0; p < b->panels; p++) {
@@ -93,9 +95,9 @@ INLINE void multiply_strip(kind k, int vectors, const batch *b) {
     }
 }
 
-#define STRIP_KERNEL(name, k, vectors)                                                             \
+#define STRIP_KERNEL(name, qt, vectors)                                                            \
     KERNEL void name(const batch *b) {                                                             \
-        multiply_strip(k, vectors, b);                                                             \
+        multiply_strip(qt, vectors, b);                                                            \
     }
 STRIP_KERNEL(binary_strip, BINARY, STRIP_VECTORS)
 STRIP_KERNEL(ternary_strip, TERNARY, STRIP_VECTORS)
@@ -105,5 +107,5 @@ STRIP_KERNEL(ternary_half_strip, TERNARY, (STRIP_VECTORS + 1) / 2)
 KERNEL void multiply_in_strip(const batch *b) {
     static void (*const kernels[2][2])(const batch *) = {{binary_half_strip, binary_strip},
                                                          {ternary_half_strip, ternary_strip}};
-    kernels[b->op->kind][b->tokens > STRIP / 2](b);
+    kernels[b->op->qtype][b->tokens > STRIP / 2](b);
 }

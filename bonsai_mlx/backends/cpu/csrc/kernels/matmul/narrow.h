@@ -11,7 +11,7 @@ KERNEL void dense_runs(const op *o, const step *s, size_t begin, size_t end) {
         for (; b.first_token < s->tokens; b.first_token += BATCH) {
             b.tokens = min_size(BATCH, s->tokens - b.first_token);
             for (size_t t = 0; t < b.tokens; t++) memset(&sums[t][0], 0, PANEL * sizeof(float));
-            run_kernels[DOTS][o->kind](&b, column, min_size(RUN, o->columns - column), sums);
+            run_kernels[DOTS][o->qtype](&b, column, min_size(RUN, o->columns - column), sums);
             for (size_t t = 0; t < b.tokens; t++) {
                 size_t at = ((b.first_token + t) * runs + run) * padded(o->rows);
                 memcpy((float *)o->output + at + b.first_panel * PANEL, sums[t],

@@ -1,24 +1,24 @@
-// One run of one panel times a few tokens, by dot products of four bytes.
+// Multiplies one run of one panel by a few tokens, with dot products of four bytes.
 //
-// Layout  Each group has its 64 scales, then [bits per weight][64 rows][4 bytes]. Q8_0 and Q4_0 lie
-//         so in their panels. 1-bit and ternary weights are gathered so, a run at a time.
+// Layout  Each group has its 64 scales, then [bits per weight][64 rows][4 bytes]. Q8_0 and Q4_0 are
+//         stored that way. 1-bit and ternary weights are gathered into it, a run at a time.
 // Method  A shift and a mask take four codes from a row's word, and every token uses them.
 #pragma once
 
-INLINE int weight_bits(kind k) {
-    return (int)(code_bytes(k) * 8 / block_columns(k));
+INLINE int weight_bits(qtype qt) {
+    return (int)(code_bytes(qt) * 8 / block_columns(qt));
 }
 
-INLINE size_t word_group_bytes(kind k) {
-    return PANEL * (sizeof(half) + 4 * (size_t)weight_bits(k));
+INLINE size_t word_group_bytes(qtype qt) {
+    return PANEL * (sizeof(half) + 4 * (size_t)weight_bits(qt));
 }
 
 enum { GATHERED_BYTES = GROUPS * PANEL * (sizeof(half) + 8) }; // For a run.
 
-INLINE void gather_words(kind k, const uint8_t *block, size_t columns, uint8_t *to) {
-    const int planes = weight_bits(k);
-    for (size_t g = 0; g < columns / GROUP; g++, to += word_group_bytes(k)) {
-        const uint8_t *from = block + g / 4 * block_bytes(k);
+INLINE void gather_words(qtype qt, const uint8_t *block, size_t columns, uint8_t *to) {
+    const int planes = weight_bits(qt);
+    for (size_t g = 0; g < columns / GROUP; g++, to += word_group_bytes(qt)) {
+        const uint8_t *from = block + g / 4 * block_bytes(qt);
         const uint8_t *signs = from + PANEL * (sizeof(half) + g % 4 * 4 * planes);
         for (size_t at = 0; at < PANEL * sizeof(half); at += WIDTH)
             store_bytes(to + at, load_bytes(from + at));
@@ -30,7 +30,8 @@ INLINE void gather_words(kind k, const uint8_t *block, size_t columns, uint8_t *
                 for (int i = 0; i < 4; i++) {
                     vshort a = (vshort)load_bytes(signs + planes * i * PANEL + tile);
                     vshort b = (vshort)load_bytes(signs + (planes * (i + 1) - 1) * PANEL + tile);
-                    codes[i] = (vbyte)(k == BINARY ? a : (a >> odd & 0x5555) + (b >> odd & 0x5555));
+                    codes[i] =
+                        (vbyte)(qt == BINARY ? a : (a >> odd & 0x5555) + (b >> odd & 0x5555));
                 }
                 UNROLL
                 for (int v = 0; v < 4; v++) {
@@ -44,38 +45,38 @@ INLINE void gather_words(kind k, const uint8_t *block, size_t columns, uint8_t *
     }
 }
 
-INLINE vbyte codes_of(kind k, const uint8_t *words, int word) {
-    const int bits = weight_bits(k);
+INLINE vbyte codes_of(qtype qt, const uint8_t *words, int word) {
+    const int bits = weight_bits(qt);
     vshort packed = (vshort)load_bytes(words + word % bits * 4 * PANEL);
-    if (k == INT8) return (vbyte)packed + INT8_ZERO;
+    if (qt == INT8) return (vbyte)packed + INT8_ZERO;
     return (vbyte)(packed >> word / bits * bits & (uint16_t)(0x0101 * ((1 << bits) - 1)));
 }
 
-// Token t's groups start at x + t * GROUPS, and its totals at totals + t * stride. Meanwhile it
-// fetches a run of weights from `next`.
-INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, const group *x,
+// Token t's groups start at x + t * GROUPS, and its totals at totals + t * stride. The run of
+// weights at `next` is prefetched.
+INLINE void dot_run(qtype qt, int tokens, const uint8_t *weights, size_t columns, const group *x,
                     uintptr_t next, float *totals, size_t stride) {
     // A lone token takes the whole panel in one pass, so that memory is read in order.
-    const int vectors = tokens == 1 && k > TERNARY ? PANEL / LANES : tokens > 2 ? 2 : 4;
+    const int vectors = tokens == 1 && qt > TERNARY ? PANEL / LANES : tokens > 2 ? 2 : 4;
     const size_t pass = vectors * LANES, passes = PANEL / pass;
     for (size_t row = 0; row < PANEL; row += pass) {
         vfloat sums[TOGETHER][PANEL / LANES] = {0};
         NO_UNROLL
         for (size_t g = 0; g < columns / GROUP; g++) {
-            const uint8_t *block = weights + g * word_group_bytes(k);
+            const uint8_t *block = weights + g * word_group_bytes(qt);
             const uint8_t *words = block + PANEL * sizeof(half) + 4 * row;
-            prefetch(next, panel_bytes(k, RUN), row / pass * GROUPS + g, passes * GROUPS);
+            prefetch(next, panel_bytes(qt, RUN), row / pass * GROUPS + g, passes * GROUPS);
             vint dots[TOGETHER][PANEL / LANES] = {0};
             UNROLL
             for (int word = 0; word < GROUP / 4; word++) {
                 UNROLL
                 for (int v = 0; v < vectors; v++) {
-                    vbyte w = codes_of(k, words + v * WIDTH, word);
+                    vbyte w = codes_of(qt, words + v * WIDTH, word);
                     UNROLL
                     for (int t = 0; t < tokens; t++) {
                         const group *own = &x[t * GROUPS + g];
-                        dots[t][v] = k == INT8 ? dot_bytes(dots[t][v], w, own, word)
-                                               : dot_small(dots[t][v], w, own, word);
+                        dots[t][v] = qt == INT8 ? dot_bytes(dots[t][v], w, own, word)
+                                                : dot_small(dots[t][v], w, own, word);
                         IN_REGISTER(dots[t][v]);
                         IN_REGISTER(w);
                     }
@@ -85,8 +86,8 @@ INLINE void dot_run(kind k, int tokens, const uint8_t *weights, size_t columns, 
             for (int i = 0; i < vectors * tokens; i++) {
                 int v = i / tokens, t = i % tokens;
                 const group *own = &x[t * GROUPS + g];
-                vint dot = k == INT8 ? dots[t][v] : dot_small_total(dots[t][v]);
-                if (zero_code(k)) dot = dot * (k == BINARY ? 2 : 1) - own->excess;
+                vint dot = qt == INT8 ? dots[t][v] : dot_small_total(dots[t][v]);
+                if (zero_code(qt)) dot = dot * (qt == BINARY ? 2 : 1) - own->excess;
                 vfloat scale = load_halves((const half *)block + row + v * LANES);
                 sums[t][v] = fused(scale * __builtin_convertvector(dot, vfloat), splat(own->scale),
                                    sums[t][v]);

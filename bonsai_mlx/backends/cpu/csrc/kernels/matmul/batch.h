@@ -14,16 +14,16 @@ typedef struct {
 INLINE const uint8_t *weights_of(const batch *b, size_t panel, size_t column) {
     const op *o = b->op;
     return (const uint8_t *)o->weights +
-           (b->first_panel + panel) * panel_bytes(o->kind, o->columns) +
-           panel_bytes(o->kind, column);
+           (b->first_panel + panel) * panel_bytes(o->qtype, o->columns) +
+           panel_bytes(o->qtype, column);
 }
 
-// Bytes from a run of one of the batch's panels to the run that should be fetched meanwhile. Past
-// the panel's end, that is in the panel which takes its place in the next batch.
-INLINE size_t lead(kind k, const batch *b, size_t column) {
-    size_t runs = ceil_div(AHEAD, panel_bytes(k, RUN)), columns = b->op->columns;
-    return panel_bytes(k, runs * RUN +
-                              (column + runs * RUN < columns ? 0 : (b->panels - 1) * columns));
+// The prefetch distance in bytes, from a run of one of the batch's panels. Near the panel's end it
+// reaches into the panel that takes this one's place in the next batch.
+INLINE size_t lead(qtype qt, const batch *b, size_t column) {
+    size_t runs = ceil_div(AHEAD, panel_bytes(qt, RUN)), columns = b->op->columns;
+    return panel_bytes(qt, runs * RUN +
+                               (column + runs * RUN < columns ? 0 : (b->panels - 1) * columns));
 }
 
 INLINE void write_totals(const batch *b, size_t token, size_t panel, const float totals[PANEL]) {

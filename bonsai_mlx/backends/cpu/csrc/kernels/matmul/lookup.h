@@ -1,11 +1,11 @@
-// One run of a few panels of 1-bit or ternary weights times one token, by table lookup.
+// Multiplies one run of a few 1-bit or ternary panels by one token, with table lookups.
 //
 // Method  A nibble of signs picks one of the 16 sums that the quantizer prepared for its four
 //         columns. The 5-bit digits of eight such sums cannot overflow a byte, so one byte shuffle
 //         and one add serve WIDTH rows. Joining the digits gives I + BIAS for each plane, where I
 //         is the group's integer dot product.
 //         That sum becomes the low half of a float whose last place is 1 (or 1/2, to average two
-//         planes). The float is OFFSET + I, and fma(it, scale, -OFFSET * scale) is scale * I
+//         planes). The float is OFFSET + I, and fma(float, scale, -OFFSET * scale) is scale * I
 //         exactly, with no conversion.
 #pragma once
 
@@ -33,7 +33,8 @@ INLINE void expand_block(const uint8_t *block, expanded_block *to) {
     }
 }
 
-// A tile is one vector of rows. They share each load of a table, which on Zen 4 costs an operation.
+// A tile here is one vector of rows. Tiles share each load of a table, which on Zen 4 costs as much
+// as an operation.
 INLINE void look_up_group(int planes, bool expanded, int tiles, const uint8_t *const signs[],
                           const tables *t, vshort dots[][2]) {
     vbyte low[MAX_TILES] = {0}, high[MAX_TILES] = {0};
@@ -60,20 +61,20 @@ INLINE vfloat shifted_dot(int planes, vshort dots[][2], int v) {
     return (vfloat)zip_shorts(dots[v / 4][v / 2 % 2], (vshort){0} + exponent, v % 2);
 }
 
-// Straight from the panels, which lie `stride` bytes apart.
-INLINE void lookup_run(kind k, int panels, const uint8_t *weights, size_t stride, size_t lead,
+// Multiplies a run straight from the panels, which lie `stride` bytes apart.
+INLINE void lookup_run(qtype qt, int panels, const uint8_t *weights, size_t stride, size_t lead,
                        size_t columns, const tables *t, const group *x, float *totals) {
-    const int planes = k == TERNARY ? 2 : 1, vectors = panels * PANEL / WIDTH;
+    const int planes = qt == TERNARY ? 2 : 1, vectors = panels * PANEL / WIDTH;
     const int tiles = vectors > 1 ? 2 : 1, passes = vectors / tiles;
     const size_t apart = WIDTH < PANEL ? WIDTH : stride;
     const size_t scales_apart = WIDTH < PANEL ? WIDTH * sizeof(half) : stride;
-    const size_t group_size = PANEL * code_bytes(k) / 4;
+    const size_t group_size = PANEL * code_bytes(qt) / 4;
 
     for (int pass = 0; pass < passes; pass++) {
         size_t row = (size_t)(pass * tiles * WIDTH);
         vfloat sums[8] = {0};
         for (size_t b = 0; b < columns / 128; b++) {
-            const uint8_t *block = weights + b * block_bytes(k);
+            const uint8_t *block = weights + b * block_bytes(qt);
             vfloat scales[8], offsets[8];
             UNROLL
             for (int v = 0; v < 4 * tiles; v++) {
@@ -85,7 +86,7 @@ INLINE void lookup_run(kind k, int panels, const uint8_t *weights, size_t stride
             for (size_t g = 0; g < 4; g++) {
                 UNROLL
                 for (int p = 0; p < panels; p++)
-                    prefetch((uintptr_t)block + p * stride + lead, block_bytes(k), 4 * pass + g,
+                    prefetch((uintptr_t)block + p * stride + lead, block_bytes(qt), 4 * pass + g,
                              4 * passes);
                 const uint8_t *signs = block + PANEL * sizeof(half) + g * group_size + row;
                 vshort dots[2][2] = {0};
@@ -103,7 +104,7 @@ INLINE void lookup_run(kind k, int panels, const uint8_t *weights, size_t stride
     }
 }
 
-// From `tiles` vectors of rows, starting at `row`, of expanded blocks [panel][2].
+// Multiplies a run from expanded blocks [panel][2], for `tiles` vectors of rows from `row` on.
 INLINE void shared_lookup_run(int tiles, const expanded_block *blocks, size_t row, size_t columns,
                               const tables *t, const group *x, float *totals) {
     vfloat sums[4 * MAX_TILES] = {0};

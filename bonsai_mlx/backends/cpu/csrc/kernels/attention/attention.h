@@ -1,7 +1,8 @@
 // Causal attention over KV pages. Each page is one block of an online softmax, merged in order.
 //
-// Threads Merging rounds, so its order is fixed, but the pages' own softmaxes are independent. With
-//         few queries, SURVEY makes those on any thread, and ATTEND only merges them.
+// Threads Merging rounds, so its order is fixed, but each page's own softmax is independent. When
+//         there are few queries, SPLIT_ATTEND computes those partial results on any thread, as
+//         flash decoding does, and ATTEND only merges them.
 #pragma once
 
 // The queries' softmax over the pages so far.
@@ -26,7 +27,8 @@ INLINE size_t partial_offset(const op *o, size_t kv_head, size_t n, size_t pages
     return (token_of(o, n) * o->heads + head_of(o, kv_head, n)) * pages * partial_floats(o);
 }
 
-// Takes queries from `first` on, up to `stop` or to the end of their sequence. Returns their pages.
+// Copies queries from `first` up to `stop`, or to the end of their sequence if that comes sooner.
+// Returns the number of pages that they see.
 KERNEL size_t take_queries(const op *o, const step *s, size_t kv_head, size_t first, size_t stop,
                            queries *q) {
     size_t longest = 0, n = first;
@@ -42,16 +44,17 @@ KERNEL size_t take_queries(const op *o, const step *s, size_t kv_head, size_t fi
 }
 
 // An item is one page of one group of queries.
-KERNEL void survey(const op *o, const step *s, size_t begin, size_t end) {
+KERNEL void split_attend(const op *o, const step *s, size_t begin, size_t end) {
     const size_t all = s->tokens * o->heads / o->kv_heads, groups = ceil_div(all, MAX_QUERIES);
-    const size_t surveyed = surveyed_pages(o, s);
+    const size_t split_count = split_pages(o, s);
     queries q;
     page_softmax p;
     destination to = {0};
     for (size_t item = begin, count; item < end; item += count) {
-        size_t kv_head = item / surveyed / groups, first = item / surveyed % groups * MAX_QUERIES;
-        size_t stop = min_size(all, first + MAX_QUERIES), first_page = item % surveyed;
-        count = min_size(end - item, surveyed - first_page);
+        size_t kv_head = item / split_count / groups,
+               first = item / split_count % groups * MAX_QUERIES;
+        size_t stop = min_size(all, first + MAX_QUERIES), first_page = item % split_count;
+        count = min_size(end - item, split_count - first_page);
         for (; first < stop; first += q.count) {
             size_t pages = take_queries(o, s, kv_head, first, stop, &q), token = token_of(o, first);
             for (size_t page = first_page; page < min_size(pages, first_page + count); page++) {
@@ -59,7 +62,7 @@ KERNEL void survey(const op *o, const step *s, size_t begin, size_t end) {
                 weigh_page(o, &q, keys, page * PAGE, &p);
                 for (size_t r = 0; r < q.count; r++) {
                     float *y = (float *)o->output +
-                               partial_offset(o, kv_head, first + r, surveyed) +
+                               partial_offset(o, kv_head, first + r, split_count) +
                                page * partial_floats(o);
                     to.results[r] = y, y[q.size] = p.peaks[r], y[q.size + 1] = p.totals[r];
                 }
@@ -70,7 +73,7 @@ KERNEL void survey(const op *o, const step *s, size_t begin, size_t end) {
     }
 }
 
-// Takes in a page's peaks and totals, and finds the shares by which its results will join.
+// Merges a page's maxima and sums, and finds the factors for the old results and for the page's.
 INLINE void merge_totals(softmax *m, size_t count, const page_softmax *p) {
     for (size_t r = 0; r < count; r += LANES) {
         vfloat before = load(m->peaks + r), peak = load(p->peaks + r);
@@ -85,7 +88,7 @@ INLINE void merge_totals(softmax *m, size_t count, const page_softmax *p) {
     }
 }
 
-INLINE void merge_surveyed(softmax *m, const queries *q, const float *const partials[],
+INLINE void merge_partials(softmax *m, const queries *q, const float *const partials[],
                            size_t offset, page_softmax *p) {
     for (size_t r = 0; r < q->count; r++)
         p->peaks[r] = partials[r][offset + q->size],
@@ -99,7 +102,7 @@ INLINE void merge_surveyed(softmax *m, const queries *q, const float *const part
 
 KERNEL void attend_sequence(const op *o, const step *s, size_t kv_head, size_t first,
                             const queries *q, size_t pages) {
-    const size_t size = q->size, token = token_of(o, first), surveyed = surveyed_pages(o, s);
+    const size_t size = q->size, token = token_of(o, first), split_count = split_pages(o, s);
     const float *partials[MAX_QUERIES];
     softmax m;
     page_softmax p;
@@ -108,12 +111,13 @@ KERNEL void attend_sequence(const op *o, const step *s, size_t kv_head, size_t f
         m.peaks[r] = p.peaks[r] = -__builtin_inff(), m.totals[r] = p.totals[r] = 0;
     for (size_t r = 0; r < q->count; r++) {
         to.results[r] = memset(m.results[r], 0, size * sizeof(float));
-        partials[r] = (const float *)o->weights + partial_offset(o, kv_head, first + r, surveyed);
+        partials[r] =
+            (const float *)o->weights + partial_offset(o, kv_head, first + r, split_count);
     }
 
-    for (size_t page = 0; page < min_size(pages, surveyed); page++)
-        merge_surveyed(&m, q, partials, page * partial_floats(o), &p);
-    for (size_t page = surveyed; page < pages; page++) {
+    for (size_t page = 0; page < min_size(pages, split_count); page++)
+        merge_partials(&m, q, partials, page * partial_floats(o), &p);
+    for (size_t page = split_count; page < pages; page++) {
         const uint8_t *keys = keys_of(o, s, token, page, kv_head);
         weigh_page(o, q, keys, page * PAGE, &p);
         merge_totals(&m, q->count, &p);

@@ -1,10 +1,10 @@
-// The delta rule, then its norm and gate. An item is one value head of one span.
+// A DeltaNet's delta rule, followed by its norm and gate. An item is one value head of one span.
 //
-// Layout  A part of a slot is each head's memory as [8 tiles][128 keys][16 values], and then the
-//         window.
-// Method  A memory's columns never meet, so one tile stays in L1 while all the tokens pass. One
-//         sweep of it takes a token in, reads it with that token's query, and reads it with the
-//         next token's key. Pending tokens write to a copy.
+// Layout  A layer's part of a slot has each head's state as [8 tiles][128 keys][16 values], and
+//         then the window of recent inputs.
+// Method  The columns of a state are independent, so one tile stays in L1 while all the tokens
+//         pass. A single sweep of the tile applies a token's update, and reads the result out with
+//         both that token's query and the next token's key. Pending tokens update a copy.
 #pragma once
 
 enum {
@@ -16,6 +16,7 @@ enum {
 
 typedef vfloat tile_row[TILE_VECTORS];
 
+// Adds up the strands in the order of `readout` in arithmetic.py.
 INLINE void join_strands(tile_row strands[STRANDS], tile_row sum) {
     UNROLL
     for (int v = 0; v < TILE_VECTORS; v++) {
@@ -25,8 +26,8 @@ INLINE void join_strands(tile_row strands[STRANDS], tile_row sum) {
     }
 }
 
-// Meanwhile it fetches the next tile.
-INLINE void recall(const float *tile, const float *key, tile_row recalled) {
+// Computes key @ tile, and prefetches the next tile.
+INLINE void readout(const float *tile, const float *key, tile_row key_readout) {
     tile_row strands[STRANDS] = {0};
     NO_UNROLL
     for (int first = 0; first < DELTA_HEAD; first += STRANDS) {
@@ -39,13 +40,13 @@ INLINE void recall(const float *tile, const float *key, tile_row recalled) {
                 strands[s][v] = fused(splat(key[first + s]), load(row + v * LANES), strands[s][v]);
         }
     }
-    join_strands(strands, recalled);
+    join_strands(strands, key_readout);
 }
 
-// Writes from * kept + key x change, and returns what the query and the next key recall of that.
-INLINE void remember(const float *from, float *to, float kept, const tile_row change,
-                     const float *key, const float *query, const float *next_key, tile_row reading,
-                     tile_row recalled) {
+// Writes from * decay + outer(key, delta), and reads that out with the query and the next key.
+INLINE void delta_update(const float *from, float *to, float decay, const tile_row delta,
+                         const float *key, const float *query, const float *next_key,
+                         tile_row query_readout, tile_row key_readout) {
     tile_row by_query[STRANDS], by_key[STRANDS];
     UNROLL
     for (int base = 0; base < STRANDS; base += STRANDS_AT_ONCE) {
@@ -56,7 +57,7 @@ INLINE void remember(const float *from, float *to, float kept, const tile_row ch
             for (size_t i = 0; i < STRANDS_AT_ONCE * TILE_VECTORS; i++) {
                 size_t s = i / TILE_VECTORS, v = i % TILE_VECTORS, row = first + s;
                 size_t at = row * DELTA_TILE + v * LANES;
-                vfloat m = floored(fused(splat(key[row]), change[v], load(from + at) * kept));
+                vfloat m = floored(fused(splat(key[row]), delta[v], load(from + at) * decay));
                 a[s][v] = fused(splat(query[row]), m, a[s][v]);
                 b[s][v] = fused(splat(next_key[row]), m, b[s][v]);
                 store(to + at, m);
@@ -68,50 +69,51 @@ INLINE void remember(const float *from, float *to, float kept, const tile_row ch
             by_query[base + s][v] = a[s][v], by_key[base + s][v] = b[s][v];
         }
     }
-    join_strands(by_query, reading);
-    join_strands(by_key, recalled);
+    join_strands(by_query, query_readout);
+    join_strands(by_key, key_readout);
 }
 
-KERNEL void recur_tile(const op *o, const span *n, size_t head, size_t column, float *stored,
-                       float *y) {
-    _Alignas(64) float unsure[TILE_FLOATS];
+KERNEL void delta_rule_tile(const op *o, const span *n, size_t head, size_t column, float *stored,
+                            float *y) {
+    _Alignas(64) float pending_copy[TILE_FLOATS];
     size_t key_head = o->cyclic ? head % o->kv_heads : head / (o->heads / o->kv_heads);
     size_t stride = padded(window_width(o)), rows = (size_t)(n->replayed + n->count);
     size_t query = key_head * DELTA_HEAD, key = query + o->kv_heads * DELTA_HEAD;
     size_t value = (2 * o->kv_heads + head) * DELTA_HEAD + column, gate = channels(o) + head;
     const float *x = (const float *)o->input + (size_t)n->first_row * stride, *from = stored;
 
-    tile_row recalled, change, reading;
-    recall(stored, x + key, recalled);
+    tile_row key_readout, delta, query_readout;
+    readout(stored, x + key, key_readout);
     for (size_t row = 0; row < rows; row++, x += stride) {
-        float kept = x[gate], written = x[gate + o->heads];
+        float decay = x[gate], beta = x[gate + o->heads];
         UNROLL
         for (int v = 0; v < TILE_VECTORS; v++)
-            change[v] =
-                floored(written * fused(splat(-kept), recalled[v], load(x + value + v * LANES)));
-        float *to = row + (size_t)n->pending < rows ? stored : unsure;
+            delta[v] =
+                floored(beta * fused(splat(-decay), key_readout[v], load(x + value + v * LANES)));
+        float *to = row + (size_t)n->pending < rows ? stored : pending_copy;
         const float *next = row + 1 < rows ? x + stride : x;
         prefetch((uintptr_t)(next + query), DELTA_HEAD * sizeof(float), 0, 1);
         prefetch((uintptr_t)(next + key) + stride * sizeof(float), DELTA_HEAD * sizeof(float), 0,
                  1);
-        remember(from, to, kept, change, x + key, x + query, next + key, reading, recalled);
+        delta_update(from, to, decay, delta, x + key, x + query, next + key, query_readout,
+                     key_readout);
         from = to;
         if (row < (size_t)n->replayed) continue;
-        memcpy(y + column, reading, sizeof reading);
+        memcpy(y + column, query_readout, sizeof query_readout);
         y += padded(o->heads * DELTA_HEAD);
     }
 }
 
-KERNEL void recur(const op *o, const step *s, size_t begin, size_t end) {
+KERNEL void delta_rule(const op *o, const step *s, size_t begin, size_t end) {
     const size_t stride = padded(o->heads * DELTA_HEAD), z_stride = padded(qkvz_width(o));
     for (size_t item = begin; item < end; item++) {
         const span *n = &s->spans[item / o->heads];
         size_t head = item % o->heads, first = (size_t)n->first;
-        float *memory = memories_of(o, s, item / o->heads) + head * DELTA_HEAD * DELTA_HEAD;
+        float *state = layer_state(o, s, item / o->heads) + head * DELTA_HEAD * DELTA_HEAD;
         float *y = (float *)o->output + first * stride + head * DELTA_HEAD;
-        if (n->fresh) memset(memory, 0, DELTA_HEAD * DELTA_HEAD * sizeof(float));
+        if (n->fresh) memset(state, 0, DELTA_HEAD * DELTA_HEAD * sizeof(float));
         for (size_t column = 0; column < DELTA_HEAD; column += DELTA_TILE)
-            recur_tile(o, n, head, column, memory + column * DELTA_HEAD, y);
+            delta_rule_tile(o, n, head, column, state + column * DELTA_HEAD, y);
 
         const float *z =
             (const float *)o->extra + first * z_stride + channels(o) + head * DELTA_HEAD;

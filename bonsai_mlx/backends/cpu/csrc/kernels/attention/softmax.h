@@ -1,6 +1,6 @@
-// Softmax of each token's row. Between two dense products it makes attention over any keys.
+// Softmax of each token's row. Between two dense products, this gives attention without pages.
 //
-// Limits  `extra`, if there is one, says how many of its first columns each row may see. The rest,
+// Limits  `extra`, if given, says how many of its first columns each row may see. The rest,
 //         padding included, get a weight of zero. The output may be the input.
 #pragma once
 

@@ -15,17 +15,17 @@ enum {
 
 typedef float sweep_totals[SWEEP * PANEL];
 
-INLINE void signs_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
+INLINE void signs_run(qtype qt, const batch *b, size_t column, size_t count, sweep_totals *totals) {
     const uint8_t *weights = weights_of(b, 0, column);
     size_t g = group_index(&b->input, b->first_token, column);
-    size_t stride = panel_bytes(k, b->op->columns);
+    size_t stride = panel_bytes(qt, b->op->columns);
     for (size_t token = 0; token < b->tokens; token++, g += GROUPS) {
         const tables *t = b->input.tables + g;
         if (b->panels == PAIR)
-            lookup_run(k, PAIR, weights, stride, lead(k, b, column), count, t, b->input.groups + g,
-                       totals[token]);
+            lookup_run(qt, PAIR, weights, stride, lead(qt, b, column), count, t,
+                       b->input.groups + g, totals[token]);
         else if (PAIR > 1)
-            lookup_run(k, 1, weights, 0, lead(k, b, column), count, t, b->input.groups + g,
+            lookup_run(qt, 1, weights, 0, lead(qt, b, column), count, t, b->input.groups + g,
                        totals[token]);
     }
 }
@@ -53,29 +53,29 @@ INLINE void shared_signs_run(const batch *b, size_t column, size_t count, sweep_
     }
 }
 
-INLINE void bytes_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
+INLINE void bytes_run(qtype qt, const batch *b, size_t column, size_t count, sweep_totals *totals) {
     _Alignas(64) uint8_t gathered[GATHERED_BYTES];
     const uint8_t *weights = weights_of(b, 0, column);
-    uintptr_t next = (uintptr_t)weights + lead(k, b, column);
-    if (k <= TERNARY) gather_words(k, weights, count, gathered), weights = gathered;
+    uintptr_t next = (uintptr_t)weights + lead(qt, b, column);
+    if (qt <= TERNARY) gather_words(qt, weights, count, gathered), weights = gathered;
     const group *x = b->input.groups + group_index(&b->input, b->first_token, column);
     size_t t = 0;
     for (; t + TOGETHER <= b->tokens; t += TOGETHER)
-        dot_run(k, TOGETHER, weights, count, x + t * GROUPS, next, totals[t], SWEEP * PANEL);
+        dot_run(qt, TOGETHER, weights, count, x + t * GROUPS, next, totals[t], SWEEP * PANEL);
     for (; t + 2 <= b->tokens; t += 2)
-        dot_run(k, 2, weights, count, x + t * GROUPS, next, totals[t], SWEEP * PANEL);
-    if (t < b->tokens) dot_run(k, 1, weights, count, x + t * GROUPS, next, totals[t], 0);
+        dot_run(qt, 2, weights, count, x + t * GROUPS, next, totals[t], SWEEP * PANEL);
+    if (t < b->tokens) dot_run(qt, 1, weights, count, x + t * GROUPS, next, totals[t], 0);
 }
 
-// Meanwhile it fetches the next run in order. A last panel's padding is left out.
-INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t first, size_t column,
+// Multiplies a run of a dense panel, and prefetches the next run. Skips a last panel's padding.
+INLINE void dense_tokens(qtype qt, int tokens, const batch *b, size_t first, size_t column,
                          size_t count, sweep_totals *totals) {
     const int vectors = tokens > 2 && REGISTERS < 32 ? 2 : 4;
-    const size_t stride = padded(b->op->columns), bytes = vectors * LANES * code_bytes(k);
+    const size_t stride = padded(b->op->columns), bytes = vectors * LANES * code_bytes(qt);
     const size_t rows = min_size(PANEL, b->op->rows - b->first_panel * PANEL);
     const float *x = (const float *)b->op->input + (b->first_token + first) * stride + column;
     const uint8_t *weights = weights_of(b, 0, column);
-    uintptr_t next = (uintptr_t)weights + panel_bytes(k, count);
+    uintptr_t next = (uintptr_t)weights + panel_bytes(qt, count);
     for (size_t row = 0; row < rows; row += vectors * LANES) {
         vfloat sums[TOGETHER][4] = {0};
         UNROLL_BY_4
@@ -83,7 +83,7 @@ INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t first, size_
             prefetch(next, bytes, 0, 1);
             UNROLL
             for (int v = 0; v < vectors; v++) {
-                vfloat w = load_dense(k, weights, i * PANEL + row + v * LANES);
+                vfloat w = load_dense(qt, weights, i * PANEL + row + v * LANES);
                 UNROLL
                 for (int t = 0; t < tokens; t++)
                     sums[t][v] = fused(splat(x[t * stride + i]), w, sums[t][v]);
@@ -96,11 +96,11 @@ INLINE void dense_tokens(kind k, int tokens, const batch *b, size_t first, size_
     }
 }
 
-INLINE void dense_run(kind k, const batch *b, size_t column, size_t count, sweep_totals *totals) {
+INLINE void dense_run(qtype qt, const batch *b, size_t column, size_t count, sweep_totals *totals) {
     size_t t = 0;
     for (; t + TOGETHER <= b->tokens; t += TOGETHER)
-        dense_tokens(k, TOGETHER, b, t, column, count, totals);
-    for (; t < b->tokens; t++) dense_tokens(k, 1, b, t, column, count, totals);
+        dense_tokens(qt, TOGETHER, b, t, column, count, totals);
+    for (; t < b->tokens; t++) dense_tokens(qt, 1, b, t, column, count, totals);
 }
 
 // Separate functions, so that the compiler allocates each inner loop's registers by itself.
@@ -119,19 +119,19 @@ RUN_KERNEL(f16_any, dense_run(F16, b, column, count, totals))
 RUN_KERNEL(bf16_any, dense_run(BF16, b, column, count, totals))
 RUN_KERNEL(f32_any, dense_run(F32, b, column, count, totals))
 
-static void (*const run_kernels[METHODS][KINDS])(const batch *, size_t, size_t, sweep_totals *) = {
+static void (*const run_kernels[METHODS][QTYPES])(const batch *, size_t, size_t, sweep_totals *) = {
     [LOOKUPS] = {binary_lookups, ternary_lookups},
     [SHARED_LOOKUPS] = {binary_shared},
     [DOTS] = {binary_dots, ternary_dots, int4_any, int8_any, f16_any, bf16_any, f32_any},
 };
 
-// Decode, in which finding each run's place in a batch would cost a tenth of the time.
-INLINE void multiply_token(kind k, const batch *b) {
-    const size_t columns = b->op->columns, stride = panel_bytes(k, columns);
+// The path for a lone token, where finding each run's place in a batch would cost a tenth more.
+INLINE void multiply_token(qtype qt, const batch *b) {
+    const size_t columns = b->op->columns, stride = panel_bytes(qt, columns);
     const uint8_t *weights = weights_of(b, 0, 0);
     _Alignas(64) float totals[PAIR * PANEL] = {0};
-    for (size_t g = 0; g < columns / GROUP; g += GROUPS, weights += panel_bytes(k, RUN))
-        lookup_run(k, PAIR, weights, stride, lead(k, b, g * GROUP),
+    for (size_t g = 0; g < columns / GROUP; g += GROUPS, weights += panel_bytes(qt, RUN))
+        lookup_run(qt, PAIR, weights, stride, lead(qt, b, g * GROUP),
                    min_size(RUN, columns - g * GROUP), b->input.tables + g, b->input.groups + g,
                    totals);
     for (size_t p = 0; p < PAIR; p++) write_totals(b, 0, p, totals + p * PANEL);
@@ -148,7 +148,7 @@ KERNEL void multiply(const batch *b, method m) {
     const op *o = b->op;
 #ifdef HAS_TILES
     if (m == DOTS && suits_tiles(b)) {
-        tile_kernels[o->kind](b);
+        tile_kernels[o->qtype](b);
         return;
     }
 #endif
@@ -157,7 +157,7 @@ KERNEL void multiply(const batch *b, method m) {
         for (size_t row = 0; row < b->panels * PANEL; row += PANEL)
             memset(&totals[t][row], 0, PANEL * sizeof(float));
     for (size_t column = 0; column < o->columns; column += RUN)
-        run_kernels[m][o->kind](b, column, min_size(RUN, o->columns - column), totals);
+        run_kernels[m][o->qtype](b, column, min_size(RUN, o->columns - column), totals);
     for (size_t t = 0; t < b->tokens; t++)
         for (size_t p = 0; p < b->panels; p++) write_totals(b, t, p, &totals[t][p * PANEL]);
 }
@@ -170,7 +170,7 @@ KERNEL void multiply_loose(const op *o, const step *s, size_t token, size_t toke
          b.first_panel += sweep) {
         b.panels = min_size(sweep, end - b.first_panel);
         if (m == LOOKUPS && b.input.count == 1 && b.panels == PAIR)
-            (o->kind == BINARY ? binary_token : ternary_token)(&b);
+            (o->qtype == BINARY ? binary_token : ternary_token)(&b);
         else
             multiply(&b, m);
     }
