@@ -123,7 +123,7 @@ def play(folder: Path) -> None:
             yield min(engine.tokenizer.end_ids)
 
         chosen = tokens()
-        made.sampler.choose = lambda *_: next(chosen)
+        made.sampler.sample = lambda *_: next(chosen)
         return made
 
     reader = Tokenizer.from_file(str(folder.parent / "model/tokenizer.json"))

@@ -1,18 +1,19 @@
 """A conversation that remembers its turns."""
 
+import json
 import os
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from json import dumps
 from typing import Any, Unpack
 
 from bonsai_mlx.base import display
 from bonsai_mlx.base.checks import check_names, check_path
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import atomic_write, read_json
+from bonsai_mlx.engine.declarations import GENERATE_OPTIONS, GenerateOptions
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
-from bonsai_mlx.engine.options import GenerateOptions, Options
+from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
 from bonsai_mlx.engine.truncation import Truncator
 from bonsai_mlx.text.messages import Message, assistant_message, broken_off, normalize
@@ -22,16 +23,17 @@ Turn = str | Sequence[Mapping[str, Any]]
 
 
 class Chat:
-    """Made by `Model.chat`. `messages` is a plain OpenAI-style list, and `options` a plain dict.
+    """A conversation, made by `Model.chat`.
 
-    When the context fills, the model stops seeing the oldest turns; `messages` keeps them all.
+    `messages` is a plain OpenAI-style list, and `options` a plain dict. When the context fills,
+    the model stops seeing the oldest turns, but `messages` keeps them all.
     """
 
     def __init__(
         self, engine: Engine, messages: Sequence[Mapping[str, Any]], options: Mapping[str, Any]
     ) -> None:
         self._engine, self._truncator = engine, Truncator(engine)
-        check_names(options, GenerateOptions.__annotations__)
+        check_names(options, GENERATE_OPTIONS)
         self.options = {name: value for name, value in options.items() if value is not None}
         if messages:
             normalize(messages)
@@ -47,14 +49,15 @@ class Chat:
         return "".join(display.card(message["role"], message["content"], "") for message in shown)
 
     def send(self, turn: Turn, **options: Unpack[GenerateOptions]) -> Reply:
+        """Add a turn to the conversation, and return the whole reply."""
         return final_reply(self.stream(turn, **options))
 
     def stream(
         self, turn: Turn, **options: Unpack[GenerateOptions]
     ) -> Generator[Piece, None, None]:
-        """A reply that is interrupted is kept as far as it got.
+        """Add a turn, and yield the reply's pieces. A reply that is cut short is kept too.
 
-        With `continue_final_message`, it joins the assistant's message that the turn ends with.
+        With `continue_final_message`, the reply extends the assistant's message that ends the turn.
         """
         new = [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
         normalize(new)
@@ -68,8 +71,9 @@ class Chat:
         return self._recorded(added, start, generation)
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the messages to a JSON file."""
         try:
-            text = dumps(self.messages, indent=2, ensure_ascii=False)
+            text = json.dumps(self.messages, indent=2, ensure_ascii=False)
         except (TypeError, ValueError) as cause:
             raise InputError(f"The messages are not JSON: {cause}.") from None
         with atomic_write(check_path("The file", path)) as file:
@@ -89,6 +93,10 @@ class Chat:
     def _recorded(
         self, new: list[Message], start: Piece, generation: Generation
     ) -> Generator[Piece, None, None]:
+        """Stream a reply, and keep `messages` up to date from its first piece on.
+
+        `start` holds the text of a message that the reply continues.
+        """
         pieces: list[Piece] = []
         try:
             with closing(self._engine.stream(generation)) as stream:

@@ -11,21 +11,23 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.api.chat import Chat
 from bonsai_mlx.base import display
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.checks import check_names
 from bonsai_mlx.base.errors import BonsaiError, ClosedError, InputError
+from bonsai_mlx.engine.declarations import GenerateOptions, LoadOptions
 from bonsai_mlx.engine.embedding import Embeddings, Text
 from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.loading.settings import LoadOptions, LoadSettings
+from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import load_engine
-from bonsai_mlx.engine.options import GenerateOptions, Options, Prompt
+from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
-from bonsai_mlx.engine.scoring import score
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.engine.scoring import all_logits, score
 from bonsai_mlx.hub import DEFAULT_MODEL
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models.inspection import Trace, Weight, read_weight, trace
 
-_OF_THE_PROMPT = (
+# The options that shape a prompt, which are all that `score` takes.
+_PROMPT_OPTIONS = (
     "raw", "system", "think", "reasoning_effort", "preserve_thinking", "tools",
     "continue_final_message",
 )  # fmt: skip
@@ -78,13 +80,11 @@ class Model:
         checkpoint = self._engine.checkpoint
         config, weights = checkpoint.config, sum(t.weights for t in checkpoint.tensors.values())
         shape = f"{config.layers} layers, {weights:,} {checkpoint.qtype.label} weights"
-        return display.card(
-            self.name,
-            f"{config.architecture}: {shape}",
-            f"{self.backend}, context {self.context:,}",
-        )
+        note = f"{self.backend}, context {self.context:,}"
+        return display.card(self.name, f"{config.architecture}: {shape}", note)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerateOptions]) -> Reply:
+        """Return the whole reply to a prompt."""
         return final_reply(self.stream(prompt, **options))
 
     def stream(
@@ -96,10 +96,10 @@ class Model:
     async def astream(
         self, prompt: Prompt, **options: Unpack[GenerateOptions]
     ) -> AsyncGenerator[Piece, None]:
-        """As `stream`, for asyncio. Cancelling its task, or closing it, ends the work."""
+        """As `stream`, for asyncio. Cancelling the task, or closing the stream, ends the work."""
         engine, parsed = self._engine, Options.parse(options)
         generation = await asyncio.to_thread(engine.generation, prompt, parsed)
-        # A thread of its own, since a long prompt would hold up others in the loop's few.
+        # The stream gets its own thread, since a long prompt would block the loop's few threads.
         pieces, thread = engine.stream(generation), ThreadPoolExecutor(1)
         try:
             while piece := await asyncio.wrap_future(thread.submit(next, pieces, None)):
@@ -134,7 +134,7 @@ class Model:
 
         A prompt that is text is taken as it is, unless `raw` is false. Messages get the template.
         """
-        check_names(options, _OF_THE_PROMPT)
+        check_names(options, _PROMPT_OPTIONS)
         plain = Options(raw=isinstance(prompt, str))
         ids, _ = self._engine.prompts.build(prompt, Options.parse(options).over(plain))
         if isinstance(continuation, str):
@@ -153,11 +153,7 @@ class Model:
 
     def logits(self, ids: Iterable[int]) -> Floats:
         """Return float32 [len(ids), vocabulary]. Row i scores what follows ids[i]."""
-        checked = self._checked(ids)
-        rows = np.empty((len(checked), len(self.tokenizer)), np.float32)
-        if checked:
-            self._engine.score(checked, rows.__setitem__)
-        return rows
+        return all_logits(self._engine, self._checked(ids))
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

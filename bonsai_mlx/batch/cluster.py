@@ -22,7 +22,6 @@ from bonsai_mlx.engine.loading.startup import load_engine
 from bonsai_mlx.engine.options import Options
 
 CHUNK = 16  # The most requests that a worker is sent at a time.
-_FIRST_WITH_TOKENS = (2, 52)  # The first release of Ray with token authentication.
 
 
 class _RayWorker:
@@ -54,7 +53,7 @@ def _connect(address: str) -> Any:
         import ray
     except ImportError:
         raise BonsaiError(f"--ray needs Ray. {machine.install_hint('ray')}") from None
-    if tuple(map(int, ray.__version__.split(".")[:2])) < _FIRST_WITH_TOKENS:
+    if tuple(map(int, ray.__version__.split(".")[:2])) < (2, 52):  # No token authentication.
         raise BonsaiError(
             f"--ray needs Ray 2.52 or later, since anyone on the machine could use a cluster of "
             f"Ray {ray.__version__}. {machine.install_hint('ray')}"
@@ -114,12 +113,6 @@ def _start_worker(ray: Any, node: str, loading: LoadSettings, defaults: Options)
     return actor.remote(loading, defaults)
 
 
-def _unwrap(result: list[Outcome] | BonsaiError) -> list[Outcome]:
-    if isinstance(result, BonsaiError):
-        raise result
-    return result
-
-
 def answer_on_ray(
     requests: list[BatchRequest],
     address: str,
@@ -139,13 +132,16 @@ def answer_on_ray(
         actors = [
             _start_worker(ray, nodes[n % len(nodes)], loading, defaults) for n in range(count)
         ]
-        size, pending = min(CHUNK, math.ceil(len(requests) / count)), deque[Any]()
-        for actor, start in zip(itertools.cycle(actors), range(0, len(requests), size)):
-            pending.append(actor.answer.remote(requests[start : start + size]))
-            if len(pending) > 2 * count:  # Each worker has a chunk, and another that waits.
-                yield from _unwrap(ray.get(pending.popleft()))
-        for chunk in pending:
-            yield from _unwrap(ray.get(chunk))
+        size = min(CHUNK, math.ceil(len(requests) / count))
+        chunks = zip(itertools.cycle(actors), range(0, len(requests), size))
+        tasks = (actor.answer.remote(requests[start : start + size]) for actor, start in chunks)
+        pending = deque(itertools.islice(tasks, 2 * count))  # A chunk each, and another that waits.
+        while pending:
+            pending.extend(itertools.islice(tasks, 1))
+            result = ray.get(pending.popleft())
+            if isinstance(result, BonsaiError):
+                raise result
+            yield from result
     except ray.exceptions.RayError as error:
         raise BonsaiError(
             f"Ray gave up ({type(error).__name__}). Run the job again to resume."

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.batch.answers import Outcome
-from bonsai_mlx.batch.journal import Journal
-from bonsai_mlx.batch.records import new_record, usage_of
+from bonsai_mlx.batch.journal import Journal, new_record, usage_of
 from bonsai_mlx.batch.requests import BatchRequest
 from bonsai_mlx.batch.resume import plan_rerun
 from bonsai_mlx.batch.tables import is_json

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from bonsai_mlx.batch.columns import OPTIONS
-from bonsai_mlx.batch.records import Usage
+from bonsai_mlx.batch.journal import Usage
 from bonsai_mlx.engine.declarations import PRESETS
 from bonsai_mlx.engine.sampling.sampler import SamplingParams
 from bonsai_mlx.formats.names import shard_names
@@ -55,9 +55,8 @@ class SettingsChange:
         own = {name: own_options[name] for name in _OVERRIDABLE & own_options.keys()}
         self._then, self._now = (_with_preset(flags) | _with_preset(own) for flags in (then, now))
         self._truncated = usage.truncated
-        self._used = {
-            "max_tokens": usage.generated_tokens
-        }  # How much the answer used of each limit.
+        # How much of each limit the answer used.
+        self._used = {"max_tokens": usage.generated_tokens}
         if own_options.get("truncation") != "auto":  # Or the context also shapes the prompt.
             self._used["context"] = usage.prompt_tokens + usage.generated_tokens
 

@@ -1,4 +1,26 @@
-"""Runs steps for all requests together. It has no thread: whoever waits for a request steps."""
+"""The engine core: the lock, and the loop of schedule, run and deliver.
+
+The core has no thread of its own. A thread that waits for a request takes the steps, for all
+requests together, and other waiting threads poll.
+
+Recovery from an interrupt
+--------------------------
+Steps run on the user's thread, so Ctrl-C may raise between any two bytecodes, even in a `finally`
+block. No undoing can be relied on, so none is tried. We rely on this instead: a request's tokens
+are enough to compute its state again, with the same bits. What an interrupt costs depends on
+where it lands:
+
+1. In the wait for the forward pass, as most do. The bookkeeping is consistent then, and the step
+   has only written KV beyond what is recorded as computed. The step is simply scheduled again. A
+   slot may be half updated, but it is marked dirty, so its request resumes from a snapshot.
+2. In the bookkeeping. `_inconsistent` is set before that begins and cleared after it ends, so the
+   next holder of the lock finds it set. That thread drops every page and slot, the prefix cache
+   included, and the requests are computed again.
+3. While a request takes its logits. As in 2, but its parser or grammar may have advanced without
+   its tokens, and that cannot be computed again. So that request, the `_receiver`, fails.
+
+An interrupt during the recovery leaves `_inconsistent` set, and the recovery is repeated.
+"""
 
 import os
 import threading
@@ -10,26 +32,19 @@ from typing import TypeVar
 from bonsai_mlx.backends.state import PAGE, Precision
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base.errors import BonsaiError, ClosedError
-from bonsai_mlx.engine.cache.manager import KVCacheManager
-from bonsai_mlx.engine.cache.precision import PrecisionPolicy
+from bonsai_mlx.engine.cache.manager import KVCacheManager, PrecisionPolicy
 from bonsai_mlx.engine.model_runner import ModelRunner, StepOutput
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.scheduler import Scheduler, Work
-from bonsai_mlx.engine.token_budget import TokenBudget
+from bonsai_mlx.engine.scheduler import Scheduler, TokenBudget, Work
 from bonsai_mlx.models.network import Network
 
-_POLL = 0.005  # Seconds between a waiting thread's looks at what another thread's steps gave it.
+_POLL = 0.005  # Seconds that a thread waits before it looks again at another thread's progress.
 
 Result = TypeVar("Result")
 
 
 class EngineCore:
-    """Any thread may call any method, and Ctrl-C may end any of them at any point.
-
-    Nothing is undone after an interrupt. All bookkeeping happens in `_exclusively`, marked as
-    unfinished until it ends. Whoever finds that mark throws every page away, and the requests
-    that held some are computed again from their tokens, which gives the same bits.
-    """
+    """Runs steps for all requests. Any thread may call any method, and be interrupted in it."""
 
     def __init__(
         self, network: Network, cache_manager: KVCacheManager, precisions: Sequence[Precision]
@@ -41,23 +56,26 @@ class EngineCore:
         self._arrivals: deque[Request] = deque()
         self._lock = threading.Lock()  # Only `with` takes it, which no interrupt can split.
         self._locking_process, self._locking_thread = os.getpid(), 0
-        self._unfinished = self._closed = False
-        self._receiver: Request | None = None  # It is part of the way through taking its logits.
+        self._inconsistent = self._closed = False
+        self._receiver: Request | None = None  # The request that is taking its logits right now.
 
     @property
     def requests(self) -> list[Request]:
+        """The requests that are not done, oldest first."""
         return [r for r in (*self._scheduler.requests, *self._arrivals.copy()) if not r.done]
 
     def add(self, request: Request) -> None:
+        """Queue a request for the next step, without waiting for the lock."""
         self._arrivals.append(request)
 
     def cancel(self, request: Request) -> None:
-        """Free its pages now, or if a step is running, when that ends."""
+        """End a request. Its pages are freed now, or if a step is running, after that step."""
         request.done = True
         if not self._lock.locked():
             self._exclusively(lambda: None)
 
     def complete(self, request: Request) -> None:
+        """Run a request to its end, and raise its error if it fails."""
         try:
             self.add(request)
             self.run_until(lambda: request.done)
@@ -79,14 +97,14 @@ class EngineCore:
         return True
 
     def lend_page(self, use: Callable[[Span], Result]) -> Result:
-        """Keep steps from running while `use` works the network directly, within this span."""
+        """Pause all steps while `use` runs the network itself, on the span of one free page."""
 
         def lend() -> Result | None:
-            if self._closed or not (held := self.pool.acquire(Precision.F16, [0] * PAGE, 0)):
-                return None
+            if self._closed or not (held := self.pool.allocate(Precision.F16, [0] * PAGE, 0)):
+                return None  # To raise here would count as an interrupt, and empty the cache.
             page, slot = held.pages[0].number, held.slot
             result = use(Span(0, PAGE, PAGE, (page,), slot=slot.number if slot else 0))
-            self.pool.retire(held.pages, slot, [])
+            self.pool.free(held.pages, slot, [])
             return result
 
         self._refuse_deadlock()
@@ -111,6 +129,7 @@ class EngineCore:
         self._exclusively(release)
 
     def _refuse_deadlock(self) -> None:
+        """Raise if the lock is held for good: by this thread, or by a thread lost in a fork."""
         if self._receiver and self._lock.locked() and self._locking_thread == threading.get_ident():
             raise BonsaiError("A logits processor cannot use the model that called it.")
         if self._lock.locked() and self._locking_process != os.getpid():
@@ -120,69 +139,81 @@ class EngineCore:
             )
 
     def _exclusively(self, job: Callable[[], Result]) -> Result:
+        """Run a job under the lock, after recovering from any job that did not finish.
+
+        This is no context manager, since an interrupt could strike in `__enter__` or `__exit__`.
+        """
         process, thread = os.getpid(), threading.get_ident()
         with self._lock:
             self._locking_process, self._locking_thread = process, thread
-            if self._unfinished:
-                self._start_afresh()
-            self._unfinished = True
-            self._tidy()
+            if self._inconsistent:
+                self._recover()
+            self._inconsistent = True
+            self._update_requests()
             result = job()
-            self._tidy()
-            self._unfinished = False
+            self._update_requests()
+            self._inconsistent = False
             return result
 
-    def _start_afresh(self) -> None:
-        self._unfinished = True
+    def _recover(self) -> None:
+        """Drop all cached and computed state, and fail the request that cannot be recomputed."""
+        self._inconsistent = True
         if self._receiver:
             self._receiver.fail(BonsaiError("The reply was interrupted."))
             self._receiver = None
         if not self._closed:
             self._scheduler.forget_pages()
 
-    def _tidy(self) -> None:
-        while self._arrivals:  # A request is never in neither place.
+    def _update_requests(self) -> None:
+        """Hand new requests to the scheduler, and release the requests that are done."""
+        # An arrival is appended before it is popped, so that an interrupt cannot lose it. The
+        # test keeps it from being appended twice.
+        while self._arrivals:
             if self._arrivals[0] not in self._scheduler.requests[-1:]:
                 self._scheduler.requests.append(self._arrivals[0])
             self._arrivals.popleft()
-        for request in self.requests if self._closed else ():
-            request.fail(ClosedError())
+        if self._closed:
+            for request in self.requests:
+                request.fail(ClosedError())
         self._scheduler.drop_finished()
 
     def _step(self) -> bool:
         plan: list[Work] = []
         try:
-            if not (plan := self._scheduler.plan()):
+            plan = self._scheduler.schedule()
+            if not plan:
                 return False
             wait = self._runner.start(plan)
-            self._unfinished = False  # Most interrupts land in the wait, and cost no cached page.
-            outcomes = wait()
-            self._unfinished = True
-            for outcome in outcomes:
-                self._deliver(outcome)
-        except Exception as error:
+            self._inconsistent = False  # During the wait, only the dirty slots are in doubt.
+            outputs = wait()
+            self._inconsistent = True
+            for output in outputs:
+                self._deliver(output)
+        except Exception as error:  # Not an interrupt. A retry would fail again, so requests end.
             self._receiver = None
-            self._start_afresh()
+            self._recover()
             for request in [work.request for work in plan] or self._scheduler.requests:
                 if not request.done:
                     request.fail(error)
         return True
 
-    def _deliver(self, outcome: StepOutput) -> None:
-        work, rows, states = outcome
-        r, stop = work.request, work.stop - len(rows)
-        self._receiver = r
+    def _deliver(self, output: StepOutput) -> None:
+        """Give a request its rows, up to the first rejected draft token, and record the step."""
+        work, rows, states = output
+        request, stop = work.request, work.stop - len(rows)  # The positions before `stop` stand.
+        self._receiver = request
         try:
             for row in rows:
-                # A drafted token stands exactly when it is the one that was drawn.
-                if r.done or r.tokens[stop] != work.ids[stop - work.start]:
+                # A drafted token is accepted exactly when the sampler drew the same token.
+                if request.done or request.tokens[stop] != work.ids[stop - work.start]:
                     break
-                r.accept(row)
-                r.next_output = stop = stop + 1
-        except Exception as error:  # One request's trouble is its own.
-            r.fail(error)
+                request.accept(row)
+                stop += 1
+                request.next_output = stop
+        except Exception as error:  # This fails only the one request.
+            request.fail(error)
         self._receiver = None
         stop = max(stop, work.stop - work.drafted)
-        if r.drafter and states is not None:
-            r.drafter.observe(states[: stop - work.start])
-        self._cache_manager.advance(r, stop, committed=work.stop - work.pending)
+        if request.drafter and states is not None:
+            request.drafter.observe(states[: stop - work.start])
+        self._cache_manager.advance(request, stop, committed=work.stop - work.pending)

@@ -1,4 +1,4 @@
-"""Texts as vectors: the final hidden states of each, pooled, and scaled to length 1."""
+"""Embeddings: each text's final hidden states, pooled and scaled to length 1."""
 
 import math
 from collections import deque
@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.checks import check_number, check_text
 from bonsai_mlx.base.errors import ContextLengthError, InputError, ModelError
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.scheduler import MAX_RUNNING
-from bonsai_mlx.formats.matrix import Floats
 
 Text = str | Iterable[int]
 
 
 class _Pooling(NamedTuple):
-    """A mean needs no division, since the vector is scaled in the end."""
+    """How states become one vector. A mean needs no division, as the vector is scaled later."""
 
     positions: slice = slice(None)
     fold: np.ufunc = np.add
@@ -37,9 +37,9 @@ _POOLINGS = {
 
 
 class Embeddings:
-    """Vectors in the making. Every text is checked before any is computed.
+    """The job of embedding several texts. Every text is checked before any is computed.
 
-    The scheduler has a batch of them at a time, so that other requests need not wait for all.
+    The scheduler gets a batch of texts at a time, so that other requests need not wait for all.
     """
 
     def __init__(self, engine: Engine, texts: Iterable[Text], dimensions: object = None) -> None:
@@ -50,7 +50,7 @@ class Embeddings:
         ids = [_ids(engine, text, f"Text {n + 1:,}") for n, text in enumerate(texts)]
         self.tokens = sum(map(len, ids))
         self.error: Exception | None = None
-        self.notify: Callable[[], None] = lambda: None  # Called once it is done.
+        self.notify: Callable[[], None] = lambda: None  # Called once the job is done.
         self._unread = deque(_Embedding(own, pooling, self.width, self._ended) for own in ids)
         self._unstarted, self._unfinished = self._unread.copy(), len(ids)
 
@@ -59,6 +59,7 @@ class Embeddings:
         return not self._unfinished or self.error is not None
 
     def start(self) -> None:
+        """Queue the first batch. Each text that ends then queues another."""
         if self.done:
             return
         first = [self._unstarted.popleft() for _ in range(min(len(self._unstarted), MAX_RUNNING))]
@@ -70,7 +71,7 @@ class Embeddings:
             request.done = True
 
     def vectors(self) -> Generator[Floats, None, None]:
-        """Yield each in order, and take the steps for any that is not ready."""
+        """Yield the vectors in order, taking steps while the next is not ready."""
         try:
             self.start()
             while self._unread:
@@ -90,7 +91,7 @@ class Embeddings:
 
 
 class _Embedding(Request):
-    """Folds each state in as it comes, so that a long text takes no more room than a short one."""
+    """The request for one text. States are pooled as they come, so they take no memory."""
 
     def __init__(
         self, ids: list[int], pooling: _Pooling, width: int, ended: Callable[[Request], None]
@@ -134,11 +135,12 @@ def _pooling_of(engine: Engine) -> _Pooling:
 
 
 def _ids(engine: Engine, text: Text, what: str) -> list[int]:
-    """The tokens that the model's tokenizer puts around a text are added if they are missing."""
+    """Tokenize a text, and add the tokenizer's start and end tokens if they are missing."""
     tokenizer, room = engine.tokenizer, engine.context
     too_long = f"the context holds ({room:,}). Split it into shorter texts."
     if isinstance(text, str):
-        if tokenizer.far_exceeds(text := tokenizer.shield(check_text(text, what)), room):
+        text = tokenizer.shield(check_text(text, what))
+        if tokenizer.far_exceeds(text, room):
             raise ContextLengthError(f"{what} has more tokens than {too_long}")
         ids = tokenizer.encode_shielded(text)
     elif isinstance(text, Iterable) and not isinstance(text, Mapping | bytes):

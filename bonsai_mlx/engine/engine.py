@@ -1,21 +1,19 @@
-"""A loaded model, as every front end drives it."""
+"""The engine: a loaded model, as Python, the commands and the server all drive it."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 
-from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ContextLengthError, InputError
-from bonsai_mlx.engine.cache.turns import boundaries, snapshot_tokens
+from bonsai_mlx.engine.cache.snapshots import turn_boundaries
 from bonsai_mlx.engine.core import EngineCore
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.engine.prompts import PromptBuilder
 from bonsai_mlx.engine.reply import Piece, Reply
-from bonsai_mlx.engine.request import Scoring
 from bonsai_mlx.engine.scheduler import MAX_RUNNING
 from bonsai_mlx.engine.speculative.draft_model import ModelDrafter
-from bonsai_mlx.engine.speculative.drafter import Pace
+from bonsai_mlx.engine.speculative.drafter import DraftCost
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.engine.speculative.ngram import NgramDrafter
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
@@ -23,10 +21,12 @@ from bonsai_mlx.models.network import DraftNetwork
 from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 
-MAX_UNDELIVERED = 1024  # Outcomes of `replies` that may wait behind a slow one.
+MAX_UNDELIVERED = 1024  # Finished items of `replies` that may wait behind a slow item.
 
 
 class Engine:
+    """Turns prompts into requests, and runs them on the engine core."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -34,12 +34,12 @@ class Engine:
         context: int,
         draft: "Engine | DraftNetwork | bool",
     ) -> None:
-        """`draft` is a smaller model's engine, its own layer, or whether to look up in the text."""
+        """`draft` is a draft model's engine, the MTP layer, or whether to draft from n-grams."""
         self.checkpoint, self.core, self.context = checkpoint, core, context
         self.network = core.network
         self.tokenizer = Tokenizer(checkpoint.vocabulary, checkpoint.config.vocabulary)
         self.prompts = PromptBuilder(self.tokenizer, context)
-        self._draft, self._pace = draft, Pace()
+        self._draft, self._draft_cost = draft, DraftCost()
 
     def close(self) -> None:
         self.core.close()
@@ -47,38 +47,37 @@ class Engine:
             self._draft.close()
 
     def generation(self, prompt: Prompt, options: Options) -> Generation:
-        """Check everything that can be checked before any work is done."""
+        """Make the request for a reply. All that can be checked is, before any work is done."""
         self.check_head()
-        ids, form = self.prompts.build(prompt, options)
+        ids, spec = self.prompts.build(prompt, options)
         defaults = sampling_defaults(self.checkpoint, self.tokenizer, ids)
-        settings = options.sampling(defaults, self.tokenizer.size)
+        params = options.sampling(defaults, self.tokenizer.size)
         self.check_length(len(ids), room=1)
-        made = Generation(
-            ids, settings, form, self.tokenizer, self.context, self.network.backend.name
-        )
-        if self.checkpoint.config.state.recurrence:
-            made.boundaries, made.snapshot_tokens = (
-                boundaries(self.tokenizer, ids),
-                snapshot_tokens(self.tokenizer),
-            )
-        if isinstance(self._draft, Engine):
-            made.drafter = ModelDrafter(
-                self._draft.core, self._draft.context, made.sampler, self._pace
-            )
-        elif isinstance(self._draft, DraftNetwork):
-            made.drafter = MtpDrafter(self._draft, made, made.sampler, self._pace)
-        elif self._draft:
-            made.drafter = NgramDrafter()
-        return made
+        backend = self.network.backend.name
+        request = Generation(ids, params, spec, self.tokenizer, self.context, backend)
+        if markers := self.checkpoint.config.turn_markers:
+            known = self.tokenizer.markers
+            request.boundaries = turn_boundaries(markers, self.tokenizer, ids)
+            request.snapshot_tokens = {known[t] for t in markers.before_rewritten if t in known}
+        draft, cost = self._draft, self._draft_cost
+        if isinstance(draft, Engine):
+            request.drafter = ModelDrafter(draft.core, draft.context, request.sampler, cost)
+        elif isinstance(draft, DraftNetwork):
+            request.drafter = MtpDrafter(draft, request, request.sampler, cost)
+        elif draft:
+            request.drafter = NgramDrafter()
+        return request
 
     def stream(self, generation: Generation) -> Generator[Piece, None, None]:
+        """Run a generation, and yield its pieces. Closing the generator cancels the request."""
         try:
             self.core.add(generation)
             while True:
                 self.core.run_until(lambda: generation.pieces or generation.error)
                 if generation.error and not generation.pieces:
                     raise generation.error
-                yield (piece := generation.pieces.popleft())
+                piece = generation.pieces.popleft()
+                yield piece
                 if piece.reply:
                     return
         finally:
@@ -87,9 +86,12 @@ class Engine:
     def replies(
         self, generations: Iterable[Generation | Exception]
     ) -> Generator[Reply | Exception, None, None]:
-        """Run many at once, and yield each outcome in order. An exception is its own outcome."""
+        """Run many generations at once, and yield each reply or error in order.
+
+        An exception among the inputs is passed through in its place.
+        """
         waiting, finished = iter(generations), dict[object, Reply]()
-        window: deque[Generation | Exception] = deque()
+        window: deque[Generation | Exception] = deque()  # Started, and not yet yielded.
         running: list[Generation] = []
         try:
             while True:
@@ -118,6 +120,7 @@ class Engine:
                 self.core.cancel(generation)
 
     def all_replies(self, generations: Iterable[Generation]) -> list[Reply]:
+        """Return the replies in order, or raise the first error."""
         replies = []
         with closing(self.replies(generations)) as outcomes:
             for outcome in outcomes:
@@ -126,23 +129,18 @@ class Engine:
                 replies.append(outcome)
         return replies
 
-    def score(self, ids: list[int], take: Callable[[int, Floats], None], start: int = 0) -> None:
-        """Call `take` with each position from `start` on, and its logits."""
-        self.check_head()
-        self.check_length(len(ids), room=0)
-        self.core.complete(Scoring(ids, take, start))
-
     def check_head(self) -> None:
         if self.checkpoint.headless:
             raise InputError(f"{self.checkpoint.name} has no head, so it can only embed.")
 
     def check_length(self, tokens: int, room: int) -> None:
+        """Refuse a prompt that leaves fewer than `room` tokens of the context."""
         if tokens + room > self.context:
             longest = self.checkpoint.config.context
+            remedy = f", or raise --context (up to {longest:,})" if self.context < longest else ""
             raise ContextLengthError(
                 f"The prompt has {tokens:,} tokens, but the context holds {self.context:,}"
-                f"{', the reply included' if room else ''}. Shorten the prompt"
-                f"{f', or raise --context (up to {longest:,})' if self.context < longest else ''}.",
+                f"{', the reply included' if room else ''}. Shorten the prompt{remedy}.",
                 options=["context"],
             )
 

@@ -1,4 +1,4 @@
-"""Runs a planned step on the network, with any drafts that promise to pay."""
+"""The model runner, which adds drafts to a step's work and runs the forward pass."""
 
 import time
 from collections.abc import Callable
@@ -8,28 +8,35 @@ from typing import NamedTuple
 import numpy as np
 
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.engine.scheduler import Scheduler, Work, following
-from bonsai_mlx.engine.speculative.drafter import LENGTHS, Load, StepCosts
-from bonsai_mlx.formats.matrix import Floats
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.engine.scheduler import Scheduler, Work, predict_next
+from bonsai_mlx.engine.speculative.drafter import DRAFT_LENGTHS, StepCosts, StepLoad
 from bonsai_mlx.models.network import Network
 
 MAX_DRAFTING = 4  # A larger batch keeps the arithmetic busy already.
 
 
 class StepOutput(NamedTuple):
+    """What a step computed for one request."""
+
     work: Work
-    rows: Floats  # What its request wants, for the span's outputs.
-    states: Floats | None = None  # For a drafter that wants them: the last layer's, of every token.
+    rows: Floats  # The logits or states that the request wants, one row for each output.
+    states: Floats | None = None  # For a drafter: the last layer's states, of every token.
 
 
 class ModelRunner:
+    """Runs steps on the network, and times them to learn which draft lengths pay."""
+
     def __init__(self, network: Network, scheduler: Scheduler) -> None:
         self._network, self._scheduler = network, scheduler
         self._costs = {count: StepCosts(count) for count in range(1, MAX_DRAFTING + 1)}
 
     def start(self, plan: list[Work]) -> Callable[[], list[StepOutput]]:
-        """Return a function that waits for the outcomes. Until they are in, the slots are torn."""
-        decoding = all(len(work.ids) == work.request.backlog == 1 for work in plan)
+        """Start a step, and return a function that waits for its outputs.
+
+        The step's slots are marked dirty, until the cache manager records the step.
+        """
+        decoding = all(len(work.ids) == work.request.uncomputed == 1 for work in plan)
         costs = self._costs.get(len(plan)) if decoding else None
         if costs:
             plan = self._with_drafts(plan, costs)
@@ -39,53 +46,55 @@ class ModelRunner:
         began, compute = time.perf_counter(), self._launch(plan)
 
         def wait() -> list[StepOutput]:
-            outcomes = compute()
+            outputs = compute()
             if costs:
                 costs.record(sum(work.drafted for work in plan), time.perf_counter() - began)
-            return outcomes
+            return outputs
 
         return wait
 
     def _launch(self, plan: list[Work]) -> Callable[[], list[StepOutput]]:
+        """Start the forward pass that gives what the requests and their drafters want."""
         network, spans = self._network, [work.span for work in plan]
         ids = [token for work in plan for token in work.ids]
 
-        def shared_out(rows: Floats) -> list[StepOutput]:
-            return list(map(StepOutput, plan, _split(rows, [span.outputs for span in spans])))
+        def per_request(rows: Floats) -> list[StepOutput]:
+            parts = _split(rows, [span.outputs for span in spans])
+            return [StepOutput(work, part) for work, part in zip(plan, parts, strict=True)]
 
-        def by_way_of_states() -> list[StepOutput]:
+        def with_states() -> list[StepOutput]:
+            """Run the layers and the head apart, so that drafters get the states in between."""
             whole = [span._replace(outputs=span.stop - span.start) for span in spans]
             states = _split(network.states(whole, ids), [span.outputs for span in whole])
             wanted = [own[len(own) - s.outputs :] for own, s in zip(states, spans, strict=True)]
             rows = np.concatenate(wanted)
-            outcomes = shared_out(network.logits(rows) if len(rows) else rows)
-            return [o._replace(states=own) for o, own in zip(outcomes, states, strict=True)]
+            outputs = per_request(network.logits(rows) if len(rows) else rows)
+            return [o._replace(states=own) for o, own in zip(outputs, states, strict=True)]
 
         if plan[0].request.wants_states:
-            return lambda: shared_out(network.normalized(network.states(spans, ids)))
+            return lambda: per_request(network.normalized(network.states(spans, ids)))
         if any(work.request.drafter and work.request.drafter.wants_states for work in plan):
-            return by_way_of_states
+            return with_states
         wait = network.start(spans, ids, self._next_spans(plan))
-        return lambda: shared_out(wait())
+        return lambda: per_request(wait())
 
     def _with_drafts(self, plan: list[Work], costs: StepCosts) -> list[Work]:
-        load, drafted = Load(len(plan)), []
+        """Extend each request's work by a draft, within the step's tokens and the free pages."""
+        load, drafted = StepLoad(len(plan)), []
         for work in plan:
-            r = work.request
-            if r.drafter and not r.snapshots_due:
+            request, drafter = work.request, work.request.drafter
+            if drafter and not request.snapshots_due:
                 spare = self._network.backend.step_limits.tokens - len(plan) - load.drafted
-                most = min(r.limit - len(r.tokens) - 1, spare, LENGTHS[-1])
-                most = self._scheduler.reserve(r, work.stop + most) - work.stop
-                work = work.with_draft(r.drafter.draft(r.tokens, costs, load, most))
-                load = load.plus(
-                    work.drafted, r.drafter.acceptance, r.drafter.pace.seconds_per_token
-                )
+                most = min(request.limit - len(request.tokens) - 1, spare, DRAFT_LENGTHS[-1])
+                most = self._scheduler.reserve(request, work.stop + most) - work.stop
+                work = work.with_draft(drafter.draft(request.tokens, costs, load, most))
+                load = load.plus(work.drafted, drafter)
             drafted.append(work)
         return drafted
 
     def _next_spans(self, plan: list[Work]) -> list[Span]:
-        """A guess at the next step, for a GPU to prepare. Its pages are reserved now."""
-        guess = following(plan) if self._network.backend.asynchronous else []
+        """Predict the next step, for a GPU to prepare during this step. Its pages are reserved."""
+        guess = predict_next(plan) if self._network.backend.asynchronous else []
         if all(self._scheduler.reserve(work.request, work.stop) == work.stop for work in guess):
             return [work.span for work in guess]
         return []

@@ -1,4 +1,4 @@
-"""From a prompt as the user gives it to token ids, and the form that its reply will take."""
+"""From a prompt as the user gives it to token ids, by way of the chat template."""
 
 import logging
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,14 +7,15 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bonsai_mlx.base.checks import check_text
-from bonsai_mlx.base.errors import ContextLengthError, InputError
+from bonsai_mlx.base.errors import ContextLengthError, InputError, blame
+from bonsai_mlx.engine.declarations import FORMS
 from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.engine.sampling.constraint import Constraint
 from bonsai_mlx.engine.sampling.guided_sampler import ReplySpec
 from bonsai_mlx.text import messages
 from bonsai_mlx.text.chat_template import ChatTemplate
-from bonsai_mlx.text.parser import THINK, THINK_END, ReplyParser
-from bonsai_mlx.text.thinking import EFFORTS
+from bonsai_mlx.text.parser import ReplyParser
+from bonsai_mlx.text.thinking import EFFORTS, THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer, unshielded
 from bonsai_mlx.text.tools.definitions import Tools, choose_tools
 
@@ -27,56 +28,47 @@ log = logging.getLogger(__name__)
 class _Prepared(NamedTuple):
     """A prompt, and the state in which it leaves the reply's parser."""
 
-    text: (
-        str | list[int]
-    )  # For `Tokenizer.encode_shielded`, or the ids if that is what the prompt is.
-    may_think: bool = False
-    thinking: bool = False
-    opens_reasoning: bool = False
-    repeated: str = ""
+    text: str | list[int]  # Text for `Tokenizer.encode_shielded`, or the ids that were given.
+    may_think: bool = False  # Whether the reply's first token may open the reasoning.
+    thinking: bool = False  # Whether the reply starts inside the reasoning.
+    opens_reasoning: bool = False  # Whether the prompt's very last tag opened the reasoning.
+    repeated: str = ""  # The end of a continued message, left out for the model to write again.
 
 
 class PromptBuilder:
+    """Renders and tokenizes prompts for one model, and sets up each reply's parser and grammar."""
+
     def __init__(self, tokenizer: Tokenizer, context: int) -> None:
         self._tokenizer, self._context = tokenizer, context
         self.template = ChatTemplate(tokenizer)
 
     def build(self, prompt: Prompt, options: Options) -> tuple[list[int], ReplySpec]:
+        """Return the prompt's token ids, and how to constrain and parse its reply."""
         tools = _tools(options)
         prepared = self._prepared(prompt, options, tools)
-        text = prepared.text
-        ids = self._encode(text) if isinstance(text, str) else text
+        ids = self._encode(prepared.text) if isinstance(prepared.text, str) else prepared.text
         constraint = self._constraint(options, tools)
-        return ids, ReplySpec(
-            ReplyParser(
-                self.template.tool_syntax,
-                options.stop or (),
-                {f["name"]: f.get("parameters") or {} for f in tools.callable},
-                may_think=prepared.may_think,
-                thinking=prepared.thinking,
-                skipped="\n" if prepared.opens_reasoning or options.schema is not None else "",
-                repeated=prepared.repeated,
-                fits=constraint.fits if constraint else None,
-            ),
-            constraint,
-            thinking_budget=options.thinking_budget,
-            processors=options.logits_processors or (),
-            single_call=not tools.parallel,
-            logprobs=None if options.logprobs is False else options.logprobs,
-            fingerprint=bool(options.fingerprint),
+        parser = ReplyParser(
+            self.template.tool_syntax,
+            options.stop or (),
+            {f["name"]: f.get("parameters") or {} for f in tools.callable},
+            may_think=prepared.may_think,
+            thinking=prepared.thinking,
+            skipped="\n" if prepared.opens_reasoning or options.schema is not None else "",
+            repeated=prepared.repeated,
+            fits=constraint.fits if constraint else None,
         )
+        return ids, ReplySpec(parser, constraint, options, single_call=not tools.parallel)
 
     def count(self, prompt: Prompt, options: Options) -> int:
-        """The prompt's tokens, whatever its length."""
+        """Count the prompt's tokens, even if they exceed the context."""
         text = self._prepared(prompt, options, _tools(options)).text
-        return len(
-            self._tokenizer.with_bos(self._tokenizer.encode_shielded(text))
-            if isinstance(text, str)
-            else text
-        )
+        if isinstance(text, str):
+            text = self._tokenizer.with_bos(self._tokenizer.encode_shielded(text))
+        return len(text)
 
     def render(self, prompt: Prompt, options: Options) -> str:
-        """The prompt as the model sees it, whatever its length."""
+        """Return the prompt as the model sees it, even if it exceeds the context."""
         text = self._prepared(prompt, options, _tools(options)).text
         return unshielded(text) if isinstance(text, str) else self._tokenizer.decode(text)
 
@@ -88,17 +80,17 @@ class PromptBuilder:
             raise InputError("The prompt is empty.")
         are_ids = not isinstance(items[0], str | Mapping)
         if options.raw or are_ids:
-            return _Prepared(self._plain(items, options))
+            return _Prepared(self._raw(items, options))
 
         if options.think and not self.template.can_think:
             log.warning("This model cannot think; it will answer directly.")
         conversation = [{"role": "user", "content": items}] if isinstance(items, str) else items
         if options.system is not None:
             conversation = [{"role": "system", "content": options.system}, *conversation]
-        given = messages.normalize(conversation), tools.offered, self._variables(options)
+        given = messages.normalize(conversation), tools.offered, self._template_variables(options)
         if options.continue_final_message:
             text, thinking, repeated = self.template.continued(*given)
-            if options.regex or options.grammar:  # It holds only new text, so none may be repeated.
+            if options.regex or options.grammar:  # These match only new text, not repeated.
                 text, repeated = text + repeated, ""
             return _Prepared(text, thinking=thinking, repeated=repeated)
         text = self.template.render(*given)
@@ -107,8 +99,8 @@ class PromptBuilder:
         opens = ending.endswith(THINK)
         return _Prepared(text, may_think, thinking=opens, opens_reasoning=opens)
 
-    def _variables(self, options: Options) -> dict[str, Any]:
-        """The template's own. `think` beats what an effort or a budget implies."""
+    def _template_variables(self, options: Options) -> dict[str, Any]:
+        """Return the template's variables. `think` beats what an effort or a budget implies."""
         own = dict(options.template_variables or {})
         if own.get("reasoning_effort") in EFFORTS:
             options = replace(options, reasoning_effort=own.pop("reasoning_effort"))
@@ -120,12 +112,12 @@ class PromptBuilder:
         switches = {"enable_thinking": think, "preserve_thinking": options.preserve_thinking}
         return own | {name: on for name, on in switches.items() if on is not None}
 
-    def _plain(self, prompt: Sequence[Any], options: Options) -> str | list[int]:
+    def _raw(self, prompt: Sequence[Any], options: Options) -> str | list[int]:
+        """Check a prompt that goes without the chat template."""
         for name in ("system", "think", "tools", "continue_final_message"):
             if getattr(options, name):
-                raise InputError(
-                    f"{name} needs the chat template, which a raw prompt goes without."
-                )
+                message = f"{name} needs the chat template, which a raw prompt goes without."
+                raise InputError(message, options=[name, "raw"])
         if not isinstance(prompt, str):
             return self._tokenizer.check_ids(prompt)
         return check_text(prompt, "The prompt")
@@ -134,7 +126,8 @@ class PromptBuilder:
         if self._tokenizer.far_exceeds(text, self._context):
             raise ContextLengthError(
                 f"The prompt has {len(text):,} characters, which are more tokens than the context "
-                f"holds ({self._context:,}). Shorten the prompt."
+                f"holds ({self._context:,}). Shorten the prompt.",
+                options=["context"],
             )
         ids = self._tokenizer.with_bos(self._tokenizer.encode_shielded(text))
         if not ids:
@@ -149,8 +142,10 @@ class PromptBuilder:
         if is_json and options.continue_final_message:
             raise InputError("continue_final_message cannot go with a schema or a required call.")
         if options.ignore_eos:
-            raise InputError("ignore_eos would break a schema, a regex, a grammar or a tool call.")
-        return self._grammars.constraint(options, tools)
+            message = "ignore_eos would break a schema, a regex, a grammar or a tool call."
+            raise InputError(message, options=["ignore_eos", *FORMS])
+        with blame(*FORMS):
+            return self._grammars.constraint(options, tools)
 
     @cached_property
     def _grammars(self) -> "Grammars":

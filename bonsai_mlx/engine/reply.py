@@ -1,4 +1,4 @@
-"""What a generation gives back."""
+"""The results of a generation: a whole `Reply`, and the `Piece` that each token adds."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 @dataclass(frozen=True)
 class TokenLogprob:
-    """A token's natural log-probability before any bias, mask or temperature, and its rivals'."""
+    """A token's natural log-probability, before any bias, mask or temperature.
+
+    `top` has the likeliest tokens at the same position.
+    """
 
     token_id: int
     text: str
@@ -32,9 +35,9 @@ class Reply:
     cached_tokens: int
     generated_tokens: int
     finish_reason: FinishReason
-    stop: str | None  # The stop string that ended it, if one did.
+    stop: str | None  # The stop string that ended the reply, if any did.
     backend: str
-    kv: str  # The precision of its KV cache.
+    kv: str  # The precision of the KV cache.
     prompt_tps: float
     generation_tps: float
     logprobs: list[TokenLogprob] | None
@@ -63,5 +66,5 @@ class Piece:
 
 
 def final_reply(pieces: Iterable[Piece]) -> Reply:
-    """Read a stream to its end."""
+    """Read a stream to its end, and return its reply."""
     return next(piece.reply for piece in list(pieces) if piece.reply)

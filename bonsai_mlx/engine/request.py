@@ -1,91 +1,82 @@
-"""A sequence that wants logits, as the scheduler sees it."""
+"""A request: one sequence, as the scheduler sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Set
+from collections.abc import Set
 
 from bonsai_mlx.backends.state import Precision, pages_for
-from bonsai_mlx.engine.cache.prefix_tree import Page
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.engine.cache.prefix_cache import Page
 from bonsai_mlx.engine.cache.snapshots import Slot
 from bonsai_mlx.engine.speculative.drafter import Drafter
-from bonsai_mlx.formats.matrix import Floats
 
 
 class Request(ABC):
-    """Receives the logits of each position from `next_output` on, in order, until it is done."""
+    """A sequence that receives the logits of each position from `next_output` on, in order.
+
+    A subclass says what to do with them: generate a reply, score a text, or pool an embedding.
+    """
 
     def __init__(self, tokens: list[int], next_output: int, limit: int) -> None:
         self.tokens = tokens
         self.next_output = next_output
-        self.limit = limit  # The most tokens that it will ever have.
+        self.limit = limit  # The most tokens that the sequence will ever have.
         self.drafter: Drafter | None = None
-        self.wants_states = False  # Final normalized states, in place of logits.
-        self.boundaries: list[int] = []  # Where another prompt may well part from this one.
-        self.snapshot_tokens: Set[int] = (
-            frozenset()
-        )  # Tokens after which one may part from its reply.
-        self.forks: list[int] = []  # Where other requests will resume from its state.
+        self.wants_states = False  # Whether it takes final normalized states in place of logits.
+        # These three place the snapshots of recurrent state; see cache/snapshots.py.
+        self.boundaries: list[int] = []  # Where a later prompt is likely to diverge.
+        self.snapshot_tokens: Set[int] = frozenset()  # Tokens where it may diverge in the reply.
+        self.forks: list[int] = []  # Where other requests will resume from this request's state.
         self._forked_from: tuple[Request, int] | None = None
         self.done = False
         self.error: Exception | None = None
 
         # Set by the scheduler.
         self.forget_state()
-        self.cached = 0  # Those that it found ready when it was first admitted.
+        self.cached = 0  # Prompt tokens that the caches supplied at its first admission.
         self.precision = Precision.F16
         self.admitted_at: float | None = None
 
     @property
     def paused(self) -> bool:
-        """Whether its reader has fallen so far behind that it should be left out of steps."""
+        """Whether the reader has fallen so far behind that steps should leave the request out."""
         return False
 
     @property
-    def backlog(self) -> int:
-        """Tokens not yet computed: one while it decodes."""
+    def uncomputed(self) -> int:
+        """How many tokens are not yet computed, which is 1 during decode."""
         return len(self.tokens) - self.computed
 
     @property
     def decoding(self) -> bool:
-        return bool(self.pages) and self.backlog == 1
+        return bool(self.pages) and self.uncomputed == 1
 
     @property
-    def early(self) -> bool:
-        """Whether it waits for an older request to compute the tokens that they share."""
+    def waits_for_fork(self) -> bool:
+        """Whether an older request has yet to compute the tokens that the two share."""
         if not self._forked_from or self.admitted_at is not None:
             return False
-        older, place = self._forked_from
-        return not older.done and older.computed < place
+        older, position = self._forked_from
+        return not older.done and older.computed < position
 
-    def fork_from(self, older: "Request", place: int) -> None:
-        """Before either runs: leave the first tokens, which they share, to an older request."""
-        self._forked_from = older, place
-        older.forks.append(place)
+    def fork_from(self, older: "Request", position: int) -> None:
+        """Leave the tokens before `position` to an older request. Neither may have started."""
+        self._forked_from = older, position
+        older.forks.append(position)
 
     def page_numbers(self, stop: int) -> tuple[int, ...]:
         return tuple(page.number for page in self.pages[: pages_for(stop)])
 
     @abstractmethod
     def accept(self, logits: Floats) -> None:
-        """Take one position's logits. For the last token's, append another or become done."""
+        """Take one position's logits. At the last token, append another or set `done`."""
 
     def forget_state(self) -> None:
+        """Drop the references to pages and slot. The tokens stay, and can be computed again."""
         self.pages: list[Page] = []
         self.slot: Slot | None = None
         self.computed = 0  # Positions that `pages` and `slot` have taken in.
         self.snapshots_due: list[int] = []
-        self.anchors: list[int] = []  # Where snapshots matter most; its prompt's end is last.
+        self.anchors: list[int] = []  # Where snapshots matter most. The prompt's end is last.
 
     def fail(self, error: Exception) -> None:
         self.error, self.done = error, True
-
-
-class Scoring(Request):
-    """Hands over each position of fixed tokens with its logits."""
-
-    def __init__(self, tokens: list[int], take: Callable[[int, Floats], None], start: int) -> None:
-        super().__init__(tokens, start, len(tokens))
-        self._take = take
-
-    def accept(self, logits: Floats) -> None:
-        self._take(self.next_output, logits)
-        self.done = self.done or self.next_output == len(self.tokens) - 1

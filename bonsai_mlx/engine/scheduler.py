@@ -1,41 +1,67 @@
-"""Decides what goes into each step, and which requests hold pages."""
+"""The scheduler, which picks each step's work: continuous batching, with chunked prefill."""
 
 import time
 from collections import deque
 from itertools import product
 from typing import NamedTuple
 
+from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.engine.cache.manager import KVCacheManager
-from bonsai_mlx.engine.cache.precision import PrecisionPolicy
+from bonsai_mlx.engine.cache.manager import KVCacheManager, PrecisionPolicy
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.engine.token_budget import TokenBudget
+from bonsai_mlx.models.config import Config
 
 MAX_RUNNING = 32
+_SHORTEST_CHUNK = 32  # Fewer tokens leave a GPU's cores idle, and so take about as long.
+
+
+class TokenBudget:
+    """How many tokens a step may hold. A token deep in its context counts as several."""
+
+    def __init__(self, limits: StepLimits, config: Config) -> None:
+        self.tokens = limits.tokens
+        per_key = 2 * config.heads * config.head_dim  # For its score, and then for its value.
+        self._full_step_depth = limits.attention // (per_key * limits.tokens)
+
+    def token_cost(self, position: int) -> int:
+        """Return what a token here counts as: a power of two, so that chunks fill tiles."""
+        cost = 1
+        while position > cost * self._full_step_depth and self.tokens > cost * _SHORTEST_CHUNK:
+            cost *= 2
+        return cost
 
 
 class Work(NamedTuple):
+    """A request's share of a step."""
+
     request: Request
     start: int
-    ids: list[int]  # Its tokens from `start` on, and after them any draft.
+    ids: list[int]  # The request's tokens from `start` on, and after them any draft.
     drafted: int = 0
-    replayed: int = 0  # These two are a Span's, and 0 without a slot.
+    replayed: int = 0  # As in a Span. This and `pending` are 0 without a slot.
     pending: int = 0
 
     @classmethod
-    def of(cls, r: Request, room: int) -> "Work":
-        """Its next tokens. They end where a snapshot is due, with as many pending as can be."""
-        start, stop, pending = r.computed, min(r.computed + room, len(r.tokens)), 0
-        for due in r.snapshots_due[:1]:
+    def of(cls, request: Request, room: int) -> "Work":
+        """Take the request's next tokens, at most `room` of them, up to any snapshot that is due.
+
+        The step that reaches a snapshot should leave MAX_PENDING tokens pending, so an earlier
+        step stops short of those tokens.
+        """
+        start, pending = request.computed, 0
+        stop = min(start + room, len(request.tokens))
+        if request.snapshots_due:
+            due = request.snapshots_due[0]
             if stop >= due:
                 stop, pending = due, min(MAX_PENDING, due - start)
             elif start < due - MAX_PENDING:
                 stop = min(stop, due - MAX_PENDING)
-        replayed = start - r.slot.committed if r.slot else 0
-        return cls(r, start, r.tokens[start:stop], 0, replayed, pending)
+        replayed = start - request.slot.committed if request.slot else 0
+        return cls(request, start, request.tokens[start:stop], 0, replayed, pending)
 
     def with_draft(self, draft: list[int]) -> "Work":
+        """Append a draft. Its tokens stay pending, since recurrent state cannot be cut back."""
         pending = len(draft) if self.request.slot else 0
         return self._replace(ids=self.ids + draft, drafted=len(draft), pending=pending)
 
@@ -45,18 +71,18 @@ class Work(NamedTuple):
 
     @property
     def span(self) -> Span:
-        r = self.request
-        outputs = max(0, self.stop - max(r.next_output, self.start))
-        recurrent = (r.slot.number, self.replayed, self.pending) if r.slot else ()
+        request, start, stop = self.request, self.start, self.stop
+        outputs = max(0, stop - max(request.next_output, start))
+        pages, slot = request.page_numbers(stop), request.slot.number if request.slot else 0
         return Span(
-            self.start, self.stop, outputs, r.page_numbers(self.stop), r.precision, *recurrent
+            start, stop, outputs, pages, request.precision, slot, self.replayed, self.pending
         )
 
 
-def following(plan: list[Work]) -> list[Work]:
-    """The next step's work, if every request in this one gains a token and nothing else.
+def predict_next(plan: list[Work]) -> list[Work]:
+    """Return the next step's work, supposing that each request in `plan` gains just one token.
 
-    The tokens are not known yet, so they are zeros. It is empty if any request would do otherwise.
+    The tokens are not known yet, so they are zeros. If any request cannot do so, the list is empty.
     """
     for work in plan:
         if work.stop != len(work.request.tokens) or work.stop + 1 >= work.request.limit:
@@ -65,10 +91,11 @@ def following(plan: list[Work]) -> list[Work]:
 
 
 class Scheduler:
-    """Decoding requests go first. Prompts get what is left: the shortest and the oldest in turn.
+    """Decides what goes into each step, and which requests hold pages.
 
-    When pages run out, a request takes them from paused requests and then from younger ones, which
-    are recomputed later. So the oldest always moves on, and none fails.
+    Decoding requests go first, and prompts get what is left of the token budget. When pages run
+    out, a request preempts paused requests and then younger requests, which are recomputed later.
+    So the oldest request always moves on, and none fails for lack of memory.
     """
 
     def __init__(
@@ -77,91 +104,95 @@ class Scheduler:
         self.requests: list[Request] = []  # Oldest first.
         self._cache_manager, self._pool = cache_manager, cache_manager.pool
         self._policy, self._budget = policy, budget
-        self._turns = deque(product(Precision, (False, True)))
-        self._oldest_first = dict.fromkeys(self._turns, False)
+        # A step has one KV precision, and gives either logits or states. Requests that agree in
+        # both form a group, and the groups take turns.
+        self._groups = deque(product(Precision, (False, True)))
+        self._oldest_first = dict.fromkeys(self._groups, False)
 
     def drop_finished(self) -> None:
+        """Release the state of requests that are done, and of those whose slot is dirty."""
         for request in [request for request in self.requests if request.done]:
             self.requests.remove(request)
             self._cache_manager.release(request)
         for request in self.requests:
-            if request.slot and request.slot.dirty:  # It resumes from a snapshot.
+            if request.slot and request.slot.dirty:  # The request resumes from a snapshot.
                 self._cache_manager.release(request)
 
     def forget_pages(self) -> None:
-        """Start again with none, whatever state they were in."""
+        """Drop all pages and slots, whatever state the bookkeeping is in."""
         for request in self.requests:
             request.forget_state()
         self._pool.reset()
 
-    def plan(self) -> list[Work]:
-        """Choose the next step's work, and see that it holds pages. Nothing is computed.
-
-        A step has one KV precision and gives either logits or states, so those take turns.
-        """
-        ready = [request for request in self.requests if not (request.paused or request.early)]
+    def schedule(self) -> list[Work]:
+        """Choose the next step's work, and see that its requests hold pages."""
+        ready = [r for r in self.requests if not (r.paused or r.waits_for_fork)]
         precision = self._policy.choose(self._pool.held_bytes / self._pool.capacity)
         for request in ready:
             if request.admitted_at is None:
                 request.precision = precision
-        for _ in range(len(self._turns)):
-            self._turns.rotate()
-            same = [r for r in ready if (r.precision, r.wants_states) == self._turns[0]]
-            if same and (plan := self._plan(same, ready)):
+        for _ in range(len(self._groups)):
+            self._groups.rotate()
+            group = [r for r in ready if (r.precision, r.wants_states) == self._groups[0]]
+            if group and (plan := self._schedule_group(group, ready)):
                 return plan
         return []
 
     def reserve(self, request: Request, positions: int) -> int:
-        """Take a free page if that many positions need one. Return how many it has room for."""
+        """Add a page if that many positions need it and it is free. Return how many then fit."""
         if positions > len(request.pages) * PAGE:
             self._pool.extend(request.pages, request.precision)
         return min(positions, len(request.pages) * PAGE)
 
-    def _plan(self, same: list[Request], ready: list[Request]) -> list[Work]:
-        """Plan for those of the `ready` requests that are of the `same` kind."""
+    def _schedule_group(self, group: list[Request], ready: list[Request]) -> list[Work]:
         plan: list[Work] = []
-        for r in same:
-            if r.decoding and len(plan) < self._budget.tokens and self._make_room(r):
-                plan.append(Work.of(r, 1))
-        # Beside requests that decode, a prompt goes in small chunks so as not to stall them.
+        for request in group:
+            if request.decoding and len(plan) < self._budget.tokens and self._make_room(request):
+                plan.append(Work.of(request, 1))
         left = self._budget.tokens - len(plan)
-        left = min(left, max(1, self._budget.tokens // 4)) if plan else left
-        if prompts := [r for r in same if not r.decoding]:
-            oldest = next(r for r in ready if not r.decoding)  # Of any kind.
-            plan += self._plan_prompts(prompts, left, bool(oldest.pages) or self._admit(oldest))
+        if plan:  # Beside requests that decode, prefill goes in small chunks, so as not to stall.
+            left = min(left, max(1, self._budget.tokens // 4))
+        if prompts := [r for r in group if not r.decoding]:
+            # No prompt is admitted while the oldest, of any group, still waits for memory.
+            oldest = next(r for r in ready if not r.decoding)
+            plan += self._schedule_prefill(prompts, left, bool(oldest.pages) or self._admit(oldest))
         return plan
 
-    def _plan_prompts(self, prompts: list[Request], left: int, admitting: bool) -> list[Work]:
-        """The oldest goes first in every other step. None is admitted while an older one waits."""
-        plan, kind = [], self._turns[0]
-        self._oldest_first[kind] = not self._oldest_first[kind]
-        first = prompts[0] if self._oldest_first[kind] else None
-        for r in sorted(prompts, key=lambda r: (r is not first, r.backlog)):
-            if left > 0 and (r.pages or (admitting and self._admit(r))):
-                cost = self._budget.token_cost(r.computed)
-                plan.append(Work.of(r, max(1, left // cost)))
+    def _schedule_prefill(self, prompts: list[Request], left: int, admitting: bool) -> list[Work]:
+        """Share `left` tokens, shortest prompt first. In every other step, the oldest leads."""
+        plan, group = [], self._groups[0]
+        self._oldest_first[group] = not self._oldest_first[group]
+        first = prompts[0] if self._oldest_first[group] else None
+        for request in sorted(prompts, key=lambda r: (r is not first, r.uncomputed)):
+            if left > 0 and (request.pages or (admitting and self._admit(request))):
+                cost = self._budget.token_cost(request.computed)
+                plan.append(Work.of(request, max(1, left // cost)))
                 left -= cost * len(plan[-1].ids)
         return plan
 
-    def _admit(self, r: Request) -> bool:
+    def _admit(self, request: Request) -> bool:
+        """Get pages for a whole prompt, preempting only paused requests."""
         if sum(bool(other.pages) and not other.paused for other in self.requests) >= MAX_RUNNING:
             return False
         now = time.perf_counter()
-        while not self._cache_manager.admit(r):
+        while not self._cache_manager.admit(request):
             if not self._preempt([]):
                 return False
-        if r.admitted_at is None:
-            r.admitted_at, r.cached = now, r.computed
+        if request.admitted_at is None:
+            request.admitted_at, request.cached = now, request.computed
         return True
 
-    def _make_room(self, r: Request) -> bool:
-        while len(r.pages) * PAGE < len(r.tokens) and not self._pool.extend(r.pages, r.precision):
-            if not self._preempt(self.requests[self.requests.index(r) + 1 :]):
+    def _make_room(self, request: Request) -> bool:
+        """See that a decoding request has a page for its last token, preempting if need be."""
+        while self.reserve(request, len(request.tokens)) < len(request.tokens):
+            if not self._preempt(self.requests[self.requests.index(request) + 1 :]):
                 return False
         return True
 
     def _preempt(self, younger: list[Request]) -> bool:
-        victims = [r for r in (*younger, *(r for r in self.requests if r.paused)) if r.pages]
+        """Release the youngest paused request, or else the last of `younger`, if there is any."""
+        paused = [r for r in self.requests if r.paused]
+        victims = [r for r in younger + paused if r.pages]
         if victims:
             self._cache_manager.release(victims[-1])
         return bool(victims)

@@ -1,4 +1,4 @@
-"""A conversation that has outgrown the context, cut down to its latest turns."""
+"""Truncation: cutting a conversation that has outgrown the context down to its latest turns."""
 
 import logging
 from bisect import bisect_left
@@ -15,15 +15,15 @@ log = logging.getLogger(__name__)
 
 
 class Truncator:
-    """For one conversation. What comes before the first user message always stays."""
+    """Truncates the prompts of one conversation. All before the first user message stays."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._turns_seen = 64  # A guess at how many the next prompt will hold.
+        self._turns_seen = 64  # A guess at how many turns the next prompt will hold.
         self.turns_left_out = 0  # Of the latest prompt.
 
     def generation(self, messages: Sequence[Mapping[str, Any]], options: Options) -> Generation:
-        """Leave out as few old turns as give the reply some room."""
+        """Make a reply's request, leaving out as few old turns as give the reply some room."""
         starts = [n for n, message in enumerate(messages) if message.get("role") == "user"] or [0]
         room = min(self._engine.context // 4, 512)
 
@@ -52,7 +52,10 @@ class Truncator:
 
 
 def _first(holds: Callable[[int], bool], last: int, guess: int) -> int:
-    """The least of 0 to `last` for which it holds, or `last`. Strides double from the guess."""
+    """Return the least n from 0 to `last` for which `holds(n)`, or else `last`.
+
+    A galloping search: strides double from the guess, and a bisection follows.
+    """
     low = high = min(max(guess, 0), last)
     stride = 1
     while high < last and not holds(high):

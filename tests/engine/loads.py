@@ -1,12 +1,27 @@
-"""Mixes of requests that tests count the work of, and that scripts/scaling.py times."""
+"""Mixes of requests and drafts, which tests count the work of, and scripts/scaling.py times."""
 
 from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.engine.options import Options
+from bonsai_mlx.engine.speculative.drafter import Drafter
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import generations
 from bonsai_mlx.protocols.openai import TextCompletion
 from tests.helpers import in_memory, token_ids
 from tests.random_hybrid import random_hybrid
+
+
+class Oracle(Drafter):
+    """A drafter that knows the reply, and gets some of it wrong."""
+
+    def __init__(self, whole, rng):
+        super().__init__()
+        self.whole, self.rng = whole, rng
+
+    def propose(self, tokens, count):
+        return [t if self.rng.random() < 0.8 else 5 for t in self.whole[len(tokens) :][:count]]
+
+    def draft(self, tokens, costs, load, limit):
+        return self.propose(tokens, min(limit, self.rng.randrange(8)))
 
 
 def embed_among_completions(most):

@@ -1,4 +1,4 @@
-"""`--draft mtp`: the guesses are the draft layer's, and no reply changes."""
+"""`--draft mtp`: the drafts are the draft layer's, and no reply changes."""
 
 from dataclasses import replace
 
@@ -8,8 +8,13 @@ import torch
 
 import bonsai_mlx
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.speculative import drafter as speculation
+from bonsai_mlx.engine.speculative.drafter import (
+    Drafter,
+    StepCosts,
+    StepLoad,
+)
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
+from bonsai_mlx.engine.speculative.ngram import NgramDrafter
 from bonsai_mlx.models.network import DraftNetwork
 from tests.helpers import in_memory, token_ids
 from tests.models.test_qwen35 import twin, unrounded  # noqa: F401
@@ -20,7 +25,7 @@ OPTIONS = {"max_tokens": 50, "seed": 1, "ignore_eos": True, "fingerprint": True}
 
 
 def always_draft(monkeypatch, length):
-    monkeypatch.setattr(speculation.StepCosts, "best_length", lambda *a: min(a[-1], length))
+    monkeypatch.setattr(StepCosts, "best_length", lambda *a: min(a[-1], length))
 
 
 @torch.no_grad()
@@ -50,11 +55,11 @@ def expected_guesses(tokens, count):
 
 
 @pytest.mark.usefixtures("unrounded")
-def test_the_guesses_are_those_of_the_layer_in_transformers(monkeypatch):
+def test_the_drafts_are_those_of_the_layer_in_transformers(monkeypatch):
     always_draft(monkeypatch, 3)
     found, logits = [], DraftNetwork.logits
     monkeypatch.setattr(DraftNetwork, "logits", lambda *a: found.append(logits(*a)) or found[-1])
-    prompt = token_ids(62)  # The guesses cross into a new page.
+    prompt = token_ids(62)  # The drafts cross into a new page.
     reply = in_memory(MODEL, backend="reference").generate(prompt, max_tokens=6, temperature=0)
     for step in (0, 1):
         expected = list(expected_guesses(prompt + reply.token_ids[: step + 1], 3))
@@ -71,35 +76,35 @@ def test_no_reply_changes_alone_in_a_batch_or_resumed(monkeypatch, length, kv):
     assert [fast.generate(prompt, **OPTIONS).logits_sha256 for prompt in prompts] == expected
 
 
-def test_it_is_the_default_and_otherwise_takes_no_memory():
+def test_the_mtp_layer_is_the_default_and_otherwise_takes_no_memory():
     usual, other = (in_memory(MODEL, draft=how)._engine for how in (None, "lookup"))
     assert isinstance(usual.generation([1], Options()).drafter, MtpDrafter)
-    assert isinstance(other.generation([1], Options()).drafter, speculation.NgramDrafter)
+    assert isinstance(other.generation([1], Options()).drafter, NgramDrafter)
     assert other.checkpoint.loaded_size() == random_hybrid(block=128).loaded_size()
 
 
 def simulated_seconds(right_share, steps=300):
     """For each token, where a step takes 1, a drafted token 0.3 more, and guessing it 0.2."""
 
-    class Simulated(speculation.Drafter):
+    class Simulated(Drafter):
         acceptance, window = MtpDrafter.acceptance, MtpDrafter.window
 
-        def guess(self, tokens, count):
-            self.pace.clock(0.2)
+        def propose(self, tokens, count):
+            self.cost.record(0.2)
             spent.append(0.2 * count)
             return [int(rng.random() > right_share) for _ in range(count)]
 
-    rng, costs, drafter = np.random.default_rng(0), speculation.StepCosts(1), Simulated()
+    rng, costs, drafter = np.random.default_rng(0), StepCosts(1), Simulated()
     tokens, spent = [], []
     while len(tokens) < steps:
-        draft = drafter.draft(tokens, costs, speculation.Load(1), 7)
+        draft = drafter.draft(tokens, costs, StepLoad(1), 7)
         spent.append(1 + 0.3 * len(draft))
         costs.record(len(draft), spent[-1])
         tokens += [0] * (1 + [*draft, 1].index(1))
     return sum(spent) / len(tokens)
 
 
-def test_guesses_that_fail_cost_little_and_those_that_come_true_pay():
+def test_rejected_drafts_cost_little_and_accepted_drafts_pay():
     assert all(simulated_seconds(share) < 1.03 for share in (0, 0.2, 0.4, 0.5, 0.6))
     assert simulated_seconds(0.9) < 0.8
 

@@ -12,8 +12,9 @@ from transformers.utils import get_json_schema
 
 import bonsai_mlx
 from bonsai_mlx import InputError, ToolCall
-from bonsai_mlx.engine.options import MAX_GRAMMAR, Options
-from bonsai_mlx.engine.sampling.notations import MAX_OPTIONAL
+from bonsai_mlx.engine.option_checks import MAX_GRAMMAR
+from bonsai_mlx.engine.options import Options
+from bonsai_mlx.engine.sampling.grammars import MAX_OPTIONAL
 from tests.helpers import WEATHER, run
 from tests.text.scripted import saying
 

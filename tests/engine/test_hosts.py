@@ -10,7 +10,7 @@ import time
 import pytest
 
 import bonsai_mlx
-from tests.engine.test_schemas import chain
+from tests.engine.schemas import chain
 from tests.helpers import token_ids
 
 # An interrupt that lands in a finalizer is only reported.
@@ -78,7 +78,7 @@ def test_after_interrupts_at_random_moments_the_bits_are_the_same_and_no_page_le
     assert not pool.held_bytes and not model._engine.core.requests
     pool.clear()
     store = model._engine.network.backend
-    assert not pool.cached_bytes and not (store._pages if backend == "cpu" else store.pools._pools)
+    assert not pool.cache.size and not (store._pages if backend == "cpu" else store.pools._pools)
 
 
 def test_an_interrupt_leaves_another_thread_s_reply_right_or_says_that_it_ended_it(folder, alarm):

@@ -68,7 +68,7 @@ def test_every_backend_writes_the_same_bytes(restart, cache):
     assert written[0] == written[1] != {}
 
 
-def test_a_prompt_that_parts_from_it_reuses_the_start(restart, checkpoint):
+def test_a_prompt_that_diverges_reuses_the_start(restart, checkpoint):
     restart()
     cached = restart([*PROMPT[:140], 0, 0, 0])
     assert 0.8 * 143 <= cached <= 140 if checkpoint.config.state.recurrence else cached == 140
@@ -80,7 +80,7 @@ def test_other_precisions_and_other_bits_share_nothing(restart, checkpoint, cach
     assert [load().generate(PROMPT, max_tokens=1).cached_tokens for _ in range(2)] == [0, 149]
 
 
-def test_it_is_keyed_by_the_weights_as_loaded(folder, cache, tmp_path):
+def test_the_cache_is_keyed_by_the_weights_as_loaded(folder, cache, tmp_path):
     def cached(source, **options):
         model = bonsai_mlx.load(source, prompt_cache=cache, **options)
         return model.generate(PROMPT, max_tokens=1).cached_tokens
@@ -102,7 +102,7 @@ def test_a_rotation_is_part_of_the_key(cache):
     assert [model.generate(PROMPT, max_tokens=1).cached_tokens for model in models] == [0, 0, 149]
 
 
-def test_only_its_owner_can_read_it(restart, cache):
+def test_only_the_owner_can_read_the_cache(restart, cache):
     restart()
     assert cache.stat().st_mode & 0o777 == 0o700
     assert {path.stat().st_mode & 0o777 for path in cache.iterdir()} == {0o600}
@@ -124,7 +124,9 @@ def test_a_damaged_entry_is_dropped_and_computed_again(restart, cache):
     assert max(losses) == 149
 
 
-def test_it_stays_within_its_size_and_the_oldest_prompt_goes_first(restart, checkpoint, cache):
+def test_the_cache_stays_within_its_size_and_the_oldest_prompt_goes_first(
+    restart, checkpoint, cache
+):
     restart(token_ids(150, 1))
     state = checkpoint.config.state
     limit = 2.4 * (2.5 * state.page_bytes() + state.slot_bytes)
@@ -136,7 +138,7 @@ def test_it_stays_within_its_size_and_the_oldest_prompt_goes_first(restart, chec
     assert cached[:4] == [0, 149] * 2 and cached[4] < 149 and stranger.exists()
 
 
-def test_a_prompt_that_is_too_long_for_it_keeps_its_start(folder, cache):
+def test_a_prompt_that_is_too_long_for_the_cache_keeps_its_start(folder, cache):
     load = partial(bonsai_mlx.load, folder(), prompt_cache=cache, prompt_cache_size=0.15)
     assert [load().generate(token_ids(400), max_tokens=1).cached_tokens for _ in "ab"] == [0, 128]
 
@@ -217,7 +219,7 @@ def test_a_smaller_size_removes_nothing_until_something_is_to_be_written(restart
     assert restart() == 149
 
 
-def test_entries_from_a_clock_that_was_ahead_do_not_block_it(restart, cache):
+def test_entries_from_a_clock_that_was_ahead_do_not_block_the_cache(restart, cache):
     restart(token_ids(150, 1))
     limit = 1.1 * size(cache) / 1e6
     for path in cache.iterdir():

@@ -5,14 +5,13 @@ import transformers
 
 from bonsai_mlx import InputError, ModelError
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.sampling.parameters import SamplingParams
-from bonsai_mlx.engine.sampling.sampler import Sampler, top_ids
+from bonsai_mlx.engine.sampling.sampler import Sampler, SamplingParams, top_ids
 
 
 def draws(logits, count, tokens=(), **settings):
     logits = np.float32(logits)
     return [
-        Sampler(SamplingParams(seed=n, **settings), 1).choose(logits, tokens) for n in range(count)
+        Sampler(SamplingParams(seed=n, **settings), 1).sample(logits, tokens) for n in range(count)
     ]
 
 

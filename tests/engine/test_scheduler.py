@@ -14,32 +14,23 @@ from bonsai_mlx import ModelError
 from bonsai_mlx.backends.cpu.backend import CpuBackend
 from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.backends.state import Precision
-from bonsai_mlx.engine.cache.precision import PrecisionPolicy
+from bonsai_mlx.engine.cache.manager import PrecisionPolicy
 from bonsai_mlx.engine.options import Options
-from bonsai_mlx.engine.scheduler import following
-from bonsai_mlx.engine.speculative import drafter as speculation
+from bonsai_mlx.engine.scheduler import predict_next
 from bonsai_mlx.engine.speculative.draft_model import ModelDrafter
+from bonsai_mlx.engine.speculative.drafter import (
+    DRAFT_LENGTHS,
+    DraftCost,
+    StepCosts,
+    StepLoad,
+)
 from bonsai_mlx.models.loading.opening import open_checkpoint
-from tests.engine.loads import embed_among_completions, score_answers
+from tests.engine.loads import Oracle, embed_among_completions, score_answers
 from tests.helpers import in_memory, load_engine, token_ids
 from tests.random_hybrid import random_hybrid
 
 GREEDY = {"temperature": 0, "fingerprint": True}
 STORY = "Tell me a story."
-
-
-class Oracle(speculation.Drafter):
-    """Knows the reply, and gets some of it wrong."""
-
-    def __init__(self, whole, rng):
-        super().__init__()
-        self.whole, self.rng = whole, rng
-
-    def guess(self, tokens, count):
-        return [t if self.rng.random() < 0.8 else 5 for t in self.whole[len(tokens) :][:count]]
-
-    def draft(self, tokens, costs, load, limit):
-        return self.guess(tokens, min(limit, self.rng.randrange(8)))
 
 
 @pytest.mark.parametrize("seed", range(9))
@@ -87,7 +78,7 @@ def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(
             assert not leaver.pages
             del live[leaver]
         core.step()
-        assert pool.held_bytes + pool.cached_bytes <= pool.capacity
+        assert pool.held_bytes + pool.cache.size <= pool.capacity
         for generation, (prompt, options, attention) in list(live.items()):
             assert not generation.error
             for _ in range(len(generation.pieces) if rng.random() < attention else 0):
@@ -102,7 +93,7 @@ def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(
                     finished += 1
     assert finished > 10 and pool.held_bytes == 0
     pool.clear()
-    assert pool.cached_bytes == 0 and not engine.network.backend._pages
+    assert pool.cache.size == 0 and not engine.network.backend._pages
     assert not engine.network.backend._slots
 
 
@@ -163,7 +154,7 @@ def test_mlx_serves_any_thread():
 @pytest.mark.parametrize("draft", ["lookup", "demo"])
 @pytest.mark.parametrize("sampling", [{"temperature": 0}, {"temperature": 0.7, "seed": 3}], ids=str)
 def test_drafts_save_steps_and_change_nothing(monkeypatch, draft, sampling):
-    monkeypatch.setattr(speculation.StepCosts, "best_length", lambda _, a, b, limit: min(limit, 3))
+    monkeypatch.setattr(StepCosts, "best_length", lambda _, a, b, limit: min(limit, 3))
     plain, fast = (bonsai_mlx.load("demo", backend="cpu", draft=how) for how in ("off", draft))
     story = {"role": "assistant", "content": plain.generate(STORY, temperature=0).text}
     messages, steps = (
@@ -183,15 +174,15 @@ def test_drafts_save_steps_and_change_nothing(monkeypatch, draft, sampling):
 
 def test_the_draft_length_follows_acceptance_and_measured_cost():
     def best(costs, requests, acceptance, seconds_per_token=0):
-        drafter = SimpleNamespace(acceptance=acceptance, pace=speculation.Pace(seconds_per_token))
-        return costs.best_length(speculation.Load(requests), drafter, 9)
+        drafter = SimpleNamespace(acceptance=acceptance, cost=DraftCost(seconds_per_token))
+        return costs.best_length(StepLoad(requests), drafter, 9)
 
     for requests in (1, 3):
-        costs = speculation.StepCosts(requests)
+        costs = StepCosts(requests)
         costs.record(0, 1.0)
         assert [best(costs, requests, rate) for rate in (0.1, 0.99)] == [0, 7]
         assert best(costs, requests, 0.99, seconds_per_token=1.0) == 0
-        for length in speculation.LENGTHS * 30:
+        for length in DRAFT_LENGTHS * 30:
             costs.record(length, 1.0 + length / requests)
         assert best(costs, requests, 0.99) == 0
 
@@ -206,23 +197,23 @@ def test_auto_steps_down_under_pressure_and_back_up_late():
     assert " ".join(auto.choose(p).label for p in pressures) == "f16 q8 q8 q4 q4 q8 f16 f16"
 
 
-def test_a_guess_at_the_next_step_takes_no_page_and_planning_runs_no_draft(folder):
+def test_predicting_the_next_step_takes_no_page_and_scheduling_runs_no_draft(folder):
     engine = load_engine(folder(), backend="cpu")
     scheduler, request = engine.core._scheduler, engine.generation(token_ids(64), Options())
     scheduler.requests.append(request)
-    plan = scheduler.plan()
-    (guess,) = following(plan)
-    assert (guess.start, guess.stop, len(request.pages)) == (64, 65, 1)
+    plan = scheduler.schedule()
+    (predicted,) = predict_next(plan)
+    assert (predicted.start, predicted.stop, len(request.pages)) == (64, 65, 1)
     engine.core.step()
     request.drafter = Oracle(None, None)  # It would raise.
-    assert [work.drafted for work in scheduler.plan()] == [0]
+    assert [work.drafted for work in scheduler.schedule()] == [0]
 
 
 def test_an_interrupt_leaves_the_model_usable(demo, monkeypatch):
     expected = demo.generate(STORY, **GREEDY).logits_sha256
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(
-            "bonsai_mlx.engine.sampling.sampler.Sampler.choose", lambda *_: os.kill(os.getpid(), 2)
+            "bonsai_mlx.engine.sampling.sampler.Sampler.sample", lambda *_: os.kill(os.getpid(), 2)
         )
         demo.generate(STORY)
     assert demo.generate(STORY, **GREEDY).logits_sha256 == expected
@@ -286,7 +277,7 @@ def test_a_hybrid_computes_a_question_once_for_all_its_answers(length):
 
 
 def test_a_draft_model_that_cannot_pay_does_not_read_the_next_prompt(monkeypatch):
-    model, guesses = bonsai_mlx.load("demo", draft="demo"), []
-    model._engine._pace.clock(3600)
-    monkeypatch.setattr(ModelDrafter, "guess", lambda *_: guesses.append(1) or [])
-    assert model.generate(STORY, temperature=0).generated_tokens > 20 and not guesses
+    model, proposals = bonsai_mlx.load("demo", draft="demo"), []
+    model._engine._draft_cost.record(3600)
+    monkeypatch.setattr(ModelDrafter, "propose", lambda *_: proposals.append(1) or [])
+    assert model.generate(STORY, temperature=0).generated_tokens > 20 and not proposals

@@ -1,43 +1,17 @@
 """Schemas as zod and Pydantic write them, and schemas that would harm the process."""
 
 import json
-from pathlib import Path
-from typing import Annotated, Literal
 
 import jsonschema
 import pydantic
 import pytest
-from pydantic import Field
 
 import bonsai_mlx
 from bonsai_mlx import InputError
 from bonsai_mlx.text.schemas import MAX_DEPTH
+from tests.engine.schemas import TYPES, chain
 
 WILD = {"temperature": 2, "top_k": 0, "max_tokens": 400}
-
-
-class Cat(pydantic.BaseModel, extra="forbid"):
-    kind: Literal["cat"] = "cat"
-
-
-class Dog(pydantic.BaseModel, extra="forbid"):
-    kind: Literal["dog"] = "dog"
-    good: bool = True
-
-
-class Tree(pydantic.BaseModel, extra="forbid"):
-    left: "Tree | None" = None
-
-
-TYPES = [
-    Path,
-    pydantic.SecretStr,
-    Tree,
-    dict[Literal["a", "b"], bool],
-    Annotated[Cat | Dog, Field(discriminator="kind")],
-    Annotated[int, Field(ge=-(2**63), le=2**63 - 1)],
-    Annotated[float, Field(ge=-1.7976931348623157e308, le=1.7976931348623157e308)],
-]
 EMAIL = r"^(?!\.)(?!.*\.\.)([a-z.]{0,3})[a-z]@[a-z]\.[a-z]{2}$"
 FROM_ZOD = [
     {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"const": 1}},
@@ -82,14 +56,6 @@ def test_pydantic_reads_back_a_reply_to_its_own_schema(noise, kind):
 def test_a_reply_to_zod_s_schema_is_valid(noise, schema):
     for text in whole_replies(noise, schema):
         jsonschema.validate(json.loads(text), schema)
-
-
-def chain(links):
-    defs = {
-        str(n): {"type": "object", "properties": {"a": {"$ref": f"#/$defs/{n + 1}"}}}
-        for n in range(links)
-    }
-    return {"$defs": defs | {str(links): {"type": "null"}}, "$ref": "#/$defs/0"}
 
 
 def test_a_chain_of_references_has_a_limit(noise):

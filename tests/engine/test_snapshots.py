@@ -10,10 +10,10 @@ from bonsai_mlx import ModelError
 from bonsai_mlx.backends.cpu.backend import CpuBackend
 from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.base import machine
-from bonsai_mlx.engine.cache.snapshots import snapshot_places
+from bonsai_mlx.engine.cache.snapshots import snapshot_positions
 from bonsai_mlx.engine.options import Options
 from tests.checkpoints import PROSE, ROOT
-from tests.engine.test_scheduler import Oracle
+from tests.engine.loads import Oracle
 from tests.helpers import in_memory, token_ids
 from tests.random_hybrid import random_hybrid
 
@@ -95,19 +95,19 @@ def test_a_new_question_on_a_document_reuses_most_of_it(length, place):
     assert all(reply.cached_tokens >= 0.8 * reply.prompt_tokens for reply in replies[1:])
 
 
-def test_where_two_prompts_have_parted_a_third_resumes():
+def test_where_two_prompts_have_diverged_a_third_resumes():
     model, shared = load(), token_ids(101)
     cached = [ask(model, shared + token_ids(150, n)).cached_tokens for n in (1, 2, 3)]
     assert cached == [0, 0, 101]
 
 
 def test_snapshots_of_a_long_prompt_are_few_and_never_far_apart():
-    places = snapshot_places(0, 100_000, 0, [])
+    places = snapshot_positions(0, 100_000, 0, [])
     assert len(places) < 30 and np.diff([0, *places]).max() <= 4096 and places[-1] == 100_000
 
 
 def test_a_short_prompt_takes_one_snapshot():
-    assert snapshot_places(0, 90, 0, [40]) == [90]
+    assert snapshot_positions(0, 90, 0, [40]) == [90]
 
 
 def test_snapshots_stay_within_the_budget_and_the_oldest_go_first():
@@ -117,7 +117,7 @@ def test_snapshots_stay_within_the_budget_and_the_oldest_go_first():
     for seed in (1, 2, 1, 3, 1, 2, 4, 5, 1):
         cached.append(ask(model, token_ids(20, seed), max_tokens=1).cached_tokens)
         held = len(backend._slots) * STATE.slot_bytes + len(backend._pages) * STATE.page_bytes()
-        assert held == pool.cached_bytes <= budget and not pool.held_bytes
+        assert held == pool.cache.size <= budget and not pool.held_bytes
     assert cached == [0, 0, 19, 0, 19, 19, 0, 0, 0]
 
 
@@ -188,7 +188,7 @@ def test_an_interrupt_in_a_step_loses_only_that_reply_s_state(monkeypatch):
 def test_a_long_generation_stays_finite_in_float32():
     model = load()
     reply = model.generate([1], max_tokens=1500, ignore_eos=True, seed=0)
-    *_, slot = model._engine.core.pool._snapshots
+    *_, slot = model._engine.core.pool.cache.snapshots
     state = model._engine.network.acquire_store().read_slot(slot.number)[
         :, : STATE.recurrence.state_floats
     ]
@@ -211,7 +211,7 @@ def test_a_model_with_no_room_for_its_state_is_refused(monkeypatch):
         load()
 
 
-def test_a_trace_shows_the_memories_and_disturbs_no_reply():
+def test_a_trace_shows_the_recurrent_state_and_disturbs_no_reply():
     model = load()
     stream = model.stream(token_ids(9), **OPTIONS)
     next(stream)
@@ -228,7 +228,7 @@ def test_a_conversation_that_fills_most_of_the_memory_is_kept_whole():
     assert [model.generate(prompt + [1] * n, **OPTIONS).cached_tokens for n in (0, 1)] == [0, 1100]
 
 
-def test_one_that_is_too_large_for_the_cache_keeps_its_start():
+def test_a_conversation_that_is_too_large_for_the_cache_keeps_its_start():
     model = load(cache_memory=(14 * STATE.page_bytes() + STATE.slot_bytes) / 1e6)
     prompt = token_ids(1100)
     model.generate(prompt, **OPTIONS)

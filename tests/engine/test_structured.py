@@ -13,35 +13,11 @@ from transformers import AutoModelForCausalLM
 import bonsai_mlx
 from bonsai_mlx import InputError, ToolCall
 from bonsai_mlx.text.tools import syntax
-from bonsai_mlx.text.tools.syntax import ToolSyntax
 from bonsai_mlx.text.tools.call_text import CallHeader, ParsedCall, letters
+from bonsai_mlx.text.tools.syntax import ToolSyntax
 from tests import checkpoints
+from tests.engine.schemas import random_schema
 from tests.helpers import WEATHER, reports_the_weather, run
-
-
-def random_schema(rng, depth=0):
-    match rng.randrange(7 if depth < 2 else 4):
-        case 0:
-            return {"enum": rng.sample(["a b", "é", 3, None, "<|im_end|>", "</think>", '"'], 3)}
-        case 1:
-            return {"type": "integer", "minimum": -rng.randrange(99), "maximum": rng.randrange(99)}
-        case 2:
-            return {"type": "string", "maxLength": rng.randrange(6)}
-        case 3:
-            return rng.choice(
-                [{"type": "boolean"}, {"type": "string", "pattern": "^[a-c]{2}-[0-9]$"}]
-            )
-        case 4:
-            return {"type": "array", "items": random_schema(rng, depth + 1), "maxItems": 3}
-        case 5:
-            return {"anyOf": [random_schema(rng, depth + 1) for _ in range(2)]}
-    fields = {name: random_schema(rng, depth + 1) for name in rng.sample("abcd", 2)}
-    return {
-        "type": "object",
-        "properties": fields,
-        "required": list(fields)[:1],
-        "additionalProperties": False,
-    }
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import InputError
-from bonsai_mlx.engine.defaults import sampling_defaults
+from bonsai_mlx.engine.engine import sampling_defaults
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.sampling.sampler import Sampler
 from bonsai_mlx.models.published import HYBRID_SHAPES
@@ -214,7 +214,7 @@ def test_a_greedy_reply_of_a_hybrid_has_its_penalty_and_plain_text_has_none(smal
 def test_the_model_s_penalty_covers_64_tokens_and_the_user_s_covers_the_reply():
     def best(tokens, prompt_length, **options):
         sampler = Sampler(settings("<think>", temperature=0, **options), prompt_length)
-        return sampler.choose(np.float32([0.5, 0, -9]), tokens)
+        return sampler.sample(np.float32([0.5, 0, -9]), tokens)
 
     assert (best([0] + [2] * 63, 64), best([0] + [2] * 64, 0)) == (1, 0)
     own = {"presence_penalty": 1}
@@ -224,7 +224,7 @@ def test_the_model_s_penalty_covers_64_tokens_and_the_user_s_covers_the_reply():
 def test_a_penalty_can_have_a_window_of_its_own():
     def best(**window):
         own = replace(settings("<think>", temperature=0, presence_penalty=1), **window)
-        return Sampler(own, 3).choose(np.float32([0.5, 0, -9]), [0, 2, 2])
+        return Sampler(own, 3).sample(np.float32([0.5, 0, -9]), [0, 2, 2])
 
     assert [best(presence_context_size=size) for size in (None, 2, 3, -1)] == [0, 0, 1, 1]
     assert best(frequency_penalty=1.0, frequency_context_size=3) == 1

@@ -16,8 +16,7 @@ from bonsai_mlx.text.parser import ReplyParser
 from bonsai_mlx.text.tools.definitions import IN_HISTORY, check_schema
 from bonsai_mlx.text.tools.syntax import XmlSyntax
 from tests.checkpoints import tokenizer
-from tests.engine.test_schemas import TYPES
-from tests.engine.test_structured import random_schema
+from tests.engine.schemas import TYPES, random_schema
 from tests.helpers import mutated
 from tests.text.scripted import SMALL, saying, write_model, xml_call
 

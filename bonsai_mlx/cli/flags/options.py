@@ -1,6 +1,6 @@
 """The flags that commands share, derived from the declarations of the Python keywords."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,16 +10,8 @@ from bonsai_mlx.base.checks import check_path
 from bonsai_mlx.base.files import read_json, read_text
 from bonsai_mlx.cli.flags import completion
 from bonsai_mlx.cli.flags.settings import Flag, Group, setting
-from bonsai_mlx.engine.declarations import (
-    FORMS,
-    GENERATE_OPTIONS,
-    KV_SETTINGS,
-    LOAD_OPTIONS,
-    PRESETS,
-    QUANTS,
-)
+from bonsai_mlx.engine.declarations import FORMS, GENERATE_OPTIONS, LOAD_OPTIONS
 from bonsai_mlx.hub import DEFAULT_MODEL
-from bonsai_mlx.text.thinking import EFFORTS
 
 if TYPE_CHECKING:
     from bonsai_mlx.engine.loading.settings import LoadSettings
@@ -73,12 +65,8 @@ _BY_NAME: dict[str, dict[str, Any]] = {
     "backend": {"shell_complete": completion.backends},
     "draft": {"shell_complete": completion.drafts},
     "grammar": {"type": _text_file, "shell_complete": PATH.shell_complete},
-    "kv": {"shell_complete": click.Choice(KV_SETTINGS).shell_complete},
     "layout": {"shell_complete": completion.layouts},
-    "preset": {"shell_complete": click.Choice(PRESETS).shell_complete},
     "prompt_cache": {"type": click.Path(file_okay=False, readable=False, path_type=Path)},
-    "quant": {"shell_complete": click.Choice(QUANTS).shell_complete},
-    "reasoning_effort": {"shell_complete": click.Choice(EFFORTS).shell_complete},
     "schema": {"type": _json_file, "shell_complete": PATH.shell_complete},
     "stop": {"multiple": True},
     "tokenizer": {"type": PATH},
@@ -89,7 +77,9 @@ def flag(name: str) -> Flag:
     """Return the flag for a keyword of `load` or `generate`."""
     option = (LOAD_OPTIONS | GENERATE_OPTIONS)[name]
     spellings = option.flags or [f"--{name.replace('_', '-')}"]
-    details = {"help": option.help, "metavar": option.metavar}
+    details: dict[str, Any] = {"help": option.help, "metavar": option.metavar}
+    if isinstance(option.accepts, Collection):
+        details["shell_complete"] = click.Choice(option.accepts).shell_complete
     details |= _BY_TYPE.get(option.types[0], {}) | _BY_NAME.get(name, {})
     return setting(*spellings, name, **details)
 
@@ -113,7 +103,6 @@ source = Group(
         metavar="MODEL",
         shell_complete=completion.models,
         default=DEFAULT_MODEL,
-        show_default=True,
         help="A short name, a GGUF or ONNX file, a folder, a Hub repo, or demo.",
     ),
     repairs,

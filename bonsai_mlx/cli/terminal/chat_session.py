@@ -140,7 +140,7 @@ class ChatSession:
             change = {name: text if name == "regex" and text != "default" else _value(text)}
             options = Options.parse(change).over(Options.parse(options | {name: None})).given()
         # A request that never runs checks the options together, and fills in the model's defaults.
-        sampling = self._engine.generation("Hi", Options.parse(options)).sampler.settings
+        sampling = self._engine.generation("Hi", Options.parse(options)).sampler.params
         self._chat.options = options
         now = options | vars(sampling)
         now["presence_penalty"] += sampling.recent_penalty

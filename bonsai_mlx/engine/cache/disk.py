@@ -1,7 +1,9 @@
-"""Computed prompts on disk. They are kept in a form that every backend reads and writes alike.
+"""The prompt cache: the prefix cache's copy on disk, in a form that all backends share.
 
-A page's key is a hash of the key before it and its tokens, and the first goes back to the model.
-An entry is named for both keys, so that those which follow a prefix can be listed.
+A page's key is a hash of the key before it and of its tokens, and the first key is a hash of the
+model and the KV precision. An entry is named BEFORE-OWN.page or BEFORE-OWN.state for those two
+keys, so that the entries which follow a prefix can be listed. A page's entry holds its codes and
+then its scales, and a snapshot's entry holds its floats. disk_files.py has the rest of the format.
 """
 
 import hashlib
@@ -26,23 +28,25 @@ _GUESS_HANDICAP = HOUR // 6  # For a snapshot at which no next prompt is expecte
 
 
 @dataclass
-class _Trail:
-    """One request's way through the cache."""
+class _KeyChain:
+    """The keys of one request's pages, and how much of the request is on disk."""
 
-    keys: list[str]  # For each page, that of all the tokens before it.
+    keys: list[str]  # For each page, the key of all the tokens before that page.
     time: int = field(default_factory=time.time_ns)
-    whole_pages: int = 0  # That are known to be on disk.
-    unfinished: str | None = None  # The entry that it wrote for a page that was not yet full.
+    whole_pages: int = 0  # How many full pages are known to be on disk.
+    unfinished: str | None = None  # The entry written for a page that was not yet full.
     broken: bool = False  # A page could not be written, so nothing after it would be of use.
 
-    def name(self, page: int, label: Label, kind: str = "page") -> str:
-        return f"{self.keys[page]}-{_key(self.keys[page], label)}.{kind}"
+    def name(self, page: int, label: Label, suffix: str = "page") -> str:
+        return f"{self.keys[page]}-{_key(self.keys[page], label)}.{suffix}"
 
     def extend(self, tokens: list[int], stop: int) -> None:
+        """Add the keys of the pages that are full at `stop`."""
         for page in range(len(self.keys) - 1, stop // PAGE):
             self.keys.append(_key(self.keys[-1], Label(tokens[page * PAGE : (page + 1) * PAGE])))
 
     def rank(self, page: int) -> int:
+        """Return the modification time for an entry. The earliest are evicted first."""
         return self.time - page * _RANK_STEP
 
 
@@ -52,56 +56,61 @@ def _key(before: str, label: Label) -> str:
 
 
 class PromptCache:
+    """Saves requests' pages and snapshots as they are computed, and restores them later."""
+
     def __init__(self, files: CacheFiles, network: Network, identity: bytes) -> None:
-        """Only models of one `identity` share entries."""
+        """Only models with the same `identity`, a hash of their weights, share entries."""
         self._files, self._network, self._identity = files, network, identity
         self._state = network.config.state
-        self._trails = WeakKeyDictionary[Request, _Trail]()
+        self._chains = WeakKeyDictionary[Request, _KeyChain]()
 
-    def restore(self, r: Request) -> int:
-        """Bring a request that has just been admitted further. Return how far the pages agreed."""
-        if r.wants_states or not r.next_output:
+    def restore(self, request: Request) -> int:
+        """Load what the disk has beyond `request.computed`. Return how many tokens matched."""
+        if request.wants_states or not request.next_output:
             return 0
-        root = f"{VERSION} {r.precision.label} {self._identity.hex()}"
-        trail = self._trails[r] = _Trail([_key(root, Label([]))])
-        tokens = r.tokens[: r.next_output]
+        root = f"{VERSION} {request.precision.label} {self._identity.hex()}"
+        chain = self._chains[request] = _KeyChain([_key(root, Label([]))])
+        tokens = request.tokens[: request.next_output]
         self._files.index.refresh()
-        trail.extend(tokens, len(tokens))
-        pages, matched = _find_pages(self._files, trail, tokens)
+        chain.extend(tokens, len(tokens))
+        pages, matched = _find_pages(self._files, chain, tokens)
 
-        if not r.slot:
-            r.computed = self._load_pages(r, pages, matched)
+        if not request.slot:
+            request.computed = self._load_pages(request, pages, matched)
             return matched
-        snapshots = self._find_snapshots(trail, tokens[:matched])
-        loaded = self._load_pages(r, pages, max(snapshots.values(), default=0))
+        snapshots = self._find_snapshots(chain, tokens[:matched])
+        loaded = self._load_pages(request, pages, max(snapshots.values(), default=0))
         for name in sorted(snapshots, key=snapshots.__getitem__, reverse=True):
-            if r.computed < snapshots[name] <= loaded and self._load_slot(r.slot, trail, name):
-                r.computed = snapshots[name]
+            if request.computed < snapshots[name] <= loaded and self._load_slot(
+                request.slot, chain, name
+            ):
+                request.computed = snapshots[name]
+        # Renew the anchors even if memory served the request, or the disk would lose them.
         starts = {name: reach - MAX_PENDING for name, reach in snapshots.items()}
-        for name in nearest(starts, [*r.boundaries, matched]):
-            self._files.touch(name, trail.rank(snapshots[name] // PAGE + 2))
+        for name in nearest(starts, [*request.boundaries, matched]):
+            self._files.touch(name, chain.rank(snapshots[name] // PAGE + 2))
         return matched
 
-    def save(self, r: Request, *, to_the_token: bool) -> None:
-        """Write its new full pages, and `to_the_token` also the rest and its slot."""
-        if not (trail := self._trails.get(r)):
+    def save(self, request: Request, *, to_the_token: bool) -> None:
+        """Write the request's new full pages, and if `to_the_token`, its last page and slot too."""
+        if not (chain := self._chains.get(request)):
             return
-        whole, rest = divmod(r.computed, PAGE)
-        trail.extend(r.tokens, r.computed)
-        for page in range(trail.whole_pages, whole):
-            self._save_page(r, trail, page, PAGE)
-        trail.whole_pages = max(whole, trail.whole_pages)
+        whole, rest = divmod(request.computed, PAGE)
+        chain.extend(request.tokens, request.computed)
+        for page in range(chain.whole_pages, whole):
+            self._save_page(request, chain, page, PAGE)
+        chain.whole_pages = max(whole, chain.whole_pages)
         if to_the_token:
             if rest:
-                self._save_page(r, trail, whole, rest)
-            if r.slot and not r.slot.dirty and r.computed > MAX_PENDING:
-                self._save_slot(r, r.slot, trail)
+                self._save_page(request, chain, whole, rest)
+            if request.slot and not request.slot.dirty and request.computed > MAX_PENDING:
+                self._save_slot(request, request.slot, chain)
             self._files.trim()
 
-    def _find_snapshots(self, trail: _Trail, tokens: list[int]) -> dict[str, int]:
-        """Each one that serves these tokens, with how many it spares."""
+    def _find_snapshots(self, chain: _KeyChain, tokens: list[int]) -> dict[str, int]:
+        """Return the name of each snapshot that serves these tokens, with how many it skips."""
         reaches = {}
-        for page, key in enumerate(trail.keys):
+        for page, key in enumerate(chain.keys):
             start = page * PAGE
             for name, label in self._files.labelled(key, "state"):
                 common = common_length(label.tokens, tokens[start : start + len(label.tokens)])
@@ -109,72 +118,78 @@ class PromptCache:
                     reaches[name] = start + common
         return reaches
 
-    def _load_pages(self, r: Request, names: list[str], stop: int) -> int:
-        """Fill its own pages up to `stop`. Return how far they are good."""
-        good = r.computed
+    def _load_pages(self, request: Request, names: list[str], stop: int) -> int:
+        """Fill the request's pages up to `stop`. Return how many tokens they then hold."""
+        good = request.computed
         while good < stop:
             page = good // PAGE
             start, end = page * PAGE, min(stop, (page + 1) * PAGE)
             entry = self._files.read(names[page])
-            if not entry or entry.label.tokens[: end - start] != r.tokens[start:end]:
+            if not entry or entry.label.tokens[: end - start] != request.tokens[start:end]:
                 break
-            if not (rows := _page_rows(entry, self._state, r.precision.qtype)):
+            if not (rows := _page_rows(entry, self._state, request.precision.qtype)):
                 break
-            self._network.acquire_store().write_page(r.precision, r.pages[page].number, rows)
+            self._network.acquire_store().write_page(
+                request.precision, request.pages[page].number, rows
+            )
             good = end
         return good
 
-    def _load_slot(self, slot: Slot, trail: _Trail, name: str) -> bool:
+    def _load_slot(self, slot: Slot, chain: _KeyChain, name: str) -> bool:
         if not (entry := self._files.read(name)) or len(entry.data) != self._state.slot_bytes:
             return False
-        (label, data), page = entry, trail.keys.index(name.partition("-")[0])
+        (label, data), page = entry, chain.keys.index(name.partition("-")[0])
         assert self._state.recurrence
         parts = data.view(np.float32).reshape(self._state.recurrence.layers, -1)
         self._network.acquire_store().write_slot(slot.number, parts)
         slot.committed = page * PAGE + label.committed
         return True
 
-    def _save_page(self, r: Request, trail: _Trail, page: int, count: int) -> None:
-        label = Label(r.tokens[page * PAGE : page * PAGE + count])
-        name, rank = trail.name(page, label), trail.rank(page)
-        if not trail.broken and not self._is_there(r, page * PAGE + count, name, rank):
-            rows = self._network.acquire_store().read_page(r.precision, r.pages[page].number)
+    def _save_page(self, request: Request, chain: _KeyChain, page: int, count: int) -> None:
+        label = Label(request.tokens[page * PAGE : page * PAGE + count])
+        name, rank = chain.name(page, label), chain.rank(page)
+        if not chain.broken and not self._is_there(request, page * PAGE + count, name, rank):
+            rows = self._network.acquire_store().read_page(
+                request.precision, request.pages[page].number
+            )
             arrays = [_first_positions(array, count) for array in (rows.data, rows.scales)]
-            trail.broken = not self._files.write(name, rank, label, arrays)
-        if not trail.broken:
-            if trail.unfinished and trail.unfinished != name:
-                self._files.remove(trail.unfinished)  # This one starts with all that it had.
-            trail.unfinished = name if count < PAGE else None
+            chain.broken = not self._files.write(name, rank, label, arrays)
+        if not chain.broken:
+            if chain.unfinished and chain.unfinished != name:
+                self._files.remove(chain.unfinished)  # The new entry has all of its tokens.
+            chain.unfinished = name if count < PAGE else None
 
-    def _save_slot(self, r: Request, slot: Slot, trail: _Trail) -> None:
+    def _save_slot(self, request: Request, slot: Slot, chain: _KeyChain) -> None:
         page, committed = divmod(slot.committed, PAGE)
-        label = Label(r.tokens[page * PAGE : r.computed], committed)
-        name, rank = trail.name(page, label, "state"), trail.rank(page + 2)
-        if r.computed not in r.anchors:
+        label = Label(request.tokens[page * PAGE : request.computed], committed)
+        name, rank = chain.name(page, label, "state"), chain.rank(page + 2)
+        if request.computed not in request.anchors:
             rank -= _GUESS_HANDICAP
-        if not trail.broken and not self._is_there(r, r.computed, name, rank):
+        if not chain.broken and not self._is_there(request, request.computed, name, rank):
             assert self._state.recurrence
             parts = self._network.acquire_store().read_slot(slot.number)
-            unused = MAX_PENDING - (
-                r.computed - slot.committed
-            )  # Rows that other tokens have left.
+            # Rows beyond the pending tokens hold leftovers, which would differ between backends.
+            unused = MAX_PENDING - (request.computed - slot.committed)
             parts[:, parts.shape[1] - unused * self._state.recurrence.row_floats :] = 0
             self._files.write(name, rank, label, [parts])
 
-    def _is_there(self, r: Request, stop: int, name: str, rank: int) -> bool:
-        """What had to be computed is written anew, since an entry of its name may be damaged."""
-        return stop <= r.cached and self._files.touch(name, rank)
+    def _is_there(self, request: Request, stop: int, name: str, rank: int) -> bool:
+        """Renew an entry that need not be written.
+
+        Whatever had to be computed is written anew, since the entry of that name may be damaged.
+        """
+        return stop <= request.cached and self._files.touch(name, rank)
 
 
-def _find_pages(files: CacheFiles, trail: _Trail, tokens: list[int]) -> tuple[list[str], int]:
+def _find_pages(files: CacheFiles, chain: _KeyChain, tokens: list[int]) -> tuple[list[str], int]:
     """Return the entries that start these tokens, and how many they have in common."""
     found: list[str] = []
-    for before, key in pairwise(trail.keys):
+    for before, key in pairwise(chain.keys):
         if not files.holds(name := f"{before}-{key}.page"):
             break
         found.append(name)
     start, best, length = len(found) * PAGE, "", 0
-    for name, label in files.labelled(trail.keys[len(found)], "page"):
+    for name, label in files.labelled(chain.keys[len(found)], "page"):
         if (common := common_length(label.tokens, tokens[start : start + PAGE])) > length:
             best, length = name, common
     return [*found, best], start + length
@@ -185,7 +200,7 @@ def _first_positions(rows: NDArray[Any], count: int) -> NDArray[Any]:
 
 
 def _page_rows(entry: CacheEntry, state: StateLayout, qtype: QuantType) -> Matrix | None:
-    """An entry has the codes of each head's first positions, and then their scales."""
+    """Unpack a page's entry, which has the codes of each head's first positions, then scales."""
     heads, count = state.caches * 2 * state.kv_heads, len(entry.label.tokens)
     values, groups = heads * count * state.head_size, state.head_size // qtype.group
     if count > PAGE or len(entry.data) != qtype.size(values):

@@ -1,6 +1,8 @@
-"""The prompt cache's folder: checksummed entries within a size, which processes may share.
+"""The prompt cache's folder: checksummed entries within a size limit, which processes may share.
 
-An entry is a header, its tokens as int32, and its arrays. All numbers are little-endian.
+An entry is little-endian, and holds in order: "BONSAIPC"; the version; a CRC-32 of the entry's name
+and of all that follows; how many tokens are committed; the count of tokens; the tokens as int32;
+and its arrays. An entry's rank is its file's modification time, and the lowest is evicted first.
 """
 
 import logging
@@ -24,21 +26,24 @@ from bonsai_mlx.engine.cache.disk_index import CacheIndex
 log = logging.getLogger(__name__)
 
 VERSION = 1
-HOUR = 3600 * 10**9  # As ranks count time.
+HOUR = 3600 * 10**9  # In nanoseconds, the unit of ranks.
 _MAGIC, _MAX_TOKENS = b"BONSAIPC", 1024
-# The magic, the version, a CRC-32 of the name and all that follows, `committed`, a token count.
 _HEADER = struct.Struct("<8sIIII")
-_CHECKED_FROM = 16
-_MAX_LABELS = 10_000  # That are kept in memory.
+_CHECKED_FROM = 16  # The offset after the checksum.
+_MAX_LABELS = 10_000  # Labels kept in memory.
 _PRIVATE = 0o700
 
 
 class Label(NamedTuple):
+    """The tokens that an entry stands for."""
+
     tokens: list[int]  # From the start of a page.
-    committed: int = 0  # How many of them a snapshot's memories have taken in.
+    committed: int = 0  # How many of the tokens a snapshot has folded into its state.
 
 
 class CacheEntry(NamedTuple):
+    """An entry as read from its file, with its arrays as raw bytes."""
+
     label: Label
     data: NDArray[np.uint8]
 
@@ -53,21 +58,25 @@ def make_folder(folder: Path) -> None:
 
 
 class CacheFiles:
-    """No file is locked or synced: it appears whole by a rename, and a torn one fails its check."""
+    """Reads, writes and evicts entries.
+
+    No file is locked or synced. A file appears whole by a rename, and if a crash damages it, it
+    fails its checksum.
+    """
 
     def __init__(self, folder: Path, limit: int) -> None:
         self.limit, self._folder = limit, folder.absolute()
-        self._complained = False
+        self._warned = False
         self._lowest_rank = -math.inf  # Of the entries that the last eviction left.
         make_folder(folder)
         self.index = CacheIndex(self._folder)
         self._labels: dict[str, Label] = {}  # A name is a hash of its label, so none goes stale.
 
-    def labelled(self, key: str, kind: str) -> Iterator[tuple[str, Label]]:
-        """The entries of a kind that follow a prefix. Only their starts are read, unchecked."""
+    def labelled(self, key: str, suffix: str) -> Iterator[tuple[str, Label]]:
+        """Yield the name and label of each entry that follows a prefix. Labels are not checked."""
         if len(self._labels) > _MAX_LABELS:
             self._labels.clear()
-        for name in self.index.following(key, kind):
+        for name in self.index.following(key, suffix):
             if label := self._labels.get(name) or self._read_label(name):
                 self._labels[name] = label
                 yield name, label
@@ -83,7 +92,7 @@ class CacheFiles:
         return None
 
     def read(self, name: str) -> CacheEntry | None:
-        """A damaged entry is removed."""
+        """Return an entry, or None if it is missing or damaged. A damaged entry is removed."""
         try:
             data = (self._folder / name).read_bytes()
         except OSError:
@@ -97,14 +106,14 @@ class CacheFiles:
         return None
 
     def touch(self, name: str, rank: int) -> bool:
-        """Return whether it exists. Entries of the lowest rank, which is their time, go first."""
+        """Give an entry a new rank. Return whether the entry exists."""
         with suppress(OSError):
             os.utime(self._folder / name, ns=(rank, rank))
         self.index.use(name)
         return self.holds(name)
 
     def write(self, name: str, rank: int, label: Label, arrays: Sequence[NDArray[Any]]) -> bool:
-        """Return whether it was written. Only entries of a lower rank make way for it."""
+        """Write an entry, evicting only entries of a lower rank. Return whether that worked."""
         counts = struct.pack("<II", label.committed, len(label.tokens))
         body = [memoryview(counts), np.array(label.tokens, "<i4").data]
         body += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
@@ -118,15 +127,15 @@ class CacheFiles:
             with self.index.own_change():
                 self._store(name, rank, body)
         except OSError as cause:
-            if not self._complained:
+            if not self._warned:
                 log.warning("Cannot write the prompt cache %s: %s.", self._folder, cause.strerror)
-            self._complained = True
+            self._warned = True
             return False
         self.index.add(name, size)
         return True
 
     def _store(self, name: str, rank: int, body: Sequence[memoryview]) -> None:
-        self._folder.mkdir(mode=_PRIVATE, parents=True, exist_ok=True)  # It may have been deleted.
+        self._folder.mkdir(mode=_PRIVATE, parents=True, exist_ok=True)  # In case it was deleted.
         descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self._folder)
         try:
             with open(descriptor, "wb") as file:
@@ -150,11 +159,12 @@ class CacheFiles:
             self._evict(room=0, below=math.inf)
 
     def _evict(self, room: int, below: float) -> None:
-        """It looks at every entry, so it frees a little more, so as not to be back at once."""
+        """Make `room` among the entries ranked `below`, and a little more, as a scan is slow."""
         ranked, self._lowest_rank = [], -math.inf
-        for rank, name in self.index.take_stock():
+        for rank, name in self.index.scan():
             if rank > time.time_ns() + HOUR // 60:
-                self.touch(name, rank := time.time_ns() - HOUR)  # Some clock was wrong.
+                rank = time.time_ns() - HOUR  # Some clock was wrong.
+                self.touch(name, rank)
             ranked.append((rank, name))
         for rank, name in sorted(ranked):
             if rank >= below or self.index.size + room <= self.limit - self.limit // 32:
@@ -171,11 +181,8 @@ def _parse(data: bytes) -> tuple[Label, int, int] | None:
     start = _HEADER.size + 4 * count
     if (magic, version) != (_MAGIC, VERSION) or start > len(data) or committed > count:
         return None
-    return (
-        Label(np.frombuffer(data, "<i4", count, _HEADER.size).tolist(), committed),
-        checksum,
-        start,
-    )
+    tokens = np.frombuffer(data, "<i4", count, _HEADER.size).tolist()
+    return Label(tokens, committed), checksum, start
 
 
 def _checksum(name: str, parts: Sequence[memoryview]) -> int:

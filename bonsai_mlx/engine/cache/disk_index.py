@@ -1,4 +1,4 @@
-"""What the prompt cache's folder holds, known without a look at the folder for each request."""
+"""An index of the prompt cache's folder, which spares each request a listing of the folder."""
 
 import os
 import re
@@ -12,44 +12,46 @@ from pathlib import Path
 MAX_SIBLINGS = 256  # Of the entries that follow one prefix, only the latest used are compared.
 
 _OURS = re.compile(r"[0-9a-f]{32}-[0-9a-f]{32}\.(page|state)(\.\w+\.partial)?")
-_PATIENCE = 50  # Listings of a folder that others keep changing are this many durations apart.
+# If other processes keep changing the folder, listing it takes at most 1/50 of the time.
+_PATIENCE = 50
 
 
 class CacheIndex:
-    """It follows our own changes. The folder's time shows when another process has made some."""
+    """The entries' names and sizes. The folder's time shows when another process changes them."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._sizes: dict[str, int] = {}
         self._siblings = defaultdict[str, dict[str, None]](dict)  # The latest used is last.
         self.size = 0
-        self._stamp: tuple[int, int] | None = None  # The folder's, when we knew all that it held.
+        self._stamp: tuple[int, int] | None = None  # The folder's, when the index was last right.
         self._next_listing = 0.0
         self.refresh()
 
-    def following(self, key: str, kind: str) -> list[str]:
-        """The entries of a kind whose tokens come just after the prefix that has this key."""
-        return list(islice(reversed(self._siblings.get(f"{key}.{kind}", {})), MAX_SIBLINGS))
+    def following(self, key: str, suffix: str) -> list[str]:
+        """Return the entries whose tokens come just after the prefix that has this key."""
+        return list(islice(reversed(self._siblings.get(f"{key}.{suffix}", {})), MAX_SIBLINGS))
 
     def add(self, name: str, size: int) -> None:
         self.discard(name)
-        self._sizes[name], self._siblings[_family(name)][name] = size, None
+        self._sizes[name], self._siblings[_sibling_key(name)][name] = size, None
         self.size += size
 
     def use(self, name: str) -> None:
+        """Mark an entry as the latest used of its siblings."""
         if name in self._sizes:
             self.add(name, self._sizes[name])
 
     def discard(self, name: str) -> None:
         if name in self._sizes:
             self.size -= self._sizes.pop(name)
-            del self._siblings[_family(name)][name]
-            if not self._siblings[_family(name)]:
-                del self._siblings[_family(name)]
+            del self._siblings[_sibling_key(name)][name]
+            if not self._siblings[_sibling_key(name)]:
+                del self._siblings[_sibling_key(name)]
 
     @contextmanager
     def own_change(self) -> Iterator[None]:
-        """Around a change to the folder that the index is told of."""
+        """Wrap a change that this process makes to the folder, so that it causes no new listing."""
         was_current = self._stamp == self._folder_stamp()
         try:
             yield
@@ -59,9 +61,9 @@ class CacheIndex:
     def refresh(self) -> None:
         """Take in what others have changed, unless a listing has only just been made."""
         if self._stamp != self._folder_stamp() and time.monotonic() >= self._next_listing:
-            self.take_stock(only_new=True)
+            self.scan(only_new=True)
 
-    def take_stock(self, *, only_new: bool = False) -> list[tuple[int, str]]:
+    def scan(self, *, only_new: bool = False) -> list[tuple[int, str]]:
         """List the folder. Return the time and name of each entry looked at, oldest first."""
         started, self._stamp, names = time.monotonic(), self._folder_stamp(), set[str]()
         with suppress(OSError):
@@ -86,6 +88,6 @@ class CacheIndex:
         return None
 
 
-def _family(name: str) -> str:
+def _sibling_key(name: str) -> str:
     """An entry's name without its own key."""
     return name[:32] + name[65:]

@@ -1,57 +1,83 @@
-"""A request's state from admission to release, and what of it is kept for later requests."""
+"""The KV cache manager: a request's state from admission to release, and what is kept of it."""
 
-from bonsai_mlx.backends.state import PAGE
+from collections.abc import Sequence
+
+from bonsai_mlx.backends.state import PAGE, Precision
 from bonsai_mlx.engine.cache.disk import PromptCache
 from bonsai_mlx.engine.cache.page_pool import PagePool
-from bonsai_mlx.engine.cache.snapshots import snapshot_places
+from bonsai_mlx.engine.cache.snapshots import snapshot_positions
 from bonsai_mlx.engine.request import Request
+
+# For each step down in precision, the share of KV memory in use that takes the step, and the share
+# that undoes it. The gap keeps requests from alternating between precisions, which cannot share a
+# page or a forward pass.
+_THRESHOLDS = [(0.6, 0.4), (0.8, 0.6)]
+
+
+class PrecisionPolicy:
+    """Chooses the KV precision of new requests. With `--kv auto`, it falls as memory fills."""
+
+    def __init__(self, allowed: Sequence[Precision]) -> None:
+        """`allowed` is finest first."""
+        self._allowed, self._steps_down = allowed, 0
+
+    def choose(self, pressure: float) -> Precision:
+        down = sum(pressure > taken for taken, _ in _THRESHOLDS)
+        not_undone = sum(pressure >= undone for _, undone in _THRESHOLDS)
+        self._steps_down = max(down, min(self._steps_down, not_undone))
+        return self._allowed[min(self._steps_down, len(self._allowed) - 1)]
 
 
 class KVCacheManager:
+    """Connects requests with the page pool and the prompt cache, and plans their snapshots."""
+
     def __init__(self, pool: PagePool, disk: PromptCache | None = None) -> None:
         self.pool, self._disk = pool, disk
 
-    def admit(self, r: Request) -> bool:
-        """Give it pages and a slot, as far computed as memory or the disk has them."""
-        if not (found := self.pool.acquire(r.precision, r.tokens, r.next_output)):
+    def admit(self, request: Request) -> bool:
+        """Give a request pages and a slot, filled as far as is cached. Return whether they fit."""
+        found = self.pool.allocate(request.precision, request.tokens, request.next_output)
+        if not found:
             return False
-        r.pages, r.slot, r.computed, matched = found
+        request.pages, request.slot, request.computed, matched = found
         if self._disk:
-            matched = max(matched, self._disk.restore(r))
-            self.pool.record(r.pages, r.tokens, found.computed, r.computed)
-        if r.slot and not r.wants_states and (self.pool.keeps_snapshots or self._disk):
-            end = r.next_output + 1
-            if not self._disk:
-                end = min(end, self.pool.longest_kept(r.precision))
-            forks = [place for place in r.forks if place > r.computed]
-            places = snapshot_places(r.computed, end, matched, r.boundaries)
-            r.snapshots_due = sorted({*places, *forks})
-            r.anchors = [*r.boundaries, *r.forks, end]
+            matched = max(matched, self._disk.restore(request))
+            self.pool.record(request.pages, request.tokens, found.computed, request.computed)
+        if request.slot and not request.wants_states and (self.pool.keeps_snapshots or self._disk):
+            end = request.next_output + 1
+            if not self._disk:  # A snapshot is useless beyond the pages that memory can keep.
+                end = min(end, self.pool.longest_kept(request.precision))
+            forks = [position for position in request.forks if position > request.computed]
+            positions = snapshot_positions(request.computed, end, matched, request.boundaries)
+            request.snapshots_due = sorted({*positions, *forks})
+            request.anchors = [*request.boundaries, *request.forks, end]
         return True
 
-    def advance(self, r: Request, stop: int, committed: int) -> None:
+    def advance(self, request: Request, stop: int, committed: int) -> None:
         """Record a step that reached `stop`. Tokens after `committed` are pending in the slot."""
-        self.pool.record(r.pages, r.tokens, r.computed, stop)
-        start, r.computed = r.computed, stop
-        due = r.snapshots_due[:1] == [stop]
-        if r.slot:
-            r.slot.committed, r.slot.dirty = committed, False
-            if due or (r.anchors and self._passes_snapshot_token(r, start)):
-                r.snapshots_due = [at for at in r.snapshots_due if at > stop]
-                self.pool.snapshot(r.slot, r.tokens[:stop], anchor=stop in r.anchors)
+        self.pool.record(request.pages, request.tokens, request.computed, stop)
+        start, request.computed = request.computed, stop
+        due = request.snapshots_due[:1] == [stop]
+        if slot := request.slot:
+            slot.committed, slot.dirty = committed, False
+            if due or (request.anchors and self._passes_snapshot_token(request, start)):
+                request.snapshots_due = [at for at in request.snapshots_due if at > stop]
+                self.pool.snapshot(slot, request.tokens[:stop], anchor=stop in request.anchors)
         if self._disk:
-            self._disk.save(r, to_the_token=due)
+            self._disk.save(request, to_the_token=due)
 
-    def release(self, r: Request) -> None:
-        if not r.pages:
+    def release(self, request: Request) -> None:
+        """Take back a request's pages and slot, and cache what they hold."""
+        if not request.pages:
             return
         if self._disk:
-            self._disk.save(r, to_the_token=True)
-        held = r.pages, r.slot, r.tokens[: r.computed], r.anchors
-        r.forget_state()
-        self.pool.retire(*held)
+            self._disk.save(request, to_the_token=True)
+        held = request.pages, request.slot, request.tokens[: request.computed], request.anchors
+        request.forget_state()
+        self.pool.free(*held)
 
-    def _passes_snapshot_token(self, r: Request, start: int) -> bool:
+    def _passes_snapshot_token(self, request: Request, start: int) -> bool:
         """Whether a long reply has just reached a part that clients may send back changed."""
-        long = start >= r.anchors[-1] + PAGE
-        return long and not r.snapshot_tokens.isdisjoint(r.tokens[start : r.computed])
+        if start < request.anchors[-1] + PAGE:
+            return False
+        return not request.snapshot_tokens.isdisjoint(request.tokens[start : request.computed])

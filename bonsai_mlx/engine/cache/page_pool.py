@@ -1,47 +1,56 @@
-"""KV pages and slots: who holds them, and which of the others to drop first."""
+"""The page pool, which deals out KV pages and slots to requests within a fixed amount of memory."""
 
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import islice
 from typing import NamedTuple
 
 from bonsai_mlx.backends.protocol import StateStore
 from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision, StateLayout, pages_for
-from bonsai_mlx.engine.cache.prefix_tree import Page
-from bonsai_mlx.engine.cache.snapshots import Slot, nearest
+from bonsai_mlx.engine.cache.prefix_cache import Page, PrefixCache
+from bonsai_mlx.engine.cache.snapshots import Slot
 
-MAX_SNAPSHOTS = 64
-_GUESS_AGING = 4  # A snapshot that is only a guess grows old this many times as fast.
-_ANCHORS = 3  # That one conversation usually has.
+_USUAL_ANCHORS = 3  # A conversation's system prompt, last question and latest prompt.
 
 
-class Holding(NamedTuple):
+class Allocation(NamedTuple):
+    """The state that a sequence starts with."""
+
     pages: list[Page]
     slot: Slot | None
-    computed: int
-    matched: int  # How far the pages agreed. With recurrent state, less may be of use.
+    computed: int  # Tokens that the pages and the slot hold already.
+    matched: int  # Tokens that cached pages matched. Without a snapshot there, fewer are computed.
 
 
-class Numbers:
-    """Deals out the lowest free number, so that a backend's arrays stay small."""
+class _Numbering:
+    """Deals out the lowest free page and slot numbers, so that a backend's arrays stay small."""
 
-    def __init__(self) -> None:
-        self._made, self._spare = 0, list[int]()
+    def __init__(self, store: Callable[[], StateStore]) -> None:
+        self._store = store
+        # A heap of free numbers for each precision's pages, and under None for the slots. The
+        # largest number in a heap is the first that has never been used.
+        self._free = defaultdict[Precision | None, list[int]](lambda: [0])
 
-    def take(self) -> int:
-        if self._spare:
-            return heapq.heappop(self._spare)
-        self._made += 1
-        return self._made - 1
+    def take(self, precision: Precision | None = None) -> int:
+        """Return a page number for this precision, or without a precision, a slot number."""
+        heap = self._free[precision]
+        return heapq.heappop(heap) if len(heap) > 1 else heapq.heapreplace(heap, heap[0] + 1)
 
-    def give_back(self, number: int) -> None:
-        heapq.heappush(self._spare, number)
+    def free(self, entry: Page | Slot) -> None:
+        """Make the number free again, and have the backend release its memory."""
+        if isinstance(entry, Page):
+            heapq.heappush(self._free[entry.precision], entry.number)
+            self._store().free_page(entry.precision, entry.number)
+        else:
+            heapq.heappush(self._free[None], entry.number)
+            self._store().free_slot(entry.number)
 
 
 class PagePool:
-    """Sizes are in bytes. Of the `capacity`, up to `cache_limit` may be what nobody holds.
+    """Accounts for every page and slot. Each is either held by requests, or in the prefix cache.
 
+    Sizes are in bytes. Held and cached together stay within `capacity`, and the cache alone within
+    `cache_limit`. Only held memory can refuse a request, since the cache is evicted to make room.
     An `elastic` limit grows to keep the longest sequence so far, which has been in memory anyway.
     """
 
@@ -59,36 +68,44 @@ class PagePool:
         self.reset()
 
     def reset(self) -> None:
-        """Drop every page and slot, held or not."""
+        """Drop every page and slot, held or not, without relying on any of the bookkeeping."""
         self._store().free_pages()
-        self.held_bytes = self.cached_bytes = 0
-        self._roots = {precision: Page(precision, -1) for precision in Precision}
-        self._clock = 0  # Counts the sequences that have been let go.
-        # With when each was last used. Pages are let go from the end, so a child is dropped first.
-        self._cached: dict[Page, int] = {}
-        self._snapshots: dict[Slot, int] = {}
-        self._page_numbers: dict[Precision, Numbers] = defaultdict(Numbers)
-        self._slot_numbers = Numbers()
+        self.held_bytes = 0
+        self._numbers = _Numbering(self._store)
+        self.cache = PrefixCache(self._state, self._numbers.free)
+
+    def clear(self) -> None:
+        """Empty the prefix cache."""
+        self.cache.evict_down_to(0)
 
     def size(self, precision: Precision) -> int:
+        """The bytes in a page."""
         return self._state.page_bytes(precision)
 
-    def acquire(self, precision: Precision, tokens: list[int], reusable: int) -> Holding | None:
-        """Return room for all the tokens, of which up to `reusable` are computed already.
+    def longest_kept(self, precision: Precision) -> int:
+        """The most tokens of one sequence that the cache can keep, with a snapshot if need be."""
+        return (self._cache_limit - self._state.slot_bytes) // self.size(precision) * PAGE
 
-        Return None, and take nothing, if it is not to be had now.
+    def allocate(self, precision: Precision, tokens: list[int], reusable: int) -> Allocation | None:
+        """Return room for all the tokens, with up to `reusable` of them taken from the cache.
+
+        Return None, and take nothing, if other requests hold too much. Full pages are shared. A
+        page that matches only in part is copied, since the sequence will write the rest of it.
         """
-        pages, source, length = self._roots[precision].match(tokens[:reusable])
+        pages, source, length = self.cache.match(precision, tokens[:reusable])
         matched, snapshot = len(pages) * PAGE + length, None
         if self._state.recurrence and self._has_room(self._needed(precision, tokens, pages)):
-            snapshot, reach = self._deepest(precision, tokens[:matched])
-            pages, source, length = self._roots[precision].match(tokens[:reach])
+            # Pages are of use only as far as a snapshot can resume, so the match is cut back. The
+            # test for room spares this search to a request that waits and asks at every step.
+            snapshot, reach = self.cache.best_snapshot(precision, tokens[:matched])
+            pages, source, length = self.cache.match(precision, tokens[:reach])
         needed, whole = self._needed(precision, tokens, pages), len(pages) * PAGE
         if not self._has_room(needed):
             return None
-        if source and not source.holders and not self._has_room(needed + self.size(precision)):
-            return self.acquire(precision, tokens, whole)  # There is no room to copy from it.
+        if source and not source.ref_count and not self._has_room(needed + self.size(precision)):
+            return self.allocate(precision, tokens, whole)  # No room for both source and copy.
 
+        # The matches are held first, or making room for the rest could evict them.
         for page in (*pages, source) if source else pages:
             self._hold(page)
         slot = self._resume(precision, snapshot) if self._state.recurrence else None
@@ -99,165 +116,117 @@ class PagePool:
             self._release([source])
         while len(pages) < pages_for(len(tokens)):
             self.extend(pages, precision)
-        return Holding(pages, slot, whole + length, matched)
+        return Allocation(pages, slot, whole + length, matched)
 
     def extend(self, pages: list[Page], precision: Precision) -> bool:
-        """Add an empty page to a sequence's pages, if there is room."""
+        """Add an empty page to a sequence's pages. Return whether there was room."""
         if not self._take(self.size(precision)):
             return False
-        parent = pages[-1] if pages else self._roots[precision]
-        pages.append(Page(precision, self._page_numbers[precision].take(), parent))
+        parent = pages[-1] if pages else self.cache.roots[precision]
+        pages.append(Page(precision, self._numbers.take(precision), parent))
         parent.children.append(pages[-1])
         if self._elastic:
-            own = len(pages) * self.size(precision) + _ANCHORS * self._state.slot_bytes
+            own = len(pages) * self.size(precision) + _USUAL_ANCHORS * self._state.slot_bytes
             self._cache_limit = max(self._cache_limit, own)
         return True
 
     def record(self, pages: list[Page], tokens: list[int], start: int, stop: int) -> None:
-        """Note that positions start to stop have been computed, which offers them to others."""
+        """Note that positions `start` to `stop` are computed, so that other requests match them."""
         for index in range(start // PAGE, pages_for(stop)):
             pages[index].tokens = tokens[index * PAGE : min(stop, (index + 1) * PAGE)]
 
-    def snapshot(self, slot: Slot, tokens: list[int], anchor: bool = False) -> None:
-        """Keep a copy of a slot that has taken in these tokens, if there is room."""
+    def snapshot(self, slot: Slot, tokens: list[int], anchor: bool) -> None:
+        """Cache a copy of a running sequence's slot, which has taken in `tokens`, if that helps."""
         if self._worth_snapshotting(slot, tokens) and self._has_room(self._state.slot_bytes):
-            self._evict_down_to(self._cache_limit - self._state.slot_bytes)
-            copy = self._copy(slot)
-            copy.anchor = anchor
-            self._keep(copy, tokens)
+            self.cache.evict_down_to(self._cache_limit - self._state.slot_bytes)
+            self._cache_slot(self._copy(slot), tokens, anchor)
 
-    def retire(
+    def free(
         self, pages: list[Page], slot: Slot | None, tokens: list[int], anchors: Sequence[int] = ()
     ) -> None:
-        """Let go of a sequence. Its slot becomes a snapshot, unless that would be of no use.
+        """Hand a sequence's pages to the cache, and its slot too if that makes a useful snapshot.
 
-        Of the snapshots along it, the nearest to each of `anchors` lasts as long as its pages.
+        `anchors` are the positions at which a later prompt is expected to resume.
         """
-        self._clock += 1
+        self.cache.clock += 1
         if slot and self._worth_snapshotting(slot, tokens):
-            slot.anchor = False
-            self._keep(slot, tokens)
+            self._cache_slot(slot, tokens, anchor=False)
         elif slot:
             self.held_bytes -= self._state.slot_bytes
-            self._free_slot(slot)
+            self._numbers.free(slot)
         if slot and anchors:
-            same = (s for s in self._snapshots if s.precision is slot.precision)
-            along = {s: s.committed for s in same if s.reach(tokens)}
-            chosen = nearest(along, anchors)
-            for snapshot in along:
-                snapshot.anchor = snapshot in chosen
-            self._snapshots.update(dict.fromkeys(chosen, self._clock))
+            self.cache.set_anchors(slot.precision, tokens, anchors)
         self._release(pages)
 
-    def longest_kept(self, precision: Precision) -> int:
-        """The most tokens of one sequence that the cache can keep, with a snapshot if need be."""
-        return (self._cache_limit - self._state.slot_bytes) // self.size(precision) * PAGE
-
-    def clear(self) -> None:
-        self._evict_down_to(0)
-
-    def _deepest(self, precision: Precision, tokens: list[int]) -> tuple[Slot | None, int]:
-        """The snapshot that spares the most of these tokens, and how many."""
-        reaches = {s: s.reach(tokens) for s in self._snapshots if s.precision is precision}
-        best = max(reaches, key=reaches.__getitem__, default=None)
-        return (best, reaches[best]) if best and reaches[best] else (None, 0)
-
     def _resume(self, precision: Precision, snapshot: Slot | None) -> Slot:
-        size = self._state.slot_bytes
+        """Return a slot that starts from the snapshot, or from nothing."""
         if not snapshot:
-            self._take(size)
-            return Slot(precision, self._slot_numbers.take())
-        del self._snapshots[snapshot]
-        self.cached_bytes -= size
-        self.held_bytes += size
-        if not self._has_room(size):
+            self._take(self._state.slot_bytes)
+            return Slot(precision, self._numbers.take())
+        # The snapshot is held while it is copied, so that the copy cannot evict it. That also
+        # renews its age. If there is no room for a copy, the request takes the snapshot itself.
+        self.cache.remove(snapshot)
+        self.held_bytes += self._state.slot_bytes
+        if not self._has_room(self._state.slot_bytes):
             return snapshot
         slot = self._copy(snapshot)
-        self._keep(snapshot, snapshot.tokens)
+        self._cache_slot(snapshot, snapshot.tokens, snapshot.anchor)
         return slot
 
     def _copy(self, slot: Slot) -> Slot:
         self._take(self._state.slot_bytes)
-        copy = Slot(slot.precision, self._slot_numbers.take(), slot.committed)
+        copy = Slot(slot.precision, self._numbers.take(), slot.committed)
         self._store().copy_slot(slot.number, copy.number)
         return copy
 
     def _worth_snapshotting(self, slot: Slot, tokens: list[int]) -> bool:
-        if (
-            slot.dirty
-            or not self.keeps_snapshots
-            or slot.committed > self.longest_kept(slot.precision)
-        ):
+        """Whether a snapshot of this slot could serve a prompt that no cached snapshot serves."""
+        if slot.dirty or not self.keeps_snapshots or len(tokens) <= MAX_PENDING:
             return False
-        known, reach = self._deepest(slot.precision, tokens)
-        return len(tokens) > MAX_PENDING and not (
-            known and reach == len(tokens) and known.committed <= slot.committed
-        )
+        if slot.committed > self.longest_kept(slot.precision):
+            return False  # The cache will not keep the pages that lead up to it.
+        # A snapshot resumes anywhere from its committed tokens to its last pending token. The new
+        # snapshot adds nothing if a cached snapshot covers all of that range.
+        known, reach = self.cache.best_snapshot(slot.precision, tokens)
+        return not known or reach < len(tokens) or known.committed > slot.committed
 
-    def _keep(self, slot: Slot, tokens: list[int]) -> None:
-        slot.tokens = tokens
+    def _cache_slot(self, slot: Slot, tokens: list[int], anchor: bool) -> None:
+        """Turn a held slot into a snapshot."""
+        slot.tokens, slot.anchor = tokens, anchor
         self.held_bytes -= self._state.slot_bytes
-        self.cached_bytes += self._state.slot_bytes
-        self._snapshots[slot] = self._clock
-        if len(self._snapshots) > MAX_SNAPSHOTS:
-            self._evict(max(self._snapshots, key=self._age))
-
-    def _free_slot(self, slot: Slot) -> None:
-        self._slot_numbers.give_back(slot.number)
-        self._store().free_slot(slot.number)
+        self.cache.add(slot)
 
     def _needed(self, precision: Precision, tokens: list[int], shared: list[Page]) -> int:
-        pages = pages_for(len(tokens)) - sum(page.holders > 0 for page in shared)
+        """How many more bytes a sequence would hold. Pages that others hold cost it nothing."""
+        pages = pages_for(len(tokens)) - sum(page.ref_count > 0 for page in shared)
         return pages * self.size(precision) + self._state.slot_bytes
 
     def _has_room(self, size: int) -> bool:
         return self.held_bytes + size <= self.capacity
 
     def _take(self, size: int) -> bool:
+        """Count `size` more bytes as held, evicting to make room. Return whether they fit."""
         if not self._has_room(size):
             return False
         self.held_bytes += size
-        self._evict_down_to(self.capacity - self.held_bytes)
+        self.cache.evict_down_to(self.capacity - self.held_bytes)
         return True
 
     def _hold(self, page: Page) -> None:
-        if not page.holders:
-            del self._cached[page]
-            self.cached_bytes -= self.size(page.precision)
+        if not page.ref_count:
+            self.cache.remove(page)
             self.held_bytes += self.size(page.precision)
-        page.holders += 1
+        page.ref_count += 1
 
     def _release(self, pages: list[Page]) -> None:
+        """Let go of a sequence's pages, from the last, so that a child is older than its parent."""
         for index, page in reversed(list(enumerate(pages))):
-            page.holders -= 1
-            if not page.holders:
+            page.ref_count -= 1
+            if not page.ref_count:
                 self.held_bytes -= self.size(page.precision)
-                self.cached_bytes += self.size(page.precision)
-                self._cached[page] = self._clock
-                beyond = index * PAGE >= self.longest_kept(page.precision) and not page.children
-                if beyond or page.is_redundant():
-                    self._evict(page)
-        self._evict_down_to(self._cache_limit)
-
-    def _evict_down_to(self, limit: int) -> None:
-        while self.cached_bytes > limit:
-            unheld: list[Page | Slot] = [*self._snapshots, *islice(self._cached, 1)]
-            self._evict(max(unheld, key=self._age))
-
-    def _age(self, unheld: Page | Slot) -> int:
-        if isinstance(unheld, Page):
-            return 1 + self._clock - self._cached[unheld]
-        return (1 + self._clock - self._snapshots[unheld]) * (1 if unheld.anchor else _GUESS_AGING)
-
-    def _evict(self, unheld: Page | Slot) -> None:
-        if isinstance(unheld, Slot):
-            del self._snapshots[unheld]
-            self.cached_bytes -= self._state.slot_bytes
-            self._free_slot(unheld)
-            return
-        assert unheld.parent and not unheld.children
-        del self._cached[unheld]
-        self.cached_bytes -= self.size(unheld.precision)
-        unheld.parent.children.remove(unheld)
-        self._page_numbers[unheld.precision].give_back(unheld.number)
-        self._store().free_page(unheld.precision, unheld.number)
+                self.cache.add(page)
+                # A sequence too long for the cache loses its end first, and not its snapshots.
+                too_deep = index * PAGE >= self.longest_kept(page.precision) and not page.children
+                if too_deep or page.is_redundant():
+                    self.cache.evict(page)
+        self.cache.evict_down_to(self._cache_limit)

@@ -1,4 +1,4 @@
-"""How much context fits in memory beside a model's weights."""
+"""The memory budget: how much context fits beside a model's weights."""
 
 import logging
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from bonsai_mlx.backends.protocol import AvailableMemory
 from bonsai_mlx.backends.state import PAGE, Precision, pages_for
 from bonsai_mlx.base import machine
-from bonsai_mlx.base.errors import BonsaiError, DeviceMemoryError, InputError, ModelError
+from bonsai_mlx.base.errors import BonsaiError, DeviceMemoryError, InputError, ModelError, blame
 from bonsai_mlx.base.files import format_size
 from bonsai_mlx.models.config import Config
 
@@ -21,7 +21,7 @@ def _host_share() -> int:
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """Sizes in bytes. KV pages are allocated as they fill, so a long context is free until used."""
+    """The bytes for weights and KV. Pages are allocated as they fill, so unused context is free."""
 
     config: Config
     weights: int
@@ -30,7 +30,7 @@ class MemoryBudget:
     device: int | None = None  # What a GPU can spare, where that is the limit and not the host.
 
     def on_device(self, available: AvailableMemory | None) -> "MemoryBudget":
-        """This budget, for weights and pages that a device holds."""
+        """Return this budget for weights and pages that a GPU holds."""
         # MLX counts an array's elements, and a kernel a pool's 16-bit words, in 32 bits.
         largest = max(self.config.state.caches, 1) * 2 * (2**31 - 1)
         limit = largest if self.kv_limit is None else min(self.kv_limit, largest)
@@ -54,22 +54,23 @@ class MemoryBudget:
         return min(fitting * PAGE, self.config.context)
 
     def kv_size(self, context: int) -> int:
-        """For one sequence, with its recurrent state."""
+        """Return the bytes that one sequence takes, with its recurrent state."""
         state = self.config.state
         return pages_for(context) * state.page_bytes(self.precision) + state.slot_bytes
 
     def context(self, asked: int | None) -> int:
-        """Return the context to use: the one asked for, or else the longest that fits."""
+        """Return the context to use: what was `asked` for, or else the longest that fits."""
         own, longest = self.config.context, self.longest_context
         if asked is not None and asked > own:
-            raise InputError(f"A context of {asked:,} is more than this model's {own:,}.")
+            raise InputError(
+                f"A context of {asked:,} is more than this model's {own:,}.", options=["context"]
+            )
         context = int(asked or longest or PAGE)
         if context > longest:
-            raise self._too_large(context)
+            with blame("context", "kv", "kv_memory"):
+                raise self._too_large(context)
         if asked is None and context < own:
-            log.info(
-                "The context is %s tokens; the model's %s do not fit.", f"{context:,}", f"{own:,}"
-            )
+            log.info(f"The context is {context:,} tokens; the model's {own:,} do not fit.")
         return context
 
     def _too_large(self, context: int) -> BonsaiError:

@@ -1,4 +1,4 @@
-"""Which backend a model gets."""
+"""The choice of a model's backend."""
 
 import logging
 from collections.abc import Callable
@@ -23,7 +23,7 @@ Started = TypeVar("Started")
 
 
 def same_bits_backends(checkpoint: Checkpoint) -> list[str]:
-    """The fast backends here that promise the reference's logits for this model."""
+    """Return the fast backends here that promise the reference's logits for this model."""
     gpus = [gpu.name for gpu in registry.expected_gpus() if _takes(gpu, checkpoint)]
     return gpus + [f"cpu:{tier}" for tier in registry.cpu_tiers()]
 
@@ -63,6 +63,7 @@ def first_that_works(
 def load_network(
     checkpoint: Checkpoint, name: str, resources: Resources, identity: Identity | None = None
 ) -> Network:
+    """Load the weights onto a backend, and calibrate and warm up that backend."""
     entry = registry.usable(name)
     network = Network(checkpoint, entry.create(checkpoint.config.state, resources), identity)
     entry.calibrate(network.backend, network.model, resources)
@@ -79,6 +80,7 @@ def _mlx_may_help(failed: str, reason: BackendError, resources: Resources) -> bo
 
 
 def _takes(gpu: GpuEntry, checkpoint: Checkpoint) -> bool:
+    """Whether this GPU is usable, and our kernels support the model's shape."""
     from bonsai_mlx.backends.gpu.backend import why_not_for
 
     widths = (s.shape[1] for s in checkpoint.config.tensors() if s.role is not Role.VECTOR)
@@ -86,7 +88,10 @@ def _takes(gpu: GpuEntry, checkpoint: Checkpoint) -> bool:
 
 
 def _preferences(checkpoint: Checkpoint, resources: Resources) -> list[str]:
-    """On a Mac, other than 1-bit and ternary models go to `mlx`, unless our kernels are faster."""
+    """Return the backends to try, best first.
+
+    On a Mac, a model that is not 1-bit or ternary goes to `mlx`, unless our kernels are faster.
+    """
     gpus = {gpu.name: gpu for gpu in registry.expected_gpus()}
     names = [*gpus, "cpu", "mlx", "reference"]
     metal = gpus.get("metal")
@@ -98,8 +103,10 @@ def _preferences(checkpoint: Checkpoint, resources: Resources) -> list[str]:
 
 
 def _beats_mlx(metal: GpuEntry, checkpoint: Checkpoint, resources: Resources) -> bool:
-    """Whether `metal` clearly beats `mlx` in decode, and loses neither with a full KV pool nor in
-    prefill. The race is on the first few layers.
+    """Time both backends on the first few layers, and cache the verdict.
+
+    `metal` wins if it is clearly faster in decode, and is no slower with a full KV pool or in
+    prefill.
     """
     from bonsai_mlx.backends.gpu.tuning import timing
     from bonsai_mlx.backends.gpu.tuning.cache import TuningCache
@@ -122,7 +129,7 @@ def _beats_mlx(metal: GpuEntry, checkpoint: Checkpoint, resources: Resources) ->
         try:
             racer: Any = load_network(short, name, resources)
             timers.append(partial(timing.seconds, racer.backend, racer.model.first_layers(layers)))
-            for workload in workloads:  # A trial, so that a failure is laid at the right door.
+            for workload in workloads:  # A trial run, so that we know which backend failed.
                 timers[-1](workload)
         except BackendError as reason:
             log.warning("Not using %s. %s", name, str(reason))

@@ -1,4 +1,4 @@
-"""From settings to a running engine."""
+"""Start-up: from load settings to a running engine."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,10 +26,11 @@ from bonsai_mlx.models.network import DraftNetwork, Network
 from bonsai_mlx.registry import Resources, expected_gpus, usable
 from bonsai_mlx.text import sandbox
 
-_SNAPSHOTS = 15  # That a recurrent model's cache has room for by default, beside a conversation.
+_SNAPSHOTS = 15  # By default, the prefix cache has room for this many beside one full context.
 
 
 def load_engine(settings: LoadSettings) -> Engine:
+    """Find or download the model, and start its engine."""
     if settings.backend != "auto":
         usable(settings.backend)  # Before any download.
     sandbox.start()
@@ -53,9 +54,8 @@ def _locate_draft(draft: Source) -> None:
     try:
         locate(draft)
     except BonsaiError as error:
-        raise type(error)(
-            f"draft must be lookup, mtp, off or a smaller model. {error}", options=["draft"]
-        ) from None
+        message = f"draft must be lookup, mtp, off or a smaller model. {error}"
+        raise type(error)(message, options=["draft"]) from None
 
 
 @blame("model", "tokenizer")
@@ -69,6 +69,7 @@ def budget_for(
     settings: LoadSettings,
     size_of: Callable[[QuantType, int], int] = QuantType.size,
 ) -> MemoryBudget:
+    """Return the host's budget. `size_of` gives the bytes that a backend needs for weights."""
     if settings.precisions != (Precision.F16,) and checkpoint.config.state.head_size % 32:
         raise InputError("A quantized KV cache needs a head size that 32 divides.", options=["kv"])
     finest = settings.precisions[0]
@@ -77,7 +78,7 @@ def budget_for(
 
 
 def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> MemoryBudget:
-    """The budget that `auto` will have: a GPU's if the model fits there, and else the host's."""
+    """Return the budget that `auto` will have: a GPU's if the model fits, or else the host's."""
     host = budget_for(checkpoint, settings)
     for gpu in expected_gpus():
         if not gpu.why_not():
@@ -88,6 +89,7 @@ def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> MemoryBud
 
 
 def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
+    """Start an engine for an opened model, on the first backend that works."""
     if settings.draft == "mtp" and not checkpoint.config.draft_layer:
         raise ModelError(
             f"{checkpoint.name} has no draft layer, which --draft mtp needs. "
@@ -118,45 +120,38 @@ def _start_on(
         budget = replace(budget, weights=budget.weights + taken)
         context = budget.context(settings.context)
 
-    network, disk = _load(
-        checkpoint, settings, backend, replace(resources, kv_limit=budget.kv_capacity)
-    )
+    identity = Identity(checkpoint.config) if settings.prompt_cache else None
+    resources = replace(resources, kv_limit=budget.kv_capacity)
+    network, disk = load_network(checkpoint, backend, resources, identity), None
+    if identity:  # A backend with bits of its own gets entries of its own.
+        own_bits = "" if entry.same_bits else f"{backend} {entry.describe()} {machine.processor()}"
+        files = CacheFiles(settings.prompt_cache, _bytes(settings.prompt_cache_size))
+        disk = PromptCache(files, network, identity.digest() + own_bits.encode())
     machine.trim_heap()
     if checkpoint.config.draft_layer:
         draft = DraftNetwork(checkpoint, network)
-    state = checkpoint.config.state
+    cache_manager = KVCacheManager(_page_pool(network, settings, budget, context), disk)
+    core = EngineCore(network, cache_manager, settings.precisions)
+    return Engine(checkpoint, core, context, draft)
+
+
+def _page_pool(
+    network: Network, settings: LoadSettings, budget: MemoryBudget, context: int
+) -> PagePool:
+    state, store, capacity = network.config.state, network.acquire_store, budget.kv_capacity
     if settings.cache_memory is not None:
-        cache = _bytes(settings.cache_memory)
-    else:  # Enough to keep one whole conversation.
-        cache = min(
-            budget.kv_size(context) + _SNAPSHOTS * state.slot_bytes, budget.kv_capacity // 2
-        )
-    # Part of a recurrent model's conversation is of no use, so its default may stretch.
-    elastic = settings.cache_memory is None and state.recurrence is not None
-    pool = PagePool(state, network.acquire_store, budget.kv_capacity, cache, elastic)
-    cache_manager = KVCacheManager(pool, disk)
-    return Engine(
-        checkpoint, EngineCore(network, cache_manager, settings.precisions), context, draft
-    )
-
-
-def _load(
-    checkpoint: Checkpoint, settings: LoadSettings, backend: str, resources: Resources
-) -> tuple[Network, PromptCache | None]:
-    if not settings.prompt_cache:
-        return load_network(checkpoint, backend, resources), None
-    identity = Identity(checkpoint.config)
-    network = load_network(checkpoint, backend, resources, identity)
-    entry = usable(backend)
-    own_bits = "" if entry.same_bits else f"{backend} {entry.describe()} {machine.processor()}"
-    files = CacheFiles(settings.prompt_cache, _bytes(settings.prompt_cache_size))
-    return network, PromptCache(files, network, identity.digest() + own_bits.encode())
+        return PagePool(state, store, capacity, _bytes(settings.cache_memory))
+    # By default the prefix cache keeps one whole conversation, within half of the KV memory. A
+    # conversation cut short may lose its snapshots, so with recurrent state that limit can stretch.
+    limit = min(budget.kv_size(context) + _SNAPSHOTS * state.slot_bytes, capacity // 2)
+    return PagePool(state, store, capacity, limit, elastic=state.recurrence is not None)
 
 
 @blame("draft")
 def _draft_engine(
     target: Checkpoint, small: Checkpoint, main: LoadSettings, context: int, budget: MemoryBudget
 ) -> Engine:
+    """Start the draft model, with at most a third of the KV memory."""
     ours, theirs = ((c.config.vocabulary, c.vocabulary.merges) for c in (target, small))
     if ours != theirs:
         raise ModelError(f"{small.name} cannot draft for {target.name}: their vocabularies differ.")

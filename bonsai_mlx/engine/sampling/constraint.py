@@ -1,4 +1,4 @@
-"""Which tokens a grammar allows next."""
+"""Constrained decoding: which tokens a grammar allows next."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Constraint:
-    """One reply's place in its grammar. Reasoning, which comes first, is free."""
+    """A reply's position in its grammar. The reasoning, which comes first, is not constrained."""
 
     def __init__(
         self, matcher: "LLMatcher", tokenizer: Tokenizer, syntax: ToolSyntax, form: str
@@ -29,6 +29,7 @@ class Constraint:
         self._at_the_start = matcher.deep_copy()
 
     def allowed(self, *, thinking: bool, may_think: bool) -> NDArray[np.bool_]:
+        """Return the mask of the tokens that may come next."""
         if thinking:  # The reply may not end before its answer has begun.
             mask = np.ones(self._tokenizer.size, bool)
             mask[self._tokenizer.end_ids] = False
@@ -41,10 +42,10 @@ class Constraint:
         return mask
 
     def allowed_among(self, best: Iterable[int], needed: int) -> NDArray[np.bool_] | None:
-        """A mask of only the first `needed` of these tokens that are allowed; None if fewer are.
+        """Return a mask of the first `needed` allowed tokens of `best`, or None if fewer are.
 
-        A user's grammar may take milliseconds to try the whole vocabulary. It does so where it
-        allows most tokens, and there a few tries find all that the sampler will look at.
+        The whole mask of a user's grammar may take milliseconds where the grammar allows most
+        tokens. There, a few tries find all the tokens that the sampler will look at.
         """
         if self._form != "grammar" or not self.begun:
             return None
@@ -66,7 +67,7 @@ class Constraint:
             self.advance(token)
 
     def fits(self, call: str) -> bool:
-        """Whether a call keeps to the grammar. One that lacks its tags was free text to it."""
+        """Whether a tool call keeps to the grammar, which saw an untagged call as free text."""
         opening, closing, tokenizer = self._syntax.opening, self._syntax.closing, self._tokenizer
         inside = call.removeprefix(opening).removesuffix(closing)
         if not call.startswith(opening):

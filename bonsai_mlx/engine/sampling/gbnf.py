@@ -33,23 +33,23 @@ Characters = tuple[tuple[int, int], ...]  # Ranges of code points, sorted and wi
 
 
 class Item(NamedTuple):
-    """One character from a set, or a rule by its number, some number of times."""
+    """A repeated symbol: a set of characters, or a rule by its number."""
 
     symbol: Characters | int
     least: int = 1
     most: int | None = 1
 
 
-Rule = list[list[Item]]  # Its alternatives.
+Rule = list[list[Item]]  # Alternatives, each a sequence of items.
 
 
 def parse(grammar: str) -> list[Rule]:
-    """The first rule is the root."""
+    """Return a grammar's rules, with the root first."""
     return _Reader(grammar).rules()
 
 
 class _Reader:
-    """A rule ends where the next begins, so it does not matter what ends a line."""
+    """A GBNF parser. A rule ends where the next begins, so line ends have no meaning."""
 
     def __init__(self, grammar: str) -> None:
         self._grammar = grammar
@@ -85,6 +85,7 @@ class _Reader:
             at = token.end()
 
     def _take(self, token: re.Match[str]) -> None:
+        """Add a token of a rule's body to the innermost open group."""
         alternatives, place = self._open[-1][0], token.start()
         sequence = alternatives[-1]
         if name := token["name"]:
@@ -163,7 +164,8 @@ def _without(ranges: list[tuple[int, int]]) -> Characters:
     gaps, start = [], 0
     for first, last in sorted([*ranges, _SURROGATES, (sys.maxunicode + 1, sys.maxsize)]):
         if first <= last:
-            gaps += [(start, first - 1)] * (start < first)
+            if start < first:
+                gaps.append((start, first - 1))
             start = max(start, last + 1)
     return tuple(gaps)
 

@@ -31,20 +31,24 @@ def as_lark(rules: list[Rule]) -> str:
 
 
 def _without_dead_ends(rules: list[Rule]) -> dict[int, Rule]:
-    """Only what can be completed, so that a reply can end wherever it has got to."""
+    """Keep only what can be completed, so that a reply can end wherever it has got to."""
+    # For each symbol, the alternatives that wait for it: their rule, and all that they still need.
     waiting = defaultdict[Characters | int, list[tuple[int, set[Characters | int]]]](list)
     completed, live = [], set[int]()
     for number, rule in enumerate(rules):
         for sequence in rule:
             needs = {item.symbol for item in sequence if item.least and not _is_text(item)}
-            completed += [number] * (not needs)
+            if not needs:
+                completed.append(number)
             for symbol in needs:
                 waiting[symbol].append((number, needs))
     while completed:
-        live.add(symbol := completed.pop())
+        symbol = completed.pop()
+        live.add(symbol)
         for number, needs in waiting.pop(symbol, ()):
             needs.remove(symbol)
-            completed += [number] * (not needs)
+            if not needs:
+                completed.append(number)
 
     def is_live(item: Item) -> bool:
         return item.symbol in live or _is_text(item)

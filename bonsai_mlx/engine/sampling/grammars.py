@@ -1,6 +1,7 @@
 """Compiles a reply's schema, regex or grammar, and its tools' parameters, with llguidance."""
 
 import json
+import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -8,12 +9,13 @@ from contextlib import suppress
 from functools import cached_property
 from types import SimpleNamespace
 
-import llguidance
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.engine.options import FORMS, Options
+from bonsai_mlx.engine.declarations import FORMS
+from bonsai_mlx.engine.options import Options
+from bonsai_mlx.engine.sampling import gbnf, gbnf_lark
 from bonsai_mlx.engine.sampling.constraint import Constraint
-from bonsai_mlx.engine.sampling.notations import as_lark, regex_as_lark
 from bonsai_mlx.formats.vocabulary import NORMAL
 from bonsai_mlx.text import schemas
 from bonsai_mlx.text.thinking import THINK_END
@@ -25,14 +27,17 @@ from bonsai_mlx.text.tools.syntax import ToolSyntax
 _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_OBJECT = {"type": "object"}
 # The parser's work for one token. The usual limits suppose a lexer, and GBNF goes without one.
-_LIMITS = llguidance.LLParserLimits(max_items_in_row=100_000, step_max_items=20_000_000)
+_LIMITS = LLParserLimits(max_items_in_row=100_000, step_max_items=20_000_000)
+
+MAX_OPTIONAL = 3000  # Parts that may be empty. A run of them takes llguidance quadratic time.
+_OPTIONAL = re.compile(r"[*?]|\{0?,|\(\||\|\)")
 
 _STACK = 128 << 20  # Enough for any schema that is within the limit on length.
 _STACK_SETTING = threading.Lock()  # The size is one setting for the whole process.
 
 
 class Grammars:
-    """Makes constraints for one vocabulary."""
+    """Compiles constraints for one vocabulary and one syntax of tool calls."""
 
     def __init__(self, tokenizer: Tokenizer, syntax: ToolSyntax) -> None:
         self._tokenizer, self._syntax = tokenizer, syntax
@@ -45,13 +50,16 @@ class Grammars:
         matcher = _on_a_deep_stack(lambda: self._matcher(form, options, tools))
         return Constraint(matcher, self._tokenizer, self._syntax, form or "schema")
 
-    def _matcher(self, form: str | None, options: Options, tools: Tools) -> llguidance.LLMatcher:
+    def _matcher(self, form: str | None, options: Options, tools: Tools) -> LLMatcher:
+        """Compile the Lark grammar of a whole reply: an answer in its `form`, or tool calls."""
         # Without this end, a line break after a call would force the model to make another.
         end = f'"\\n"? ({self._tag(THINK_END)} "\\n\\n"?)?'
         calls = f'call ("\\n" call)* {end}' if tools.parallel else "call"
-        bound = bool(form) or tools.required  # Otherwise it is free text, which calls may follow.
+        structured = (
+            bool(form) or tools.required
+        )  # Otherwise it is free text, which calls may follow.
         choices = [calls] if tools.callable else []
-        rules = self._call_rules(tools.callable, bound) if tools.callable else []
+        rules = self._call_rules(tools.callable, structured) if tools.callable else []
         others, gap = [], '"\\n\\n"?'  # The blank line after the reasoning.
         if form == "schema":
             choices.append("answer")
@@ -59,69 +67,75 @@ class Grammars:
         elif form:
             choices.append("@answer")
             others, gap = [{"name": "answer", "lark_grammar": self._lark(form, options)}], ""
-        start = f"{gap} ({' | '.join(choices)})" if bound else f"/(?s:.+)/? ({calls})?"
+        start = f"{gap} ({' | '.join(choices)})" if structured else f"/(?s:.+)/? ({calls})?"
         grammars = [{"lark_grammar": "\n".join([f"start: {start}", *rules])}, *others]
-        return llguidance.LLMatcher(
+        return LLMatcher(
             self._ll_tokenizer, json.dumps({"grammars": grammars}), log_level=0, limits=_LIMITS
         )
 
     def _lark(self, form: str, options: Options) -> str:
-        lark = regex_as_lark(options.regex) if options.regex else as_lark(options.grammar or "")
-        if problem := self._objection(lark):
+        lark = (
+            _regex_as_lark(options.regex)
+            if options.regex
+            else _grammar_as_lark(options.grammar or "")
+        )
+        if problem := self._compile_error(lark):
             raise InputError(f"The {form} cannot be enforced: {problem}")
         return lark
 
     def _enforceable(self, schema: Schema, subject: str = "The schema") -> Schema:
-        """The schema as it is if llguidance takes it, or else in plainer terms."""
+        """Return the schema as it is if llguidance takes it, or else in plainer terms."""
         if not (problem := schemas.excess(schema)):
-            if not self._objection(f"start: {_json_rule(schema)}"):
+            if not self._compile_error(f"start: {_json_rule(schema)}"):
                 return schema
             plain = schemas.plainer(schema)
-            if not (problem := self._objection(f"start: {_json_rule(plain)}")):
+            if not (problem := self._compile_error(f"start: {_json_rule(plain)}")):
                 return plain
         raise InputError(f"{subject} cannot be enforced: {problem}")
 
-    def _objection(self, lark: str) -> str:
-        grammar = llguidance.LLMatcher.grammar_from_lark(lark)
-        _, remarks = llguidance.LLMatcher.validate_grammar_with_warnings(
-            grammar, self._ll_tokenizer
-        )
+    def _compile_error(self, lark: str) -> str:
+        """Return why llguidance refuses a grammar, or an empty string if it does not."""
+        grammar = LLMatcher.grammar_from_lark(lark)
+        _, remarks = LLMatcher.validate_grammar_with_warnings(grammar, self._ll_tokenizer)
         if not remarks:
             return ""
         first, *rest = remarks[0].splitlines()  # A faulty pattern's cause is on a later line.
         causes = [line.removeprefix("error: ") for line in rest if line.startswith("error: ")]
         return " ".join([first.split("failed to compile JSON schema: ")[-1][:200], *causes])[:300]
 
-    def _objection_to_call(self, name: str, schema: Schema) -> str:
-        """A syntax may be unable to say all that JSON can."""
+    def _call_error(self, name: str, schema: Schema) -> str:
+        """Return why no call can be held to a schema. A syntax may say less than JSON can."""
         try:
             rules = self._syntax.rules([(name, schema)], _json_rule)
         except InputError as error:
             return str(error)
         # Only a matcher checks that each terminal can be met, which may be too much work.
-        trial = llguidance.LLMatcher(
-            self._ll_tokenizer, "\n".join(["start: body", *rules]), log_level=0
-        )
+        trial = LLMatcher(self._ll_tokenizer, "\n".join(["start: body", *rules]), log_level=0)
         return trial.get_error().partition("\n")[0][:300]
 
     def _tag(self, tag: str) -> str:
         markers = self._tokenizer.markers
         return f"<[{markers[tag]}]>" if tag in markers else json.dumps(tag)
 
-    def _call_rules(self, functions: Sequence[Function], bound: bool) -> list[str]:
+    def _call_rules(self, functions: Sequence[Function], structured: bool) -> list[str]:
         syntax = self._syntax
         opening, closing = self._tag(syntax.opening), self._tag(syntax.closing)
-        named = [(function["name"], self._arguments(function, bound)) for function in functions]
+        named = [
+            (function["name"], self._arguments(function, structured)) for function in functions
+        ]
         try:
             return [f"call: {opening} body {closing}", *syntax.rules(named, _json_rule)]
         except InputError as error:
             raise InputError(f"A call to these tools cannot be enforced: {error}") from None
 
-    def _arguments(self, function: Function, bound: bool) -> Schema:
-        """A strict tool must keep to its schema. In a `bound` reply, so does any other that can."""
+    def _arguments(self, function: Function, structured: bool) -> Schema:
+        """Return the schema for a tool's arguments.
+
+        A strict tool must keep to its own schema. In a `structured` reply, so does any that can.
+        """
         if function.get("strict"):
             return self._parameters(function)
-        if bound:
+        if structured:
             with suppress(InputError):
                 return self._parameters(function)
         return _ANY_OBJECT
@@ -132,12 +146,12 @@ class Grammars:
             own = {"additionalProperties": False} | own
         subject = f"The schema of the tool {function['name']!r:.80}"
         schema = self._enforceable(own | _ANY_OBJECT, subject)
-        if problem := self._objection_to_call(function["name"], schema):
+        if problem := self._call_error(function["name"], schema):
             raise InputError(f"{subject} cannot be enforced: {problem}")
         return schema
 
     @cached_property
-    def _ll_tokenizer(self) -> llguidance.LLTokenizer:
+    def _ll_tokenizer(self) -> LLTokenizer:
         tokenizer, types = self._tokenizer, self._tokenizer.vocabulary.types
         odd = {n for n in range(tokenizer.size) if n >= len(types) or types[n] != NORMAL}
         special = sorted(odd - set(tokenizer.words.values()))
@@ -146,22 +160,22 @@ class Grammars:
             def __call__(self, text: bytes) -> list[int]:
                 return tokenizer.spell(text.decode(errors="replace"))
 
+        texts = [tokenizer.token_bytes(n) or b"<unused %d>" % n for n in range(tokenizer.size)]
         adapter = Adapter(
-            tokens=[
-                tokenizer.token_bytes(n) or f"<unused {n}>".encode() for n in range(tokenizer.size)
-            ],
+            tokens=texts,
             special_token_ids=special,
             eos_token_id=min(tokenizer.end_ids),
             bos_token_id=None,
         )
-        return llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(adapter), eos_token=tokenizer.end_ids
-        )
+        return LLTokenizer(TokenizerWrapper(adapter), eos_token=tokenizer.end_ids)
 
 
-def _on_a_deep_stack(job: Callable[[], llguidance.LLMatcher]) -> llguidance.LLMatcher:
-    """llguidance recurses through a schema with no check, at about 10 kB for each $ref."""
-    outcome = Future[llguidance.LLMatcher]()
+def _on_a_deep_stack(job: Callable[[], LLMatcher]) -> LLMatcher:
+    """Run a job on a thread with a large stack.
+
+    llguidance recurses through a schema with no check, at about 10 kB for each $ref.
+    """
+    outcome = Future[LLMatcher]()
 
     def run() -> None:
         try:
@@ -180,3 +194,32 @@ def _on_a_deep_stack(job: Callable[[], llguidance.LLMatcher]) -> llguidance.LLMa
 
 def _json_rule(schema: Schema) -> str:
     return f"%json {json.dumps(schemas.with_sound_bounds(schema) | {'x-guidance': _STYLE})}"
+
+
+def _regex_as_lark(regex: str) -> str:
+    if "\n" in regex and re.search(r"\(\?[a-z]*x", regex):
+        raise InputError("A verbose regex must be on one line.")
+    if (len(regex) - len(regex.rstrip("\\"))) % 2:  # llguidance would drop it in silence.
+        raise InputError("The regex ends with a lone backslash.")
+    return _within_limit(f"start: /{regex_to_lark(regex)}/", "regex")
+
+
+def _grammar_as_lark(grammar: str) -> str:
+    """Return a grammar in Lark or GBNF as the Lark that llguidance reads."""
+    _within_limit(grammar, "grammar")
+    if re.search(r"(?m)^[ \t]*[?!]?start[ \t]*(\[[^\]\n]*\])?:(?!:=)", grammar):
+        return grammar
+    if not re.search(r"(?:^|[\r\n])[ \t]*root[ \t]*::=", grammar):
+        raise InputError(
+            "A grammar needs a rule `start:` in Lark, or `root ::=` in GBNF. "
+            "In Python, a grammar's file is given as a Path."
+        )
+    return gbnf_lark.as_lark(gbnf.parse(grammar))
+
+
+def _within_limit(text: str, form: str) -> str:
+    if len(_OPTIONAL.findall(text)) > MAX_OPTIONAL:
+        raise InputError(
+            f"A {form} may have up to {MAX_OPTIONAL:,} optional parts, as with * or ?."
+        )
+    return text

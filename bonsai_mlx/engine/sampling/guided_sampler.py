@@ -1,13 +1,13 @@
-"""Picks a reply's tokens: the sampler, under a reasoning budget, a grammar and the user's code."""
+"""The guided sampler: the sampler, under a thinking budget, a grammar and logits processors."""
 
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.sampling.constraint import Constraint
-from bonsai_mlx.engine.sampling.processors import LogitsProcessor, processed
+from bonsai_mlx.engine.sampling.processors import apply_processors
 from bonsai_mlx.engine.sampling.sampler import Sampler
-from bonsai_mlx.formats.matrix import Floats
 from bonsai_mlx.text.parser import ReplyParser
 from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
@@ -19,67 +19,65 @@ _FEWEST_TRIED, _MOST_TRIED = 20, 100
 
 @dataclass(frozen=True)
 class ReplySpec:
-    """How a reply is shaped and read, and what is reported with it."""
+    """How a reply is constrained and parsed."""
 
     parser: ReplyParser
-    constraint: Constraint | None = None
-    thinking_budget: int | None = None
-    processors: Sequence[LogitsProcessor] = ()
-    single_call: bool = False
-    logprobs: int | None = None  # How many alternatives.
-    fingerprint: bool = False
+    constraint: Constraint | None
+    options: Options
+    single_call: bool  # Whether the reply ends at its first tool call.
 
 
 class GuidedSampler:
-    """It never sees a draft, which may use the sampler alone. So none of its state is undone."""
+    """Picks the tokens of one reply. Drafters bypass this class, so it never rolls back."""
 
-    def __init__(self, sampler: Sampler, form: ReplySpec, tokenizer: Tokenizer) -> None:
-        self._sampler, self._form, self._tokenizer = sampler, form, tokenizer
-        self._dictated: deque[int] = deque()  # Tokens that come next, whatever the logits.
-        self._thoughts = 0  # Tokens of reasoning.
+    def __init__(self, sampler: Sampler, spec: ReplySpec, tokenizer: Tokenizer) -> None:
+        self._sampler, self._spec, self._tokenizer = sampler, spec, tokenizer
+        self._forced: deque[int] = deque()  # Tokens that come next, whatever the logits.
+        self._reasoning_tokens = 0
         self._first, self._was_thinking = True, False
 
-    def choose(self, logits: Floats, tokens: list[int]) -> int:
-        """The form's parser must have read the reply so far."""
-        thinking = self._form.parser.thinking
-        if thinking and not self._dictated and self._has_thought_enough():
+    def sample(self, logits: Floats, tokens: list[int]) -> int:
+        """Pick the next token. The spec's parser must have read the reply so far."""
+        thinking = self._spec.parser.thinking
+        if thinking and not self._forced and self._budget_is_spent():
             ends_a_line = self._tokenizer.token_bytes(tokens[-1]).endswith(b"\n")
-            self._dictated += self._tokenizer.encode(THINK_END if ends_a_line else f"\n{THINK_END}")
+            self._forced += self._tokenizer.encode(THINK_END if ends_a_line else f"\n{THINK_END}")
         elif self._was_thinking and not thinking:
             self._leave_reasoning()
-        token = self._dictated.popleft() if self._dictated else self._drawn(logits, tokens)
-        self._thoughts += thinking
+        token = self._forced.popleft() if self._forced else self._draw(logits, tokens)
+        self._reasoning_tokens += thinking
         self._first, self._was_thinking = False, thinking
         return token
 
-    def _has_thought_enough(self) -> bool:
-        """The budget waits for the end of a call, which it would otherwise cut in two."""
-        budget = self._form.thinking_budget
-        spent = budget is not None and self._thoughts >= budget
-        return spent and not self._form.parser.trying_a_call
+    def _budget_is_spent(self) -> bool:
+        """Whether to close the reasoning. That waits for the end of a tool call, not to cut it."""
+        budget = self._spec.options.thinking_budget
+        spent = budget is not None and self._reasoning_tokens >= budget
+        return spent and not self._spec.parser.trying_a_call
 
     def _leave_reasoning(self) -> None:
-        constraint = self._form.constraint
-        if constraint and self._form.parser.interrupting:
+        """Bring the grammar into step with a reply whose reasoning has just ended."""
+        constraint = self._spec.constraint
+        if constraint and self._spec.parser.interrupting:
             constraint.open_call()
-        elif constraint and constraint.verbatim:  # Its grammar has no place for the usual gap.
-            self._dictated += self._tokenizer.encode("\n\n")
+        elif constraint and constraint.verbatim:  # The grammar has no place for the usual gap.
+            self._forced += self._tokenizer.encode("\n\n")
 
-    def _drawn(self, logits: Floats, tokens: list[int]) -> int:
-        parser, constraint = self._form.parser, self._form.constraint
+    def _draw(self, logits: Floats, tokens: list[int]) -> int:
+        """Sample among the tokens that the grammar allows, and advance the grammar."""
+        parser, constraint = self._spec.parser, self._spec.constraint
         may_think, allowed = parser.may_think and self._first, None
-        top_k = self._sampler.settings.top_k
-        if constraint and 0 < top_k <= _MOST_TRIED and not self._form.processors:
+        top_k, processors = self._sampler.params.top_k, self._spec.options.logits_processors
+        if constraint and 0 < top_k <= _MOST_TRIED and not processors:
             needed = max(top_k, _FEWEST_TRIED)
-            allowed = constraint.allowed_among(
-                self._sampler.best(logits, tokens, 4 * needed), needed
-            )
+            best = self._sampler.top_tokens(logits, tokens, 4 * needed)
+            allowed = constraint.allowed_among(best, needed)
         if constraint and allowed is None:
             allowed = constraint.allowed(thinking=parser.thinking, may_think=may_think)
-        if self._form.processors:
+        if processors:
             usable = self._sampler.usable(len(logits), allowed)
-            logits = processed(self._form.processors, tokens, logits, usable)
-        token = self._sampler.choose(logits, tokens, allowed)
+            logits = apply_processors(processors, tokens, logits, usable)
+        token = self._sampler.sample(logits, tokens, allowed)
         reasons = parser.thinking or (may_think and token == self._tokenizer.markers[THINK])
         if constraint and not reasons:
             if constraint.verbatim and not constraint.begun:

@@ -37,13 +37,12 @@ FILES = {"/": _STATIC / "index.html"} | {
 }
 FREQUENT = ("/page/model", "/page/markdown")  # Requests that would drown the log.
 
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
-    "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'; trusted-types markdown"
-)
 _HEADERS = {
-    "content-security-policy": _POLICY,
+    "content-security-policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'; trusted-types markdown"
+    ),
     "x-content-type-options": "nosniff",
     "referrer-policy": "same-origin",
     "cache-control": "no-cache",  # Modules of two releases must not meet.
@@ -85,7 +84,7 @@ def add_routes(routes: Routes, worker: EngineWorker, settings: Settings) -> None
         request = PageCompletion(body, worker.model.checkpoint.name, worker.model.tokenizer)
         return GenerationResponse(request, worker, settings)
 
-    def render(body: Body) -> list[markdown.RenderedBlock]:
+    def render(body: Body) -> list[Json]:
         text = body.take("text", str)
         body.finish()
         return list(markdown.blocks(text))
