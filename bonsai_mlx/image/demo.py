@@ -11,7 +11,7 @@ from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.image import encoder
 from bonsai_mlx.image.decoder import VaeConfig
-from bonsai_mlx.image.pack import ImagePack, Part, PartConfig
+from bonsai_mlx.image.pack import ConfigT, ImagePack, Part
 from bonsai_mlx.models.flux2 import Flux2Config
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.qwen3 import Qwen3Config
@@ -34,7 +34,7 @@ def demo_pack() -> ImagePack:
     )
 
 
-def _part(config: PartConfig, shapes: Shapes) -> Part[PartConfig]:
+def _part(config: ConfigT, shapes: Shapes) -> Part[ConfigT]:
     return Part(config, partial(_random_tensor, shapes), 4 * sum(map(math.prod, shapes.values())))
 
 

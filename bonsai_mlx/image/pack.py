@@ -26,7 +26,7 @@ from bonsai_mlx.models.flux2 import Flux2Config
 from bonsai_mlx.models.qwen3 import Qwen3Config
 from bonsai_mlx.text.tokenizer import Tokenizer
 
-PartConfig = TypeVar("PartConfig")
+ConfigT = TypeVar("ConfigT")
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
 _HALF_MAX = 65504
@@ -34,10 +34,10 @@ _BATCH_COUNT = "bn.num_batches_tracked"  # An integer that training left in the 
 
 
 @dataclass(frozen=True)
-class Part(Generic[PartConfig]):
+class Part(Generic[ConfigT]):
     """One of a pack's three networks: its config, and a function that reads its tensors."""
 
-    config: PartConfig
+    config: ConfigT
     read: MatrixReader
     size: int  # The bytes of the tensors that are used.
 
@@ -78,40 +78,32 @@ def _encoder(folder: Path) -> Part[Qwen3Config]:
     config, size = Qwen3Config.from_json(settings), settings.get("vocab_size", int)
     config = encoder.encoder_config(config, size)
     entries = safetensors.read_folder(folder)
-    return _part(config, encoder.shapes(config), entries, folder, packing(settings))
+    return _part(config, encoder.shapes(config), entries, packing(settings))
 
 
 def _transformer(folder: Path) -> Part[Flux2Config]:
     config = Flux2Config.from_json(Fields.read(folder / "config.json"))
-    quantization = Fields.read(folder / "quantization_config.json")
-    quantization.require({"format": "mlx-packed-affine"})
-    return _part(
-        config, config.shapes(), safetensors.read_file(folder / _WEIGHTS), folder, quantization
-    )
+    packed_as = Fields.read(folder / "quantization_config.json")
+    packed_as.require({"format": "mlx-packed-affine"})
+    return _part(config, config.shapes(), safetensors.read_file(folder / _WEIGHTS), packed_as)
 
 
 def _decoder(folder: Path) -> Part[VaeConfig]:
     settings = Fields.read(folder / "config.json")
     config = VaeConfig.from_json(settings)
     entries = safetensors.read_file(folder / _WEIGHTS, ignored=[_BATCH_COUNT])
-    return _part(config, config.shapes(), entries, folder, packing(settings))
+    return _part(config, config.shapes(), entries, packing(settings))
 
 
 def _part(
-    config: PartConfig,
-    shapes: Shapes,
-    entries: Mapping[str, StoredTensor],
-    folder: Path,
-    quantization: Fields,
-) -> Part[PartConfig]:
-    """Check that the tensors have these shapes. `quantization` says how they are packed."""
+    config: ConfigT, shapes: Shapes, entries: Mapping[str, StoredTensor], packed_as: Fields
+) -> Part[ConfigT]:
+    """Check that the tensors have these shapes. `packed_as` is their folder's quantization."""
 
     def checked(name: str, shape: tuple[int, ...]) -> StoredTensor | MlxMatrix:
         if name not in entries:
-            raise ModelError(f"{folder} lacks the tensor {name}.")
-        entry = (
-            _packed(name, entries, quantization) if entries[name].dtype == "U32" else entries[name]
-        )
+            raise ModelError(f"{packed_as.source.parent} lacks the tensor {name}.")
+        entry = _packed(name, entries, packed_as) if entries[name].dtype == "U32" else entries[name]
         if entry.shape != shape:
             raise ModelError(
                 f"{entry.path}: {name} has shape {list(entry.shape)}, "
@@ -123,15 +115,15 @@ def _part(
     return Part(config, partial(_read, used), sum(entry.size for entry in used.values()))
 
 
-def _packed(name: str, entries: Mapping[str, StoredTensor], quantization: Fields) -> MlxMatrix:
+def _packed(name: str, entries: Mapping[str, StoredTensor], packed_as: Fields) -> MlxMatrix:
     if not name.endswith(".weight"):
         raise ModelError(f"{entries[name].path}: {name} is packed, but is not a matrix.")
-    entry = MlxMatrix.of(name.removesuffix(".weight"), entries, quantization)
+    entry = MlxMatrix.of(name.removesuffix(".weight"), entries, packed_as)
     bits, group = entry.bits, entry.group
     symmetric = SYMMETRIC_TYPES.get(bits)
     if not symmetric or group not in (32, 64, 128) or group < symmetric[0].group:
         raise ModelError(
-            f"{quantization.source}: {bits}-bit weights in groups of {group} are not supported."
+            f"{packed_as.source}: {bits}-bit weights in groups of {group} are not supported."
         )
     return entry
 

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
+from cachetools import LRUCache
 
 from bonsai_mlx import registry
 from bonsai_mlx.backends.arrays.protocol import ArrayOps
@@ -80,7 +81,7 @@ class ImageModel:
         self._encoder_ops, self._exact, self._keep = encoder_ops, exact, keep
         self._lock = threading.Lock()
         self._stages: dict[Part[Any], Any] = {}  # The stages to keep. None until one is loaded.
-        self._encodings: dict[str, Floats] = {}
+        self._encodings: LRUCache[str, Floats] = LRUCache(_ENCODINGS)
         self._start()
 
     @property
@@ -198,17 +199,15 @@ class ImageModel:
 
     def _encode(self, prompt: str, progress: Progress) -> Floats:
         pack, ops = self._pack, self._encoder_ops or self._ops
-        ids, text = encoder.prompt_ids(pack.tokenizer, prompt), self._encodings.pop(prompt, None)
-        if text is None:
+        if prompt not in self._encodings:
+            ids = encoder.prompt_ids(pack.tokenizer, prompt)
             make = partial(encoder.Encoder, keep=pack.encoder in self._stages)
             with ops.session():
                 text = self._stage(pack.encoder, make, ops).encode(
                     ids, pack.tokenizer.markers[encoder.PADDING], partial(progress, "Encoding")
                 )
-        self._encodings[prompt] = self._finite(text, "text encoder")
-        if len(self._encodings) > _ENCODINGS:
-            del self._encodings[next(iter(self._encodings))]
-        return text
+            self._encodings[prompt] = self._finite(text, "text encoder")
+        return self._encodings[prompt]
 
     def _denoise(
         self, request: ImageRequest, text: Floats, progress: Progress, each_step: bool

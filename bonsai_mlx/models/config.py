@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from bonsai_mlx.backends.state import StateLayout
 from bonsai_mlx.base.errors import ModelError
@@ -142,7 +142,7 @@ class Config(ABC):
     @classmethod
     def from_json(cls, fields: Fields) -> Self:
         """Read config.json. The vocabulary is left at 1, for the caller to take from a tensor."""
-        sizes = {name: fields.get(key, int) for name, (_, key) in _SIZES.items()}
+        sizes: dict[str, Any] = {name: fields.get(key, int) for name, (_, key) in _SIZES.items()}
         rope_key = "rope_scaling" if fields.values.get("rope_scaling") else "rope_parameters"
         rope = fields.section(rope_key)
         fields.require(_FIXED)
@@ -163,8 +163,6 @@ class Config(ABC):
             norm_epsilon=_float32(fields.get("rms_norm_eps", float, 1e-6)),
             rope_base=_float32(base),
             yarn=yarn,
-            rope_divisors=None,
-            draft_layer=False,
             **sizes,
         )
         config.check(fields.source)
@@ -181,7 +179,9 @@ class Config(ABC):
         prefix = architecture
         if "llm.block_count" in fields.values and f"{prefix}.block_count" not in fields.values:
             prefix = "llm"
-        sizes = {name: fields.get(f"{prefix}.{key}", int) for name, (key, _) in _SIZES.items()}
+        sizes: dict[str, Any] = {
+            name: fields.get(f"{prefix}.{key}", int) for name, (key, _) in _SIZES.items()
+        }
         yarn = None
         if _is_yarn(_gguf_scaling(fields, prefix), fields.source):
             yarn = Yarn(
@@ -201,8 +201,6 @@ class Config(ABC):
             norm_epsilon=_float32(fields.get(f"{prefix}.attention.layer_norm_rms_epsilon", float)),
             rope_base=_float32(fields.get(f"{prefix}.rope.freq_base", float, 1e4)),
             yarn=yarn,
-            rope_divisors=None,
-            draft_layer=False,
             **sizes,
         )
         config.check(fields.source)

@@ -126,7 +126,7 @@ class _Piece(NamedTuple):
 
     stream: int
     x: Array
-    rope_table: Array
+    rope: Array
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,18 +139,18 @@ class _JointAttention:
     query_gain: Array
     key_gain: Array
 
-    def keys_and_values(self, ops: ArrayOps, x: Array, rope_table: Array) -> tuple[Array, Array]:
-        keys = _heads(ops, ops.linear(x, self.key), self.key_gain, rope_table)
+    def keys_and_values(self, ops: ArrayOps, x: Array, rope: Array) -> tuple[Array, Array]:
+        keys = _heads(ops, ops.linear(x, self.key), self.key_gain, rope)
         return keys, ops.linear(x, self.value).reshape(keys.shape)
 
-    def __call__(self, ops: ArrayOps, x: Array, rope_table: Array, keys: Keys) -> Array:
-        return ops.attend(_heads(ops, ops.linear(x, self.query), self.query_gain, rope_table), keys)
+    def __call__(self, ops: ArrayOps, x: Array, rope: Array, keys: Keys) -> Array:
+        return ops.attend(_heads(ops, ops.linear(x, self.query), self.query_gain, rope), keys)
 
 
-def _heads(ops: ArrayOps, x: Array, gain: Array, rope_table: Array) -> Array:
+def _heads(ops: ArrayOps, x: Array, gain: Array, rope: Array) -> Array:
     """Split x into heads, normalize each, and apply RoPE."""
     x = ops.rms_norm(x.reshape(len(x), -1, HEAD), gain, _EPSILON)
-    return apply_rope(ops, x[..., 0::2], x[..., 1::2], rope_table)
+    return apply_rope(ops, x[..., 0::2], x[..., 1::2], rope)
 
 
 def _modulated(ops: ArrayOps, x: Array, shift: Array, scale: Array) -> Array:
@@ -170,9 +170,7 @@ class _DoubleBlock:
 
     def __call__(self, ops: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
         shift, scale, gate, later_shift, later_scale, later_gate = modulation
-        attended = self.attention(
-            ops, _modulated(ops, piece.x, shift, scale), piece.rope_table, keys
-        )
+        attended = self.attention(ops, _modulated(ops, piece.x, shift, scale), piece.rope, keys)
         x = piece.x + gate * ops.linear(attended, self.output)
         hidden = ops.swiglu(_modulated(ops, x, later_shift, later_scale), self.gate_up)
         return x + later_gate * ops.linear(hidden, self.down)
@@ -190,7 +188,7 @@ class _SingleBlock:
     def __call__(self, ops: ArrayOps, piece: _Piece, modulation: Array, keys: Keys) -> Array:
         shift, scale, gate = modulation
         x = _modulated(ops, piece.x, shift, scale)
-        both = [self.attention(ops, x, piece.rope_table, keys), ops.swiglu(x, self.gate_up)]
+        both = [self.attention(ops, x, piece.rope, keys), ops.swiglu(x, self.gate_up)]
         return piece.x + gate * ops.linear(ops.join(both, axis=1), self.output)
 
 
@@ -245,16 +243,13 @@ class Flux2:
         """Predict the flow at latents [rows, columns, FEATURES], whose noise level is `noise`."""
         ops, modulations = self._ops, self._modulations(noise)
         state = self._embed(TEXT, "context_embedder", text, _rope_table(1, 1, len(text)))
-        picture, rope_table = (
-            latents.reshape(-1, FEATURES),
-            _rope_table(len(latents), latents.shape[1], 1),
-        )
-        state += self._embed(PICTURE, "x_embedder", picture, rope_table)
+        rope = _rope_table(len(latents), latents.shape[1], 1)
+        state += self._embed(PICTURE, "x_embedder", latents.reshape(-1, FEATURES), rope)
 
         def keys_and_values(block: _Block, piece: _Piece) -> tuple[Array, Array]:
             half = block[piece.stream]
             x = _modulated(ops, piece.x, *modulations[half.modulation][:2])
-            return half.attention.keys_and_values(ops, x, piece.rope_table)
+            return half.attention.keys_and_values(ops, x, piece.rope)
 
         def advance(block: _Block, keys: Keys, piece: _Piece) -> _Piece:
             half = block[piece.stream]
@@ -273,13 +268,11 @@ class Flux2:
             del keys
         return ops.floats(ops.join(ops.each(output, state))).reshape(latents.shape)
 
-    def _embed(self, stream: int, module: str, x: Floats, rope_table: Floats) -> list[_Piece]:
+    def _embed(self, stream: int, module: str, x: Floats, rope: Floats) -> list[_Piece]:
         ops, weight = self._ops, self._outer[module]
 
         def piece(rows: slice) -> _Piece:
-            return _Piece(
-                stream, ops.linear(ops.array(x[rows]), weight), ops.array(rope_table[rows])
-            )
+            return _Piece(stream, ops.linear(ops.array(x[rows]), weight), ops.array(rope[rows]))
 
         return ops.each(piece, pieces(len(x), ops.tokens))
 

@@ -5,8 +5,7 @@ from operator import attrgetter
 
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.qwen3 import Qwen3Config
-from bonsai_mlx.models.qwen35 import Qwen35Config
-from bonsai_mlx.models.qwen35_config import recurrent_layers
+from bonsai_mlx.models.qwen35 import Qwen35Config, recurrent_layers
 from bonsai_mlx.models.rope import Yarn
 
 # Qwen's own Qwen3 has the same widths, but another context and another vocabulary.

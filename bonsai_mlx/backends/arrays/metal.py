@@ -72,7 +72,7 @@ def _quantized(x: mx.array) -> tuple[mx.array, mx.array]:
 
 
 def _halves(x: mx.array) -> mx.array:
-    """ActivationFormat.HALVES, made on the device. The language models' kernels make it as they normalize."""
+    """Quantize x to ActivationFormat.HALVES. A language model's norm kernel does this itself."""
     values, scales = _quantized(x)
     sums = values.sum(axis=-1, keepdims=True).astype(mx.int32)
     words = [part.view(mx.uint32) for part in (values.astype(mx.float16), scales, sums)]

@@ -1,5 +1,6 @@
 """The CPU backend, which records each forward pass once and replays it in C."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -41,8 +42,8 @@ class CpuBackend:
         self._recurrence = state.recurrence or Recurrence(0, 0, 0)
         self._device = start_device(tier, threads)
         self._arena = Arena()
-        self._pages: dict[tuple[Precision, int], Buffer] = {}
-        self._slots: dict[int, Buffer] = {}
+        self._pages = {precision: _pool(state.page_bytes(precision)) for precision in Precision}
+        self._slots = _pool(state.slot_bytes)
         scratch: Scratch = {}
         self._recording = lru_cache(_RECORDINGS)(partial(_record, self.step_limits.tokens, scratch))
 
@@ -61,12 +62,12 @@ class CpuBackend:
 
     def prepare(self, step: Step, forward: Forward[Rows, Rows, Panels]) -> Launch:
         program, results, selects = self._recording(forward, step.precision)
-        pages = tuple(self._page(step.precision, page) for page in step.pages.tolist())
+        pages = tuple(self._pages[step.precision][page] for page in step.pages.tolist())
         indexes = (step.positions, step.first_pages, step.outputs)
         given = None if step.given is None else np.ascontiguousarray(step.given, np.float32)
         # A step without pages keeps no state, so it must not make a slot.
         spans = step.spans if self._state.recurrence and pages else ()
-        slots = _span_table(spans), tuple(self._slot(span.slot) for span in spans)
+        slots = _span_table(spans), tuple(self._slots[span.slot] for span in spans)
 
         def compute(ids: Indexes) -> Floats:
             _native.run(self._device, program, ids, *indexes, step.rope_table, pages, given, *slots)
@@ -75,43 +76,37 @@ class CpuBackend:
         return lambda ids: partial(compute, ids)
 
     def copy_page(self, precision: Precision, source: int, target: int) -> None:
-        self._page(precision, target)[:] = self._page(precision, source)
+        self._pages[precision][target][:] = self._pages[precision][source]
 
     def free_page(self, precision: Precision, page: int) -> None:
-        self._pages.pop((precision, page), None)
+        self._pages[precision].pop(page, None)
 
     def read_page(self, precision: Precision, page: int) -> Matrix:
-        return layouts.read_page(self._state, precision.qtype, self._page(precision, page))
+        return layouts.read_page(self._state, precision.qtype, self._pages[precision][page])
 
     def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
-        layouts.write_page(self._state, self._page(precision, page), rows)
+        layouts.write_page(self._state, self._pages[precision][page], rows)
 
     def copy_slot(self, source: int, target: int) -> None:
-        self._slot(target)[:] = self._slot(source)
+        self._slots[target][:] = self._slots[source]
 
     def free_slot(self, slot: int) -> None:
         self._slots.pop(slot, None)
 
     def read_slot(self, slot: int) -> Floats:
-        return layouts.read_slot(self._recurrence, self._slot(slot))
+        return layouts.read_slot(self._recurrence, self._slots[slot])
 
     def write_slot(self, slot: int, parts: Floats) -> None:
-        layouts.write_slot(self._recurrence, self._slot(slot), parts)
+        layouts.write_slot(self._recurrence, self._slots[slot], parts)
 
     def free_pages(self) -> None:
-        self._pages.clear()
-        self._slots.clear()
+        for pool in (*self._pages.values(), self._slots):
+            pool.clear()
 
-    def _slot(self, slot: int) -> Buffer:
-        if slot not in self._slots:
-            self._slots[slot] = allocate(self._state.slot_bytes, huge_pages=True)
-        return self._slots[slot]
 
-    def _page(self, precision: Precision, page: int) -> Buffer:
-        if (precision, page) not in self._pages:
-            size = self._state.page_bytes(precision)
-            self._pages[precision, page] = allocate(size, huge_pages=True)
-        return self._pages[precision, page]
+def _pool(size: int) -> dict[int, Buffer]:
+    """Buffers of one size by their numbers, each allocated when it is first used."""
+    return defaultdict(partial(allocate, size, huge_pages=True))
 
 
 def start_device(tier: str, threads: int) -> "_native.Device":

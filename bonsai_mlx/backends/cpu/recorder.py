@@ -134,15 +134,11 @@ class Recorder:
         self, qkvz: Rows, gates: Rows, spec: DeltaSpec, weights: DeltaWeights[Rows]
     ) -> Rows:
         shape = {"heads": spec.value_heads, "kv_heads": spec.key_heads, "layer": spec.part}
-        mixed = self._emit(
-            "CONVOLVE",
-            padded(Recurrence(1, spec.key_heads, spec.value_heads).row_floats) * (1 + MAX_PENDING),
-            qkvz,
-            weights=weights.taps.buffer,
-            extra=gates.buffer,
-            constants=np.concatenate([weights.rates.buffer, weights.biases.buffer]),
-            **shape,
-        )
+        row = padded(Recurrence(1, spec.key_heads, spec.value_heads).row_floats)
+        constants = np.concatenate([weights.rates.buffer, weights.biases.buffer])
+        inputs = {"weights": weights.taps.buffer, "extra": gates.buffer, "constants": constants}
+        # Each token may start a span, and so bring replayed rows with it.
+        mixed = self._emit("CONVOLVE", row * (1 + MAX_PENDING), qkvz, **inputs, **shape)
         rest = {"weights": weights.gain.buffer, "extra": qkvz.buffer, "epsilon": spec.epsilon}
         width = spec.value_heads * DELTA_HEAD
         return self._emit("DELTA_RULE", width, mixed, cyclic=spec.cyclic, **shape, **rest)
