@@ -29,7 +29,11 @@ class _Commands(click.Group):
 @click.group(
     cls=_Commands,
     commands={name: import_module(f"bonsai_mlx.cli.commands.{name}").command for name in COMMANDS},
-    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "show_default": True,
+    },
     epilog="Try it with no download:  bonsai-mlx run demo 'Why is the sky blue?'",
 )
 @click.version_option(__version__, prog_name="bonsai-mlx")

@@ -82,6 +82,7 @@ def test_a_file_that_dotenv_names_may_start_at_the_home_folder(tmp_path):
     assert call("generate", "Hi", cwd=tmp_path, variables={"HOME": str(tmp_path)}).stdout == "oak\n"
 
 
-def test_an_error_about_the_image_model_names_its_variable():
-    done = call("image", "A tree", variables={"BONSAI_IMAGE_MODEL": "nowhere"})
-    assert done.stderr.endswith("BONSAI_IMAGE_MODEL is set in the environment.\n")
+@pytest.mark.parametrize("name", ["BONSAI_IMAGE_MODEL", "BONSAI_BACKEND"])
+def test_an_error_about_a_picture_s_variable_names_it(name):
+    done = call("image", "A tree", variables={"BONSAI_IMAGE_MODEL": "demo", name: "nowhere"})
+    assert done.stderr.endswith(f"{name} is set in the environment.\n")

@@ -7,9 +7,11 @@ import pytest
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.cli.commands import benchmark as cli
 from bonsai_mlx.diagnostics.benchmark import Benchmark
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.hub.sources import DEMO
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
-from tests.helpers import in_memory, run
+from tests.helpers import run
 from tests.random_hybrid import random_hybrid
 
 
@@ -42,6 +44,6 @@ def test_every_published_shape_is_offered():
 
 def test_a_hybrid_s_recurrent_state_is_read_and_written_for_each_token():
     checkpoint = random_hybrid()  # Two DeltaNets of four heads.
-    bench = Benchmark(in_memory(checkpoint, backend="cpu")._engine, repeats=1)
+    bench = Benchmark(start_engine(checkpoint, LoadSettings(backend="cpu")), repeats=1)
     assert bench.bytes_per_token() - checkpoint.loaded_size() == 2 * (2 * 4 * 128 * 128 * 4)
     assert len(bench.steps(2, Precision.F16)) == 2 and bench.decode(2).median > 0

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from bonsai_mlx.engine.engine import Engine
 
 SHAPES = ("1.7b", "4b", "8b", "27b", "2-2b", "2-4b", "2-9b", "2-27b")
-_COUNT: dict[str, Any] = {"type": click.IntRange(0), "show_default": True, "metavar": "N"}
+_COUNT: dict[str, Any] = {"type": click.IntRange(0), "metavar": "N"}
 # The table's name for each key of a result, to be filled in with the flags' values.
 _LABELS = {
     "backend": "",
@@ -61,7 +61,7 @@ _LABELS = {
     help="Time single steps of 1 to N tokens.",
 )
 @click.option("--sampled", is_flag=True, help="Sample with the defaults instead of greedily.")
-@click.option("-r", "--repeats", type=click.IntRange(1), default=3, show_default=True, metavar="N")
+@click.option("-r", "--repeats", type=click.IntRange(1), default=3, metavar="N")
 @options.as_json
 def command(
     shape: str | None, weights: str, backend: tuple[str, ...], as_json: bool, **given: Any

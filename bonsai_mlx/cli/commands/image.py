@@ -15,10 +15,7 @@ from bonsai_mlx.cli.terminal.destination import Destination
 @click.command("image")
 @click.argument("text", metavar="[PROMPT]", required=False)
 @options.prompt
-@image_options.out
-@image_options.request
-@image_options.loading
-@image_options.viewer
+@image_options.all_flags
 @options.as_json
 def command(
     text: str | None,

@@ -15,7 +15,7 @@ from bonsai_mlx.cli.terminal import console
 @click.command("perplexity")
 @click.argument("file", type=options.PATH)
 @options.model
-@click.option("--window", type=click.IntRange(2), default=512, show_default=True, metavar="N")
+@click.option("--window", type=click.IntRange(2), default=512, metavar="N")
 @options.as_json
 def command(file: Path, window: int, as_json: bool, **given: Any) -> None:
     """Score a text; lower is better.

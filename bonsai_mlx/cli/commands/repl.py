@@ -29,10 +29,7 @@ _COMMANDS = {
 
 
 @click.command("repl")
-@image_options.out
-@image_options.request
-@image_options.loading
-@image_options.viewer
+@image_options.all_flags
 def command(out: str | None, in_viewer: bool, **given: Any) -> None:
     """Make many pictures from one load. Each line is a prompt, or a command such as :help."""
     from bonsai_mlx.cli.terminal.editor import is_interactive, line_reader, run_loop

@@ -1,16 +1,11 @@
 """`bonsai-mlx rm`: delete a downloaded model."""
 
-from typing import TYPE_CHECKING
-
 import click
 
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import format_size
 from bonsai_mlx.cli.flags import completion, options
 from bonsai_mlx.cli.terminal import console
-
-if TYPE_CHECKING:
-    from bonsai_mlx.hub.address import Address
 
 
 @click.command("rm")
@@ -24,9 +19,17 @@ def command(models: tuple[str, ...], force: bool, as_json: bool) -> None:
 
     MODEL is a name that `list` shows. OWNER/REPO means all of that repo's models.
     """
+    from bonsai_mlx.hub.address import address_of
     from bonsai_mlx.hub.library import remove
 
-    addresses = {model: _address(model) for model in models}  # Find typos before deleting.
+    addresses = {}
+    for model in models:  # Find every typo before deleting anything.
+        if not (address := address_of(model)):
+            raise InputError(
+                f"{model} is not a short name or a repo, and `rm` deletes only downloads. "
+                "`bonsai-mlx list` shows them."
+            )
+        addresses[model] = address
     removals = {model: remove(address, force=force) for model, address in addresses.items()}
     if as_json:
         freed = sum(removal.freed for removal in removals.values())
@@ -37,7 +40,11 @@ def command(models: tuple[str, ...], force: bool, as_json: bool) -> None:
     problems = []
     for model, removal in removals.items():
         if removal.kept:
-            console.note(_why_kept(model, [path.name for path in removal.kept]))
+            names = ", ".join(sorted({path.name for path in removal.kept}))
+            console.note(
+                f"Kept {names}, which another program put in the shared cache. "
+                f"To delete that too, run `bonsai-mlx rm --force {model}`."
+            )
         if not removal.deleted and not removal.freed:
             absent = f"{model} is not downloaded. `bonsai-mlx list` shows what is."
             problems.append(f"Nothing of {model} was deleted." if removal.kept else absent)
@@ -46,21 +53,3 @@ def command(models: tuple[str, ...], force: bool, as_json: bool) -> None:
             console.write(f"Deleted {what}, which freed {format_size(removal.freed)}.")
     if problems:
         raise InputError(" ".join(problems))
-
-
-def _address(model: str) -> "Address":
-    from bonsai_mlx.hub.address import address_of
-
-    if address := address_of(model):
-        return address
-    raise InputError(
-        f"{model} is not a short name or a repo, and `rm` deletes only downloads. "
-        "`bonsai-mlx list` shows them."
-    )
-
-
-def _why_kept(model: str, names: list[str]) -> str:
-    return (
-        f"Kept {', '.join(sorted(set(names)))}, which another program put in the shared cache. "
-        f"To delete that too, run `bonsai-mlx rm --force {model}`."
-    )

@@ -17,12 +17,11 @@ if TYPE_CHECKING:
     from bonsai_mlx.server.settings import Settings
 
 _SERVER = Group(
-    setting("--host", default="127.0.0.1", show_default=True, help="The address to listen on."),
+    setting("--host", default="127.0.0.1", help="The address to listen on."),
     setting(
         "--port",
         type=click.IntRange(0, 65535),
         default=8080,
-        show_default=True,
         metavar="N",
         help="0 picks a free one.",
     ),
@@ -51,7 +50,6 @@ _SERVER = Group(
         "--max-requests",
         type=click.IntRange(1),
         default=128,
-        show_default=True,
         metavar="N",
         help="Running and queued; more get 429.",
     ),
@@ -61,7 +59,7 @@ _SERVER = Group(
         metavar="SECONDS",
         help="For a whole request.  [default: no limit while the request makes progress]",
     ),
-    setting("--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True),
+    setting("--log-format", type=click.Choice(["text", "json"]), default="text"),
 )
 
 

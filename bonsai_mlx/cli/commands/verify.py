@@ -30,7 +30,7 @@ _SMALL = 100_000_000  # With this many weights, the reference takes a few second
     help="Compare these. Repeat it, or use commas.",
 )
 @click.option("--reference", is_flag=True, help="Run the reference too, however large the model.")
-@click.option("-n", "--max-tokens", default=16, show_default=True, metavar="N")
+@click.option("-n", "--max-tokens", default=16, metavar="N")
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
 @click.option(
     "--known-answer",

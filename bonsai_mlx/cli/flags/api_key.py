@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.cli.flags.env_files import EnvFile, env_files
-from bonsai_mlx.cli.flags.variables import API_KEY
+from bonsai_mlx.cli.flags.variables import API_KEY, EnvFile, env_files
 
 # A near miss, such as BONSAI_APIKEY or BONSAI_API_KEY_FILE, also shows that a key was meant.
 _LIKE_API_KEY = r"(?i)\bBONSAI[-_]?(?:API[-_]?)?KEY(?![a-z])"

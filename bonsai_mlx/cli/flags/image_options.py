@@ -29,6 +29,7 @@ loading = Group(
         metavar="MODEL",
         shell_complete=completion.image_models,
         default=_default_model,
+        show_default=False,
         help="image-ternary (the default), image-1bit, a Hub repo, a folder, or demo (noise).",
     ),
     setting(
@@ -48,7 +49,7 @@ request = Group(
     Flag("--height", type=int, metavar="N", help="A multiple of 16.  [default: 512]"),
     Flag("--size", metavar="WxH", help="Both at once; one number makes a square."),
 )
-out = click.option(
+_out = Flag(
     "-o",
     "--out",
     "--output",
@@ -56,7 +57,8 @@ out = click.option(
     metavar="PATH",
     help="A .png, .jpg or .webp file, or a folder.  [default: bonsai-SEED.png]",
 )
-viewer = click.option("--open", "in_viewer", is_flag=True, help="Open it in the system's viewer.")
+_viewer = Flag("--open", "in_viewer", is_flag=True, help="Open it in the system's viewer.")
+all_flags = Group(_out, request, loading, _viewer)
 
 
 def request_keywords(given: dict[str, Any]) -> dict[str, int]:
