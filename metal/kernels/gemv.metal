@@ -31,7 +31,7 @@ inline void multiply(const thread uint4 *words, const device Group<FORMAT> *x,
     }
 }
 
-// One row's integer dot product with a group, from one popcount for each bit plane.
+// Returns a row's integer dot product with a group, from one popcount for each bit plane.
 template <int QTYPE>
 inline uint count_bits(uint first, uint negative, const thread uint *planes, int sum_of_all) {
     uint sum = 0;

@@ -17,7 +17,7 @@
 
 namespace bonsai {
 
-// One group's dot products of 16 tokens with 32 rows. All 32 lanes call this together.
+// Finds a group's dot products of 16 tokens with 32 rows. All 32 lanes call this together.
 //
 // A lane brings two operands for each of its two tokens and four rows, and gets 16 sums. The unit
 // takes 16 columns at a time, so it runs once on the first operands and once on the second.

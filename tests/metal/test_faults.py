@@ -45,7 +45,7 @@ def planted(old, new, **settings):
         ("= simd_sum(value);", "= lane < 31 ? simd_sum(value) : 0;", "divergent SIMD"),
         ("gain[mine]", "gain[mine + 1]", "overran"),
         ("gain[mine]", "gain[int(mine) - 1]", "overran"),
-        ("if (row < patch.rows) y[at]", "y[at]", "overran"),
+        ("if (row < patch.rows)\ny[at]", "y[at]", "overran"),
         ("if (lane < 8) group->planes", "if (lane < 7) group->planes", "unwritten"),
         ("(const device uint4 *)words +", "(const device uint4 *)(words + 1) +", "alignment"),
         ("simd_broadcast(running, ushort(31))", "simd_broadcast(running, ushort(lane))", "trapped"),

@@ -1,4 +1,4 @@
-"""One span through a Gated DeltaNet, by MLX's own kernel for the recurrence."""
+"""Runs a span through a Gated DeltaNet, with MLX's own kernel for the recurrence."""
 
 import mlx.core as mx
 

@@ -47,7 +47,7 @@ template <typename T, int COUNT> struct alignas(sizeof(T) * (COUNT % 2 == 0 ? 2 
     T at[COUNT];
 };
 
-// One KV head's share of a page.
+// A KV head's share of a page.
 template <int QTYPE, int SIZE> struct Page {
     const device ushort *keys, *values;
 };

@@ -92,7 +92,7 @@ def spills(nvrtc, instance):
 @pytest.mark.parametrize("chip", [75, 80, 89, 90, 120])
 @pytest.mark.slow
 def test_every_instance_compiles_without_spills(chip):
-    """One chip gets every variant and qtype, which takes minutes. The rest get the defaults."""
+    """Only sm_89 gets every variant and quant type, which takes minutes. Others get defaults."""
     default = CudaDevice.default
     variants = variants_to_check(default)
     wanted = list(OTHERS)

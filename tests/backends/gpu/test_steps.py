@@ -318,9 +318,7 @@ def test_pools_keep_every_page_and_stay_within_their_limit_at_every_moment(layer
                 word[:] = page
             del word
             assert all(np.all(np.array(first_words(b, p)) == p) for p, b in live.items())
-    moving_one_page = (
-        1.1 + 2 / layers
-    ) * config.state.page_bytes()  # Its words, and their indexes.
+    moving_one_page = (1.1 + 2 / layers) * config.state.page_bytes()  # The words, and indexes.
     assert 0.9 * limit < mx.get_peak_memory() - before <= limit + moving_one_page
 
 

@@ -12,7 +12,7 @@ from bonsai_mlx.base.files import atomic_write, read_json
 
 
 class TuningCache:
-    """One JSON result, keyed by the chip, its software and the `repr` of the subject."""
+    """A saved JSON result, keyed by the chip, its software and the `repr` of the subject."""
 
     def __init__(self, backend: str, device: Device, *subject: object) -> None:
         key = repr((device.name, device.software, subject))

@@ -104,7 +104,7 @@ class KernelTrace:
         producer = x(QuantType.F32 if rotation else qtype)  # A rotation takes floats, as F32 does.
         if not rotation:
             self.ops.append(producer)
-        elif isinstance(producer, TracedNorm):  # One kernel does both.
+        elif isinstance(producer, TracedNorm):  # The rotation's kernel does the norm too.
             mode, epsilon = HadamardMode.NORMED, producer.epsilon
             self.ops.append(TracedHadamard(columns, rotation.block, mode, epsilon, qtype))
         else:
