@@ -78,7 +78,9 @@ def test_after_interrupts_at_random_moments_the_bits_are_the_same_and_no_page_le
     assert not pool.held_bytes and not model._engine.core.requests
     pool.clear()
     store = model._engine.network.backend
-    assert not pool.cache.size and not (store._pages if backend == "cpu" else store.pools._pools)
+    assert not pool.cache.size and not (
+        any(store._pages.values()) if backend == "cpu" else store.pools._pools
+    )
 
 
 def test_an_interrupt_leaves_another_thread_s_reply_right_or_says_that_it_ended_it(folder, alarm):

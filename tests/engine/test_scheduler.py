@@ -93,7 +93,7 @@ def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(
                     finished += 1
     assert finished > 10 and pool.held_bytes == 0
     pool.clear()
-    assert pool.cache.size == 0 and not engine.network.backend._pages
+    assert pool.cache.size == 0 and not any(engine.network.backend._pages.values())
     assert not engine.network.backend._slots
 
 

@@ -116,7 +116,8 @@ def test_snapshots_stay_within_the_budget_and_the_oldest_go_first():
     pool, backend, cached = model._engine.core.pool, model._engine.network.backend, []
     for seed in (1, 2, 1, 3, 1, 2, 4, 5, 1):
         cached.append(ask(model, token_ids(20, seed), max_tokens=1).cached_tokens)
-        held = len(backend._slots) * STATE.slot_bytes + len(backend._pages) * STATE.page_bytes()
+        pages = sum(map(len, backend._pages.values()))
+        held = len(backend._slots) * STATE.slot_bytes + pages * STATE.page_bytes()
         assert held == pool.cache.size <= budget and not pool.held_bytes
     assert cached == [0, 0, 19, 0, 19, 19, 0, 0, 0]
 
