@@ -54,7 +54,7 @@ def header_name(heading: str) -> str:
 
 def near_miss(name: str, value: Any) -> str | None:
     """The option, or the prompt's name, that a column with an unknown name is likely to mean."""
-    if name.lower() == "temp":  # It is our flag's name, but also a thermometer's reading.
+    if name.lower() == "temp":  # Our flag's name, but also a thermometer's reading.
         number = cell_value("temperature", str(value))
         return "temperature" if isinstance(number, float) and 0 <= number <= _HOTTEST else None
     return _nearest(name)

@@ -1,4 +1,4 @@
-"""A file of records that a kill at any moment leaves readable, with no whole record lost."""
+"""A job's output: a record for each request, with its answer or error, in a JSON Lines file."""
 
 import codecs
 import json
@@ -6,18 +6,75 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Any, BinaryIO, NamedTuple, Self
 
 from bonsai_mlx.base.errors import BonsaiError, InputError
 from bonsai_mlx.base.files import atomic_write, lock, parse_json
-from bonsai_mlx.batch.requests import strict_json
-from bonsai_mlx.protocols.request import Json
+from bonsai_mlx.batch.answers import Outcome
+from bonsai_mlx.batch.requests import BatchRequest, strict_json
+from bonsai_mlx.protocols.request import Json, new_id
 
 _RECORD_START = b'{"id": '
 
 
+class Usage(NamedTuple):
+    """The tokens that an answer took."""
+
+    prompt_tokens: int
+    generated_tokens: int
+    truncated: bool  # Whether a token limit cut the reply.
+
+
+def new_record(request: BatchRequest, outcome: Outcome, settings: Json) -> Json:
+    """The line of output for a request, with the settings that answered it."""
+    record: Json = {"id": request.id, "input_hash": request.input_hash}
+    if request.is_openai:
+        ids = {"id": new_id("batch_req_"), "custom_id": request.id}
+        record |= ids | {"response": None, "error": None}
+    if isinstance(outcome, InputError):
+        error = {"code": "invalid_request", "message": str(outcome), "line": request.row.line}
+        outcome = {"error": error}
+    return labelled(record | outcome, request) | {"settings": settings}
+
+
+def labelled(record: Json, request: BatchRequest) -> Json:
+    """The record with this request's id and other columns, which may change without its answer."""
+    record = record | {_id_key(record): request.id, "input": request.carried}
+    if not request.carried:
+        del record["input"]
+    return record
+
+
+def id_of(record: Json) -> Any:
+    return record.get(_id_key(record))
+
+
+def _id_key(record: Json) -> str:
+    return "custom_id" if "custom_id" in record else "id"
+
+
+def usage_of(record: Json) -> Usage:
+    """Read a record's usage, in our shape or in that of any API."""
+    match record.get("response") or record:
+        case {"prompt_tokens": int(prompt), "generated_tokens": int(generated)}:
+            return Usage(prompt, generated, record.get("finish_reason") == "length")
+        case {"body": {"usage": dict(usage), "choices": list(choices)}}:
+            cut = any(choice["finish_reason"] == "length" for choice in choices)
+            return Usage(usage["prompt_tokens"], usage["completion_tokens"], cut)
+        case {"body": {"usage": dict(usage), "status": status}}:
+            return Usage(usage["input_tokens"], usage["output_tokens"], status == "incomplete")
+        case {"body": {"usage": dict(usage), "stop_reason": reason}}:
+            prompt = usage["input_tokens"] + usage["cache_read_input_tokens"]
+            cut = reason in ("max_tokens", "model_context_window_exceeded")
+            return Usage(prompt, usage["output_tokens"], cut)
+    return Usage(0, 0, truncated=False)
+
+
 class Journal:
-    """A job's output file, locked while it is open. A new file that gets no record is removed."""
+    """The output file, which a kill at any moment leaves readable, with no whole record lost.
+
+    The file is locked while it is open. A new file that gets no record is removed again.
+    """
 
     def __init__(self, path: Path, mode: int = 0o666) -> None:
         if str(path) == "-" or (path.exists() and not path.is_file()):

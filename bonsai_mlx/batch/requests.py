@@ -77,9 +77,8 @@ class PromptTemplate:
         texts = {name: _cell_text(row[name]) for name in self._columns}
         if not any(text.strip() for text in texts.values()):
             raise InputError(f"The row has nothing for --template in {' or '.join(texts)}.")
-        return _FIELD.sub(
-            lambda field: field[0][0] if field[1] is None else texts[field[1]], self._text
-        )
+        values = {"{" + name + "}": text for name, text in texts.items()} | {"{{": "{", "}}": "}"}
+        return _FIELD.sub(lambda field: values[field[0]], self._text)
 
 
 def _cell_text(value: object) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from bonsai_mlx.batch.journal import id_of, labelled, usage_of
 from bonsai_mlx.batch.provenance import SettingsChange
-from bonsai_mlx.batch.records import id_of, labelled, usage_of
 from bonsai_mlx.batch.requests import BatchRequest
 from bonsai_mlx.protocols.request import Json
 

@@ -8,21 +8,16 @@ from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.protocols import fields
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.request import (
-    ERROR_TYPES,
-    TOO_LONG,
-    ApiRequest,
-    Json,
-    event,
-    new_id,
-    segments,
-)
+from bonsai_mlx.protocols.request import TOO_LONG, ApiRequest, Json, event, new_id, segments
 from bonsai_mlx.text.messages import Message, arguments_text, flatten, normalize
 from bonsai_mlx.text.tools.definitions import IN_HISTORY
 
-_ERROR_TYPES = ERROR_TYPES | {
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     413: "request_too_large",
+    429: "rate_limit_error",
     503: "overloaded_error",
     504: "timeout_error",
 }
@@ -47,7 +42,7 @@ def _system(content: Any) -> list[Message]:
     return [{"role": "system", "content": text}] if text else []
 
 
-class _Tools:
+class _DeferrableTools:
     """A request's tools, including those that are deferred until a tool search finds them.
 
     A deferred tool is described in the search's result. Adding it to the prompt's list of tools
@@ -89,7 +84,7 @@ class _Tools:
         }
 
 
-def _as_text(block: Any, tools: _Tools) -> Any:
+def _as_text(block: Any, tools: _DeferrableTools) -> Any:
     """Turn a block that stands for text into text."""
     match block:
         case {"type": "tool_reference", "tool_name": str(name)}:
@@ -105,7 +100,7 @@ def _as_text(block: Any, tools: _Tools) -> Any:
     return {"type": "text", "text": text}
 
 
-def _read_message(message: Body, tools: _Tools) -> list[Message]:
+def _read_message(message: Body, tools: _DeferrableTools) -> list[Message]:
     """Turn an Anthropic message into ours. Each tool result becomes a message of its own."""
     role = check_choice("A role", message.raw("role"), ["user", "assistant", "system"])
     if role == "system":
@@ -146,7 +141,7 @@ class Messages(ApiRequest):
 
     def read(self, body: Body) -> None:
         messages = _system(body.raw("system", ""))
-        tools = _Tools(body)
+        tools = _DeferrableTools(body)
         for raw in body.take("messages", list):
             messages += _read_message(Body(raw, "A message"), tools)
         messages = normalize(messages)

@@ -36,9 +36,10 @@ def generations(request: ApiRequest, engine: Engine, defaults: Options) -> list[
         generation = truncator.generation(request.truncatable, options)
         request.turns_left_out = truncator.turns_left_out
         return [generation]
-    choices = [options] * request.num_choices
-    if options.seed is not None:  # With one seed, every choice would be the same.
-        choices = [replace(options, seed=(options.seed + n) % 2**64) for n in range(len(choices))]
+    choices = [options]
+    for n in range(1, request.num_choices):  # With one seed, every choice would be the same.
+        seed = None if options.seed is None else (options.seed + n) % 2**64
+        choices.append(replace(options, seed=seed))
     made = [engine.generation(prompt, choice) for prompt in request.prompts for choice in choices]
     request.prepare(made)
     return made

@@ -33,9 +33,8 @@ class _Completion(ApiRequest):
         self.num_choices = check_number("n", body.raw("n", 1), int, 1, MAX_N)
         streaming = body.child("stream_options", "include_obfuscation")
         self._with_usage = streaming.take("include_usage", bool, False)
-        self.options = fields.read_sampling(
-            body, "n_predict", "max_tokens", "max_completion_tokens"
-        )
+        length_fields = ("n_predict", "max_tokens", "max_completion_tokens")
+        self.options = fields.read_sampling(body, *length_fields)
         self.options |= body.options("stop") | fields.read_logit_bias(body, self.tokenizer)
         body.accept_only("best_of", 1, self.num_choices)
         self.options |= fields.read_constraint(body, body.child("response_format"))
@@ -159,12 +158,10 @@ class TextCompletion(_Completion):
         fields.finish_openai(body)
 
     def prepare(self, generations: list[Generation]) -> None:
-        self._choices = [
-            TextChoice(
-                self.tokenizer, made, self.prompts[n // self.num_choices] if self._echo else None
-            )
-            for n, made in enumerate(generations)
-        ]
+        self._choices = []
+        for index, made in enumerate(generations):
+            echoed = self.prompts[index // self.num_choices] if self._echo else None
+            self._choices.append(TextChoice(self.tokenizer, made, echoed))
         alternatives = self.options.get("logprobs", False)
         if not self._echo or alternatives is False:
             return
@@ -184,7 +181,7 @@ class TextCompletion(_Completion):
 
     def piece_events(self, index: int, piece: Piece) -> Iterator[str]:
         text, entries = piece.text, [piece.logprob] if piece.logprob else None
-        reply = piece.reply and self._visible(piece.reply)
+        reply = self._visible(piece.reply) if piece.reply else None
         if reply and self._withholding:
             text, entries = reply.text, reply.logprobs
         if text or entries or reply:
@@ -198,7 +195,5 @@ class TextCompletion(_Completion):
         """The reply as the client sees it, which is empty if max_tokens was 0."""
         if not self._withholding:
             return reply
-        logprobs: list[TokenLogprob] | None = None if reply.logprobs is None else []
-        return replace(
-            reply, text="", logprobs=logprobs, generated_tokens=0, finish_reason="length"
-        )
+        empty = replace(reply, text="", generated_tokens=0, finish_reason="length")
+        return empty if reply.logprobs is None else replace(empty, logprobs=[])

@@ -19,17 +19,13 @@ from bonsai_mlx.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 
-# The error types that OpenAI and Anthropic name alike.
-ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 TOO_LONG = "context_length_exceeded"
 
 # mlx-lm's and llama.cpp's fields for how many tokens a penalty looks back.
 _WINDOWS = (
-    "repetition_context_size",
-    "repeat_last_n",
-    "presence_context_size",
-    "frequency_context_size",
-)
+    "repetition_context_size", "repeat_last_n", "presence_context_size", "frequency_context_size",
+)  # fmt: skip
 
 
 def new_id(prefix: str) -> str:
@@ -120,5 +116,5 @@ class ApiRequest(ABC):
     @staticmethod
     def error_body(status: int, message: str, code: str | None = None) -> Json:
         """An error in this API's shape. The default is OpenAI's."""
-        kind = ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
+        kind = _ERROR_TYPES.get(status, "invalid_request_error") if status < 500 else "server_error"
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}

@@ -78,9 +78,8 @@ def _functions(tools: list[Any]) -> dict[str, Json]:
         group = Body(tool, "A tool")
         if group.take("type", str) == "namespace":
             within = {"namespace": group.take("name", str)}
-            functions += [
-                member | within for member in fields.functions_in(group.take("tools", list))
-            ]
+            members = fields.functions_in(group.take("tools", list))
+            functions += [member | within for member in members]
         else:
             functions += fields.functions_in([tool])
     return {fields.function_name(function): function for function in functions}
@@ -115,9 +114,8 @@ class Responses(ApiRequest):
         ]
         self.options = fields.read_sampling(body, self.length_field)
         self.options |= body.options("parallel_tool_calls", instructions="system")
-        self.options |= fields.tool_options(offered, choice) | fields.read_constraint(
-            body, text.child("format")
-        )
+        self.options |= fields.tool_options(offered, choice)
+        self.options |= fields.read_constraint(body, text.child("format"))
         effort = body.child("reasoning", "summary").raw("effort")
         self.options |= fields.thinking_options(effort, body.raw("enable_thinking"))
         fields.accept_verbosity(text)
@@ -154,7 +152,7 @@ class Responses(ApiRequest):
         self._sequence = count()
 
     def response(self, replies: list[Reply]) -> Json:
-        list(self._write(replies[0]))  # Making the events builds the output.
+        list(self.piece_events(0, replies[0]))  # Making the events builds the output.
         list(self._close(_status(replies[0])))
         return self._finished(replies[0])
 
@@ -164,9 +162,6 @@ class Responses(ApiRequest):
     def keep_alive_event(self) -> str:
         """A progress event, since Codex does not count a comment as a sign of life."""
         return self._progress("in_progress")
-
-    def piece_events(self, index: int, piece: Piece) -> Iterator[str]:
-        return self._write(piece)
 
     def end_events(self, replies: list[Reply]) -> Iterator[str]:
         yield from self._close(_status(replies[0]))
@@ -188,9 +183,9 @@ class Responses(ApiRequest):
             self._store_once(response)
         return closed + self._event("failed", response=response)
 
-    def _write(self, part: Piece | Reply) -> Iterator[str]:
-        """Add a piece or a reply to the output items, and yield the events that say so."""
-        for kind, value in segments(part):
+    def piece_events(self, index: int, piece: Piece | Reply) -> Iterator[str]:
+        """Add a piece, or a whole reply, to the output items, and yield the events that say so."""
+        for kind, value in segments(piece):
             if kind != self._open or kind == "call":
                 yield from self._close()
                 yield from self._begin(kind, value)

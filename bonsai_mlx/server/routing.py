@@ -33,9 +33,8 @@ class Routes:
         self._settings, self._ignored = settings, set[str]()
 
         async def not_found(*_: object) -> None:
-            raise HTTPException(
-                404, f"There is no such route. The main ones are {', '.join(main)}."
-            )
+            paths = ", ".join(main)
+            raise HTTPException(404, f"There is no such route. The main ones are {paths}.")
 
         self.app.router.default = not_found
         self.app.router.redirect_slashes = False

@@ -29,7 +29,7 @@ class Settings:
     allow_token_ids: bool = False
     ignore_unknown_fields: bool = False
     defaults: Options = field(default_factory=Options)  # For what a request leaves out.
-    env_files: Sequence[Path] = ()  # Those that were read, for the log.
+    env_files: Sequence[Path] = ()  # The .env files that were read, for the log.
 
     def __post_init__(self) -> None:
         if not (is_loopback(self.host) or self.api_key or self.allow_no_key):

@@ -5,7 +5,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager, suppress
-from itertools import chain
 from typing import Any, Generic, TypeVar
 
 from starlette.concurrency import run_in_threadpool
@@ -148,8 +147,8 @@ class GenerationResponse(QueuedResponse[EngineWorker]):
                     logged_at = time.monotonic()
                     logs.prefill(scope, list(waiting.values()))
                 if request.stream:
-                    events = [request.piece_events(index, piece) for index, piece in batch]
-                    await self._write(send, chain.from_iterable(events))
+                    events = (e for n, piece in batch for e in request.piece_events(n, piece))
+                    await self._write(send, events)
                     if time.monotonic() - self._written_at >= KEEP_ALIVE_SECONDS:
                         await self._write(send, [request.keep_alive_event()])
         ordered = [replies[index] for index in range(len(running))]

@@ -11,7 +11,7 @@ from tests.checkpoints import ROOT
 from tests.isolation import only_loopback
 from tests.serving import Server, eventually, patched
 
-LAN_NAME = "bonsai.test"  # It leads to loopback, but the browser does not trust it as it does that.
+LAN_NAME = "bonsai.test"  # Resolves to loopback, but is no secure context for the browser.
 # The first two start a costly renderer for each new profile. The list replaces Playwright's own, so
 # the rest are those of its entries that matter here.
 UNWANTED = (

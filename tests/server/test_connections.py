@@ -3,11 +3,13 @@
 import json
 import signal
 import socket
+import sys
 import time
 from contextlib import ExitStack, closing
 
 import pytest
 
+from tests.cli.inline import call
 from tests.serving import SHORT_STALL, Server, eventually, patched
 
 TEXT = "/v1/completions"
@@ -33,6 +35,13 @@ def test_more_idle_connections_than_files_do_not_block_the_server_or_flood_its_l
         assert server.ask("/health")[0] == 200
         assert is_closed(idle[0])
         assert server.log.count("ulimit") == 1 and len(server.log.splitlines()) < 10
+
+
+def test_a_uvicorn_without_the_class_that_we_extend_is_refused_clearly(monkeypatch):
+    monkeypatch.delitem(sys.modules, "bonsai_mlx.server.guards.connection", raising=False)
+    monkeypatch.setitem(sys.modules, "uvicorn.protocols.http.h11_impl", None)
+    done = call("serve", "demo", "--port", 0)
+    assert done.returncode == 1 and "cannot run on uvicorn" in done.stderr
 
 
 def test_only_a_client_that_has_gone_quiet_in_its_own_turn_is_dropped():

@@ -45,7 +45,7 @@ def test_the_prompt_s_log_probabilities_are_those_of_its_logits(server, demo, le
 
 
 def test_what_lm_eval_sends_gets_one_entry_past_the_prompt_even_for_the_end_token(server, demo):
-    """It drops the last entry unseen, so a missing one would cost the answer its last token."""
+    """The harness drops the last entry unseen, so without it an answer would lose a token."""
     whole = demo.tokenizer.encode(demo.render("What is 2 + 3?") + "2 + 3 = 5.")
     prompts = [whole, whole[:-2]]
     sent = {"model": "m", "temperature": 0, "max_tokens": 1, "logprobs": 1, "seed": 1234}

@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 from tests.checkpoints import ROOT
 from tests.helpers import need
 from tests.server.browser import LAN_NAME, Actor, chromium
-from tests.server.test_markdown import HOSTILE
+from tests.server.hostile import HOSTILE
 from tests.serving import Server, eventually
 
 pytestmark = pytest.mark.slow
@@ -97,7 +97,7 @@ def browser(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared_server(browser, tmp_path_factory):
-    """It starts after the browser, and so in the browser's network namespace."""
+    """A server that starts after the browser, and so in the browser's network namespace."""
     with Actor(tmp_path_factory.mktemp("actor"), "--allow-host", LAN_NAME) as made:
         yield made
 

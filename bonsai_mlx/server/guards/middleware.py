@@ -21,7 +21,8 @@ from bonsai_mlx.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_CLIENT_LEFT = 499
+_CLIENT_LEFT = 499  # The status that is logged for a request that got no response, as in nginx.
+_CHALLENGE = {"WWW-Authenticate": "Bearer"}
 _KEYLESS = {"/health", *page.FILES}
 _QUIET = {*_KEYLESS, "/metrics", *page.FREQUENT}
 
@@ -81,11 +82,9 @@ def _require_key(app: ASGIApp, key: str) -> ASGIApp:
         offered = [text.encode("latin-1") for text in (bearer, headers.get("x-api-key", ""))]
         # A sum, so that the time taken does not tell which header matched.
         matches = sum(hmac.compare_digest(given, secret) for given in offered)
-        if matches or scope["path"] in _KEYLESS:
-            await app(scope, receive, send)
-            return
-        challenge = {"WWW-Authenticate": "Bearer"}
-        error = HTTPException(401, "The API key is missing or wrong.", challenge)
-        await error_response(scope, error)(scope, receive, send)
+        if not matches and scope["path"] not in _KEYLESS:
+            error = HTTPException(401, "The API key is missing or wrong.", _CHALLENGE)
+            return await error_response(scope, error)(scope, receive, send)
+        return await app(scope, receive, send)
 
     return checked

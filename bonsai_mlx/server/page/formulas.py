@@ -19,7 +19,8 @@ _INLINE = (
     r"|\$(?P<dollar>[^\s$`](?:[^$`\n]*[^\s$`])?| [^$`\n]+ )\$(?![A-Za-z0-9{(])"
 )
 _FORMULA = re.compile(f"{_DISPLAY}|{_INLINE}", re.DOTALL)
-_MACRO = re.compile(r"\\(?:def|let|(?:re)?new(?:command|environment)|Declare)")  # They can blow up.
+# Definitions of macros, whose expansion could take without end.
+_MACRO = re.compile(r"\\(?:def|let|(?:re)?new(?:command|environment)|Declare)")
 _LAYOUT = {
     "accent", "accentunder", "columnalign", "depth", "display", "displaystyle", "fence", "form",
     "linethickness", "lspace", "mathvariant", "maxsize", "minsize", "movablelimits", "notation",
@@ -72,7 +73,7 @@ def _mathml(source: str, latex: str, display: str) -> str:
         return html.escape(source)
     try:
         formula = convert_to_element(latex, display=display)
-    except Exception:  # Its errors have no common class.
+    except Exception:  # The converter's errors have no common class.
         return html.escape(source)
     # The library's own writer would let \text{<b>} through as markup, and \href as a link.
     for element in formula.iter():

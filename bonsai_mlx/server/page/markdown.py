@@ -4,7 +4,6 @@ import html
 import re
 from collections.abc import Iterator, Sequence
 from functools import cache
-from typing import TypedDict
 
 import pygments
 from linkify_it import LinkifyIt  # type: ignore[import-untyped]
@@ -28,24 +27,20 @@ _LANGUAGES = (
 )  # fmt: skip
 
 
-class RenderedBlock(TypedDict):
-    """A paragraph, a list or the like. A growing reply is rendered again from its `line` on."""
+def blocks(text: str) -> Iterator[dict[str, object]]:
+    """Render Markdown, and yield the `html` and first `line` of each top-level block.
 
-    line: int
-    html: str
-
-
-def blocks(text: str) -> Iterator[RenderedBlock]:
-    """Render Markdown as a series of top-level blocks."""
+    With the line, the page can have a growing reply rendered again from its last block on.
+    """
     if len(text) > MAX_MARKDOWN:
-        yield RenderedBlock(line=0, html=f'<p class="plain">{html.escape(text)}</p>')
+        yield {"line": 0, "html": f'<p class="plain">{html.escape(text)}</p>'}
         return
     parser, block = _parser(), list[Token]()
     for token in parser.parse(text):
         block.append(token)
         if token.level == 0 and token.nesting <= 0:
             rendered = parser.renderer.render(block, parser.options, {})
-            yield RenderedBlock(line=(block[0].map or [0])[0], html=rendered)
+            yield {"line": block[0].map[0] if block[0].map else 0, "html": rendered}
             block = []
 
 
