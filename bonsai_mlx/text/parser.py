@@ -73,9 +73,9 @@ class ReplyParser:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held, self._out, self._repeated = HeldText(_REACH), Parsed(), repeated
         self._in_reasoning = thinking  # True until </think>, even during a call.
-        self._resume(skipped)
-        if may_think and not thinking:
-            self._state = self._start
+        self._skipped = skipped
+        first_state = self._start if may_think else self._text
+        self._state: Callable[[], None] = self._reasoning if thinking else first_state
         self._previous = "\n"  # The last two characters that were passed on.
         self._backticks, self._fenced = 0, False  # For Markdown's code fences.
         self._lead = ""  # What was held when a call's opening tag came.
@@ -132,8 +132,8 @@ class ReplyParser:
 
     def _resume(self, skipped: str = "") -> None:
         """Go back to prose, which is reasoning or text."""
-        self._state: Callable[[], None] = self._reasoning if self._in_reasoning else self._text
-        self._skipped: str = skipped
+        self._state = self._reasoning if self._in_reasoning else self._text
+        self._skipped = skipped
 
     def _reread_as_prose(self) -> None:
         self._resume()
