@@ -29,9 +29,9 @@ from google.protobuf.message import Message
 
 from bonsai_mlx import BonsaiError
 from bonsai_mlx.engine.options import Options
-from tests.formats.test_damage import FILES, refused
+from tests.formats.damage import FILES, refused
 from tests.helpers import WEATHER, load_engine, mutated
-from tests.server.test_limits import BODIES, assert_refused
+from tests.server.bodies import BODIES, assert_refused
 from tests.serving import Server
 
 MAX_SECONDS, MAX_MEMORY = 30, 4 << 30  # For one trial, and for the whole process.

@@ -21,7 +21,7 @@ from bonsai_mlx.engine.options import Options
 from bonsai_mlx.text.parser import ReplyParser
 from bonsai_mlx.text.tools.syntax import JsonSyntax, ToolSyntax, XmlSyntax
 from tests.engine.loads import embed_among_completions, score_answers
-from tests.helpers import in_memory, token_ids
+from tests.helpers import engine_of, in_memory, token_ids
 from tests.random_hybrid import random_hybrid
 from tests.text.scripted import xml_call
 
@@ -47,14 +47,14 @@ def embedding_among_completions(completions: int, folder: Path) -> Job:
 
 
 def answers_to_a_question(answers: int, folder: Path) -> Job:
-    engine, seeds = hybrid()._engine, count()
+    engine, seeds = engine_of(hybrid()), count()
     return lambda: score_answers(engine, token_ids(400, next(seeds)), answers)
 
 
 def chained_rules(last: str, rules: int, folder: Path) -> Job:
     chain = "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(rules))
     options = Options.parse({"grammar": f"root ::= r0\n{chain}r{rules} ::= {last}"})
-    return partial(hybrid()._engine.generation, [1], options)
+    return partial(engine_of(hybrid()).generation, [1], options)
 
 
 def long_argument(syntax: ToolSyntax, call: str, line: str, size: int, folder: Path) -> Job:

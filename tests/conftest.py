@@ -7,6 +7,8 @@ from functools import cache
 import pytest
 
 import bonsai_mlx
+from bonsai_mlx.backends import arithmetic
+from bonsai_mlx.formats.matrix import Matrix
 from tests import checkpoints
 
 
@@ -74,3 +76,14 @@ def pytest_terminal_summary(terminalreporter):
 def root(tmp_path_factory):
     """Where the scenarios keep their models."""
     return tmp_path_factory.mktemp("scenarios")
+
+
+@pytest.fixture
+def unrounded(monkeypatch):
+    """Neither int8 activations nor a float16 cache."""
+
+    def product(x, integers, scales):
+        return x @ (integers * scales[..., None]).reshape(len(integers), -1).T
+
+    monkeypatch.setattr(arithmetic, "packed_product", product)
+    monkeypatch.setattr(arithmetic, "quantize_kv", lambda x, qtype: Matrix.dense(x))

@@ -118,5 +118,14 @@ def in_memory(checkpoint, **options):
     return bonsai_mlx.Model(start_engine(checkpoint, LoadSettings.parse(**options)))
 
 
+def engine_of(model):
+    """The engine behind a model. Tests reach past the public interface only here."""
+    return model._engine
+
+
+def backend_of(model):
+    return engine_of(model).network.backend
+
+
 def load_engine(source, **options):
-    return bonsai_mlx.load(source, **options)._engine
+    return engine_of(bonsai_mlx.load(source, **options))

@@ -56,8 +56,8 @@ def _vector(spec, rng):
 
 
 @cache
-def random_hybrid(kind=QuantType.TERNARY, block=None, gates=None, **changes):
-    """`block` rotates it. `gates` is the kind of alpha and beta, if that is not the others'."""
+def random_hybrid(qtype=QuantType.TERNARY, block=None, gates=None, **changes):
+    """`block` rotates it. `gates` is the qtype of alpha and beta, if that is not the others'."""
     config, rng = replace(CONFIG, **changes), np.random.default_rng(0)
     tensors, rotations = {}, {}
     rotation = cache(lambda width: Hadamard(rng.choice(np.float32([-1, 1]), width), block))
@@ -66,7 +66,7 @@ def random_hybrid(kind=QuantType.TERNARY, block=None, gates=None, **changes):
         if spec.role is Role.VECTOR:
             matrix = Matrix.dense(np.atleast_2d(_vector(spec, rng)).astype(np.float32))
         else:
-            own = QuantType.INT4 if drafts else (is_gate and gates) or kind
+            own = QuantType.INT4 if drafts else (is_gate and gates) or qtype
             matrix = random_matrix(own, *spec.shape, rng)
             if block and not is_gate and not drafts:
                 rotations[spec.name] = rotation(spec.shape[1])

@@ -8,7 +8,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import InputError
-from tests.helpers import token_ids
+from tests.helpers import engine_of, token_ids
 from tests.serving import eventually
 
 
@@ -27,7 +27,11 @@ def test_streams_that_run_together_give_what_each_gives_alone(demo):
 
 def test_the_loop_runs_during_a_prompt_and_cancelling_ends_it_at_the_next_step(monkeypatch):
     model, steps = bonsai_mlx.load("demo", backend="cpu"), []
-    stepping, cancelled, start = threading.Event(), threading.Event(), model._engine.network.start
+    stepping, cancelled, start = (
+        threading.Event(),
+        threading.Event(),
+        engine_of(model).network.start,
+    )
 
     def held_up(*step):
         steps.append(step)
@@ -42,11 +46,11 @@ def test_the_loop_runs_during_a_prompt_and_cancelling_ends_it_at_the_next_step(m
         await asyncio.wait([task])
         cancelled.set()
 
-    monkeypatch.setattr(model._engine.network, "start", held_up)
+    monkeypatch.setattr(engine_of(model).network, "start", held_up)
     threads = threading.active_count()
     asyncio.run(cancel())
     eventually(lambda: threading.active_count() <= threads)
-    assert len(steps) == 1 and not model._engine.core.pool.held_bytes
+    assert len(steps) == 1 and not engine_of(model).core.pool.held_bytes
 
 
 def test_leaving_a_stream_frees_its_pages(demo):
@@ -55,7 +59,7 @@ def test_leaving_a_stream_frees_its_pages(demo):
             await anext(pieces)
             assert core.pool.held_bytes
 
-    core = demo._engine.core
+    core = engine_of(demo).core
     asyncio.run(leave())
     assert not core.requests
     eventually(lambda: not core.pool.held_bytes)

@@ -8,6 +8,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx import BonsaiError
+from tests.helpers import engine_of
 from tests.serving import eventually
 
 
@@ -20,7 +21,7 @@ def test_closing_frees_the_backend_while_a_chat_and_a_stream_are_still_held(draf
             unstarted = model.stream("Hi")
             chat.send("Hello")
             next(stream)
-            engines = [model._engine, *[model._engine._draft] * (draft == "demo")]
+            engines = [engine_of(model), *[engine_of(model)._draft] * (draft == "demo")]
             held = [weakref.ref(x) for e in engines for x in (e.network.backend, e.network.model)]
         assert [reference() for reference in held] == [None] * len(held)
     finally:
@@ -43,7 +44,7 @@ def test_a_closed_model_says_so_and_still_knows_what_it_was():
 
 def test_closing_ends_the_replies_of_other_threads():
     model = bonsai_mlx.load("demo")
-    core = model._engine.core
+    core = engine_of(model).core
     with ThreadPoolExecutor() as threads:
         options = {"ignore_eos": True, "max_tokens": 4000}
         replies = [threads.submit(model.generate, "Hi", **options) for _ in range(3)]

@@ -18,8 +18,8 @@ from bonsai_mlx.formats.matrix import QuantType
 from tests.checkpoints import PROSE
 from tests.cli.inline import call
 from tests.embedders import END, MODULES, write_embedder, write_embedder_gguf
-from tests.helpers import assert_same_bits, run, token_ids
-from tests.models.test_qwen35 import twin
+from tests.helpers import assert_same_bits, engine_of, run, token_ids
+from tests.models.oracles import twin
 from tests.random_hybrid import random_hybrid
 
 TEXTS = ["a", "An oak is a tree.", PROSE[:600]]  # The last takes several steps.
@@ -112,7 +112,7 @@ def test_a_vector_is_the_same_alone_in_a_batch_and_beside_a_reply(tmp_path, pool
 
 
 def test_short_texts_share_steps(demo, monkeypatch):
-    network, steps = demo._engine.network, []
+    network, steps = engine_of(demo).network, []
     start = network.start
     monkeypatch.setattr(network, "start", lambda *a, **k: steps.append(a) or start(*a, **k))
     demo.embed([token_ids(4, seed) for seed in range(200)])

@@ -21,7 +21,7 @@ from bonsai_mlx.hub.sources import DEMO
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.published import SHAPES
 from tests.checkpoints import ROOT, tokenizer, write_folder
-from tests.helpers import token_ids
+from tests.helpers import engine_of, token_ids
 
 CORPUS = tomllib.loads((ROOT / "scripts/demo/corpus.toml").read_text())
 SKY = "Air scatters blue light more than red light, so blue reaches your eyes from the whole sky."
@@ -199,9 +199,9 @@ def test_a_row_that_stands_for_no_token_is_never_chosen(folder):
 def test_a_long_chat_renders_only_about_what_fits(folder, monkeypatch):
     model, rendered = bonsai_mlx.load(folder(), backend="cpu"), []
     turn = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
-    chat, build = model.chat(turn * 3000, max_tokens=1), model._engine.generation
+    chat, build = model.chat(turn * 3000, max_tokens=1), engine_of(model).generation
     monkeypatch.setattr(
-        model._engine, "generation", lambda p, o: rendered.append(len(p)) or build(p, o)
+        engine_of(model), "generation", lambda p, o: rendered.append(len(p)) or build(p, o)
     )
     used, one_turn = chat.send("Hello").prompt_tokens, len(build(turn, Options.parse({})).tokens)
     assert model.context - one_turn <= used < model.context

@@ -9,7 +9,7 @@ import bonsai_mlx
 from bonsai_mlx import ContextLengthError, InputError
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import start_engine
-from tests.helpers import token_ids
+from tests.helpers import engine_of, token_ids
 from tests.random_hybrid import random_hybrid
 
 ASKED = [{"role": "user", "content": "What is 2 + 3?"}]
@@ -42,7 +42,7 @@ def test_text_is_taken_as_it_is_and_messages_get_the_template(demo):
 
 
 def test_a_prompt_is_computed_once_for_all_its_continuations(demo, monkeypatch):
-    prompt, network, computed = token_ids(500, seed=3), demo._engine.network, []
+    prompt, network, computed = token_ids(500, seed=3), engine_of(demo).network, []
     first, start = demo.score(prompt, [5, 6]), network.start
     monkeypatch.setattr(network, "start", lambda *a: computed.extend(a[1]) or start(*a))
     demo.score(prompt, [7, 8])

@@ -6,7 +6,7 @@ from bonsai_mlx.engine.speculative.drafter import Drafter
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import generations
 from bonsai_mlx.protocols.openai import TextCompletion
-from tests.helpers import in_memory, token_ids
+from tests.helpers import engine_of, in_memory, token_ids
 from tests.random_hybrid import random_hybrid
 
 
@@ -29,7 +29,9 @@ def embed_among_completions(most):
 
     Return how many had come by its end.
     """
-    engine = in_memory(random_hybrid(), backend="cpu", threads=1, context=960, kv_memory=2)._engine
+    engine = engine_of(
+        in_memory(random_hybrid(), backend="cpu", threads=1, context=960, kv_memory=2)
+    )
     short = Options.parse({"max_tokens": 6, "ignore_eos": True})
     embedding, came = Embeddings(engine, [token_ids(900)]), 0
     while not embedding.done:

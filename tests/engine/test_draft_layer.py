@@ -16,8 +16,8 @@ from bonsai_mlx.engine.speculative.drafter import (
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.engine.speculative.ngram import NgramDrafter
 from bonsai_mlx.models.network import DraftNetwork
-from tests.helpers import in_memory, token_ids
-from tests.models.test_qwen35 import twin, unrounded  # noqa: F401
+from tests.helpers import engine_of, in_memory, token_ids
+from tests.models.oracles import twin
 from tests.random_hybrid import random_hybrid
 
 MODEL = random_hybrid(block=128, draft_layer=True)
@@ -77,7 +77,7 @@ def test_no_reply_changes_alone_in_a_batch_or_resumed(monkeypatch, length, kv):
 
 
 def test_the_mtp_layer_is_the_default_and_otherwise_takes_no_memory():
-    usual, other = (in_memory(MODEL, draft=how)._engine for how in (None, "lookup"))
+    usual, other = (engine_of(in_memory(MODEL, draft=how)) for how in (None, "lookup"))
     assert isinstance(usual.generation([1], Options()).drafter, MtpDrafter)
     assert isinstance(other.generation([1], Options()).drafter, NgramDrafter)
     assert other.checkpoint.loaded_size() == random_hybrid(block=128).loaded_size()

@@ -8,6 +8,7 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx import InputError
 from bonsai_mlx.engine.options import Options
+from tests.helpers import engine_of
 from tests.text.scripted import saying
 
 LINES = """root ::= (item "\\n")+
@@ -63,7 +64,7 @@ def test_an_error_points_into_the_user_s_grammar(noise, grammar, cause):
 
 
 def constraint(model, grammar):
-    return model._engine.prompts.build("Hi", Options.parse({"grammar": grammar}))[1].constraint
+    return engine_of(model).prompts.build("Hi", Options.parse({"grammar": grammar}))[1].constraint
 
 
 @pytest.mark.slow

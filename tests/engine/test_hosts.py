@@ -11,7 +11,7 @@ import pytest
 
 import bonsai_mlx
 from tests.engine.schemas import chain
-from tests.helpers import token_ids
+from tests.helpers import backend_of, engine_of, token_ids
 
 # An interrupt that lands in a finalizer is only reported.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -57,7 +57,7 @@ def test_after_interrupts_at_random_moments_the_bits_are_the_same_and_no_page_le
     folder, alarm, backend, count
 ):
     model = bonsai_mlx.load(folder(), backend=backend, threads=1, cache_memory=1)
-    rng, pool = random.Random(0), model._engine.core.pool
+    rng, pool = random.Random(0), engine_of(model).core.pool
     prompts = [token_ids(130)[: 10 * n] + token_ids(3, n) for n in range(1, 14, 4)]
     expected = hashes(model, prompts)
     jobs = [
@@ -75,9 +75,9 @@ def test_after_interrupts_at_random_moments_the_bits_are_the_same_and_no_page_le
         if count % 20 == 0:
             assert hashes(model, prompts) == expected
     assert hashes(model, prompts) == expected
-    assert not pool.held_bytes and not model._engine.core.requests
+    assert not pool.held_bytes and not engine_of(model).core.requests
     pool.clear()
-    store = model._engine.network.backend
+    store = backend_of(model)
     assert not pool.cache.size and not (
         any(store._pages.values()) if backend == "cpu" else store.pools._pools
     )

@@ -26,7 +26,7 @@ from bonsai_mlx.engine.speculative.drafter import (
 )
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.engine.loads import Oracle, embed_among_completions, score_answers
-from tests.helpers import in_memory, load_engine, token_ids
+from tests.helpers import engine_of, in_memory, load_engine, token_ids
 from tests.random_hybrid import random_hybrid
 
 GREEDY = {"temperature": 0, "fingerprint": True}
@@ -53,7 +53,7 @@ def test_every_reply_equals_its_solo_cold_run_and_no_page_leaks(
         "prompt_cache": rng.choice([None, tmp_path]),
         "prompt_cache_size": rng.choice([9, 200]) * (page + slot),
     }
-    engine = load(kv=kv, context=300, **memory)._engine
+    engine = engine_of(load(kv=kv, context=300, **memory))
     core, pool, live, finished = engine.core, engine.core.pool, {}, 0
 
     def arrive():
@@ -161,8 +161,8 @@ def test_drafts_save_steps_and_change_nothing(monkeypatch, draft, sampling):
         [{"role": "user", "content": STORY}, story, {"role": "user", "content": STORY}],
         [],
     )
-    start = fast._engine.network.start
-    monkeypatch.setattr(fast._engine.network, "start", lambda *a: steps.append(1) or start(*a))
+    start = engine_of(fast).network.start
+    monkeypatch.setattr(engine_of(fast).network, "start", lambda *a: steps.append(1) or start(*a))
     expected, found = (
         model.generate(messages, fingerprint=True, **sampling) for model in (plain, fast)
     )
@@ -217,7 +217,7 @@ def test_an_interrupt_leaves_the_model_usable(demo, monkeypatch):
         )
         demo.generate(STORY)
     assert demo.generate(STORY, **GREEDY).logits_sha256 == expected
-    assert demo._engine.core.pool.held_bytes == 0
+    assert engine_of(demo).core.pool.held_bytes == 0
 
 
 def test_a_model_works_in_a_forked_child():
@@ -269,7 +269,7 @@ def test_a_stream_of_completions_does_not_starve_an_older_embedding():
 def test_a_hybrid_computes_a_question_once_for_all_its_answers(length):
     question = token_ids(length)
     shared, alone = (
-        score_answers(in_memory(random_hybrid(), threads=1, **memory)._engine, question, 4)
+        score_answers(engine_of(in_memory(random_hybrid(), threads=1, **memory)), question, 4)
         for memory in ({}, {"cache_memory": 0})
     )
     assert shared["usage"]["prompt_tokens_details"]["cached_tokens"] == 3 * (length - 1)
@@ -278,6 +278,6 @@ def test_a_hybrid_computes_a_question_once_for_all_its_answers(length):
 
 def test_a_draft_model_that_cannot_pay_does_not_read_the_next_prompt(monkeypatch):
     model, proposals = bonsai_mlx.load("demo", draft="demo"), []
-    model._engine._draft_cost.record(3600)
+    engine_of(model)._draft_cost.record(3600)
     monkeypatch.setattr(ModelDrafter, "propose", lambda *_: proposals.append(1) or [])
     assert model.generate(STORY, temperature=0).generated_tokens > 20 and not proposals

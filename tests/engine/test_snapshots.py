@@ -14,7 +14,7 @@ from bonsai_mlx.engine.cache.snapshots import snapshot_positions
 from bonsai_mlx.engine.options import Options
 from tests.checkpoints import PROSE, ROOT
 from tests.engine.loads import Oracle
-from tests.helpers import in_memory, token_ids
+from tests.helpers import backend_of, engine_of, in_memory, token_ids
 from tests.random_hybrid import random_hybrid
 
 TEMPLATE = (ROOT / "tests/hybrid_template.jinja").read_text()
@@ -113,7 +113,7 @@ def test_a_short_prompt_takes_one_snapshot():
 def test_snapshots_stay_within_the_budget_and_the_oldest_go_first():
     budget = 3 * (STATE.slot_bytes + STATE.page_bytes())
     model = load(cache_memory=budget / 1e6)
-    pool, backend, cached = model._engine.core.pool, model._engine.network.backend, []
+    pool, backend, cached = engine_of(model).core.pool, backend_of(model), []
     for seed in (1, 2, 1, 3, 1, 2, 4, 5, 1):
         cached.append(ask(model, token_ids(20, seed), max_tokens=1).cached_tokens)
         pages = sum(map(len, backend._pages.values()))
@@ -149,7 +149,7 @@ class WrongAt(Oracle):
 @pytest.mark.parametrize("stops", [False, True], ids=["to the end", "stopping in a draft"])
 def test_a_rejected_draft_stays_out_of_the_state(wrong, stops):
     model, prompt, options = load(), token_ids(20), OPTIONS | {"max_tokens": 30}
-    whole, engine = cold(False).generate(prompt, **options).token_ids, model._engine
+    whole, engine = cold(False).generate(prompt, **options).token_ids, engine_of(model)
     if stops:
         texts = (model.tokenizer.decode([token]) for token in whole[12:])
         options["stop"] = next(text for text in texts if text.isascii() and len(text) > 1)
@@ -164,7 +164,7 @@ def test_a_rejected_draft_stays_out_of_the_state(wrong, stops):
 
 def test_an_interrupt_in_a_step_loses_only_that_reply_s_state(monkeypatch):
     model, prompt = load(), token_ids(90)
-    start, steps = model._engine.network.start, iter(range(99))
+    start, steps = engine_of(model).network.start, iter(range(99))
 
     def interrupted(*arguments):
         def wait():
@@ -176,7 +176,7 @@ def test_an_interrupt_in_a_step_loses_only_that_reply_s_state(monkeypatch):
         waiting = start(*arguments)
         return wait
 
-    monkeypatch.setattr(model._engine.network, "start", interrupted)
+    monkeypatch.setattr(engine_of(model).network, "start", interrupted)
     other = model.stream(token_ids(5, 1), **OPTIONS)
     pieces = [next(other)]
     with pytest.raises(KeyboardInterrupt):
@@ -189,10 +189,12 @@ def test_an_interrupt_in_a_step_loses_only_that_reply_s_state(monkeypatch):
 def test_a_long_generation_stays_finite_in_float32():
     model = load()
     reply = model.generate([1], max_tokens=1500, ignore_eos=True, seed=0)
-    *_, slot = model._engine.core.pool.cache.snapshots
-    state = model._engine.network.acquire_store().read_slot(slot.number)[
-        :, : STATE.recurrence.state_floats
-    ]
+    *_, slot = engine_of(model).core.pool.cache.snapshots
+    state = (
+        engine_of(model)
+        .network.acquire_store()
+        .read_slot(slot.number)[:, : STATE.recurrence.state_floats]
+    )
     assert reply.generated_tokens == 1500 and np.isfinite(state).all()
     assert np.any(state != state.astype(np.float16))
 

@@ -17,7 +17,6 @@ from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from tests.helpers import assert_same_bits, logits, run, token_ids
 from tests.hybrids import EMBEDDING, Hybrid, gguf_name
-from tests.models.test_qwen35 import unrounded  # noqa: F401
 
 PLAIN, ROTATED = Hybrid(draft=True), Hybrid(block=128, draft=True)
 BINARY = Hybrid(binary=True, packed_gates=True, tied=False)

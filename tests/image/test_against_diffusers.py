@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 ODD = {"prompt": "A bonsai in the snow", "seed": 2**40 + 7, "steps": 4, "width": 80, "height": 48}
 ONE_STEP = ODD | {"steps": 1, "width": 16, "height": 144}
-TOO_LONG = ODD | {"prompt": "A very long prompt. " * 200, "steps": 2}
+LONG = ODD | {"prompt": "A very long prompt. " * 32, "steps": 2}  # Nearly all 512 tokens.
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +23,7 @@ def expected(pack):
     return cache(lambda bits, **asked: oracle(bits)(**asked))
 
 
-@pytest.mark.parametrize(("bits", "asked"), [(2, ODD), (1, ODD), (1, ONE_STEP), (2, TOO_LONG)])
+@pytest.mark.parametrize(("bits", "asked"), [(2, ODD), (1, ODD), (1, ONE_STEP), (2, LONG)])
 def test_the_latents_and_the_picture_are_diffusers(pack, expected, decoded, bits, asked):
     latents, picture = expected(bits, **asked)
     assert np.asarray(picture).std() > 30

@@ -91,7 +91,7 @@ def test_a_draft_of_any_length_counts_bits_only_for_its_own_tokens():
 
 def delta_net(tokens):
     model = random_hybrid(
-        layers=1, recurrent=(True,), key_heads=1, value_heads=3, kind=QuantType.BINARY
+        layers=1, recurrent=(True,), key_heads=1, value_heads=3, qtype=QuantType.BINARY
     )
     device = make_device(thorough=False, flags=COUNTING)
     backend, layout = gpu_backend(model.config, device), model.config.state.recurrence

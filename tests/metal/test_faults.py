@@ -24,7 +24,7 @@ from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.metal import KERNELS
 from scripts.compile_metal import generated_sources
 from tests.gpus import make_device, needs_emulator
-from tests.helpers import assert_same_bits, token_ids
+from tests.helpers import assert_same_bits, backend_of, load_engine, token_ids
 
 pytestmark = needs_emulator
 
@@ -156,7 +156,7 @@ def test_a_fault_in_one_variant_ends_on_another(install, demo, kernel, constants
     for _ in ("checked", "cached"):
         model = bonsai_mlx.load("demo")
         assert model.backend == "metal"
-        assert model._engine.network.backend.variant == Variant(**changes)
+        assert backend_of(model).variant == Variant(**changes)
     for ids in map(token_ids, (1, 2, 20)):
         assert_same_bits(model.logits(ids), demo.logits(ids))
 
@@ -245,7 +245,7 @@ def test_one_bad_moment_costs_no_variant(install):
         return text
 
     install(make_device(edit=fail_once, thorough=False))
-    assert bonsai_mlx.load("demo")._engine.network.backend.variant == Variant() and not failures
+    assert load_engine("demo").network.backend.variant == Variant() and not failures
 
 
 def test_the_outcome_is_cached_for_one_chip_and_one_model(install, caplog, folder, tmp_path):
@@ -276,7 +276,7 @@ def test_no_step_uses_a_kernel_that_the_self_check_has_not_seen(
 ):
     seen = set()
     install(make_device(edit=lambda text: seen.add(text) or text, thorough=False, tensor=tensor))
-    network = bonsai_mlx.load(folder(family), kv=kv)._engine.network
+    network = load_engine(folder(family), kv=kv).network
     checked = set(seen)
     for precision in LoadSettings(kv=kv).precisions:
         for size in (*range(1, 11), 16, 17, 33, 64):

@@ -25,7 +25,7 @@ from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
 from tests.gpus import StandIn, gpu_backend, make_device, needs_gpu
-from tests.helpers import token_ids
+from tests.helpers import backend_of, engine_of, token_ids
 from tests.metal.command_buffers import command_buffers
 from tests.random_hybrid import random_hybrid
 
@@ -199,11 +199,11 @@ def test_the_27b_s_steps_shrink_so_that_attention_never_takes_much_longer():
 
 
 def test_deep_prompts_go_in_smaller_steps_with_the_same_bits(monkeypatch, demo):
-    config, ids = demo._engine.network.config, token_ids(500)
+    config, ids = engine_of(demo).network.config, token_ids(500)
     attention = 128 * 100 * 2 * config.heads * config.head_dim  # A whole step, at a depth of 100.
     monkeypatch.setattr(CpuBackend, "step_limits", StepLimits(128, attention))
     model, lengths = bonsai_mlx.load("demo", backend="cpu"), []
-    backend = model._engine.network.backend
+    backend = backend_of(model)
     prepare = backend.prepare
     backend.prepare = lambda step, run: lengths.append(len(step.positions)) or prepare(step, run)
     found = model.logits(ids)

@@ -24,7 +24,13 @@ from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
 from tests import scenarios
 from tests.emulator.compiler import FUSING
 from tests.gpus import gpu_backend, make_device, needs_emulator, needs_tensor_unit
-from tests.helpers import assert_same_bits, create_backend, token_ids
+from tests.helpers import (
+    assert_same_bits,
+    backend_of,
+    create_backend,
+    engine_of,
+    token_ids,
+)
 
 TENSOR = Variant(tensor=True)
 WIDE = replace(TENSOR, tensor_tile_tokens=64)
@@ -127,7 +133,7 @@ def test_a_layer_of_the_published_widths_matches_the_cpu(size, qtype, variant, p
 
 def products(model, spans):
     """The kernels that multiply in a step."""
-    network = model._engine.network
+    network = engine_of(model).network
     network.backend.device.counts.clear()
     network.run(spans, [0] * sum(span.stop - span.start for span in spans))
     return {launch.kernel for launch in network.backend.device.counts if "gem" in launch.kernel}
@@ -163,7 +169,7 @@ def does_not_compile(text):
 def test_gemm_takes_over_in_silence_if_the_tensor_kernel_fails(install, caplog, demo, fault):
     install(make_device(tensor=True, thorough=False, **fault))
     model = bonsai_mlx.load("demo", backend="metal")
-    assert model._engine.network.backend.variant == Variant() and not caplog.records
+    assert backend_of(model).variant == Variant() and not caplog.records
     assert_same_bits(model.logits(token_ids(20)), demo.logits(token_ids(20)))
     assert products(model, [Span(0, 20, 20, (0,))]) == {"gemm"}
 

@@ -11,7 +11,7 @@ from bonsai_mlx.convert import convert
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests.checkpoints import TERNARY, write_folder, write_gguf
 from tests.helpers import assert_same_bits, logits
-from tests.models.test_qwen3 import LENGTH, TOLERANCE, error
+from tests.models.oracles import LENGTH, TOLERANCE, error
 
 SCALING = {
     "rope_type": "llama3",

@@ -13,7 +13,7 @@ from bonsai_mlx.convert import convert
 from bonsai_mlx.models.registry import ARCHITECTURES
 from tests import checkpoints
 from tests.gpus import make_device, needs_gpu
-from tests.helpers import assert_same_bits, mean_kl, token_ids
+from tests.helpers import assert_same_bits, engine_of, mean_kl, token_ids
 from tests.models.toy import MIXER_EPSILON, ToyConfig
 
 HEADS, KV_HEADS, LAYERS, IDS = 8, 2, 4, token_ids(70)
@@ -83,7 +83,7 @@ def test_it_converts_loads_and_generates_as_pytorch_would(tmp_path):
     rows = model.logits(IDS[:60] + reply.token_ids)[59:-1, :tokens]
     assert reply.token_ids == rows.argmax(1).tolist()
     halves_in_a_page = LAYERS // 2 * KV_HEADS * 2 * 64 * 32
-    assert model._engine.core.pool.size(Precision.F16) == 2 * halves_in_a_page
+    assert engine_of(model).core.pool.size(Precision.F16) == 2 * halves_in_a_page
 
 
 @needs_gpu

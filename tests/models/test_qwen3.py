@@ -4,8 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from bonsai_mlx import Model
 from bonsai_mlx.engine.loading.settings import LoadSettings
@@ -14,17 +12,7 @@ from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.qwen3 import LlamaConfig
 from tests import checkpoints
 from tests.helpers import assert_same_bits, logits, token_ids
-
-LENGTH = 150
-# Dense weights differ only by the float16 cache; packed ones by int8 activations too.
-TOLERANCE = {"dense": 0.002, "ternary": 0.03, "binary": 0.03}
-
-
-def error(folder, ours):
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        expected = oracle(torch.tensor([token_ids(LENGTH)])).logits[0].numpy()
-    return np.linalg.norm(ours - expected) / np.linalg.norm(expected)
+from tests.models.oracles import LENGTH, TOLERANCE, error
 
 
 @pytest.mark.parametrize("family", TOLERANCE)

@@ -3,57 +3,18 @@
 import numpy as np
 import pytest
 import torch
-from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.step import Span
-from bonsai_mlx.formats.matrix import Matrix, QuantType
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.network import Network
 from tests import scenarios
 from tests.helpers import assert_same_bits, token_ids
+from tests.models.oracles import twin
 from tests.random_hybrid import random_hybrid
 
 LENGTH = 70
-
-
-def unrotated(weights, rotation):
-    order = np.arange(rotation.block)
-    odd = np.bitwise_count(order[:, None] & order) % 2
-    turned = weights.reshape(-1, rotation.block) @ np.where(odd, -1, 1) / rotation.block**0.5
-    return turned.reshape(weights.shape) * rotation.signs
-
-
-def twin(checkpoint):
-    c = checkpoint.config
-    settings = Qwen3_5TextConfig(
-        vocab_size=c.vocabulary,
-        hidden_size=c.hidden,
-        intermediate_size=c.feed_forward,
-        num_hidden_layers=c.layers,
-        num_attention_heads=c.heads,
-        num_key_value_heads=c.kv_heads,
-        head_dim=c.head_dim,
-        layer_types=["linear_attention" if r else "full_attention" for r in c.recurrent],
-        linear_num_key_heads=c.key_heads,
-        linear_num_value_heads=c.value_heads,
-        tie_word_embeddings=c.tied,
-        rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
-    )
-    model = Qwen3_5ForCausalLM(settings).eval()
-    parameters = dict(model.named_parameters())
-    for spec in c.tensors():
-        values = checkpoint.read(spec.name).floats()
-        if spec.name in checkpoint.rotations:
-            values = unrotated(values, checkpoint.rotations[spec.name])
-        if spec.name.endswith("_norm") and not spec.name.endswith("ssm_norm"):
-            values = values - 1
-        if spec.name.endswith("ssm_a"):
-            values = np.log(-values)
-        parameter = parameters.pop(spec.hugging_face)
-        parameter.data = torch.tensor(values, dtype=torch.float32).reshape(parameter.shape)
-    assert not parameters
-    return model
 
 
 def both_logits(checkpoint):
@@ -62,17 +23,6 @@ def both_logits(checkpoint):
     with torch.no_grad():
         expected = twin(checkpoint)(torch.tensor([ids])).logits[0].numpy()
     return network.run([Span(0, LENGTH, LENGTH, (0, 1))], ids), expected
-
-
-@pytest.fixture
-def unrounded(monkeypatch):
-    """Neither int8 activations nor a float16 cache."""
-
-    def product(x, integers, scales):
-        return x @ (integers * scales[..., None]).reshape(len(integers), -1).T
-
-    monkeypatch.setattr(arithmetic, "packed_product", product)
-    monkeypatch.setattr(arithmetic, "quantize_kv", lambda x, qtype: Matrix.dense(x))
 
 
 @pytest.mark.parametrize("tied", [True, False], ids=["tied", "untied"])

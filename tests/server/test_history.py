@@ -7,7 +7,7 @@ from bonsai_mlx.engine.options import Options
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import PROTOCOLS, generations
 from tests import checkpoints
-from tests.helpers import load_engine
+from tests.helpers import engine_of, load_engine
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 HI, HELLO = {"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}
@@ -111,7 +111,9 @@ def test_a_turn_in_several_items_keeps_all_its_text(demo):
         return {"type": "reasoning", "content": [{"text": text} for text in texts]}
 
     items = [thought("A."), HELLO, thought("B."), thought(), HELLO]
-    request = PROTOCOLS[RESPONSES](Body({"input": [HI, *items, HI]}), "m", demo._engine.tokenizer)
+    request = PROTOCOLS[RESPONSES](
+        Body({"input": [HI, *items, HI]}), "m", engine_of(demo).tokenizer
+    )
     whole = HELLO | {"content": "Hello\n\nHello", "reasoning_content": "A.\n\nB."}
     assert request.prompts == [[HI, whole, HI]]
 

@@ -12,58 +12,10 @@ import pytest
 
 from scripts.load_test import load, load_with_kills, solo_replies
 from tests.checkpoints import ROOT
-from tests.helpers import WEATHER, mutated, run
+from tests.helpers import mutated, run
+from tests.server.bodies import BODIES, CHAT, HI, TEXT, assert_refused
 from tests.serving import Server, eventually, patched
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-HI = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
-CALLED = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
-USED = [{"type": "tool_use", "name": "f", "input": {}}, {"type": "thinking", "thinking": "x"}]
-FLAT = {"type": "function", **WEATHER}
-SAMPLED = {"temperature": 1, "top_p": 0.9, "seed": 1, "stream": False, "model": "m"}
-BODIES = {
-    CHAT: {
-        "messages": [*HI, CALLED, {"role": "tool", "content": "x"}],
-        "tools": [{"type": "function", "function": WEATHER}],
-        "tool_choice": {"function": {"name": "get_weather"}},
-        "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}},
-        "logit_bias": {"1": 1},
-        "n": 2,
-        "logprobs": True,
-        "top_logprobs": 1,
-        **SAMPLED,
-    },
-    TEXT: {"prompt": [[1, 2], "a"], "stop": ["x"], "logprobs": 1, "echo": True, "n": 2, **SAMPLED},
-    "/v1/responses": {
-        "input": [
-            *HI,
-            {"type": "function_call", "name": "f", "arguments": "{}"},
-            {"type": "reasoning", "content": [{"text": "x"}]},
-        ],
-        "tools": [FLAT, {"type": "namespace", "name": "n", "tools": [FLAT]}],
-        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [FLAT]},
-        "instructions": "x",
-        "text": {"format": {"type": "text"}},
-        "reasoning": {"effort": "low"},
-        **SAMPLED,
-    },
-    "/v1/messages": {
-        "system": HI[0]["content"],
-        "messages": [
-            {"role": "assistant", "content": USED},
-            {"role": "user", "content": [{"type": "tool_result", "content": "x"}]},
-        ],
-        "tools": [{"name": "f", "input_schema": WEATHER["parameters"]}],
-        "tool_choice": {"type": "tool", "name": "f"},
-        "thinking": {"type": "enabled"},
-        **SAMPLED,
-    },
-    "/v1/messages/count_tokens": {"messages": HI},
-    "/v1/embeddings": {"input": ["Hi", "Ho"], "dimensions": 8, "encoding_format": "base64"},
-    "/apply-template": {"messages": HI, "structured_outputs": {"choice": ["a"]}},
-    "/tokenize": {"content": "Hi"},
-    "/detokenize": {"tokens": [1, 2]},
-}
 ENDLESS = {"prompt": "Hi", "ignore_eos": True, "max_tokens": 4000}
 SLOW = ("--backend", "reference")
 
@@ -72,12 +24,6 @@ SLOW = ("--backend", "reference")
 def server():
     with Server("-n", 3, "--cors-origin", "http://app.example", "--log-format", "json") as running:
         yield running
-
-
-def assert_refused(path, status, answer):
-    assert 400 <= status < 500, answer
-    assert answer["error"]["message"] and answer["error"]["type"]
-    assert set(answer) == ({"type", "error"} if "messages" in path else {"error"})
 
 
 def test_screenshots_in_a_history_do_not_count_as_text_does(server):

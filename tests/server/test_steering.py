@@ -7,6 +7,7 @@ import pytest
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import PROTOCOLS, options_for
+from tests.helpers import engine_of
 from tests.serving import Server
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -72,8 +73,10 @@ def test_a_budget_closes_the_reasoning(server, demo, path, fields):
     ],
 )
 def test_an_effort_reaches_the_engine_and_beats_the_server_s_flags(demo, path, fields, think):
-    request = PROTOCOLS[path](Body(BODIES[path] | fields), "demo", demo._engine.tokenizer)
-    options = options_for(request, demo._engine, Options(think=not think, reasoning_effort="low"))
+    request = PROTOCOLS[path](Body(BODIES[path] | fields), "demo", engine_of(demo).tokenizer)
+    options = options_for(
+        request, engine_of(demo), Options(think=not think, reasoning_effort="low")
+    )
     assert (options.think, options.reasoning_effort) == (think, "xhigh")
 
 

@@ -10,8 +10,8 @@ import bonsai_mlx
 from bonsai_mlx.text.parser import ReplyParser
 from bonsai_mlx.text.tools.syntax import JsonSyntax, XmlSyntax
 from tests import checkpoints
+from tests.text.oracles import oracle_for
 from tests.text.scripted import SMALL, saying, write_model, xml_call
-from tests.text.test_template import oracle_for
 
 FIELDS = {"pattern": {"type": "string"}, "limit": {"type": "integer"}}
 GREP = {"name": "grep", "parameters": {"properties": FIELDS}}

@@ -9,8 +9,8 @@ import pytest
 
 from tests.checkpoints import ROOT, tokenizer
 from tests.serving import Server, patched
+from tests.text.oracles import oracle_for
 from tests.text.scripted import LARGE, write_model, xml_call
-from tests.text.test_template import oracle_for
 
 TEXTS = {"note": "null", "code": "007", "on": "True", "day": "2024-01-15", "ids": "[1, 2]"}
 VALUES = {"note": "null", "code": "007", "on": True, "day": "2024-01-15", "ids": [1, 2]}

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from transformers import PreTrainedTokenizerFast
 
 from bonsai_mlx import ContextLengthError, InputError
 from bonsai_mlx.convert import convert
@@ -13,17 +12,8 @@ from bonsai_mlx.protocols.dispatch import generations
 from bonsai_mlx.protocols.openai import ChatCompletion
 from tests import checkpoints
 from tests.helpers import WEATHER, load_engine
+from tests.text.oracles import CALL, CONVERSATION, oracle_for
 
-CALL = {"type": "function", "function": {"name": "get_weather", "arguments": {"city": "Zürich"}}}
-CONVERSATION = [
-    {"role": "system", "content": "Be brief."},
-    {"role": "user", "content": "Hello"},
-    {"role": "assistant", "content": "Hi.", "reasoning_content": "A greeting."},
-    {"role": "user", "content": "Weather?"},
-    {"role": "assistant", "content": "", "reasoning_content": "Ask.", "tool_calls": [CALL, CALL]},
-    {"role": "tool", "content": "sunny"},
-    {"role": "tool", "content": "warm"},
-]
 TEMPLATES = [
     checkpoints.ROOT / "scripts/demo/template.jinja",
     checkpoints.ROOT / "tests/template.jinja",
@@ -37,10 +27,6 @@ def engine(request, tmp_path_factory):
     )
     (source / "chat_template.jinja").write_text(request.param.read_text())
     return load_engine(source, backend="cpu")
-
-
-def oracle_for(source):
-    return PreTrainedTokenizerFast(tokenizer_object=checkpoints.tokenizer(), chat_template=source)
 
 
 def ids(engine, messages, **options):

@@ -16,8 +16,8 @@ from bonsai_mlx.text.tokenizer import Tokenizer
 from tests.checkpoints import tokenizer
 from tests.helpers import WEATHER, run
 from tests.random_hybrid import random_hybrid
+from tests.text.oracles import CONVERSATION, oracle_for
 from tests.text.scripted import LARGE, SMALL, saying, write_model, xml_call
-from tests.text.test_template import CONVERSATION, oracle_for
 
 SYSTEM, USER = CONVERSATION[:2]
 THOUGHT = "Hm.\n</think>\n\nHello."

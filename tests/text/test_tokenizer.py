@@ -15,6 +15,7 @@ from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.hub import download
 from bonsai_mlx.text import bpe
 from tests import checkpoints
+from tests.helpers import engine_of
 
 PARTS = [
     *checkpoints.PROSE.split()[:60],
@@ -115,7 +116,7 @@ def test_an_excerpt_of_the_vocabulary_gives_the_ids_that_the_whole_does(pair, mo
 
 @pytest.mark.parametrize("text", ["qz", "qz" * 9999], ids=["an excerpt", "the whole"])
 def test_a_merge_that_makes_no_token_is_called_damage(demo, text):
-    good = demo._engine.tokenizer.vocabulary
+    good = engine_of(demo).tokenizer.vocabulary
     with pytest.raises(ModelError, match="damaged: it lacks 'qz'"):
         Tokenizer(replace(good, merges=[*good.merges, "q z", "odd"]), len(good.tokens)).encode(text)
 

@@ -21,7 +21,14 @@ from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
 from scripts import check_card
 from tests import checkpoints, scenarios
 from tests.gpus import EMULATED, emulated_command, gpu_backend
-from tests.helpers import assert_same_bits, create_backend, run, token_ids
+from tests.helpers import (
+    assert_same_bits,
+    backend_of,
+    create_backend,
+    engine_of,
+    run,
+    token_ids,
+)
 
 REAL = registry.BACKENDS["cuda"].expected()
 pytestmark = pytest.mark.skipif(not (REAL or EMULATED), reason="needs a card, or x86-64 Linux")
@@ -172,7 +179,7 @@ def test_a_model_s_memory_is_the_card_s_and_goes_back_to_it(driver):
     )
     model = bonsai_mlx.load("demo")
     assert (model.backend, model.context) == ("cuda", 5 * 64)
-    bench = Benchmark(model._engine, repeats=1)
+    bench = Benchmark(engine_of(model), repeats=1)
     bench.decode(2)
     assert before < bench.peak_memory() < before + 2**24
     del model, bench
@@ -232,7 +239,7 @@ def test_without_a_driver_or_the_extra_the_flag_names_the_remedy(monkeypatch):
 def test_a_failed_graph_falls_back_to_plain_launches(driver, demo):
     driver.failure["cuGraphInstantiateWithFlags"] = 801
     model = bonsai_mlx.load("demo")
-    assert model.backend == "cuda" and not model._engine.network.backend.variant.replay
+    assert model.backend == "cuda" and not backend_of(model).variant.replay
     assert_same_bits(model.logits(token_ids(3)), demo.logits(token_ids(3)))
 
 

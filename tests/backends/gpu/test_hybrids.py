@@ -201,7 +201,7 @@ def test_the_mlx_backend_is_near_the_cpu_where_no_activations_are_rounded(name):
 
 
 def test_the_mlx_backend_takes_and_gives_pages_and_slots():
-    model = random_hybrid(kind=QuantType.F32, block=256)
+    model = random_hybrid(qtype=QuantType.F32, block=256)
     routes = (["cpu", "mlx", "cpu"], ["cpu"] * 3)
     pair = (hand_over(model, [create_backend(n, model) for n in r], Precision.F16) for r in routes)
     assert relative_errors(*pair).max() < 0.003

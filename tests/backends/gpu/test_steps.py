@@ -31,7 +31,7 @@ from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
 from tests.gpus import StandIn, gpu_backend
-from tests.helpers import token_ids
+from tests.helpers import backend_of, load_engine, token_ids
 from tests.random_hybrid import random_hybrid
 
 SMALL = replace(SHAPES["1.7b"], layers=2, hidden=128, feed_forward=128, vocabulary=333)
@@ -337,13 +337,13 @@ def test_a_growing_pool_never_passes_kv_memory():
 
 def test_the_engine_gives_the_pools_its_limit():
     model = bonsai_mlx.load("demo", backend="mlx", kv_memory=3)
-    assert model._engine.network.backend.pools.limit == 3e6
+    assert backend_of(model).pools.limit == 3e6
 
 
 @pytest.mark.parametrize("kv_memory", [None, 500_000])
 def test_however_large_the_machine_no_pool_outgrows_a_32_bit_index(monkeypatch, kv_memory):
     monkeypatch.setattr(machine, "memory", lambda: 2**40)
-    engine = bonsai_mlx.load("demo", backend="mlx", kv_memory=kv_memory)._engine
+    engine = load_engine("demo", backend="mlx", kv_memory=kv_memory)
     pages = engine.core.pool.capacity // engine.network.config.state.page_bytes()
     words = engine.network.config.state.cache_words(Precision.F16)
     assert pages * words < 2**31 <= (pages + 1) * words

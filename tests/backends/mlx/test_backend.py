@@ -10,7 +10,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-import bonsai_mlx
 from bonsai_mlx import registry
 from bonsai_mlx.backends.mlx import backend as mlx_backend
 from bonsai_mlx.backends.mlx import mirrors
@@ -22,7 +21,14 @@ from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published import SHAPES
 from tests import scenarios
-from tests.helpers import assert_same_bits, in_memory, mean_kl, relative_errors, token_ids
+from tests.helpers import (
+    assert_same_bits,
+    in_memory,
+    load_engine,
+    mean_kl,
+    relative_errors,
+    token_ids,
+)
 from tests.random_hybrid import random_hybrid
 
 SMALL = replace(SHAPES["1.7b"], layers=2, hidden=128, feed_forward=128, vocabulary=333)
@@ -255,7 +261,7 @@ def test_entries_that_were_computed_in_float32_still_serve(monkeypatch, tmp_path
         reply = model.generate(token_ids(150), max_tokens=1, logits_processors=keep)
         return reply.cached_tokens, rows[0]
 
-    checkpoint = random_hybrid() if hybrid else bonsai_mlx.load("demo")._engine.checkpoint
+    checkpoint = random_hybrid() if hybrid else load_engine("demo").checkpoint
     monkeypatch.setattr(mlx_backend, "on_gpu", lambda: False)
     _, expected = logits_after_the_prompt(prompt_cache=tmp_path)
     monkeypatch.setattr(mlx_backend, "on_gpu", lambda: True)
