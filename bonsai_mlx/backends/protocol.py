@@ -11,7 +11,7 @@ from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix
 
 Array = TypeVar("Array")  # Floats: [tokens, features], or a norm's gain.
-Input = TypeVar("Input")  # An Array on its way into a matrix product.
+Input = TypeVar("Input")  # An Array in the form that the backend's matrix products take.
 Weight = TypeVar("Weight")  # A matrix in the backend's own layout.
 Weight_contra = TypeVar("Weight_contra", contravariant=True)
 
@@ -25,7 +25,7 @@ class AttentionSpec(NamedTuple):
     cache: int  # Which part of a KV page is this layer's.
     epsilon: float  # For the norms on q and k.
     non_rope_dims: int = 0  # How many of a head's last values get no RoPE.
-    gated: bool = False  # Whether each query is followed by a gate for its result, of its size.
+    gated: bool = False  # Whether each query head is followed by its output gate, of equal size.
 
     @property
     def rope_dims(self) -> int:
@@ -115,7 +115,7 @@ class StateStore(Protocol):
     def free_page(self, precision: Precision, page: int) -> None: ...
 
     def read_page(self, precision: Precision, page: int) -> Matrix:
-        """Return a copy, with a row for each [cache, key or value, KV head, position]."""
+        """Return a copy, with a row for each [layer, key or value, KV head, position]."""
 
     def write_page(self, precision: Precision, page: int, rows: Matrix) -> None: ...
 
@@ -128,7 +128,7 @@ class StateStore(Protocol):
 
     def write_slot(self, slot: int, parts: Floats) -> None: ...
 
-    def free_pages(self) -> None:
+    def free_all(self) -> None:
         """Free every page and every slot, even if an earlier call was cut short."""
 
 
@@ -145,7 +145,7 @@ class Backend(StateStore, Protocol[Array, Input, Weight]):
     def vector(self, values: Floats) -> Array: ...
 
     def prepare(self, step: Step, forward: Forward[Array, Input, Weight]) -> Launch:
-        """Do all the work that needs no token ids. Any launch voids other prepared steps."""
+        """Do all the work that needs no token ids. A launch invalidates other prepared steps."""
 
 
 AnyBackend = Backend[Any, Any, Any]

@@ -1,4 +1,4 @@
-"""The reference backend, running arithmetic.py as it is written. Slow, but plain."""
+"""The reference backend, which calls arithmetic.py directly. Slow, but plain."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -110,7 +110,7 @@ class ReferenceBackend:
     def write_slot(self, slot: int, parts: Floats) -> None:
         self.slots[slot][:] = parts
 
-    def free_pages(self) -> None:
+    def free_all(self) -> None:
         self.pages.clear()
         self.slots.clear()
 

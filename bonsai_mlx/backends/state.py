@@ -30,7 +30,7 @@ class Precision(Enum):
         self.label, self.qtype = label, qtype
 
     def words(self, head_size: int) -> int:
-        """The 16-bit words in one head's key or value: halves, or codes and a scale for each 32."""
+        """The 16-bit words in one head's key or value: float16s, or codes and their scales."""
         return self.qtype.size(head_size) // 2
 
 
@@ -39,8 +39,8 @@ class Recurrence:
     """The layout of a slot, which holds one sequence's recurrent state.
 
     A slot has a part for each DeltaNet layer. A part is float32: the state [value head, key,
-    value], then a window of WINDOW rows of the layer's inputs. The first three rows are the last
-    committed tokens', which the convolution needs. The rest are for pending tokens; see `Span`.
+    value], then a window of WINDOW rows of the layer's inputs. The first three rows are for the
+    latest committed tokens, which the convolution needs, and the rest for pending ones; see `Span`.
     """
 
     layers: int
@@ -70,7 +70,7 @@ class Recurrence:
 class StateLayout:
     """All that a backend needs to know to size a model's pages and slots."""
 
-    caches: int  # The layers that have keys and values. A page has a part for each.
+    caches: int  # How many layers have keys and values. A page has a part for each.
     kv_heads: int
     head_size: int
     recurrence: Recurrence | None = None

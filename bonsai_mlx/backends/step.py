@@ -13,7 +13,7 @@ from bonsai_mlx.base.arrays import Floats
 Indexes = NDArray[np.int32]
 
 SHORT_SPAN = 8  # The most tokens in a span of decode or of a draft. A longer one is prefill.
-_MOST_UNSTAGED_PAGES = 2048  # Attention's partial results then take 34 MB a layer on the 8B.
+_MOST_UNSTAGED_PAGES = 2048  # Of tokens times pages: 34 MB of partial results a layer on the 8B.
 
 
 class Span(NamedTuple):

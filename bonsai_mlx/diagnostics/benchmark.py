@@ -96,7 +96,7 @@ class Benchmark:
             once(most)
             rounds = [[once(n) for n in range(1, most + 1)] for _ in range(self._repeats)]
         finally:
-            network.acquire_store().free_pages()
+            network.acquire_store().free_all()
         return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
     def bytes_per_token(self) -> int:

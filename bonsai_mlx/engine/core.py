@@ -6,9 +6,9 @@ requests together, and other waiting threads poll.
 Recovery from an interrupt
 --------------------------
 Steps run on the user's thread, so Ctrl-C may raise between any two bytecodes, even in a `finally`
-block. No undoing can be relied on, so none is tried. We rely on this instead: a request's tokens
-are enough to compute its state again, with the same bits. What an interrupt costs depends on
-where it lands:
+block. So no cleanup code can be relied on, and there is none. Instead, a request's tokens are
+enough to compute its state again, with the same bits. What an interrupt costs depends on where it
+lands:
 
 1. In the wait for the forward pass, as most do. The bookkeeping is consistent then, and the step
    has only written KV beyond what is recorded as computed. The step is simply scheduled again. A
@@ -54,7 +54,7 @@ class EngineCore:
         self._scheduler = Scheduler(cache_manager, PrecisionPolicy(precisions), budget)
         self._runner = ModelRunner(network, self._scheduler)
         self._arrivals: deque[Request] = deque()
-        self._lock = threading.Lock()  # Only `with` takes it, which no interrupt can split.
+        self._lock = threading.Lock()  # Taken only by `with`, so an interrupt cannot leak it.
         self._locking_process, self._locking_thread = os.getpid(), 0
         self._inconsistent = self._closed = False
         self._receiver: Request | None = None  # The request that is taking its logits right now.
@@ -101,7 +101,7 @@ class EngineCore:
 
         def lend() -> Result | None:
             if self._closed or not (held := self.pool.allocate(Precision.F16, [0] * PAGE, 0)):
-                return None  # To raise here would count as an interrupt, and empty the cache.
+                return None  # Raising here would set off `_recover`, which empties the cache.
             page, slot = held.pages[0].number, held.slot
             result = use(Span(0, PAGE, PAGE, (page,), slot=slot.number if slot else 0))
             self.pool.free(held.pages, slot, [])
@@ -129,7 +129,7 @@ class EngineCore:
         self._exclusively(release)
 
     def _refuse_deadlock(self) -> None:
-        """Raise if the lock is held for good: by this thread, or by a thread lost in a fork."""
+        """Raise if the lock is held forever: by this thread, or by a thread lost in a fork."""
         if self._receiver and self._lock.locked() and self._locking_thread == threading.get_ident():
             raise BonsaiError("A logits processor cannot use the model that called it.")
         if self._lock.locked() and self._locking_process != os.getpid():
@@ -162,12 +162,12 @@ class EngineCore:
             self._receiver.fail(BonsaiError("The reply was interrupted."))
             self._receiver = None
         if not self._closed:
-            self._scheduler.forget_pages()
+            self._scheduler.forget_all_state()
 
     def _update_requests(self) -> None:
         """Hand new requests to the scheduler, and release the requests that are done."""
         # An arrival is appended before it is popped, so that an interrupt cannot lose it. The
-        # test keeps it from being appended twice.
+        # `if` keeps it from being appended twice.
         while self._arrivals:
             if self._arrivals[0] not in self._scheduler.requests[-1:]:
                 self._scheduler.requests.append(self._arrivals[0])
@@ -184,7 +184,7 @@ class EngineCore:
             if not plan:
                 return False
             wait = self._runner.start(plan)
-            self._inconsistent = False  # During the wait, only the dirty slots are in doubt.
+            self._inconsistent = False  # An interrupt in the wait spoils only the dirty slots.
             outputs = wait()
             self._inconsistent = True
             for output in outputs:
@@ -200,11 +200,11 @@ class EngineCore:
     def _deliver(self, output: StepOutput) -> None:
         """Give a request its rows, up to the first rejected draft token, and record the step."""
         work, rows, states = output
-        request, stop = work.request, work.stop - len(rows)  # The positions before `stop` stand.
+        request, stop = work.request, work.stop - len(rows)  # Tokens before `stop` are accepted.
         self._receiver = request
         try:
             for row in rows:
-                # A drafted token is accepted exactly when the sampler drew the same token.
+                # Stop at the first drafted token that differs from what the sampler drew.
                 if request.done or request.tokens[stop] != work.ids[stop - work.start]:
                     break
                 request.accept(row)

@@ -30,14 +30,14 @@ PRESETS: dict[str, dict[str, float]] = {
 }
 FORMS = ("schema", "regex", "grammar")  # The kinds of structured output. A reply has at most one.
 
-# For an option, the others that it stands for or rules out. It overrides their general values.
+# Giving an option also clears these options' inherited values, such as a chat's: see Options.over.
 OVERRIDES = {
     "preset": tuple(PRESETS["balanced"]),
     "reasoning_effort": ("think",),
     **dict.fromkeys(FORMS, FORMS),
 }
 
-QUANTS = {"q8_0": "INT8", "q4_0": "INT4"}  # With the name of each one's QuantType.
+QUANTS = {"q8_0": "INT8", "q4_0": "INT4"}  # Each value of `quant`, and its QuantType's name.
 KV_SETTINGS = ("f16", "q8", "q4", "auto")
 DRAFTS = ("lookup", "mtp", "off")  # Any other value of `draft` is a smaller model.
 
@@ -146,7 +146,7 @@ class GenerateOptions(TypedDict, total=False):
         Option(checks.grammar, "Reply in this Lark or GBNF grammar.", "FILE"),
     ]
     tools: Annotated[Sequence["Tool"] | None, Option(checks.tools)]
-    # Checked later, against the tools, which may come from more general options.
+    # Checked later, against the tools, which may be inherited, as from a chat.
     tool_choice: Annotated[Union[str, "Tool", None], Option()]
     parallel_tool_calls: Annotated[bool | None, Option(check_switch)]
     logprobs: Annotated[

@@ -21,7 +21,7 @@ from bonsai_mlx.models.network import DraftNetwork
 from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 
-MAX_UNDELIVERED = 1024  # Finished items of `replies` that may wait behind a slow item.
+MAX_UNDELIVERED = 1024  # The most that `replies` may have started and not yet yielded.
 
 
 class Engine:
@@ -47,8 +47,8 @@ class Engine:
             self._draft.close()
 
     def generation(self, prompt: Prompt, options: Options) -> Generation:
-        """Make the request for a reply. All that can be checked is, before any work is done."""
-        self.check_head()
+        """Make the request for a reply. The prompt and options are checked before it runs."""
+        self.check_lm_head()
         ids, spec = self.prompts.build(prompt, options)
         defaults = sampling_defaults(self.checkpoint, self.tokenizer, ids)
         params = options.sampling(defaults, self.tokenizer.size)
@@ -129,7 +129,7 @@ class Engine:
                 replies.append(outcome)
         return replies
 
-    def check_head(self) -> None:
+    def check_lm_head(self) -> None:
         if self.checkpoint.headless:
             raise InputError(f"{self.checkpoint.name} has no head, so it can only embed.")
 
@@ -150,7 +150,7 @@ def sampling_defaults(
 ) -> Mapping[str, float]:
     """Return the model's own sampling settings, which may depend on whether it is thinking.
 
-    The prompt's last reasoning tag shows that, so a prompt rendered elsewhere is sampled alike.
+    The prompt's last <think> or </think> tells, so this works for a pre-rendered prompt too.
     """
     opens = {tokenizer.markers.get(THINK): True, tokenizer.markers.get(THINK_END): False}
     thinking = next((opens[token] for token in reversed(prompt) if token in opens), None)

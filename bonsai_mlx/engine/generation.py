@@ -39,7 +39,7 @@ class Generation(Request):
         self._end_ids = [] if params.ignore_eos else tokenizer.end_ids
         self._spec, self._tokenizer, self._backend = spec, tokenizer, backend
         self._hash = hashlib.sha256() if spec.options.fingerprint else None
-        self._whole = Parsed()
+        self._so_far = Parsed()
         self._logprobs: list[TokenLogprob] = []
         # How many alternatives each log-probability has, or None for no log-probabilities.
         self._top_logprobs = None if spec.options.logprobs is False else spec.options.logprobs
@@ -54,7 +54,7 @@ class Generation(Request):
         self.notify()
 
     def score_every_token(self) -> None:
-        """Also score the prompt's tokens after the first, and the end token. Call this first."""
+        """Also score the prompt's tokens after the first, and the end token. Call before a step."""
         self.next_output, self.prompt_logprobs = 0, []
 
     def accept(self, logits: Floats) -> None:
@@ -75,7 +75,7 @@ class Generation(Request):
             logprob = self._score(logits, token)
             self._logprobs.append(logprob)
 
-        calls, reply = self._whole.tool_calls, None
+        calls, reply = self._so_far.tool_calls, None
         if ended or self._spec.parser.stop is not None or (calls and self._spec.single_call):
             reply = self._reply("tool_calls" if calls else "stop", ended)
         elif full:
@@ -88,7 +88,7 @@ class Generation(Request):
         self.notify()
 
     def _text_of(self, token: int) -> bytes:
-        """Return a token's bytes. A control token has none, unless a stop string looks for it."""
+        """Return a token's bytes. A control token has none, unless a stop string contains it."""
         if text := self._tokenizer.token_bytes(token, controls=False):
             return text
         name, stops = self._tokenizer.token_bytes(token), self.sampler.params.stop
@@ -98,14 +98,14 @@ class Generation(Request):
     def _parse(self, data: bytes, last: bool, whole: bool) -> Parsed:
         """Feed bytes to the parser, and return what they add to the reply."""
         parser = self._spec.parser
-        # A token that runs past the end of the reasoning was not held to the grammar there.
+        # The grammar does not check reasoning, so drop any text after </think> in the same token.
         only_reasoning = parser.thinking and bool(self._spec.constraint)
         new = parser.feed(data, last=last, whole=whole, only_reasoning=only_reasoning)
-        if self._spec.single_call:  # Calls that lack their tags are all found at once.
+        if self._spec.single_call:  # The parser finds untagged calls all at once. Keep the first.
             del new.tool_calls[1:]
-        self._whole.text += new.text
-        self._whole.reasoning += new.reasoning
-        self._whole.tool_calls += new.tool_calls
+        self._so_far.text += new.text
+        self._so_far.reasoning += new.reasoning
+        self._so_far.tool_calls += new.tool_calls
         return new
 
     def _score(self, logits: Floats, token: int) -> TokenLogprob:
@@ -121,9 +121,9 @@ class Generation(Request):
     def _reply(self, reason: FinishReason, ended: bool) -> Reply:
         generated = len(self.tokens) - self.prompt_length + ended
         return Reply(
-            text=self._whole.text,
-            reasoning=self._whole.reasoning or None,
-            tool_calls=self._whole.tool_calls,
+            text=self._so_far.text,
+            reasoning=self._so_far.reasoning or None,
+            tool_calls=self._so_far.tool_calls,
             token_ids=self.tokens[self.prompt_length :],
             prompt_tokens=self.prompt_length,
             cached_tokens=self.cached,

@@ -13,7 +13,7 @@ from bonsai_mlx.engine.scheduler import Scheduler, Work, predict_next
 from bonsai_mlx.engine.speculative.drafter import DRAFT_LENGTHS, StepCosts, StepLoad
 from bonsai_mlx.models.network import Network
 
-MAX_DRAFTING = 4  # A larger batch keeps the arithmetic busy already.
+MAX_DRAFTING = 4  # The largest batch that gets drafts. A larger one has no compute to spare.
 
 
 class StepOutput(NamedTuple):
@@ -25,7 +25,7 @@ class StepOutput(NamedTuple):
 
 
 class ModelRunner:
-    """Runs steps on the network, and times them to learn which draft lengths pay."""
+    """Runs steps on the network, and times them to learn which draft lengths save time."""
 
     def __init__(self, network: Network, scheduler: Scheduler) -> None:
         self._network, self._scheduler = network, scheduler
@@ -34,7 +34,7 @@ class ModelRunner:
     def start(self, plan: list[Work]) -> Callable[[], list[StepOutput]]:
         """Start a step, and return a function that waits for its outputs.
 
-        The step's slots are marked dirty, until the cache manager records the step.
+        The step's slots are marked dirty, until `KVCacheManager.advance` records the step.
         """
         decoding = all(len(work.ids) == work.request.uncomputed == 1 for work in plan)
         costs = self._costs.get(len(plan)) if decoding else None

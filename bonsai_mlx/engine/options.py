@@ -65,6 +65,6 @@ class Options(dataclass_of(GENERATE_OPTIONS | _SERVER_OPTIONS)):  # type: ignore
             check_number("A logit_bias id", token, int, 0, vocabulary - 1)
         merged = {**defaults, **PRESETS.get(self.preset, {}), **self.given()}
         if self.presence_penalty is not None:
-            merged["recent_penalty"] = 0.0
+            merged["recent_penalty"] = 0.0  # The user's presence penalty replaces the model's own.
         names = [field.name for field in fields(SamplingParams)]
         return SamplingParams(**{name: merged[name] for name in names if name in merged})

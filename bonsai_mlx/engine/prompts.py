@@ -31,8 +31,8 @@ class _Prepared(NamedTuple):
     text: str | list[int]  # Text for `Tokenizer.encode_shielded`, or the ids that were given.
     may_think: bool = False  # Whether the reply's first token may open the reasoning.
     thinking: bool = False  # Whether the reply starts inside the reasoning.
-    opens_reasoning: bool = False  # Whether the prompt's very last tag opened the reasoning.
-    repeated: str = ""  # The end of a continued message, left out for the model to write again.
+    opens_reasoning: bool = False  # Whether the prompt ends with <think>.
+    repeated: str = ""  # A continued message's end, cut from the prompt for the model to rewrite.
 
 
 class PromptBuilder:
@@ -90,7 +90,7 @@ class PromptBuilder:
         given = messages.normalize(conversation), tools.offered, self._template_variables(options)
         if options.continue_final_message:
             text, thinking, repeated = self.template.continued(*given)
-            if options.regex or options.grammar:  # These match only new text, not repeated.
+            if options.regex or options.grammar:  # These must match new text only.
                 text, repeated = text + repeated, ""
             return _Prepared(text, thinking=thinking, repeated=repeated)
         text = self.template.render(*given)

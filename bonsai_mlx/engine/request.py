@@ -22,9 +22,9 @@ class Request(ABC):
         self.limit = limit  # The most tokens that the sequence will ever have.
         self.drafter: Drafter | None = None
         self.wants_states = False  # Whether it takes final normalized states in place of logits.
-        # These three place the snapshots of recurrent state; see cache/snapshots.py.
+        # The next three decide where a hybrid's snapshots are taken; see cache/snapshots.py.
         self.boundaries: list[int] = []  # Where a later prompt is likely to diverge.
-        self.snapshot_tokens: Set[int] = frozenset()  # Tokens where it may diverge in the reply.
+        self.snapshot_tokens: Set[int] = frozenset()  # Markers in a reply that earn a snapshot.
         self.forks: list[int] = []  # Where other requests will resume from this request's state.
         self._forked_from: tuple[Request, int] | None = None
         self.done = False
@@ -59,7 +59,7 @@ class Request(ABC):
         return not older.done and older.computed < position
 
     def fork_from(self, older: "Request", position: int) -> None:
-        """Leave the tokens before `position` to an older request. Neither may have started."""
+        """Wait for `older` to compute the tokens before `position`. Call before either starts."""
         self._forked_from = older, position
         older.forks.append(position)
 
@@ -68,15 +68,15 @@ class Request(ABC):
 
     @abstractmethod
     def accept(self, logits: Floats) -> None:
-        """Take one position's logits. At the last token, append another or set `done`."""
+        """Take one position's logits. At the last position, append a token or set `done`."""
 
     def forget_state(self) -> None:
         """Drop the references to pages and slot. The tokens stay, and can be computed again."""
         self.pages: list[Page] = []
         self.slot: Slot | None = None
-        self.computed = 0  # Positions that `pages` and `slot` have taken in.
+        self.computed = 0  # Tokens whose state is in `pages` and `slot`.
         self.snapshots_due: list[int] = []
-        self.anchors: list[int] = []  # Where snapshots matter most. The prompt's end is last.
+        self.anchors: list[int] = []  # Where a next prompt should resume. The prompt's end is last.
 
     def fail(self, error: Exception) -> None:
         self.error, self.done = error, True

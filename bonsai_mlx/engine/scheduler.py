@@ -17,17 +17,17 @@ _SHORTEST_CHUNK = 32  # Fewer tokens leave a GPU's cores idle, and so take about
 
 
 class TokenBudget:
-    """How many tokens a step may hold. A token deep in its context counts as several."""
+    """How many tokens a step may hold. A late position counts as several, as it attends to more."""
 
     def __init__(self, limits: StepLimits, config: Config) -> None:
         self.tokens = limits.tokens
-        per_key = 2 * config.heads * config.head_dim  # For its score, and then for its value.
-        self._full_step_depth = limits.attention // (per_key * limits.tokens)
+        per_key = 2 * config.heads * config.head_dim  # Multiply-adds, for its score and its value.
+        self._cheap_positions = limits.attention // (per_key * limits.tokens)
 
     def token_cost(self, position: int) -> int:
         """Return what a token here counts as: a power of two, so that chunks fill tiles."""
         cost = 1
-        while position > cost * self._full_step_depth and self.tokens > cost * _SHORTEST_CHUNK:
+        while position > cost * self._cheap_positions and self.tokens > cost * _SHORTEST_CHUNK:
             cost *= 2
         return cost
 
@@ -39,15 +39,15 @@ class Work(NamedTuple):
     start: int
     ids: list[int]  # The request's tokens from `start` on, and after them any draft.
     drafted: int = 0
-    replayed: int = 0  # As in a Span. This and `pending` are 0 without a slot.
+    replayed: int = 0  # This and `pending` are as in a Span, and are 0 without a slot.
     pending: int = 0
 
     @classmethod
     def of(cls, request: Request, room: int) -> "Work":
         """Take the request's next tokens, at most `room` of them, up to any snapshot that is due.
 
-        The step that reaches a snapshot should leave MAX_PENDING tokens pending, so an earlier
-        step stops short of those tokens.
+        The step that reaches a snapshot should end with MAX_PENDING pending tokens. They must all
+        be in that one step, so an earlier step stops before the first of them.
         """
         start, pending = request.computed, 0
         stop = min(start + room, len(request.tokens))
@@ -118,7 +118,7 @@ class Scheduler:
             if request.slot and request.slot.dirty:  # The request resumes from a snapshot.
                 self._cache_manager.release(request)
 
-    def forget_pages(self) -> None:
+    def forget_all_state(self) -> None:
         """Drop all pages and slots, whatever state the bookkeeping is in."""
         for request in self.requests:
             request.forget_state()
@@ -139,7 +139,7 @@ class Scheduler:
         return []
 
     def reserve(self, request: Request, positions: int) -> int:
-        """Add a page if that many positions need it and it is free. Return how many then fit."""
+        """Add one page, if `positions` needs it and there is room. Return how many of them fit."""
         if positions > len(request.pages) * PAGE:
             self._pool.extend(request.pages, request.precision)
         return min(positions, len(request.pages) * PAGE)
@@ -150,16 +150,16 @@ class Scheduler:
             if request.decoding and len(plan) < self._budget.tokens and self._make_room(request):
                 plan.append(Work.of(request, 1))
         left = self._budget.tokens - len(plan)
-        if plan:  # Beside requests that decode, prefill goes in small chunks, so as not to stall.
+        if plan:  # Prefill goes in small chunks, so that it does not stall the decoding requests.
             left = min(left, max(1, self._budget.tokens // 4))
         if prompts := [r for r in group if not r.decoding]:
-            # No prompt is admitted while the oldest, of any group, still waits for memory.
+            # No prompt is admitted while the oldest prompt, in any group, still waits for memory.
             oldest = next(r for r in ready if not r.decoding)
             plan += self._schedule_prefill(prompts, left, bool(oldest.pages) or self._admit(oldest))
         return plan
 
     def _schedule_prefill(self, prompts: list[Request], left: int, admitting: bool) -> list[Work]:
-        """Share `left` tokens, shortest prompt first. In every other step, the oldest leads."""
+        """Share `left` tokens, shortest prompt first. On alternate steps, the oldest is first."""
         plan, group = [], self._groups[0]
         self._oldest_first[group] = not self._oldest_first[group]
         first = prompts[0] if self._oldest_first[group] else None

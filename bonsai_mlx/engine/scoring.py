@@ -27,7 +27,7 @@ def all_logits(engine: Engine, ids: list[int]) -> Floats:
     """Return float32 [len(ids), vocabulary]."""
     rows = np.empty((len(ids), len(engine.tokenizer)), np.float32)
     if ids:
-        engine.check_head()
+        engine.check_lm_head()
         engine.core.complete(_Scoring(ids, rows.__setitem__, 0))
     return rows
 
@@ -44,6 +44,6 @@ def score(engine: Engine, prompt: list[int], continuation: list[int]) -> NDArray
         scores[position - first] = log_probabilities(logits)[continuation[position - first]]
 
     if continuation:
-        engine.check_head()
+        engine.check_lm_head()
         engine.core.complete(_Scoring(prompt + continuation[:-1], take, first))
     return scores

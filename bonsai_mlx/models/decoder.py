@@ -101,14 +101,14 @@ class Decoder(Generic[Array, Weight]):
     """A decoder-only transformer: the embedding, the layers and the head."""
 
     embedding: Weight
-    layers: Sequence[tuple[Block, Block]]  # Each layer's token mixer, and its feed-forward.
+    layers: Sequence[tuple[Block, Block]]  # Each layer's attention or DeltaNet, then its MLP.
     head: Head[Array, Weight]
 
     def forward(self, ops: Ops[Array, Input, Weight]) -> Array:
         """Return logits [outputs, vocabulary] for the step that `ops` is bound to."""
         mixer, feed_forward = self.layers[-1]
         x = mixer(ops, self.hidden(len(self.layers) - 1, ops))
-        x = feed_forward(ops, ops.select_outputs(x))  # From here, no token needs another.
+        x = feed_forward(ops, ops.select_outputs(x))  # The other rows are no longer needed.
         return self.head(ops, x)
 
     def first_layers(self, count: int) -> Forward[Array, Any, Weight]:

@@ -113,7 +113,7 @@ class Flux2Config:
         return {f"{module}.weight": shape for module, shape in shapes.items()}
 
     def working_bytes(self, tokens: int) -> int:
-        """Memory for the states before and after a block, and keys and values in two layouts."""
+        """Six float32 arrays: a block's input and output, and keys and values in two layouts."""
         return 6 * 4 * self.width * tokens
 
 
@@ -228,7 +228,7 @@ class Flux2:
             )
 
         outer = (name.removesuffix(".weight") for name in config.shapes() if "blocks" not in name)
-        self._outer = {module: ops.matrix(stored(module)) for module in outer}
+        self._non_block = {module: ops.matrix(stored(module)) for module in outer}
         self._blocks: list[_Block] = [
             tuple(double(block, names) for names in _STREAMS)
             for block in _blocks(config.double_blocks)
@@ -257,7 +257,7 @@ class Flux2:
 
         def output(piece: _Piece) -> Array:
             scale, shift = modulations["norm_out.linear"]
-            return ops.linear(_modulated(ops, piece.x, shift, scale), self._outer["proj_out"])
+            return ops.linear(_modulated(ops, piece.x, shift, scale), self._non_block["proj_out"])
 
         for done, block in enumerate(self._blocks):
             progress(done, len(self._blocks))
@@ -269,7 +269,7 @@ class Flux2:
         return ops.floats(ops.join(ops.each(output, state))).reshape(latents.shape)
 
     def _embed(self, stream: int, module: str, x: Floats, rope: Floats) -> list[_Piece]:
-        ops, weight = self._ops, self._outer[module]
+        ops, weight = self._ops, self._non_block[module]
 
         def piece(rows: slice) -> _Piece:
             return _Piece(stream, ops.linear(ops.array(x[rows]), weight), ops.array(rope[rows]))
@@ -282,9 +282,9 @@ class Flux2:
         angles = 1000 * noise * 10000 ** (-np.arange(half)[None] / half)
         time = ops.array(_cosines_and_sines(angles))
         for module in (f"{_TIME}.linear_1", f"{_TIME}.linear_2"):
-            time = ops.silu(ops.linear(time, self._outer[module]))
-        modules = [module for module in self._outer if module.endswith(".linear")]
-        sets = ops.each(lambda module: ops.linear(time, self._outer[module]), modules)
+            time = ops.silu(ops.linear(time, self._non_block[module]))
+        modules = [module for module in self._non_block if module.endswith(".linear")]
+        sets = ops.each(lambda module: ops.linear(time, self._non_block[module]), modules)
         return {m: x.reshape(-1, self._width) for m, x in zip(modules, sets, strict=True)}
 
 

@@ -28,12 +28,12 @@ class Network:
         self.rope = config.make_rope()
         self.model = config.load(BackendLoader(checkpoint, backend, identity))
         self._backend: AnyBackend | None = backend
-        self._states = self.model.first_layers(config.layers)
+        self._states_pass = self.model.first_layers(config.layers)
         if isinstance(self.model, DraftingDecoder):
             self.draft_passes = self.model.draft_passes()
         last = (s for s in config.tensors() if s.role is Role.VECTOR and s.layer is None)
         self._final_gain = checkpoint.vector(next(last).name)
-        self._ahead: tuple[tuple[Span, ...], Launch] | None = None
+        self._prepared_ahead: tuple[tuple[Span, ...], Launch] | None = None
 
     @property
     def backend(self) -> AnyBackend:
@@ -46,13 +46,13 @@ class Network:
 
         A prepared step refers to the store's memory, so call this anew before every use.
         """
-        self._ahead = None
+        self._prepared_ahead = None
         return self.backend
 
     def close(self) -> None:
         """Let go of the weights and the backend, which frees their memory and threads."""
-        self._ahead = self._backend = None
-        del self.model, self._states
+        self._prepared_ahead = self._backend = None
+        del self.model, self._states_pass
         if self.config.draft_layer:
             del self.draft_passes
 
@@ -71,15 +71,15 @@ class Network:
         """
         wait = self._prepared(spans)(np.array(ids, np.int32))
         if then and self.backend.asynchronous and not needs_stages(spans):
-            self._ahead = tuple(then), self._prepared(then)
+            self._prepared_ahead = tuple(then), self._prepared(then)
         return wait
 
     def states(self, spans: Sequence[Span], ids: Sequence[int]) -> Floats:
         """As `run`, but return the last layer's hidden states in place of the logits."""
-        return self.run_pass(self._states, Step.of(spans, self.rope), ids)
+        return self.run_pass(self._states_pass, Step.of(spans, self.rope), ids)
 
     def logits(self, states: Floats) -> Floats:
-        """Finish what `states` began. Only a model with a draft layer has this pass."""
+        """Apply the LM head to `states`. Only a model with a draft layer has this pass."""
         return self.run_pass(self.draft_passes.head, Step.of_rows(states), [0] * len(states))
 
     def normalized(self, states: Floats) -> Floats:
@@ -88,7 +88,7 @@ class Network:
 
     def run_pass(self, forward: Forward[Any, Any, Any], step: Step, ids: Sequence[int]) -> Floats:
         """Run any of the model's passes, and wait for its result."""
-        self._ahead = None
+        self._prepared_ahead = None
         wait = self.backend.prepare(step, forward)(np.array(ids, np.int32))
         return wait()
 
@@ -101,7 +101,7 @@ class Network:
 
     def _prepared(self, spans: Sequence[Span]) -> Launch:
         """Return the step that was prepared ahead if it has these spans, or else prepare one."""
-        ahead, self._ahead = self._ahead, None
+        ahead, self._prepared_ahead = self._prepared_ahead, None
         if ahead and ahead[0] == tuple(spans):
             return ahead[1]
         del ahead  # A prepared step holds on to the KV pools, which may be about to grow.

@@ -74,7 +74,7 @@ class Qwen35Config(Config):
     key_heads: int = 1
     value_heads: int = 1
     non_rope_dims: int = 0  # How many of a head's last values get no RoPE.
-    # Value heads are held in Hugging Face's order, unless a rotation has fixed them in GGUF's.
+    # Whether value heads stay in a GGUF's order, because a rotated ssm_out cannot be reordered.
     cyclic_heads: bool = False
 
     usual_pre_tokenizer: ClassVar[str | None] = "qwen35"
@@ -117,17 +117,17 @@ class Qwen35Config(Config):
         hidden, table = self.hidden, (self.vocabulary, self.hidden)
         yield TensorSpec("token_embd.weight", "model.embed_tokens.weight", table, Role.EMBEDDING)
         for n in range(self.layers):
-            mixer = self._delta_net_rows(n) if self.recurrent[n] else self._attention_rows()
-            yield from in_layer(n, f"model.layers.{n}", mixer + self._common_rows())
+            mixer = self._delta_net_specs(n) if self.recurrent[n] else self._attention_specs()
+            yield from in_layer(n, f"model.layers.{n}", mixer + self._common_specs())
         if self.draft_layer:
-            rows = self._attention_rows() + self._common_rows()
+            rows = self._attention_specs() + self._common_specs()
             yield from in_layer(self.layers, "mtp.layers.0", rows, Role.DRAFT)
-            yield from in_layer(self.layers, "mtp", self._draft_rows(), Role.DRAFT)
+            yield from in_layer(self.layers, "mtp", self._draft_specs(), Role.DRAFT)
         yield TensorSpec("output_norm.weight", "model.norm.weight", (hidden,), Role.VECTOR)
         if not self.tied:
             yield TensorSpec("output.weight", "lm_head.weight", table, Role.HEAD)
 
-    def _common_rows(self) -> list[TensorSpec]:
+    def _common_specs(self) -> list[TensorSpec]:
         hidden, wide = self.hidden, self.feed_forward
         return [
             row("attn_norm.weight", "input_layernorm.weight", (hidden,)),
@@ -137,7 +137,7 @@ class Qwen35Config(Config):
             row("ffn_down.weight", "mlp.down_proj.weight", (hidden, wide)),
         ]
 
-    def _attention_rows(self) -> list[TensorSpec]:
+    def _attention_specs(self) -> list[TensorSpec]:
         hidden, size = self.hidden, self.head_dim
         return [
             row("attn_q.weight", "self_attn.q_proj.weight", (2 * self.heads * size, hidden)),
@@ -148,7 +148,7 @@ class Qwen35Config(Config):
             row("attn_k_norm.weight", "self_attn.k_norm.weight", (size,)),
         ]
 
-    def _delta_net_rows(self, layer: int) -> list[TensorSpec]:
+    def _delta_net_specs(self, layer: int) -> list[TensorSpec]:
         hidden, keys, heads = self.hidden, 2 * self.key_heads, self.value_heads
         channels, values = (keys + heads) * DELTA_HEAD, heads * DELTA_HEAD
         order = self._gguf_heads()
@@ -182,7 +182,7 @@ class Qwen35Config(Config):
             return None
         return [head % keys * each + head // keys for head in range(self.value_heads)]
 
-    def _draft_rows(self) -> list[TensorSpec]:
+    def _draft_specs(self) -> list[TensorSpec]:
         hidden = self.hidden
         return [
             row("nextn.eh_proj.weight", "fc.weight", (hidden, 2 * hidden)),
@@ -200,7 +200,7 @@ class Qwen35Config(Config):
         text = fields.section("text_config") if "text_config" in fields.values else fields
         text.require({"attn_output_gate": True, "linear_conv_kernel_dim": TAPS})
         text.require({"linear_key_head_dim": DELTA_HEAD, "linear_value_head_dim": DELTA_HEAD})
-        if text.find("output_gate_type", str) != "silu":  # Two names for a DeltaNet's gate.
+        if text.find("output_gate_type", str) != "silu":  # silu and swish are one function.
             text.require({"output_gate_type": "swish"})
         key, rope = "partial_rotary_factor", text.section("rope_parameters")
         share = rope.get(key, float, text.get(key, float, 0.25))
@@ -218,7 +218,7 @@ class Qwen35Config(Config):
             non_rope_dims=config.head_dim - int(config.head_dim * share if 0 < share <= 1 else 0),
         )
         interval = text.get("full_attention_interval", int, _USUAL_INTERVAL)
-        return config._completed(interval, fields.source)
+        return config._with_layer_types(interval, fields.source)
 
     @classmethod
     def from_gguf(cls, fields: Fields, shapes: Mapping[str, Sequence[int]]) -> Self:
@@ -246,7 +246,7 @@ class Qwen35Config(Config):
             cyclic_heads=fixed and not grouped,
         )
         interval = fields.get(f"{_NAME}.full_attention_interval", int, _USUAL_INTERVAL)
-        return config._completed(interval, fields.source)
+        return config._with_layer_types(interval, fields.source)
 
     def to_gguf(self) -> dict[str, object]:
         pairs, recurrent = self.rope_dims // 2, self.recurrent[: self.layers]
@@ -279,11 +279,11 @@ class Qwen35Config(Config):
     def as_held(self, stored: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
         """Convert Hugging Face's or MLX's tensors to a GGUF's conventions.
 
-        Hugging Face stores most gains minus one, and MLX does not. The only sign of which wrote a
-        folder is the order of the convolution's axes.
+        Hugging Face stores most norm gains minus one, and MLX does not. The only sign of who wrote
+        a folder is the order of the convolution's axes.
         """
         less_one = not any(t.shape[1:] == (TAPS, 1) for t in stored.values())
-        # An MLX pack's draft layer may be a copy of Hugging Face's. A wrong guess only costs speed.
+        # An MLX folder's draft layer may keep Hugging Face's gains. A wrong guess only costs speed.
         sample = stored.get("mtp.pre_fc_norm_embedding.weight")
         draft_less_one = less_one or bool(sample and np.median(sample.read().floats()) < 0.1)
         held = dict(stored)
@@ -297,7 +297,7 @@ class Qwen35Config(Config):
                 held[name] = _mapped(tensor, lambda x: x + 1, tensor.shape)
         return held
 
-    def _completed(self, interval: int, source: Path) -> Self:
+    def _with_layer_types(self, interval: int, source: Path) -> Self:
         """Check the config. If the file did not list the layers' types, `interval` gives them."""
         self.check(source)
         keys, heads, listed = self.key_heads, self.value_heads, len(self.recurrent)

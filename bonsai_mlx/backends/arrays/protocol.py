@@ -1,4 +1,4 @@
-"""The protocol that image models are written over. The registry gives each backend's."""
+"""The operations that image models use. registry.py gives each backend's implementation."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -27,14 +27,14 @@ class ArrayOps(Protocol):
     """
 
     name: str
-    tokens: int  # The rows in a piece.
+    tokens: int  # How many rows go in one piece.
     strip: int  # The rows of a latent picture in one piece of the VAE's work.
 
     def session(self) -> AbstractContextManager[Any]:
         """A context for all other calls, in which a device's failure becomes a BackendError."""
 
     def each(self, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        """Map `work` over the items, perhaps in parallel. No item is held past its turn."""
+        """Map `work` over the items, perhaps in parallel. An item is dropped once it is done."""
 
     def array(self, values: NDArray[Any]) -> Array:
         """Copy values from NumPy to the backend."""

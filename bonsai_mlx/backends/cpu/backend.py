@@ -99,7 +99,7 @@ class CpuBackend:
     def write_slot(self, slot: int, parts: Floats) -> None:
         layouts.write_slot(self._recurrence, self._slots[slot], parts)
 
-    def free_pages(self) -> None:
+    def free_all(self) -> None:
         for pool in (*self._pages.values(), self._slots):
             pool.clear()
 

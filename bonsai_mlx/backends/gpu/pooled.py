@@ -128,7 +128,7 @@ class PooledBackend(ABC, Generic[Input, Weight]):
             self._make_room_for([slot])
             self.slots.write(slot, parts)
 
-    def free_pages(self) -> None:
+    def free_all(self) -> None:
         self.pools.clear()
         self.slots.clear()
 

@@ -1,9 +1,9 @@
 """The prompt cache: the prefix cache's copy on disk, in a form that all backends share.
 
-A page's key is a hash of the key before it and of its tokens, and the first key is a hash of the
-model and the KV precision. An entry is named BEFORE-OWN.page or BEFORE-OWN.state for those two
-keys, so that the entries which follow a prefix can be listed. A page's entry holds its codes and
-then its scales, and a snapshot's entry holds its floats. disk_files.py has the rest of the format.
+A page's key is a hash of the previous key and its own tokens, and the first key is a hash of the
+model and the KV precision. An entry's file is named <previous key>-<own key>.page or .state, so
+that the entries after a prefix can be listed. A .page holds quantized codes and then their scales,
+and a .state holds a snapshot's floats. disk_files.py has the rest of the format.
 """
 
 import hashlib
@@ -23,8 +23,8 @@ from bonsai_mlx.engine.request import Request
 from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.models.network import Network
 
-_RANK_STEP = 1000  # Nanoseconds. An entry ranks below those before it, and so is dropped first.
-_GUESS_HANDICAP = HOUR // 6  # For a snapshot at which no next prompt is expected to resume.
+_PAGE_BACKDATING = 1000  # Nanoseconds by which each page is dated before its parent, to go first.
+_GUESS_BACKDATING = HOUR // 6  # For a snapshot at which no next prompt is expected to resume.
 
 
 @dataclass
@@ -47,7 +47,7 @@ class _KeyChain:
 
     def rank(self, page: int) -> int:
         """Return the modification time for an entry. The earliest are evicted first."""
-        return self.time - page * _RANK_STEP
+        return self.time - page * _PAGE_BACKDATING
 
 
 def _key(before: str, label: Label) -> str:
@@ -85,14 +85,14 @@ class PromptCache:
                 request.slot, chain, name
             ):
                 request.computed = snapshots[name]
-        # Renew the anchors even if memory served the request, or the disk would lose them.
+        # Touch the anchors' files even after a hit in memory, or they would age and be evicted.
         starts = {name: reach - MAX_PENDING for name, reach in snapshots.items()}
         for name in nearest(starts, [*request.boundaries, matched]):
             self._files.touch(name, chain.rank(snapshots[name] // PAGE + 2))
         return matched
 
-    def save(self, request: Request, *, to_the_token: bool) -> None:
-        """Write the request's new full pages, and if `to_the_token`, its last page and slot too."""
+    def save(self, request: Request, *, with_tail: bool) -> None:
+        """Write the request's new full pages, and if `with_tail`, its last page and slot too."""
         if not (chain := self._chains.get(request)):
             return
         whole, rest = divmod(request.computed, PAGE)
@@ -100,7 +100,7 @@ class PromptCache:
         for page in range(chain.whole_pages, whole):
             self._save_page(request, chain, page, PAGE)
         chain.whole_pages = max(whole, chain.whole_pages)
-        if to_the_token:
+        if with_tail:
             if rest:
                 self._save_page(request, chain, whole, rest)
             if request.slot and not request.slot.dirty and request.computed > MAX_PENDING:
@@ -148,7 +148,7 @@ class PromptCache:
     def _save_page(self, request: Request, chain: _KeyChain, page: int, count: int) -> None:
         label = Label(request.tokens[page * PAGE : page * PAGE + count])
         name, rank = chain.name(page, label), chain.rank(page)
-        if not chain.broken and not self._is_there(request, page * PAGE + count, name, rank):
+        if not chain.broken and not self._renew_if_reused(request, page * PAGE + count, name, rank):
             rows = self._network.acquire_store().read_page(
                 request.precision, request.pages[page].number
             )
@@ -164,8 +164,8 @@ class PromptCache:
         label = Label(request.tokens[page * PAGE : request.computed], committed)
         name, rank = chain.name(page, label, "state"), chain.rank(page + 2)
         if request.computed not in request.anchors:
-            rank -= _GUESS_HANDICAP
-        if not chain.broken and not self._is_there(request, request.computed, name, rank):
+            rank -= _GUESS_BACKDATING
+        if not chain.broken and not self._renew_if_reused(request, request.computed, name, rank):
             assert self._state.recurrence
             parts = self._network.acquire_store().read_slot(slot.number)
             # Rows beyond the pending tokens hold leftovers, which would differ between backends.
@@ -173,8 +173,8 @@ class PromptCache:
             parts[:, parts.shape[1] - unused * self._state.recurrence.row_floats :] = 0
             self._files.write(name, rank, label, [parts])
 
-    def _is_there(self, request: Request, stop: int, name: str, rank: int) -> bool:
-        """Renew an entry that need not be written.
+    def _renew_if_reused(self, request: Request, stop: int, name: str, rank: int) -> bool:
+        """Touch an entry whose tokens the caches supplied. Return False if it must be written.
 
         Whatever had to be computed is written anew, since the entry of that name may be damaged.
         """
@@ -182,7 +182,7 @@ class PromptCache:
 
 
 def _find_pages(files: CacheFiles, chain: _KeyChain, tokens: list[int]) -> tuple[list[str], int]:
-    """Return the entries that start these tokens, and how many they have in common."""
+    """Return the page entries that match a prefix of `tokens`, and the length of that prefix."""
     found: list[str] = []
     for before, key in pairwise(chain.keys):
         if not files.holds(name := f"{before}-{key}.page"):

@@ -8,9 +8,9 @@ from bonsai_mlx.engine.cache.page_pool import PagePool
 from bonsai_mlx.engine.cache.snapshots import snapshot_positions
 from bonsai_mlx.engine.request import Request
 
-# For each step down in precision, the share of KV memory in use that takes the step, and the share
-# that undoes it. The gap keeps requests from alternating between precisions, which cannot share a
-# page or a forward pass.
+# For each drop in precision: the share of KV memory in use above which it happens, and the share
+# below which it is undone. The gap keeps requests from alternating between precisions, which
+# cannot share a page or a forward pass.
 _THRESHOLDS = [(0.6, 0.4), (0.8, 0.6)]
 
 
@@ -64,20 +64,20 @@ class KVCacheManager:
                 request.snapshots_due = [at for at in request.snapshots_due if at > stop]
                 self.pool.snapshot(slot, request.tokens[:stop], anchor=stop in request.anchors)
         if self._disk:
-            self._disk.save(request, to_the_token=due)
+            self._disk.save(request, with_tail=due)
 
     def release(self, request: Request) -> None:
         """Take back a request's pages and slot, and cache what they hold."""
         if not request.pages:
             return
         if self._disk:
-            self._disk.save(request, to_the_token=True)
+            self._disk.save(request, with_tail=True)
         held = request.pages, request.slot, request.tokens[: request.computed], request.anchors
         request.forget_state()
         self.pool.free(*held)
 
     def _passes_snapshot_token(self, request: Request, start: int) -> bool:
-        """Whether a long reply has just reached a part that clients may send back changed."""
+        """Whether the step computed one of `snapshot_tokens`, a page or more into the reply."""
         if start < request.anchors[-1] + PAGE:
             return False
         return not request.snapshot_tokens.isdisjoint(request.tokens[start : request.computed])

@@ -1,4 +1,4 @@
-"""The page pool, which deals out KV pages and slots to requests within a fixed amount of memory."""
+"""The page pool, which allocates KV pages and slots to requests within a fixed amount of memory."""
 
 import heapq
 from collections import defaultdict
@@ -10,7 +10,7 @@ from bonsai_mlx.backends.state import MAX_PENDING, PAGE, Precision, StateLayout,
 from bonsai_mlx.engine.cache.prefix_cache import Page, PrefixCache
 from bonsai_mlx.engine.cache.snapshots import Slot
 
-_USUAL_ANCHORS = 3  # A conversation's system prompt, last question and latest prompt.
+_USUAL_ANCHORS = 3  # Snapshots: after the system prompt, the last question and the whole prompt.
 
 
 class Allocation(NamedTuple):
@@ -19,11 +19,11 @@ class Allocation(NamedTuple):
     pages: list[Page]
     slot: Slot | None
     computed: int  # Tokens that the pages and the slot hold already.
-    matched: int  # Tokens that cached pages matched. Without a snapshot there, fewer are computed.
+    matched: int  # Tokens that cached pages matched. A hybrid reuses only up to a snapshot.
 
 
 class _Numbering:
-    """Deals out the lowest free page and slot numbers, so that a backend's arrays stay small."""
+    """Allocates the lowest free page and slot numbers, so that a backend's arrays stay small."""
 
     def __init__(self, store: Callable[[], StateStore]) -> None:
         self._store = store
@@ -51,7 +51,7 @@ class PagePool:
 
     Sizes are in bytes. Held and cached together stay within `capacity`, and the cache alone within
     `cache_limit`. Only held memory can refuse a request, since the cache is evicted to make room.
-    An `elastic` limit grows to keep the longest sequence so far, which has been in memory anyway.
+    An `elastic` limit grows to fit the longest sequence so far, which has already fit in memory.
     """
 
     def __init__(
@@ -69,7 +69,7 @@ class PagePool:
 
     def reset(self) -> None:
         """Drop every page and slot, held or not, without relying on any of the bookkeeping."""
-        self._store().free_pages()
+        self._store().free_all()
         self.held_bytes = 0
         self._numbers = _Numbering(self._store)
         self.cache = PrefixCache(self._state, self._numbers.free)
@@ -95,8 +95,8 @@ class PagePool:
         pages, source, length = self.cache.match(precision, tokens[:reusable])
         matched, snapshot = len(pages) * PAGE + length, None
         if self._state.recurrence and self._has_room(self._needed(precision, tokens, pages)):
-            # Pages are of use only as far as a snapshot can resume, so the match is cut back. The
-            # test for room spares this search to a request that waits and asks at every step.
+            # A hybrid can reuse pages only as far as a snapshot reaches, so cut the match back.
+            # Room is checked first, or a waiting request would repeat this search at every step.
             snapshot, reach = self.cache.best_snapshot(precision, tokens[:matched])
             pages, source, length = self.cache.match(precision, tokens[:reach])
         needed, whole = self._needed(precision, tokens, pages), len(pages) * PAGE
@@ -164,7 +164,7 @@ class PagePool:
             self._take(self._state.slot_bytes)
             return Slot(precision, self._numbers.take())
         # The snapshot is held while it is copied, so that the copy cannot evict it. That also
-        # renews its age. If there is no room for a copy, the request takes the snapshot itself.
+        # resets its age. If there is no room for a copy, the request takes the snapshot itself.
         self.cache.remove(snapshot)
         self.held_bytes += self._state.slot_bytes
         if not self._has_room(self._state.slot_bytes):
@@ -219,7 +219,7 @@ class PagePool:
         page.ref_count += 1
 
     def _release(self, pages: list[Page]) -> None:
-        """Let go of a sequence's pages, from the last, so that a child is older than its parent."""
+        """Release a sequence's pages, last first, so that a child is evicted before its parent."""
         for index, page in reversed(list(enumerate(pages))):
             page.ref_count -= 1
             if not page.ref_count:

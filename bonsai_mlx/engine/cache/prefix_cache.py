@@ -13,7 +13,7 @@ from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
 from bonsai_mlx.engine.cache.snapshots import Slot, common_length, nearest
 
 MAX_SNAPSHOTS = 64  # Every admission compares its prompt with all of them.
-_GUESS_AGING = 4  # A snapshot that is no anchor ages this many times as fast.
+_GUESS_AGING = 4  # A guess (a snapshot that is not an anchor) ages this many times as fast.
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ class PrefixCache:
         self._state, self._free = state, free
 
     def match(self, precision: Precision, tokens: list[int]) -> tuple[list[Page], Page | None, int]:
-        """Return the full pages that start `tokens`, the best next page, and how far it agrees."""
+        """Return the full pages that match, a next page that matches in part, and that length."""
         # Requests that ran together leave pages with equal tokens, so several paths may match.
         frontier, start = [self.roots[precision]], 0
         while True:
@@ -124,7 +124,7 @@ class PrefixCache:
             self.evict(max(candidates, key=self._age))
 
     def _age(self, entry: Page | Slot) -> int:
-        """Ages start at 1, so that even a new guess goes before the pages that it came with."""
+        """Ages start at 1, so that even a new guess is evicted before its own pages."""
         if isinstance(entry, Page):
             return 1 + self.clock - self.pages[entry]
         return (1 + self.clock - self.snapshots[entry]) * (1 if entry.anchor else _GUESS_AGING)

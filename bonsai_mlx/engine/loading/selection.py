@@ -24,7 +24,7 @@ Started = TypeVar("Started")
 
 def same_bits_backends(checkpoint: Checkpoint) -> list[str]:
     """Return the fast backends here that promise the reference's logits for this model."""
-    gpus = [gpu.name for gpu in registry.expected_gpus() if _takes(gpu, checkpoint)]
+    gpus = [gpu.name for gpu in registry.expected_gpus() if _can_run(gpu, checkpoint)]
     return gpus + [f"cpu:{tier}" for tier in registry.cpu_tiers()]
 
 
@@ -49,7 +49,7 @@ def first_that_works(
     check_backend(backend)
     if machine.under_rosetta():
         log.warning(registry.ROSETTA)
-    names = _preferences(checkpoint, resources) if backend == "auto" else [backend]
+    names = _backends_to_try(checkpoint, resources) if backend == "auto" else [backend]
     for tried, name in enumerate(names[:-1], 1):
         try:
             return start(name)
@@ -79,7 +79,7 @@ def _mlx_may_help(failed: str, reason: BackendError, resources: Resources) -> bo
     return has_gpu and fits and resources.only_f16
 
 
-def _takes(gpu: GpuEntry, checkpoint: Checkpoint) -> bool:
+def _can_run(gpu: GpuEntry, checkpoint: Checkpoint) -> bool:
     """Whether this GPU is usable, and our kernels support the model's shape."""
     from bonsai_mlx.backends.gpu.backend import why_not_for
 
@@ -87,7 +87,7 @@ def _takes(gpu: GpuEntry, checkpoint: Checkpoint) -> bool:
     return not (gpu.why_not() or why_not_for(checkpoint.config.state, widths))
 
 
-def _preferences(checkpoint: Checkpoint, resources: Resources) -> list[str]:
+def _backends_to_try(checkpoint: Checkpoint, resources: Resources) -> list[str]:
     """Return the backends to try, best first.
 
     On a Mac, a model that is not 1-bit or ternary goes to `mlx`, unless our kernels are faster.
@@ -112,7 +112,7 @@ def _beats_mlx(metal: GpuEntry, checkpoint: Checkpoint, resources: Resources) ->
     from bonsai_mlx.backends.gpu.tuning.cache import TuningCache
     from bonsai_mlx.backends.gpu.tuning.choices import MARGIN
 
-    if metal.device.virtual or not _takes(metal, checkpoint):
+    if metal.device.virtual or not _can_run(metal, checkpoint):
         return False
     config, qtypes = checkpoint.config, [tensor.qtype for tensor in checkpoint.tensors.values()]
     tuning_cache = TuningCache("metal", metal.device, "against mlx", config, qtypes)

@@ -16,7 +16,7 @@ class LoadSettings(dataclass_of(_MODEL | LOAD_OPTIONS)):  # type: ignore[misc]
 
     @classmethod
     def parse(cls, model: Source = DEFAULT_MODEL, **options: Any) -> "LoadSettings":
-        """Check all that needs no file, since opening one may mean a long download."""
+        """Check what can be checked without the model, which may be a long download."""
         given = check_options(options, LOAD_OPTIONS)
         return cls(with_draft_layer(model) if given.get("draft") == "mtp" else model, **given)
 

@@ -26,7 +26,7 @@ from bonsai_mlx.models.network import DraftNetwork, Network
 from bonsai_mlx.registry import Resources, expected_gpus, usable
 from bonsai_mlx.text import sandbox
 
-_SNAPSHOTS = 15  # By default, the prefix cache has room for this many beside one full context.
+_SNAPSHOT_ROOM = 15  # By default, the prefix cache has room for this many, plus one full context.
 
 
 def load_engine(settings: LoadSettings) -> Engine:
@@ -38,7 +38,7 @@ def load_engine(settings: LoadSettings) -> Engine:
         with blame("prompt_cache"):
             make_folder(settings.prompt_cache)
     small = _draft_model(settings)
-    if small and not is_on_hub(small):  # Every typo is found before a download.
+    if small and not is_on_hub(small):  # Report a bad path before downloading the main model.
         _locate_draft(small)
     checkpoint = open_model(settings)
     if small:
@@ -69,7 +69,7 @@ def budget_for(
     settings: LoadSettings,
     size_of: Callable[[QuantType, int], int] = QuantType.size,
 ) -> MemoryBudget:
-    """Return the host's budget. `size_of` gives the bytes that a backend needs for weights."""
+    """Return the budget in host RAM. `size_of` gives the bytes that a backend needs for weights."""
     if settings.precisions != (Precision.F16,) and checkpoint.config.state.head_size % 32:
         raise InputError("A quantized KV cache needs a head size that 32 divides.", options=["kv"])
     finest = settings.precisions[0]
@@ -123,7 +123,7 @@ def _start_on(
     identity = Identity(checkpoint.config) if settings.prompt_cache else None
     resources = replace(resources, kv_limit=budget.kv_capacity)
     network, disk = load_network(checkpoint, backend, resources, identity), None
-    if identity:  # A backend with bits of its own gets entries of its own.
+    if identity:  # A backend whose logits differ from the reference's shares no cache entries.
         own_bits = "" if entry.same_bits else f"{backend} {entry.describe()} {machine.processor()}"
         files = CacheFiles(settings.prompt_cache, _bytes(settings.prompt_cache_size))
         disk = PromptCache(files, network, identity.digest() + own_bits.encode())
@@ -142,8 +142,8 @@ def _page_pool(
     if settings.cache_memory is not None:
         return PagePool(state, store, capacity, _bytes(settings.cache_memory))
     # By default the prefix cache keeps one whole conversation, within half of the KV memory. A
-    # conversation cut short may lose its snapshots, so with recurrent state that limit can stretch.
-    limit = min(budget.kv_size(context) + _SNAPSHOTS * state.slot_bytes, capacity // 2)
+    # hybrid's limit can grow, since a conversation that does not fit may lose its snapshots.
+    limit = min(budget.kv_size(context) + _SNAPSHOT_ROOM * state.slot_bytes, capacity // 2)
     return PagePool(state, store, capacity, limit, elastic=state.recurrence is not None)
 
 
@@ -156,7 +156,7 @@ def _draft_engine(
     if ours != theirs:
         raise ModelError(f"{small.name} cannot draft for {target.name}: their vocabularies differ.")
     needed = MemoryBudget(small.config, 0).kv_size(min(context, small.config.context) + PAGE)
-    needed += _SNAPSHOTS * small.config.state.slot_bytes
+    needed += _SNAPSHOT_ROOM * small.config.state.slot_bytes
     size = min(needed, budget.kv_capacity // 3)
     own = LoadSettings(small.path, main.backend, threads=main.threads, draft="off")
     return start_engine(small, replace(own, kv_memory=size / 1e6, cache_memory=size / 1e6))

@@ -12,9 +12,9 @@ from bonsai_mlx.text.parser import ReplyParser
 from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 
-# Allowed tokens to look for among the best, before a whole mask is made. Where a grammar dictates
-# the text, few are allowed, and only the mask knows how the tokenizer would spell it.
-_FEWEST_TRIED, _MOST_TRIED = 20, 100
+# A grammar's full mask is slow, so we first seek enough allowed tokens among the likeliest. If few
+# are allowed, the grammar may be dictating text, which only the full mask tokenizes correctly.
+_MIN_CANDIDATES, _MAX_TOP_K = 20, 100
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class ReplySpec:
 
 
 class GuidedSampler:
-    """Picks the tokens of one reply. Drafters bypass this class, so it never rolls back."""
+    """Picks the tokens of one reply. It never sees a draft, so it never has to undo a token."""
 
     def __init__(self, sampler: Sampler, spec: ReplySpec, tokenizer: Tokenizer) -> None:
         self._sampler, self._spec, self._tokenizer = sampler, spec, tokenizer
@@ -50,17 +50,17 @@ class GuidedSampler:
         return token
 
     def _budget_is_spent(self) -> bool:
-        """Whether to close the reasoning. That waits for the end of a tool call, not to cut it."""
+        """Whether to close the reasoning. Never in the middle of a tool call."""
         budget = self._spec.options.thinking_budget
         spent = budget is not None and self._reasoning_tokens >= budget
         return spent and not self._spec.parser.trying_a_call
 
     def _leave_reasoning(self) -> None:
-        """Bring the grammar into step with a reply whose reasoning has just ended."""
+        """Start the grammar at the right place, now that the reasoning has ended."""
         constraint = self._spec.constraint
         if constraint and self._spec.parser.interrupting:
             constraint.open_call()
-        elif constraint and constraint.verbatim:  # The grammar has no place for the usual gap.
+        elif constraint and constraint.verbatim:  # It would forbid the blank line after </think>.
             self._forced += self._tokenizer.encode("\n\n")
 
     def _draw(self, logits: Floats, tokens: list[int]) -> int:
@@ -68,8 +68,8 @@ class GuidedSampler:
         parser, constraint = self._spec.parser, self._spec.constraint
         may_think, allowed = parser.may_think and self._first, None
         top_k, processors = self._sampler.params.top_k, self._spec.options.logits_processors
-        if constraint and 0 < top_k <= _MOST_TRIED and not processors:
-            needed = max(top_k, _FEWEST_TRIED)
+        if constraint and 0 < top_k <= _MAX_TOP_K and not processors:
+            needed = max(top_k, _MIN_CANDIDATES)
             best = self._sampler.top_tokens(logits, tokens, 4 * needed)
             allowed = constraint.allowed_among(best, needed)
         if constraint and allowed is None:

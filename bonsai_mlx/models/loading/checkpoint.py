@@ -23,7 +23,7 @@ from bonsai_mlx.models.published import published_yarn
 
 log = logging.getLogger(__name__)
 
-# Our name for each sampling default, which is also generation_config.json's, and its GGUF key.
+# Each sampling default's name, here and in generation_config.json, and its key in a GGUF.
 SAMPLING_KEYS = {
     "temperature": "general.sampling.temp",
     "top_k": "general.sampling.top_k",
@@ -31,7 +31,7 @@ SAMPLING_KEYS = {
     "min_p": "general.sampling.min_p",
     "repetition_penalty": "general.sampling.penalty_repeat",
 }
-HEADLESS_KEY = "bonsai_mlx.headless"  # Without it, a GGUF that has no head is a tied model.
+HEADLESS_KEY = "bonsai_mlx.headless"  # If unset, a missing LM head means tied embeddings.
 
 
 @dataclass(frozen=True, repr=False)
@@ -44,7 +44,7 @@ class Checkpoint:
     tensors: Mapping[str, Tensor]
     sampling: Mapping[str, float] = field(default_factory=dict)
     rotations: Mapping[str, Hadamard] = field(default_factory=dict)  # By the tensor's name.
-    pooling: str | None = field(default=None, kw_only=True)  # An embedding model names one.
+    pooling: str | None = field(default=None, kw_only=True)  # Set only for an embedding model.
     headless: bool = field(default=False, kw_only=True)  # No LM head, so it only embeds.
     title: str = field(default="", kw_only=True)  # The name in the model's own metadata.
     shards: Sequence[Path] = field(default=(), kw_only=True)  # A GGUF's files: one, unless split.
@@ -96,7 +96,7 @@ class Checkpoint:
     def qtype(self) -> QuantType:
         """The quant type that the layers' matrices will have, judged by reading a typical one."""
         for name in (*reversed(self.named(Role.MATRIX, 0)), *self.named(Role.MATRIX)):
-            if name in self._typical:
+            if name in self._typical_names:
                 matrix = self.tensors[name].read()
                 if not (low_bit := detect_low_bit(matrix)):
                     return matrix.qtype
@@ -105,7 +105,7 @@ class Checkpoint:
         return QuantType.BINARY
 
     @cached_property
-    def _typical(self) -> set[str]:
+    def _typical_names(self) -> set[str]:
         """The names of the layers' matrices that are stored in the commonest quant type."""
         qtypes = {name: self.tensors[name].qtype for name in self.named(Role.MATRIX)}
         commonest = Counter(qtypes.values()).most_common(1)[0][0]
@@ -155,7 +155,7 @@ class Checkpoint:
     def loaded_size(self, size_of: Callable[[QuantType, int], int] = QuantType.size) -> int:
         """About how many bytes the weights will take, given a backend's `size_of`."""
         return sum(
-            size_of(self.qtype if name in self._typical else t.qtype, t.weights)
+            size_of(self.qtype if name in self._typical_names else t.qtype, t.weights)
             for name, t in self.tensors.items()
         )
 
@@ -175,6 +175,6 @@ def sampling_defaults(fields: Fields, keys: Mapping[str, str]) -> dict[str, floa
         value = fields.find(key, float)
         highest = 1 if name.endswith("_p") else 1e6
         if value is not None and 0 <= value <= highest and (value or name != "repetition_penalty"):
-            # Six digits undo GGUF's float32, so that both formats give one value.
+            # Six digits drop float32's error, so that a GGUF and JSON give the same value.
             defaults[name] = int(value) if name == "top_k" else float(f"{value:.6g}")
     return defaults

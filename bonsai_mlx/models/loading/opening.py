@@ -23,7 +23,7 @@ def locate(model: Source) -> Path:
 
 
 def check_supported(folder: Path) -> None:
-    """Refuse a model that we do not run, by its settings alone."""
+    """Refuse a model that we do not run, from its config files alone."""
     genai = Fields.read(folder / "genai_config.json", optional=True)
     if genai.values and not (folder / "config.json").exists():
         find_architecture(genai.section("model").get("type", str), genai.source)
@@ -92,7 +92,7 @@ def _model_in(folder: Path) -> Path:
 def _may_be_a_model(gguf: Path) -> bool:
     """Whether a GGUF is a candidate. A damaged file is, since the user may well mean it.
 
-    An adapter raises an error.
+    A GGUF that holds an adapter, such as a LoRA, raises an error.
     """
     try:
         fields = read_header(gguf).fields

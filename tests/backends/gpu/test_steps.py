@@ -135,7 +135,7 @@ def test_a_slot_takes_memory_only_once_it_differs_and_a_step_copies_no_other():
     for n in range(2, 9):
         net.run(decode(n), [0], decode(n + 1))
     assert mx.get_peak_memory() - before < 11.5 * size
-    net.acquire_store().free_pages()
+    net.acquire_store().free_all()
     assert slots_held() == 0
 
 
@@ -181,11 +181,11 @@ def test_after_an_interrupt_in_a_recording_or_a_copy_freeing_the_pages_mends_all
 
     net, tries = hybrid_network(), 0
     expected = work()
-    net.acquire_store().free_pages()
+    net.acquire_store().free_all()
     for _ in interrupts(work, stride=17):
-        net.acquire_store().free_pages()
+        net.acquire_store().free_all()
         assert work() == expected
-        net.acquire_store().free_pages()
+        net.acquire_store().free_all()
         tries += 1
     assert tries > 20
 
