@@ -30,7 +30,7 @@ MODELS = LOW_BIT | {
 }
 HYBRIDS = {
     "hybrid": {
-        "kind": QuantType.BINARY,
+        "qtype": QuantType.BINARY,
         "heads": 6,
         "key_heads": 1,
         "value_heads": 3,

@@ -37,6 +37,10 @@ def fma(a: ArrayLike, b: ArrayLike, c: ArrayLike) -> Floats:
     return result
 
 
+def inverse(x: Floats) -> Floats:
+    return np.ones_like(x) / x
+
+
 def chain(a: Floats, b: Floats) -> Floats:
     """a @ b, each sum being one chain of fma in ascending order."""
     total = np.zeros((*a.shape[:-1], b.shape[-1]), f32)
@@ -84,8 +88,7 @@ def sum_of_squares(x: Floats) -> Floats:
 
 
 def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
-    factor: Floats = 1 / np.sqrt(sum_of_squares(x) / f32(x.shape[-1]) + f32(epsilon))
-    return x * factor * gain
+    return x * inverse(np.sqrt(sum_of_squares(x) / f32(x.shape[-1]) + f32(epsilon))) * gain
 
 
 def hadamard(x: Floats, block: int) -> Floats:
@@ -220,7 +223,7 @@ def attention(
         total[:, rows] = fma(tree_sum(weights), new, total[:, rows] * old)
         result[:, rows] = fma(page_result, new, result[:, rows] * old)
         peak[:, rows] = new_peak
-    attended: Floats = result * (1 / total)
+    attended: Floats = result * inverse(total)
     return attended
 
 

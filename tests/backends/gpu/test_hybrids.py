@@ -194,7 +194,7 @@ def test_the_self_check_names_a_kernel_that_is_subtly_wrong(old, new, kernel):
 
 @pytest.mark.parametrize("name", scenarios.HYBRIDS)
 def test_the_mlx_backend_is_near_the_cpu_where_no_activations_are_rounded(name):
-    changes = {"kind": QuantType.F32, "gates": None, "value_heads": 6}  # Not the key heads squared.
+    changes = {"qtype": QuantType.F32, "gates": None, "value_heads": 6}  # Not key heads squared.
     model = random_hybrid(**scenarios.HYBRIDS[name] | changes)
     pair = (scenarios.play(model, create_backend(each, model, 1)) for each in ("mlx", "cpu"))
     assert relative_errors(*pair).max() < 0.003
