@@ -24,7 +24,7 @@ from bonsai_mlx.models.config import ROPE_DIVISORS
 from bonsai_mlx.models.loading.approximation import Approximation, ApproximationTally
 from bonsai_mlx.models.loading.checkpoint import HEADLESS_KEY, SAMPLING_KEYS, Checkpoint
 from bonsai_mlx.models.loading.opening import open_checkpoint
-from bonsai_mlx.models.published import published_yarn
+from bonsai_mlx.models.published_shapes import published_yarn
 
 
 @dataclass(kw_only=True)

@@ -73,7 +73,7 @@ def hashes(bench: str) -> None:
     from bonsai_mlx.backends.state import pages_for
     from bonsai_mlx.backends.step import Span
     from bonsai_mlx.base.machine import thread_count
-    from bonsai_mlx.engine.loading.selection import load_network
+    from bonsai_mlx.engine.loading.backend_selection import load_network
     from bonsai_mlx.models.loading.opening import open_checkpoint
     from bonsai_mlx.registry import Resources
 

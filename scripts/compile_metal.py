@@ -26,7 +26,7 @@ from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
+from bonsai_mlx.models.published_shapes import HYBRID_SHAPES, SHAPES
 from tests.emulator.generated import export
 
 PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts this before each kernel.

@@ -173,7 +173,7 @@ def requests(folder: Path) -> Iterator[Trial]:
     def trial(rng: random.Random) -> bool:
         path = rng.choice(list(BODIES))
         body = BODIES[path] | ({"stream": rng.random() < 0.3} if "stream" in BODIES[path] else {})
-        if rng.random() < 0.2:  # A field from another dialect.
+        if rng.random() < 0.2:  # A field from another protocol.
             body |= [rng.choice(list(rng.choice(list(BODIES.values())).items()))]
         for _ in range(rng.choice([1, 1, 2])):
             body = mutated(body, rng)

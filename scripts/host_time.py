@@ -20,7 +20,7 @@ from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published_shapes import SHAPES
 
 PAGES = (0, 1, 2, 3)
 

@@ -24,7 +24,7 @@ import bonsai_mlx.image
 from bonsai_mlx.cli.flags import options
 from bonsai_mlx.cli.group import ALIASES, cli
 from bonsai_mlx.diagnostics import doctor, known_answer
-from bonsai_mlx.engine.declarations import GenerateOptions, LoadOptions
+from bonsai_mlx.engine.option_declarations import GenerateOptions, LoadOptions
 from bonsai_mlx.server.app import create_app
 from bonsai_mlx.server.worker import EngineWorker
 from tests.checkpoints import ROOT, tokenizer

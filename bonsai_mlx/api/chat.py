@@ -10,9 +10,9 @@ from bonsai_mlx.base import display
 from bonsai_mlx.base.checks import check_names, check_path
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import atomic_write, read_json
-from bonsai_mlx.engine.declarations import GENERATE_OPTIONS, GenerateOptions
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
+from bonsai_mlx.engine.option_declarations import GENERATE_OPTIONS, GenerateOptions
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
 from bonsai_mlx.engine.truncation import Truncator
@@ -61,7 +61,7 @@ class Chat:
         """
         new = [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
         normalize(new)
-        parsed = Options.parse(options).over(Options.parse(self.options))
+        parsed = Options.parse(options).with_defaults(Options.parse(self.options))
         generation = self._truncator.generation([*self.messages, *new], parsed)
         added = [dict(message) for message in new]
         begun: Message = {}

@@ -14,11 +14,11 @@ from bonsai_mlx.base import display
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.checks import check_names
 from bonsai_mlx.base.errors import BonsaiError, ClosedError, InputError
-from bonsai_mlx.engine.declarations import GenerateOptions, LoadOptions
 from bonsai_mlx.engine.embedding import Embeddings, Text
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import load_engine
+from bonsai_mlx.engine.option_declarations import GenerateOptions, LoadOptions
 from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
 from bonsai_mlx.engine.scoring import all_logits, score
@@ -136,7 +136,7 @@ class Model:
         """
         check_names(options, _PROMPT_OPTIONS)
         plain = Options(raw=isinstance(prompt, str))
-        ids, _ = self._engine.prompts.build(prompt, Options.parse(options).over(plain))
+        ids, _ = self._engine.prompts.build(prompt, Options.parse(options).with_defaults(plain))
         if isinstance(continuation, str):
             continuation = self.tokenizer.encode(continuation)
         return score(self._engine, ids, self._engine.tokenizer.check_ids(continuation))

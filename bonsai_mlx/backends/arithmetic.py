@@ -1,7 +1,7 @@
 """The arithmetic that every same-bits backend must reproduce, in plain NumPy.
 
 Floats are float32. Every sum starts at +0 and has one fixed order, which depends on no batch size,
-thread count or vector width. docs/determinism.md gives the reasons.
+thread count or vector width. docs/internals.md gives the reasons.
 """
 
 import numpy as np

@@ -64,7 +64,7 @@ class ReferenceBackend:
     asynchronous = False
 
     def __init__(self, state: StateLayout) -> None:
-        shape = (state.caches, 2, state.kv_heads, PAGE, state.head_size)
+        shape = (state.kv_layers, 2, state.kv_heads, PAGE, state.head_size)
         self.pages: Pages = defaultdict(lambda: np.zeros(shape, np.float32))
         r = state.recurrence or Recurrence(0, 0, 0)
         self.slots: dict[int, Floats] = defaultdict(

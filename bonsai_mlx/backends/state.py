@@ -70,7 +70,7 @@ class Recurrence:
 class StateLayout:
     """All that a backend needs to know to size a model's pages and slots."""
 
-    caches: int  # How many layers have keys and values. A page has a part for each.
+    kv_layers: int  # How many layers have keys and values. A page has a part for each.
     kv_heads: int
     head_size: int
     recurrence: Recurrence | None = None
@@ -84,4 +84,4 @@ class StateLayout:
         return self.kv_heads * 2 * PAGE * precision.words(self.head_size)
 
     def page_bytes(self, precision: Precision = Precision.F16) -> int:
-        return 2 * self.caches * self.cache_words(precision)
+        return 2 * self.kv_layers * self.cache_words(precision)

@@ -15,10 +15,10 @@ from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.batch.answers import Outcome, answer
 from bonsai_mlx.batch.requests import BatchRequest
-from bonsai_mlx.engine.declarations import DRAFTS
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import load_engine
+from bonsai_mlx.engine.option_declarations import DRAFTS
 from bonsai_mlx.engine.options import Options
 
 CHUNK = 16  # The most requests that a worker is sent at a time.

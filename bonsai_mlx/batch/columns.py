@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import Any
 
 from bonsai_mlx.base.checks import check_depth
-from bonsai_mlx.engine.declarations import GENERATE_OPTIONS
+from bonsai_mlx.engine.option_declarations import GENERATE_OPTIONS
 
 PROMPTS = ("prompt", "messages")
 OPTIONS = {name: option.types for name, option in GENERATE_OPTIONS.items()}

@@ -13,7 +13,7 @@ from bonsai_mlx.batch.journal import Journal, new_record, usage_of
 from bonsai_mlx.batch.requests import BatchRequest
 from bonsai_mlx.batch.resume import plan_rerun
 from bonsai_mlx.batch.tables import is_json
-from bonsai_mlx.engine.declarations import FORMS
+from bonsai_mlx.engine.option_declarations import OUTPUT_FORMS
 from bonsai_mlx.protocols.request import Json
 
 log = logging.getLogger(__name__)
@@ -110,4 +110,4 @@ def _is_constrained(options: Json) -> bool:
             | {"output_config": {"format": {"type": kind}}}
         ) if kind != "text":
             return True
-    return any(name in options for name in FORMS)
+    return any(name in options for name in OUTPUT_FORMS)

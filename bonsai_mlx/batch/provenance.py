@@ -11,7 +11,7 @@ from typing import Any
 
 from bonsai_mlx.batch.columns import OPTIONS
 from bonsai_mlx.batch.journal import Usage
-from bonsai_mlx.engine.declarations import PRESETS
+from bonsai_mlx.engine.option_declarations import PRESETS
 from bonsai_mlx.engine.sampling.sampler import SamplingParams
 from bonsai_mlx.formats.names import shard_names
 from bonsai_mlx.protocols.request import Json

@@ -12,7 +12,7 @@ from importlib import metadata
 
 from bonsai_mlx import registry
 from bonsai_mlx.backends.gpu.backend import GpuBackend
-from bonsai_mlx.backends.gpu.pooled import PooledBackend
+from bonsai_mlx.backends.gpu.pooled_backend import PooledBackend
 from bonsai_mlx.backends.gpu.tuning import timing
 from bonsai_mlx.backends.gpu.tuning.cache import clear_tuning_cache
 from bonsai_mlx.backends.gpu.tuning.calibration import writes_in_place
@@ -26,7 +26,7 @@ from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published_shapes import SHAPES
 
 TIMED_SHAPE = "1.7b"
 _PREFILL, _DECODE, _ROUNDS = 256, 32, 3

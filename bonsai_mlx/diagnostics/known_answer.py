@@ -9,7 +9,7 @@ from bonsai_mlx.engine.options import Options
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
-from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
+from bonsai_mlx.models.published_shapes import HYBRID_SHAPES, SHAPES
 
 _SIZES = attrgetter("architecture", "layers", "hidden", "feed_forward", "vocabulary")
 _PLAIN = {"raw": True, "temperature": 0, "presence_penalty": 0, "repetition_penalty": 1}

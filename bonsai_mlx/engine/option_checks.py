@@ -1,4 +1,4 @@
-"""The checks that declarations.py gives to options.
+"""The checks that option_declarations.py gives to options.
 
 A check takes an option's name and value, and returns the value in its usual form or raises a
 BonsaiError. `--help` imports this module, so the checks import whatever is slow themselves.
@@ -106,7 +106,7 @@ def logprobs(name: str, value: object) -> int:
 
 
 def backend(name: str, value: object) -> object:
-    from bonsai_mlx.engine.loading.selection import check_backend
+    from bonsai_mlx.engine.loading.backend_selection import check_backend
 
     check_backend(value)
     return value

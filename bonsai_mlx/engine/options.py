@@ -1,4 +1,4 @@
-"""The checked values of a reply's options. declarations.py lists the options themselves."""
+"""The checked values of a reply's options. option_declarations.py lists the options themselves."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, make_dataclass, replace
@@ -6,7 +6,13 @@ from typing import Any
 
 from bonsai_mlx.base.checks import check_choice, check_names, check_number
 from bonsai_mlx.base.errors import InputError, blame
-from bonsai_mlx.engine.declarations import FORMS, GENERATE_OPTIONS, OVERRIDES, PRESETS, Option
+from bonsai_mlx.engine.option_declarations import (
+    GENERATE_OPTIONS,
+    OUTPUT_FORMS,
+    OVERRIDES,
+    PRESETS,
+    Option,
+)
 from bonsai_mlx.engine.sampling.sampler import SamplingParams
 
 # Text, messages, or token ids.
@@ -45,7 +51,7 @@ class Options(dataclass_of(GENERATE_OPTIONS | _SERVER_OPTIONS)):  # type: ignore
     @classmethod
     def parse(cls, keywords: Mapping[str, Any]) -> "Options":
         given = check_options(keywords, GENERATE_OPTIONS)
-        if len(forms := [name for name in FORMS if name in given]) > 1:
+        if len(forms := [name for name in OUTPUT_FORMS if name in given]) > 1:
             message = f"A reply can be held to a {' or a '.join(forms)}, but only to one."
             raise InputError(message, options=forms)
         return cls(**given)
@@ -53,7 +59,7 @@ class Options(dataclass_of(GENERATE_OPTIONS | _SERVER_OPTIONS)):  # type: ignore
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def over(self, general: "Options") -> "Options":
+    def with_defaults(self, general: "Options") -> "Options":
         """Return these options, with more general ones, such as a chat's, filling the gaps."""
         given = self.given()
         overridden = {other: None for name in given for other in OVERRIDES.get(name, ())}

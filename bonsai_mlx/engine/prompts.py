@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import ContextLengthError, InputError, blame
-from bonsai_mlx.engine.declarations import FORMS
+from bonsai_mlx.engine.option_declarations import OUTPUT_FORMS
 from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.engine.sampling.constraint import Constraint
 from bonsai_mlx.engine.sampling.guided_sampler import ReplySpec
@@ -143,8 +143,8 @@ class PromptBuilder:
             raise InputError("continue_final_message cannot go with a schema or a required call.")
         if options.ignore_eos:
             message = "ignore_eos would break a schema, a regex, a grammar or a tool call."
-            raise InputError(message, options=["ignore_eos", *FORMS])
-        with blame(*FORMS):
+            raise InputError(message, options=["ignore_eos", *OUTPUT_FORMS])
+        with blame(*OUTPUT_FORMS):
             return self._grammars.constraint(options, tools)
 
     @cached_property

@@ -14,7 +14,7 @@ class Published(NamedTuple):
     file: str
     size: int
     layout: BlockLayout
-    shape: str  # A key of models/published.py.
+    shape: str  # A key of models/published_shapes.py.
 
 
 class PublishedPack(NamedTuple):

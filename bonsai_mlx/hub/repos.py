@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bonsai_mlx.base.errors import BonsaiError, ModelError
-from bonsai_mlx.formats import adapters
+from bonsai_mlx.formats import lora
 from bonsai_mlx.hub import cache, download, repo_files
 from bonsai_mlx.hub.address import Address
 from bonsai_mlx.hub.failures import DEMO_HINT, NoSuchFileError
@@ -97,7 +97,7 @@ def download_model(address: Address, check_settings: Callable[[Path], object]) -
     files = download.list_files(address.repo, address.revision)
     main = _choose(address, files)
     if address.is_whole_repo or repo_files.is_folder(main):
-        adapters.refuse_files(address.repo, files)
+        lora.refuse_files(address.repo, files)
     path = _download(address, main, files, check_settings)
     if address.allow_substitute or (address.tag and not repo_files.tagged([main], address.tag)):
         cache.DownloadRecord(address.repo).add_substitute(_substitute_key(address), main)
@@ -136,7 +136,7 @@ def _choose(address: Address, files: Collection[str]) -> str:
     elif main := repo_files.preferred(offered):
         return main
     else:
-        adapters.refuse_files(address.repo, files)
+        lora.refuse_files(address.repo, files)
         problem = f"{address} has no model that bonsai-mlx can pick"
     raise _cannot_pick(problem, address.repo, repo_files.main_files(offered))
 

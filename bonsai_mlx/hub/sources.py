@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from bonsai_mlx.base.errors import InputError, ModelError
-from bonsai_mlx.formats import adapters
+from bonsai_mlx.formats import lora
 from bonsai_mlx.hub.address import Address, address_of
 from bonsai_mlx.hub.catalog import PACK_INDEX, PACKS, PUBLISHED, WITH_DRAFT_LAYER
 
@@ -33,7 +33,7 @@ def locate(model: Source, check_settings: Callable[[Path], object]) -> Path:
 def locate_pack(model: Source) -> Path:
     """Return an image model's folder, downloading it if necessary."""
     if path := on_disk(model):
-        adapters.refuse_files(path, (file.name for file in path.glob("*")))
+        lora.refuse_files(path, (file.name for file in path.glob("*")))
         return path
     address = address_of(model)
     if address and address.is_whole_repo:

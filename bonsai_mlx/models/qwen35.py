@@ -89,8 +89,8 @@ class Qwen35Config(Config):
     def state(self) -> StateLayout:
         parts = sum(self.recurrent[: self.layers])
         recurrence = Recurrence(parts, self.key_heads, self.value_heads) if parts else None
-        caches = self.layers - parts + int(self.draft_layer)
-        return StateLayout(caches, self.kv_heads, self.head_dim, recurrence)
+        kv_layers = self.layers - parts + int(self.draft_layer)
+        return StateLayout(kv_layers, self.kv_heads, self.head_dim, recurrence)
 
     def load(self, loader: Loader) -> Decoder[Any, Any]:
         embedding, head = load_ends(loader, self.tied, self.norm_epsilon)

@@ -49,7 +49,9 @@ def sampling_defaults(
 
 def _family_of(config: Config, name: str, rotated: bool) -> _Family:
     """Tell the family by the model's shape, and where that leaves a doubt, by its name."""
-    from bonsai_mlx.models.published import HYBRID_SHAPES  # That module imports the architecture.
+    from bonsai_mlx.models.published_shapes import (
+        HYBRID_SHAPES,  # That module imports the architecture.
+    )
 
     size = config.layers, config.hidden
     shapes = [key for key, shape in HYBRID_SHAPES.items() if (shape.layers, shape.hidden) == size]

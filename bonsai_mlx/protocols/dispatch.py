@@ -21,7 +21,9 @@ PROTOCOLS: dict[str, type[ApiRequest]] = {
 
 def options_for(request: ApiRequest, engine: Engine, defaults: Options) -> Options:
     """The request's options, with `defaults` for those that it leaves out."""
-    options = replace(Options.parse(request.options), **request.extra_options).over(defaults)
+    options = replace(Options.parse(request.options), **request.extra_options).with_defaults(
+        defaults
+    )
     # Agents ask for thinking as a matter of course; a model that cannot think answers directly.
     if options.think and (options.raw or not engine.prompts.template.can_think):
         return replace(options, think=None)

@@ -12,9 +12,9 @@ from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.reply import Piece, Reply, TokenLogprob
 from bonsai_mlx.protocols import fields
 from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.completion_choice import TextChoice, score_prompts
 from bonsai_mlx.protocols.reasoning import ChatReasoning
 from bonsai_mlx.protocols.request import ApiRequest, Json, event, new_id
-from bonsai_mlx.protocols.text_choice import TextChoice, score_prompts
 from bonsai_mlx.text.messages import assistant_message, normalize, openai_call
 
 MAX_N, MAX_CHOICES = 16, 256  # For each prompt, and for a whole request.

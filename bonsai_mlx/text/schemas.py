@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sized
 from typing import Any
 from urllib.parse import unquote
 
-from bonsai_mlx.text.bounds import LARGEST, is_too_far_out, restate_bounds
+from bonsai_mlx.text.schema_bounds import LARGEST, is_too_far_out, restate_bounds
 from bonsai_mlx.text.tools.definitions import Schema
 
 MAX_DEPTH = 1000  # Schemas within schemas. Following a $ref is one more level.

@@ -19,7 +19,7 @@ from bonsai_mlx.engine.options import Options
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.hub.sources import DEMO
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published_shapes import SHAPES
 from tests.checkpoints import ROOT, tokenizer, write_folder
 from tests.helpers import engine_of, token_ids
 

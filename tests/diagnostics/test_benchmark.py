@@ -10,7 +10,7 @@ from bonsai_mlx.diagnostics.benchmark import Benchmark
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.hub.sources import DEMO
-from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
+from bonsai_mlx.models.published_shapes import HYBRID_SHAPES, SHAPES
 from tests.helpers import run
 from tests.random_hybrid import random_hybrid
 

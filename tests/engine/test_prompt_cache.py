@@ -12,7 +12,7 @@ from functools import partial
 import pytest
 
 import bonsai_mlx
-from bonsai_mlx.engine.cache import disk_index as cache_index
+from bonsai_mlx.engine.cache import disk_index
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from tests import checkpoints
 from tests.helpers import TIERS, in_memory, run, token_ids
@@ -166,7 +166,7 @@ def test_the_folder_is_listed_only_when_another_has_changed_it(checkpoint, cache
     load = partial(in_memory, checkpoint, prompt_cache=cache, cache_memory=0, threads=1)
     first, second, listings, listdir = load(), load(), [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
-    monkeypatch.setattr(cache_index, "_PATIENCE", 0)
+    monkeypatch.setattr(disk_index, "_PATIENCE", 0)
     assert [first.generate(PROMPT, **OPTIONS).cached_tokens for _ in range(2)] == [0, 149]
     assert not listings
     assert second.generate(PROMPT, **OPTIONS).cached_tokens == 149 and listings == [cache]

@@ -6,7 +6,7 @@ import pytest
 
 from bonsai_mlx.convert import convert
 from bonsai_mlx.models.loading.opening import open_checkpoint
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published_shapes import SHAPES
 from bonsai_mlx.models.rope import Yarn
 from tests.checkpoints import CONFIG, TERNARY, random_weights, write_folder, write_gguf
 from tests.exports import write_mlx, write_onnx

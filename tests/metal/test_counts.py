@@ -13,7 +13,7 @@ from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published_shapes import SHAPES
 from tests.emulator.compiler import COUNTING
 from tests.gpus import DEFAULT, VARIANTS, gpu_backend, make_device, needs_emulator
 from tests.random_hybrid import random_hybrid

@@ -17,13 +17,13 @@ from bonsai_mlx.backends.state import Precision, pages_for
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
 from bonsai_mlx.diagnostics.description import describe
-from bonsai_mlx.engine.loading import startup as loading
+from bonsai_mlx.engine.loading import startup
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.scheduler import TokenBudget
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import published_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
+from bonsai_mlx.models.published_shapes import HYBRID_SHAPES, SHAPES
 from tests.gpus import StandIn, gpu_backend, make_device, needs_gpu
 from tests.helpers import backend_of, engine_of, token_ids
 from tests.metal.command_buffers import command_buffers
@@ -67,9 +67,9 @@ def test_the_27b_s_default_context_fits_the_working_set(
         return network
 
     install(StandIn())
-    monkeypatch.setattr(loading, "load_network", without_weights)
+    monkeypatch.setattr(startup, "load_network", without_weights)
     model = published_checkpoint("27b", "2-27b", qtype)
-    engine = loading.start_engine(model, LoadSettings(backend=backend))
+    engine = startup.start_engine(model, LoadSettings(backend=backend))
     state = model.config.state
     weights = model.loaded_size(registry.usable(backend).size_of)
     needed = weights + state.slot_bytes + pages_for(engine.context) * state.page_bytes()
@@ -87,7 +87,7 @@ def test_info_promises_no_more_than_the_gpu_has(small_mac, install, monkeypatch,
 
 def test_a_working_set_above_the_host_s_share_adds_nothing(small_mac, monkeypatch):
     monkeypatch.setattr(machine, "memory", lambda: 12 * GIB)
-    budget = loading.budget_for(published_checkpoint("", "8b", QuantType.TERNARY), LoadSettings())
+    budget = startup.budget_for(published_checkpoint("", "8b", QuantType.TERNARY), LoadSettings())
     assert budget.on_device(lazy.MlxMemory().available_memory()).usable == 9 * GIB
 
 

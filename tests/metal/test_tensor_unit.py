@@ -20,7 +20,7 @@ from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
-from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
+from bonsai_mlx.models.published_shapes import HYBRID_SHAPES, SHAPES
 from tests import scenarios
 from tests.emulator.compiler import FUSING
 from tests.gpus import gpu_backend, make_device, needs_emulator, needs_tensor_unit

@@ -11,7 +11,7 @@ from bonsai_mlx import InputError
 from bonsai_mlx.engine.engine import sampling_defaults
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.sampling.sampler import Sampler
-from bonsai_mlx.models.published import HYBRID_SHAPES
+from bonsai_mlx.models.published_shapes import HYBRID_SHAPES
 from bonsai_mlx.text.tokenizer import Tokenizer
 from tests.checkpoints import tokenizer
 from tests.helpers import WEATHER, run
@@ -151,12 +151,12 @@ def test_qwen3_takes_an_effort_and_a_budget_from_the_command_line():
 
 def settings(prompt, name="model.gguf", title="", own=(), shape=None, rotated=False, **options):
     checkpoint = replace(random_hybrid(), path=Path(name), title=title, sampling=dict(own))
-    codec = Tokenizer(checkpoint.vocabulary, checkpoint.config.vocabulary)
+    own_tokenizer = Tokenizer(checkpoint.vocabulary, checkpoint.config.vocabulary)
     if shape:
         rotations = {"output.weight": None} if rotated else {}
         checkpoint = replace(checkpoint, config=HYBRID_SHAPES[shape], rotations=rotations)
-    defaults = sampling_defaults(checkpoint, codec, codec.encode(prompt))
-    return Options.parse(options).sampling(defaults, codec.size)
+    defaults = sampling_defaults(checkpoint, own_tokenizer, own_tokenizer.encode(prompt))
+    return Options.parse(options).sampling(defaults, own_tokenizer.size)
 
 
 @pytest.mark.parametrize(

@@ -148,6 +148,9 @@ def test_a_llama_3_gguf_gets_the_start_and_the_ends_that_llama_cpp_gives_it(tmp_
     keys |= {"bos_token_id": 0, "eos_token_id": 1}
     fields = Fields({f"tokenizer.ggml.{key}": value for key, value in keys.items()}, tmp_path)
     read = vocabulary.from_gguf(fields, None)
-    codec = Tokenizer(read, 6)
-    assert codec.with_bos(codec.encode("ab")) == [0, 5] and codec.end_ids == [1, 2]
+    own_tokenizer = Tokenizer(read, 6)
+    assert own_tokenizer.with_bos(own_tokenizer.encode("ab")) == [
+        0,
+        5,
+    ] and own_tokenizer.end_ids == [1, 2]
     assert vocabulary.from_gguf(Fields(vocabulary.to_gguf(read, 6), tmp_path), None) == read

@@ -22,7 +22,7 @@ _EXCESS_8 = 0x88  # Turns two signed nibbles into Q4_0's, and back.
 
 
 def read_page(state: StateLayout, qtype: QuantType, page: Buffer) -> Matrix:
-    count, groups = state.caches * 2 * state.kv_heads * PAGE, state.head_size // qtype.group
+    count, groups = state.kv_layers * 2 * state.kv_heads * PAGE, state.head_size // qtype.group
     if qtype.dense:
         rows = Matrix.dense(np.empty((count, groups), np.float16))
     else:
@@ -55,8 +55,8 @@ def write_slot(recurrence: Recurrence, slot: Buffer, parts: Floats) -> None:
 
 
 def _page_views(state: StateLayout, page: Buffer, rows: Matrix) -> Views:
-    heads = (state.caches, 2, state.kv_heads)
-    ours = page.reshape(state.caches, state.kv_heads, 2, -1).swapaxes(1, 2)
+    heads = (state.kv_layers, 2, state.kv_heads)
+    ours = page.reshape(state.kv_layers, state.kv_heads, 2, -1).swapaxes(1, 2)
     codes = rows.data.reshape(*heads, PAGE, -1)
     own_codes, own_scales = np.split(ours, [codes[0, 0, 0].nbytes], axis=-1)
     own_codes = own_codes.view(codes.dtype)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from bonsai_mlx.backends.cuda import compiler
 from bonsai_mlx.backends.cuda.driver import Card, checked
 from bonsai_mlx.backends.cuda.graph import KernelLaunch, Recording
-from bonsai_mlx.backends.cuda.memory import Allocation, CudaArray
+from bonsai_mlx.backends.cuda.memory import CudaArray, DeviceAllocation
 from bonsai_mlx.backends.gpu import source
 from bonsai_mlx.backends.gpu.device import Buffer, KernelCall, KernelInstance, Pass, Shape
 from bonsai_mlx.backends.gpu.geometry import make_call, round_up
@@ -42,7 +42,7 @@ class CudaDevice:
         self._compiler, self.lock = make_compiler(self._card.chip), threading.RLock()
         self._functions: dict[KernelInstance, Any] = {}
         self._recording: Recording | None = None
-        self._scratch = weakref.WeakValueDictionary[tuple[int, int], Allocation]()
+        self._scratch = weakref.WeakValueDictionary[tuple[int, int], DeviceAllocation]()
         self.name = self._card.name
         version = source.version(*self._folders, Path(__file__).parent)
         self.software = (
@@ -181,7 +181,9 @@ class CudaDevice:
 
     def _empty(self, shape: Shape, dtype: np.dtype[Any]) -> CudaArray:
         size = math.prod(shape) * dtype.itemsize
-        block = self._recording.lend(size) if self._recording else Allocation(self._card, size)
+        block = (
+            self._recording.lend(size) if self._recording else DeviceAllocation(self._card, size)
+        )
         return CudaArray(block, shape, dtype)
 
     def _transfer(self, origin: CudaArray, target: CudaArray) -> CudaArray:

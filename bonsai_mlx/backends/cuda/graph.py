@@ -10,7 +10,7 @@ from cuda.bindings import driver as cu
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.cuda.driver import Card, checked
-from bonsai_mlx.backends.cuda.memory import Allocation, Lease
+from bonsai_mlx.backends.cuda.memory import DeviceAllocation, Lease
 from bonsai_mlx.backends.gpu.device import Shape
 from bonsai_mlx.backends.gpu.geometry import round_up
 
@@ -34,18 +34,20 @@ class Recording:
     Replays never overlap, so all recordings use the same `shared` blocks, by size and number.
     """
 
-    def __init__(self, card: Card, shared: MutableMapping[tuple[int, int], Allocation]) -> None:
+    def __init__(
+        self, card: Card, shared: MutableMapping[tuple[int, int], DeviceAllocation]
+    ) -> None:
         self.launches: list[KernelLaunch] = []
         self._card, self._shared = card, shared
-        self._blocks: dict[int, list[Allocation]] = defaultdict(list)
-        self._returned: dict[int, list[Allocation]] = defaultdict(list)
+        self._blocks: dict[int, list[DeviceAllocation]] = defaultdict(list)
+        self._returned: dict[int, list[DeviceAllocation]] = defaultdict(list)
 
     def lend(self, wanted: int) -> Lease:
         """Lend a block of `wanted` bytes or more, reusing a returned block if there is one."""
         size = round_up(wanted, 1 << max(8, wanted.bit_length() - 3))  # So that sizes recur.
         blocks, returned = self._blocks[size], self._returned[size]
         if not returned:
-            block = self._shared.get((size, len(blocks))) or Allocation(self._card, size)
+            block = self._shared.get((size, len(blocks))) or DeviceAllocation(self._card, size)
             self._shared[size, len(blocks)] = block
             blocks.append(block)
             returned.append(block)

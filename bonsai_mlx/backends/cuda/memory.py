@@ -10,7 +10,7 @@ from bonsai_mlx.backends.cuda.driver import Card, checked
 from bonsai_mlx.backends.gpu.device import Shape
 
 
-class Allocation:
+class DeviceAllocation:
     """Bytes on the card, which go back to the driver's pool with the last reference to them."""
 
     def __init__(self, card: Card, size: int) -> None:
@@ -21,14 +21,14 @@ class Allocation:
 class Lease:
     """A recording's loan of a block. Once the lease is garbage, the block can be lent again."""
 
-    def __init__(self, block: Allocation) -> None:
+    def __init__(self, block: DeviceAllocation) -> None:
         self.address = block.address
 
 
 class CudaArray(NamedTuple):
     """A CUDA device's Buffer."""
 
-    block: Allocation | Lease
+    block: DeviceAllocation | Lease
     shape: Shape
     dtype: np.dtype[Any]
 

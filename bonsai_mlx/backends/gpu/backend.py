@@ -5,9 +5,9 @@ from functools import lru_cache
 
 from bonsai_mlx.backends.gpu import pages
 from bonsai_mlx.backends.gpu.device import Buffer, Device, Pass
+from bonsai_mlx.backends.gpu.kv_pools import KVPools, Words
 from bonsai_mlx.backends.gpu.ops import GpuOps, LazyInput
-from bonsai_mlx.backends.gpu.pooled import Binding, PooledBackend
-from bonsai_mlx.backends.gpu.pools import KVPools, Words
+from bonsai_mlx.backends.gpu.pooled_backend import Binding, PooledBackend
 from bonsai_mlx.backends.gpu.slots import SlotBuffers
 from bonsai_mlx.backends.gpu.tables import StepLayout, tabulate
 from bonsai_mlx.backends.gpu.variant import Variant
@@ -42,7 +42,7 @@ class GpuBackend(PooledBackend[LazyInput, GpuWeights]):
         self.step_limits = device.step_limits
         # The lambda holds no `self`, so no cycle keeps a closed model's recordings alive.
         self._recorded_pass = lru_cache(_MAX_RECORDINGS)(
-            lambda *key: device.record(_build_pass(device, state.caches, *key))
+            lambda *key: device.record(_build_pass(device, state.kv_layers, *key))
         )
         self._moves_recorded = 0
         self._rotations: dict[Hadamard | None, GpuHadamard] = {}
@@ -66,7 +66,7 @@ class GpuBackend(PooledBackend[LazyInput, GpuWeights]):
         layout, arrays = tabulate(step, self.state.recurrence is not None)
         inputs = [self.device.upload(array) for array in arrays]
         if layout.long or not self.variant.replay:  # Prefill's shapes seldom recur.
-            run = _build_pass(self.device, self.state.caches, forward, self.variant, layout)
+            run = _build_pass(self.device, self.state.kv_layers, forward, self.variant, layout)
         else:
             if self._moves_recorded != self.pools.moves:  # A recording is tied to the pools.
                 self._recorded_pass.cache_clear()
@@ -87,10 +87,10 @@ class GpuBackend(PooledBackend[LazyInput, GpuWeights]):
 
 
 def _build_pass(
-    device: Device, caches: int, forward: GpuForward, variant: Variant, layout: StepLayout
+    device: Device, kv_layers: int, forward: GpuForward, variant: Variant, layout: StepLayout
 ) -> Pass:
     def run(inputs: list[Buffer], state: list[Buffer]) -> tuple[Buffer, list[Buffer]]:
-        pools, parts = list(state[:caches]), list(state[caches:])
+        pools, parts = list(state[:kv_layers]), list(state[kv_layers:])
         return forward(GpuOps(device, variant, layout, inputs, pools, parts)), pools + parts
 
     return run

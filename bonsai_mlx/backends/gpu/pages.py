@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_mlx.backends.gpu.pools import Words
+from bonsai_mlx.backends.gpu.kv_pools import Words
 from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
 from bonsai_mlx.formats.matrix import Matrix, QuantType, unpack_codes
 
@@ -18,11 +18,11 @@ def to_words(state: StateLayout, rows: Matrix) -> Words:
     keys = _packed(qtype, keys).reshape(len(keys), PAGE, -1, 8).swapaxes(1, 2)
     values = _packed(qtype, values.reshape(len(values), PAGE, size // 32, 32).swapaxes(2, 3))
     parts = keys, key_scales.swapaxes(1, 2), values, value_scales
-    return np.hstack([part.reshape(len(part), -1) for part in parts]).reshape(state.caches, -1)
+    return np.hstack([part.reshape(len(part), -1) for part in parts]).reshape(state.kv_layers, -1)
 
 
 def to_rows(state: StateLayout, precision: Precision, words: Words) -> Matrix:
-    qtype, size, heads = precision.qtype, state.head_size, state.caches * state.kv_heads
+    qtype, size, heads = precision.qtype, state.head_size, state.kv_layers * state.kv_heads
     codes, scales = np.split(words.reshape(heads, 2, -1), [PAGE * size * qtype.bits // 16], axis=2)
     keys = _unpacked(qtype, codes[:, 0].reshape(heads, -1, PAGE, 8).swapaxes(1, 2))
     values = _unpacked(qtype, codes[:, 1]).reshape(heads, PAGE, 32, size // 32).swapaxes(2, 3)
@@ -41,14 +41,14 @@ def _zero(qtype: QuantType) -> int:
 
 def _keys_and_values(state: StateLayout, rows: NDArray[Any]) -> list[NDArray[Any]]:
     """Split a page's rows into keys and values, each [layer and KV head, position, ...]."""
-    both = rows.reshape(state.caches, 2, state.kv_heads, PAGE, rows.shape[1])
+    both = rows.reshape(state.kv_layers, 2, state.kv_heads, PAGE, rows.shape[1])
     return [np.concatenate(both[:, n]) for n in range(2)]
 
 
 def _rows(state: StateLayout, keys: NDArray[Any], values: NDArray[Any]) -> NDArray[Any]:
     """The inverse of `_keys_and_values`."""
-    both = np.hstack([each.reshape(state.caches, -1) for each in (keys, values)])
-    return both.reshape(state.caches * 2 * state.kv_heads * PAGE, -1)
+    both = np.hstack([each.reshape(state.kv_layers, -1) for each in (keys, values)])
+    return both.reshape(state.kv_layers * 2 * state.kv_heads * PAGE, -1)
 
 
 def _packed(qtype: QuantType, codes: NDArray[Any]) -> Words:

@@ -6,8 +6,8 @@ from itertools import chain, islice
 import mlx.core as mx
 import numpy as np
 
-from bonsai_mlx.backends.gpu.pooled import Binding, PooledBackend
-from bonsai_mlx.backends.gpu.pools import Words
+from bonsai_mlx.backends.gpu.kv_pools import Words
+from bonsai_mlx.backends.gpu.pooled_backend import Binding, PooledBackend
 from bonsai_mlx.backends.gpu.slots import SlotBuffers
 from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
@@ -85,11 +85,11 @@ class MlxBackend(PooledBackend[mx.array, MlxWeights]):
         return run, lists
 
     def _to_words(self, rows: Matrix) -> Words:
-        caches, size = self.state.caches, self.state.head_size
-        by_position = rows.data.reshape(caches, -1, PAGE, size).swapaxes(1, 2)
-        return np.ascontiguousarray(by_position).view(np.uint16).reshape(caches, -1)
+        kv_layers, size = self.state.kv_layers, self.state.head_size
+        by_position = rows.data.reshape(kv_layers, -1, PAGE, size).swapaxes(1, 2)
+        return np.ascontiguousarray(by_position).view(np.uint16).reshape(kv_layers, -1)
 
     def _to_rows(self, precision: Precision, words: Words) -> Matrix:
-        caches, size = self.state.caches, self.state.head_size
-        by_head = words.view(np.float16).reshape(caches, PAGE, -1, size).swapaxes(1, 2)
+        kv_layers, size = self.state.kv_layers, self.state.head_size
+        by_head = words.view(np.float16).reshape(kv_layers, PAGE, -1, size).swapaxes(1, 2)
         return Matrix.dense(by_head.reshape(-1, size))

@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 
 from bonsai_mlx.backends.gpu.device import Memory
-from bonsai_mlx.backends.gpu.pools import KVPools
+from bonsai_mlx.backends.gpu.kv_pools import KVPools
 from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
 from bonsai_mlx.backends.step import Indexes, Span
 

@@ -54,7 +54,7 @@ def command(
     It decodes greedily on any GPU and on every CPU tier here, and on the reference if the model is
     small. It exits with 1 if any of them differ.
     """
-    from bonsai_mlx.engine.loading.selection import same_bits_backends
+    from bonsai_mlx.engine.loading.backend_selection import same_bits_backends
     from bonsai_mlx.engine.loading.startup import open_model, start_engine
 
     refuse_model_as_prompt(prompt)

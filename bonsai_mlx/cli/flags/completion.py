@@ -40,14 +40,14 @@ def downloads(context: Context, parameter: Parameter, typed: str) -> list[Comple
 
 
 def drafts(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
-    from bonsai_mlx.engine.declarations import DRAFTS
+    from bonsai_mlx.engine.option_declarations import DRAFTS
     from bonsai_mlx.hub.catalog import SHORT_NAMES
 
     return _names_or_files(typed, [*DRAFTS, *SHORT_NAMES])
 
 
 def backends(context: Context, parameter: Parameter, typed: str) -> list[CompletionItem]:
-    from bonsai_mlx.engine.loading.selection import backend_names
+    from bonsai_mlx.engine.loading.backend_selection import backend_names
 
     return _matching(typed, backend_names())
 

@@ -10,7 +10,7 @@ from bonsai_mlx.base.checks import check_path
 from bonsai_mlx.base.files import read_json, read_text
 from bonsai_mlx.cli.flags import completion
 from bonsai_mlx.cli.flags.settings import Flag, Group, setting
-from bonsai_mlx.engine.declarations import FORMS, GENERATE_OPTIONS, LOAD_OPTIONS
+from bonsai_mlx.engine.option_declarations import GENERATE_OPTIONS, LOAD_OPTIONS, OUTPUT_FORMS
 from bonsai_mlx.hub import DEFAULT_MODEL
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def reply_options(picked: dict[str, Any]) -> "Options":
 
 def backend_list(values: Iterable[str]) -> list[str]:
     """Check the backends named by a flag that may be repeated, or hold commas."""
-    from bonsai_mlx.engine.loading.selection import check_backend
+    from bonsai_mlx.engine.loading.backend_selection import check_backend
     from bonsai_mlx.registry import usable
 
     names = [name for value in values for name in value.split(",")]
@@ -111,8 +111,8 @@ model = Group(source, _flags(name for name in LOAD_OPTIONS if name not in _REPAI
 for_comparing = Group(source, threads, kv, flag("quant"))  # For commands that run several backends.
 
 # The flags that choose tokens are also a server's defaults. These others suit only one job.
-_OF_ONE_JOB = ("system", *FORMS, "raw", "logprobs")
+_OF_ONE_JOB = ("system", *OUTPUT_FORMS, "raw", "logprobs")
 choosing = _flags(
     name for name, option in GENERATE_OPTIONS.items() if option.help and name not in _OF_ONE_JOB
 )
-sampling = Group(choosing, _flags(["system", *FORMS]))
+sampling = Group(choosing, _flags(["system", *OUTPUT_FORMS]))

@@ -8,7 +8,7 @@ from click.core import ParameterSource
 
 from bonsai_mlx.base.errors import blame
 from bonsai_mlx.cli.flags.variables import PREFIX, Variables
-from bonsai_mlx.engine.declarations import OVERRIDES
+from bonsai_mlx.engine.option_declarations import OVERRIDES
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

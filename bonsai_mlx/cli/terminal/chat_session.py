@@ -14,8 +14,8 @@ from bonsai_mlx.cli.terminal.chat_files import ChatFiles
 from bonsai_mlx.cli.terminal.editor import line_reader, run_loop
 from bonsai_mlx.cli.terminal.markdown import ReplyView
 from bonsai_mlx.cli.terminal.replies import report_cut, statistics
-from bonsai_mlx.engine.declarations import PRESETS
 from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.option_declarations import PRESETS
 from bonsai_mlx.engine.options import Options
 
 _KEYS = """
@@ -138,7 +138,9 @@ class ChatSession:
             if name not in _SETTINGS or not text:
                 raise InputError(f"Use /set NAME VALUE, with one of {', '.join(_SETTINGS)}.")
             change = {name: text if name == "regex" and text != "default" else _value(text)}
-            options = Options.parse(change).over(Options.parse(options | {name: None})).given()
+            options = (
+                Options.parse(change).with_defaults(Options.parse(options | {name: None})).given()
+            )
         # A request that never runs checks the options together, and fills in the model's defaults.
         sampling = self._engine.generation("Hi", Options.parse(options)).sampler.params
         self._chat.options = options

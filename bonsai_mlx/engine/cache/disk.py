@@ -24,6 +24,8 @@ from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.models.network import Network
 
 _PAGE_BACKDATING = 1000  # Nanoseconds by which each page is dated before its parent, to go first.
+# A snapshot is of no use without its pages, so it ranks below both that its tokens may reach.
+_PAST_ITS_PAGES = 2
 _GUESS_BACKDATING = HOUR // 6  # For a snapshot at which no next prompt is expected to resume.
 
 
@@ -88,7 +90,7 @@ class PromptCache:
         # Touch the anchors' files even after a hit in memory, or they would age and be evicted.
         starts = {name: reach - MAX_PENDING for name, reach in snapshots.items()}
         for name in nearest(starts, [*request.boundaries, matched]):
-            self._files.touch(name, chain.rank(snapshots[name] // PAGE + 2))
+            self._files.touch(name, chain.rank(snapshots[name] // PAGE + _PAST_ITS_PAGES))
         return matched
 
     def save(self, request: Request, *, with_tail: bool) -> None:
@@ -162,7 +164,7 @@ class PromptCache:
     def _save_slot(self, request: Request, slot: Slot, chain: _KeyChain) -> None:
         page, committed = divmod(slot.committed, PAGE)
         label = Label(request.tokens[page * PAGE : request.computed], committed)
-        name, rank = chain.name(page, label, "state"), chain.rank(page + 2)
+        name, rank = chain.name(page, label, "state"), chain.rank(page + _PAST_ITS_PAGES)
         if request.computed not in request.anchors:
             rank -= _GUESS_BACKDATING
         if not chain.broken and not self._renew_if_reused(request, request.computed, name, rank):
@@ -201,7 +203,7 @@ def _first_positions(rows: NDArray[Any], count: int) -> NDArray[Any]:
 
 def _page_rows(entry: CacheEntry, state: StateLayout, qtype: QuantType) -> Matrix | None:
     """Unpack a page's entry, which has the codes of each head's first positions, then scales."""
-    heads, count = state.caches * 2 * state.kv_heads, len(entry.label.tokens)
+    heads, count = state.kv_layers * 2 * state.kv_heads, len(entry.label.tokens)
     values, groups = heads * count * state.head_size, state.head_size // qtype.group
     if count > PAGE or len(entry.data) != qtype.size(values):
         return None

@@ -1,9 +1,9 @@
-"""The checked values of a model's options. declarations.py lists the options themselves."""
+"""The checked values of a model's options. option_declarations.py lists the options themselves."""
 
 from typing import Any
 
 from bonsai_mlx.backends.state import Precision
-from bonsai_mlx.engine.declarations import LOAD_OPTIONS, Option
+from bonsai_mlx.engine.option_declarations import LOAD_OPTIONS, Option
 from bonsai_mlx.engine.options import check_options, dataclass_of
 from bonsai_mlx.hub import DEFAULT_MODEL
 from bonsai_mlx.hub.sources import Source, with_draft_layer

@@ -12,11 +12,11 @@ from bonsai_mlx.engine.cache.disk_files import CacheFiles, make_folder
 from bonsai_mlx.engine.cache.manager import KVCacheManager
 from bonsai_mlx.engine.cache.page_pool import PagePool
 from bonsai_mlx.engine.core import EngineCore
-from bonsai_mlx.engine.declarations import DRAFTS, QUANTS
 from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.loading.backend_selection import first_that_works, load_network
 from bonsai_mlx.engine.loading.memory_budget import MemoryBudget
-from bonsai_mlx.engine.loading.selection import first_that_works, load_network
 from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.option_declarations import DRAFTS, QUANTS
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.hub.sources import Source, is_on_hub
 from bonsai_mlx.models.loading.checkpoint import Checkpoint

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.engine.declarations import FORMS
+from bonsai_mlx.engine.option_declarations import OUTPUT_FORMS
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.sampling import gbnf, gbnf_lark
 from bonsai_mlx.engine.sampling.constraint import Constraint
@@ -45,7 +45,7 @@ class Grammars:
             raise InputError("This model has no end token, so no form can be enforced.")
 
     def constraint(self, options: Options, tools: Tools) -> Constraint:
-        form = next((name for name in FORMS if getattr(options, name) is not None), None)
+        form = next((name for name in OUTPUT_FORMS if getattr(options, name) is not None), None)
         form = None if tools.required else form
         matcher = _on_a_deep_stack(lambda: self._matcher(form, options, tools))
         return Constraint(matcher, self._tokenizer, self._syntax, form or "schema")

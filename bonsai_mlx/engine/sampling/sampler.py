@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.engine.declarations import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P
+from bonsai_mlx.engine.option_declarations import MAX_TOKENS, TEMPERATURE, TOP_K, TOP_P
 
 Ids = NDArray[np.intp]
 

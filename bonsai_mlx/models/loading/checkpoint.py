@@ -19,7 +19,7 @@ from bonsai_mlx.formats.vocabulary import Vocabulary
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.loading.approximation import ApproximationTally
-from bonsai_mlx.models.published import published_yarn
+from bonsai_mlx.models.published_shapes import published_yarn
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class Checkpoint:
 
         if not self.qtype.dense:
             raise InputError(
-                f"--quant is for dense models, and {self.name} is {self.qtype.label}.",
+                f"--quant is for float weights, and {self.name} is {self.qtype.label}.",
                 options=["quant"],
             )
         changed = {

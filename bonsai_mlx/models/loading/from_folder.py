@@ -14,7 +14,7 @@ from bonsai_mlx.formats.safetensors.folder import model_name, read_tensors
 from bonsai_mlx.hub.catalog import PACK_INDEX
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.config import Config
-from bonsai_mlx.models.loading import matching
+from bonsai_mlx.models.loading import tensor_matching
 from bonsai_mlx.models.loading.checkpoint import SAMPLING_KEYS, Checkpoint, sampling_defaults
 from bonsai_mlx.models.registry import find_architecture
 
@@ -30,9 +30,11 @@ def read(folder: Path, *, tokenizer: Path | None = None) -> Checkpoint:
     embedding = config.tensor(Role.EMBEDDING).hugging_face
     rotated = hadamard.from_pack(settings, stored, config.usual_name, embedding)
     key, stored = attrgetter("hugging_face"), _draft_tensors(folder / "mtp") | stored
-    config, stored = matching.with_draft_layer(config, stored, key, _DRAFT)
+    config, stored = tensor_matching.with_draft_layer(config, stored, key, _DRAFT)
     checkpoint = assemble(folder, config, settings, config.as_held(stored), tokenizer)
-    return replace(checkpoint, rotations=matching.select_rotations(config, rotated, key, folder))
+    return replace(
+        checkpoint, rotations=tensor_matching.select_rotations(config, rotated, key, folder)
+    )
 
 
 def read_settings(folder: Path) -> Fields:
@@ -80,11 +82,11 @@ def assemble(
     if "embed_tokens.weight" in stored:  # Saved from AutoModel, as Qwen3-Embedding is: no head.
         stored = {f"model.{name}": tensor for name, tensor in stored.items()}
         config, headless = replace(config, tied=True), not config.tied
-    config = matching.with_vocabulary(config, stored, key, path)
+    config = tensor_matching.with_vocabulary(config, stored, key, path)
     if config.tied:  # A tied model's files may hold a head all the same.
         head = key(replace(config, tied=False).tensor(Role.HEAD))
         stored = {name: tensor for name, tensor in stored.items() if name != head}
-    tensors = matching.select_tensors(config, stored, key, path)
+    tensors = tensor_matching.select_tensors(config, stored, key, path)
 
     folder = settings.source.parent
     tokens = vocabulary.from_json(tokenizer or folder / "tokenizer.json", config.vocabulary)

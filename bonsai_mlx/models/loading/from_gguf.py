@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import adapters, hadamard, pooling, vocabulary
+from bonsai_mlx.formats import hadamard, lora, pooling, vocabulary
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.gguf.header import read_shards
 from bonsai_mlx.formats.gguf.tensors import GgufTensors
 from bonsai_mlx.formats.matrix import Matrix, Tensor
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import ROPE_DIVISORS, Config
-from bonsai_mlx.models.loading import matching
+from bonsai_mlx.models.loading import tensor_matching
 from bonsai_mlx.models.loading.checkpoint import (
     HEADLESS_KEY,
     SAMPLING_KEYS,
@@ -32,7 +32,7 @@ _TITLE_PARTS = ("name", "basename", "version", "finetune")
 def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None) -> Checkpoint:
     shards = read_shards(path)
     path, fields, key = shards[0].path, shards[0].fields, attrgetter("gguf")
-    adapters.refuse_gguf(fields)
+    lora.refuse_gguf(fields)
     model_type = fields.get("general.architecture", str)
     architecture = find_architecture(model_type, path)
     if fields.find(f"{model_type}.expert_count", int):
@@ -43,7 +43,7 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
     config = architecture.from_gguf(fields, {name: t.shape for name, t in stored.items()})
     if divisors := stored.pop(ROPE_DIVISORS, None):
         config = _with_divisors(config, divisors, path)
-    config = matching.with_vocabulary(config, stored, key, path)
+    config = tensor_matching.with_vocabulary(config, stored, key, path)
     embedding, head = (config.tensor(role).gguf for role in (Role.EMBEDDING, Role.HEAD))
     # OxiBonsai needs a head even in a tied model, and gets a copy of the embedding.
     if head in stored and not hadamard.in_gguf(fields) and file.are_equal(head, embedding):
@@ -51,10 +51,12 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
     config = replace(config, tied=head not in stored)
 
     if config.draft_layer:
-        config, stored = matching.with_draft_layer(config, stored, key, f"blk.{config.layers}.")
+        config, stored = tensor_matching.with_draft_layer(
+            config, stored, key, f"blk.{config.layers}."
+        )
     rotated = hadamard.from_gguf(fields, stored, embedding, config.tied)
-    rotations = matching.select_rotations(config, rotated, key, path)
-    tensors = matching.select_tensors(config, _unstacked(config, stored, file), key, path)
+    rotations = tensor_matching.select_rotations(config, rotated, key, path)
+    tensors = tensor_matching.select_tensors(config, _unstacked(config, stored, file), key, path)
     for spec in config.tensors():
         for axis, order in spec.gguf_orders(spec.name in rotations):
             tensor = tensors[spec.name]

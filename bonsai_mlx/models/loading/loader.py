@@ -24,7 +24,7 @@ class Identity:
 
     def __init__(self, config: Config) -> None:
         rope, self._parts = config.make_rope(), dict[str, bytes]()
-        sizes = config.heads, config.kv_heads, config.head_dim, config.state.caches
+        sizes = config.heads, config.kv_heads, config.head_dim, config.state.kv_layers
         numbers = struct.pack("<4I2f", *sizes, config.norm_epsilon, rope.magnitude)
         self._parts[config.architecture] = numbers + rope.frequencies.tobytes()
 

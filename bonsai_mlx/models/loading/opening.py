@@ -4,7 +4,7 @@ from pathlib import Path
 
 from bonsai_mlx.base.checks import check_choice, check_path
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.formats import adapters
+from bonsai_mlx.formats import lora
 from bonsai_mlx.formats.fields import Fields
 from bonsai_mlx.formats.gguf import type42
 from bonsai_mlx.formats.gguf.header import read_header
@@ -55,7 +55,7 @@ def find_model(path: Path) -> Path:
     """Return the checkpoint folder, the ONNX graph or the GGUF that a user's path stands for."""
     if path.is_dir():
         return _model_in(path)
-    adapters.refuse_files(path.parent, [path.name])
+    lora.refuse_files(path.parent, [path.name])
     if path.suffix != ".safetensors":
         return path
     if path.name not in safetensors.weight_files(path.parent):
@@ -69,7 +69,7 @@ def find_model(path: Path) -> Path:
 def _model_in(folder: Path) -> Path:
     """Pick a folder's model: safetensors come first, then an ONNX graph, and then a GGUF."""
     names = sorted(path.name for path in folder.glob("*") if not is_litter(path.name))
-    adapters.refuse_files(folder, names)
+    lora.refuse_files(folder, names)
     ggufs = sorted({shard_name(name) for name in names if name.lower().endswith(".gguf")})
     graphs = sorted(
         str(path.relative_to(folder))
@@ -98,5 +98,5 @@ def _may_be_a_model(gguf: Path) -> bool:
         fields = read_header(gguf).fields
     except ModelError:
         return True
-    adapters.refuse_gguf(fields)
+    lora.refuse_gguf(fields)
     return fields.find("general.architecture", str) in ARCHITECTURES

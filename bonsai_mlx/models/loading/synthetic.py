@@ -14,7 +14,7 @@ from bonsai_mlx.formats.vocabulary import NORMAL, Vocabulary
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
-from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES, SHAPES
+from bonsai_mlx.models.published_shapes import HADAMARD_BLOCKS, HYBRID_SHAPES, SHAPES
 
 
 def published_checkpoint(

@@ -76,7 +76,7 @@ def add_routes(routes: Routes, worker: EngineWorker, settings: Settings) -> None
         switch = Options.parse(body.options("think"))
         body.finish()
         engine, can_think = worker.model, worker.model.prompts.template.can_think
-        options = switch.over(settings.defaults) if can_think else settings.defaults
+        options = switch.with_defaults(settings.defaults) if can_think else settings.defaults
         facts = {"name": engine.checkpoint.name, "context": engine.context, "canThink": can_think}
         return facts | {"defaults": _defaults(engine, options)}
 

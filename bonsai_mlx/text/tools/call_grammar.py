@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.text.alternatives import properties_of
+from bonsai_mlx.text.schema_alternatives import properties_of
 from bonsai_mlx.text.tools.definitions import Schema
 
 MAX_CHARACTERS = 4_000_000  # Of rules. Each parameter repeats the definitions that it refers to.

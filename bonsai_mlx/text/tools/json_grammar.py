@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bonsai_mlx.text.alternatives import INEXACT, alternatives, properties_of
+from bonsai_mlx.text.schema_alternatives import INEXACT, alternatives, properties_of
 from bonsai_mlx.text.schemas import standalone
 from bonsai_mlx.text.tools.call_grammar import UNSAID, CallGrammar, Value, literal
 from bonsai_mlx.text.tools.definitions import Schema

@@ -10,7 +10,7 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.text.alternatives import INEXACT, alternatives, type_of
+from bonsai_mlx.text.schema_alternatives import INEXACT, alternatives, type_of
 from bonsai_mlx.text.schemas import standalone
 from bonsai_mlx.text.tools.call_grammar import UNSAID, CallGrammar, Value, literal
 from bonsai_mlx.text.tools.definitions import Schema

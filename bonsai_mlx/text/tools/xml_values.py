@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from bonsai_mlx.text.alternatives import alternatives, properties_of, type_of
+from bonsai_mlx.text.schema_alternatives import alternatives, properties_of, type_of
 from bonsai_mlx.text.tools.definitions import Schema, check_sendable
 
 PYTHON_WORDS = {"True": True, "False": False, "None": None}  # The small models write these.

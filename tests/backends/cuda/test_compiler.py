@@ -26,7 +26,7 @@ from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.metal import KERNELS
-from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES, SHAPES
+from bonsai_mlx.models.published_shapes import HADAMARD_BLOCKS, HYBRID_SHAPES, SHAPES
 
 if sys.platform != "linux":
     pytest.skip("NVRTC needs Linux", allow_module_level=True)

@@ -17,7 +17,7 @@ from bonsai_mlx.diagnostics.benchmark import Benchmark
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
-from bonsai_mlx.models.published import HYBRID_SHAPES, SHAPES
+from bonsai_mlx.models.published_shapes import HYBRID_SHAPES, SHAPES
 from scripts import check_card
 from tests import checkpoints, scenarios
 from tests.gpus import EMULATED, emulated_command, gpu_backend

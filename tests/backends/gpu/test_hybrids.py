@@ -21,7 +21,7 @@ from bonsai_mlx.engine.speculative.drafter import StepCosts
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.published import HADAMARD_BLOCKS, HYBRID_SHAPES
+from bonsai_mlx.models.published_shapes import HADAMARD_BLOCKS, HYBRID_SHAPES
 from tests import scenarios
 from tests.emulator.compiler import FUSING
 from tests.gpus import DEFAULT, EMULATED, gpu_backend, make_device, needs_emulator, needs_gpu

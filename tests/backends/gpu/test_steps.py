@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import bonsai_mlx
-from bonsai_mlx.backends.gpu.pools import KVPools
+from bonsai_mlx.backends.gpu.kv_pools import KVPools
 from bonsai_mlx.backends.gpu.tuning import calibration
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.lazy import MlxMemory
@@ -29,7 +29,7 @@ from bonsai_mlx.metal import KERNELS
 from bonsai_mlx.metal.device import MetalDevice
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published_shapes import SHAPES
 from tests.gpus import StandIn, gpu_backend
 from tests.helpers import backend_of, load_engine, token_ids
 from tests.random_hybrid import random_hybrid
@@ -52,7 +52,7 @@ def graph(model, spans, replay=False):
     net = Network(model, gpu_backend(model.config, MetalDevice(KERNELS), Variant(replay=replay)))
     step, events, layout = Step.of(spans, net.rope), [], model.config.state
     bound, _ = net.backend._bind(step, net.model.forward)
-    state = [mx.zeros(layout.page_bytes(), mx.uint16) for _ in range(layout.caches)]
+    state = [mx.zeros(layout.page_bytes(), mx.uint16) for _ in range(layout.kv_layers)]
     state += [part for span in spans for part in net.backend.slots.buffers(span.slot)]
     ids = mx.zeros(64, mx.int32)
     mx.export_function(events.append, lambda ids, *state: bound(ids, list(state))[0], ids, *state)

@@ -18,7 +18,7 @@ from bonsai_mlx.engine.loading.startup import start_engine
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published_shapes import SHAPES
 from tests.gpus import StandIn, gpu_backend
 from tests.random_hybrid import random_hybrid
 

@@ -19,7 +19,7 @@ from bonsai_mlx.backends.step import Span
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.models.published import SHAPES
+from bonsai_mlx.models.published_shapes import SHAPES
 from tests import scenarios
 from tests.helpers import (
     assert_same_bits,

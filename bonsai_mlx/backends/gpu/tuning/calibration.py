@@ -94,7 +94,7 @@ def _check_and_tune(backend: GpuBackend, model: Passes, check: SelfCheck) -> Non
 def tune(backend: GpuBackend, forward: Forward[Any, Any, Any], check: SelfCheck) -> Variant:
     """From the backend's variant, take each choice that is faster and passes the self-check."""
     # A full KV pool is large, so the trial backend has pools only for the layers that are timed.
-    state = replace(backend.state, caches=KernelTrace(forward).caches)
+    state = replace(backend.state, kv_layers=KernelTrace(forward).kv_layers)
     trial = GpuBackend(backend.name, state, backend.device, backend.pools.limit)
 
     def timed(variant: Variant, workload: timing.Workload) -> float:

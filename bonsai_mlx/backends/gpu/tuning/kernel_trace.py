@@ -58,7 +58,7 @@ class KernelTrace:
     def __init__(self, forward: Forward[Any, Any, GpuWeights]) -> None:
         self.ops: list[TracedOp] = []  # Each only once, in the order of first appearance.
         self.bytes_read = 0
-        self.caches = 0  # The KV pools that the pass uses.
+        self.kv_layers = 0  # The KV pools that the pass uses.
         forward(self)
         self.ops = list(dict.fromkeys(self.ops))
 
@@ -83,7 +83,7 @@ class KernelTrace:
         return weight.rows
 
     def attend(self, qkv: int, spec: AttentionSpec, gains: tuple[Any, Any] | None) -> _Input:
-        self.caches = max(self.caches, spec.cache + 1)
+        self.kv_layers = max(self.kv_layers, spec.cache + 1)
         return lambda qtype: TracedAttention(spec._replace(cache=0), gains is not None, qtype)
 
     def delta_net(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from bonsai_mlx.backends.gpu.pooled import PooledBackend
+from bonsai_mlx.backends.gpu.pooled_backend import PooledBackend
 from bonsai_mlx.backends.protocol import Forward
 from bonsai_mlx.backends.state import PAGE, Precision, pages_for
 from bonsai_mlx.backends.step import Span, Step

@@ -28,13 +28,17 @@ PRESETS: dict[str, dict[str, float]] = {
     "creative": {"temperature": 1, "top_k": 0, "top_p": 0.95},
     "code": {"temperature": 0.2, "top_k": 10, "top_p": 0.8},
 }
-FORMS = ("schema", "regex", "grammar")  # The kinds of structured output. A reply has at most one.
+OUTPUT_FORMS = (
+    "schema",
+    "regex",
+    "grammar",
+)  # The kinds of structured output. A reply has at most one.
 
 # Giving an option also clears these options' inherited values, such as a chat's: see Options.over.
 OVERRIDES = {
     "preset": tuple(PRESETS["balanced"]),
     "reasoning_effort": ("think",),
-    **dict.fromkeys(FORMS, FORMS),
+    **dict.fromkeys(OUTPUT_FORMS, OUTPUT_FORMS),
 }
 
 QUANTS = {"q8_0": "INT8", "q4_0": "INT4"}  # Each value of `quant`, and its QuantType's name.
@@ -84,7 +88,7 @@ class GenerateOptions(TypedDict, total=False):
     ]
     min_p: Annotated[
         float | None,
-        Option(number(0, 1), "Drop tokens with less than this share of the best's odds."),
+        Option(number(0, 1), "Drop tokens below this share of the top probability."),
     ]
     repetition_penalty: Annotated[
         float | None, Option(number(1e-3, 1e6), "For the last 64 tokens; 1 is off.")
@@ -121,7 +125,7 @@ class GenerateOptions(TypedDict, total=False):
         int | None, Option(integer(0), "Close the reasoning after N tokens.")
     ]
     reasoning_effort: Annotated[
-        str | None, Option(EFFORTS, f"{', '.join(EFFORTS)}. The model gets its nearest.", "LEVEL")
+        str | None, Option(EFFORTS, f"{', '.join(EFFORTS)}. Rounded to the model's.", "LEVEL")
     ]
     preserve_thinking: Annotated[
         bool | None,
@@ -181,7 +185,7 @@ class LoadOptions(TypedDict, total=False):
         Option(KV_SETTINGS, "KV cache: f16 (the default), q8, q4 or auto.", "TYPE", default="f16"),
     ]
     kv_memory: Annotated[
-        float | None, Option(_MEGABYTES, "The most for KV.  [default: what fits]", "MB")
+        float | None, Option(_MEGABYTES, "Memory limit for KV.  [default: what fits]", "MB")
     ]
     cache_memory: Annotated[
         float | None, Option(_MEGABYTES, "KV kept for reuse.  [default: one context]", "MB")
@@ -203,7 +207,7 @@ class LoadOptions(TypedDict, total=False):
         ),
     ]
     quant: Annotated[
-        str | None, Option(QUANTS, "Round a dense model while loading: q8_0 or q4_0.", "TYPE")
+        str | None, Option(QUANTS, "Round float weights while loading: q8_0 or q4_0.", "TYPE")
     ]
     tokenizer: Annotated[
         _Source | None, Option(help="A tokenizer.json, for a model that has none.", metavar="FILE")

@@ -149,7 +149,7 @@ class KVPools:
         self.moves += 1
         if not pool.layers:
             zeros = memory.upload(np.zeros(words, np.uint16))
-            pool.layers = [memory.take(zeros, rows, words) for _ in range(self.state.caches)]
+            pool.layers = [memory.take(zeros, rows, words) for _ in range(self.state.kv_layers)]
         else:
             size, spare = 2 * count * words, 0
             for n in range(len(pool.layers)):

@@ -9,7 +9,7 @@ from typing import Generic
 import numpy as np
 
 from bonsai_mlx.backends.gpu.device import Buffer
-from bonsai_mlx.backends.gpu.pools import KVPools, Words
+from bonsai_mlx.backends.gpu.kv_pools import KVPools, Words
 from bonsai_mlx.backends.gpu.slots import SlotBuffers
 from bonsai_mlx.backends.gpu.tables import at_least_eight
 from bonsai_mlx.backends.protocol import Forward, Input, Launch, Weight

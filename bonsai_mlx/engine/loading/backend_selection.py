@@ -121,7 +121,7 @@ def _beats_mlx(metal: GpuEntry, checkpoint: Checkpoint, resources: Resources) ->
 
     log.info("Timing metal against mlx for this model, once.")
     layers = min(config.layers, 1 + timing.MIN_BYTES // checkpoint.layer_size())
-    while not (shape := replace(config, layers=layers, draft_layer=False)).state.caches:
+    while not (shape := replace(config, layers=layers, draft_layer=False)).state.kv_layers:
         layers += 1  # A hybrid's first layers have no attention.
     short = replace(checkpoint, config=shape)
     timers, workloads = [], (timing.DECODE, timing.SERVING, timing.PREFILL)
