@@ -118,7 +118,9 @@ def play(folder: Path) -> None:
             if options.tools:  # A request with none is on the side, for a title or the like.
                 with (folder / "turns.jsonl").open("a") as file:
                     print([made.prompt_length, made.cached, len(options.tools)], file=file)
-            text = "</think>" * made._form.parser.thinking + replies[min(turn, len(replies) - 1)]
+            text = ("</think>" if made._spec.parser.thinking else "") + replies[
+                min(turn, len(replies) - 1)
+            ]
             yield from reader.encode(text, add_special_tokens=False).ids
             yield min(engine.tokenizer.end_ids)
 

@@ -30,7 +30,7 @@ def reply(given: argparse.Namespace, draft: str) -> Iterator[Piece]:
 
     def steer(tokens: list[int], logits: Floats) -> Floats:
         drafter = generation.drafter
-        guess = drafter._guess[len(tokens) - drafter._guessed_at :] if drafter else []
+        guess = drafter._proposal[len(tokens) - drafter._proposed_at :] if drafter else []
         if guess and rng.random() < given.right:
             logits = np.where(np.arange(len(logits)) == guess[0], logits, np.float32(-np.inf))
         return logits
