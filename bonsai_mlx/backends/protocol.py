@@ -22,7 +22,7 @@ class AttentionSpec(NamedTuple):
     heads: int
     kv_heads: int
     size: int  # The values in a head.
-    cache: int  # Which part of a KV page is this layer's.
+    cache: int  # This layer's index among the layers that have a part in each KV page.
     epsilon: float  # For the norms on q and k.
     non_rope_dims: int = 0  # How many of a head's last values get no RoPE.
     gated: bool = False  # Whether each query head is followed by its output gate, of equal size.
@@ -43,8 +43,8 @@ class DeltaSpec(NamedTuple):
 
     def key_head(self, value_head: int) -> int:
         """The key head whose queries and keys this value head uses."""
-        run = self.value_heads // self.key_heads
-        return value_head % self.key_heads if self.cyclic else value_head // run
+        per_key_head = self.value_heads // self.key_heads
+        return value_head % self.key_heads if self.cyclic else value_head // per_key_head
 
 
 class DeltaWeights(NamedTuple, Generic[Array]):

@@ -164,16 +164,16 @@ class ReferenceOps:
         step, q = self.step, self.store(qkv, spec, gains)
         results = []
         for span in step.spans:
-            count, shared = span.stop - span.start, spec.heads // spec.kv_heads
-            own, q = np.split(q, [count])
-            own = own.reshape(count, spec.kv_heads, shared, -1).swapaxes(0, 1)
+            count, group = span.stop - span.start, spec.heads // spec.kv_heads
+            span_q, q = np.split(q, [count])
+            span_q = span_q.reshape(count, spec.kv_heads, group, -1).swapaxes(0, 1)
             keys, values = np.concatenate(
                 [self.pages[step.precision, page][spec.cache] for page in span.pages], axis=2
             )
-            positions = np.arange(span.start, span.stop, dtype=np.int32).repeat(shared)
-            queries = own.reshape(spec.kv_heads, count * shared, -1)
+            positions = np.arange(span.start, span.stop, dtype=np.int32).repeat(group)
+            queries = span_q.reshape(spec.kv_heads, count * group, -1)
             result = arithmetic.attention(queries, positions, keys, values)
-            results.append(result.reshape(own.shape).swapaxes(0, 1).reshape(count, -1))
+            results.append(result.reshape(span_q.shape).swapaxes(0, 1).reshape(count, -1))
         attended = np.concatenate(results)
         if spec.gated:
             gates = split_heads(qkv, spec)[1].reshape(attended.shape)
@@ -186,8 +186,8 @@ class ReferenceOps:
         qkv, z = np.split(qkvz, [-spec.value_heads * DELTA_HEAD], axis=1)
         rows, results = np.hstack([qkv, gates]), []
         for span in self.step.spans:
-            own, rows = np.split(rows, [span.stop - span.start])
-            results += _delta_rule(self.slots[span.slot][spec.part], span, own, spec, weights)
+            inputs, rows = np.split(rows, [span.stop - span.start])
+            results += _delta_rule(self.slots[span.slot][spec.part], span, inputs, spec, weights)
         normalized = arithmetic.rms_norm(np.array(results), weights.gain, spec.epsilon)
         return arithmetic.swiglu(z, normalized.reshape(z.shape))
 
@@ -214,8 +214,8 @@ def _delta_rule(
     channels, alpha, beta_logits = np.split(rows, [-2 * heads, -heads], axis=1)
     mixed = arithmetic.convolve(channels, weights.taps.reshape(TAPS, -1))
     q, k, v = np.split(mixed.reshape(len(mixed), -1, DELTA_HEAD), [spec.key_heads, -heads], axis=1)
-    own = [spec.key_head(head) for head in range(heads)]
-    q, k = arithmetic.l2_norm(q, DELTA_HEAD**-0.5)[:, own], arithmetic.l2_norm(k, 1)[:, own]
+    key_of = [spec.key_head(head) for head in range(heads)]
+    q, k = arithmetic.l2_norm(q, DELTA_HEAD**-0.5)[:, key_of], arithmetic.l2_norm(k, 1)[:, key_of]
     decay = arithmetic.decay_gate(alpha[TAPS - 1 :], weights.rates, weights.biases)
     beta = arithmetic.sigmoid(beta_logits[TAPS - 1 :])
 

@@ -13,7 +13,7 @@ from bonsai_mlx.base.arrays import Floats
 Indexes = NDArray[np.int32]
 
 SHORT_SPAN = 8  # The most tokens in a span of decode or of a draft. A longer one is prefill.
-_MOST_UNSTAGED_PAGES = 2048  # Of tokens times pages: 34 MB of partial results a layer on the 8B.
+_MAX_PARTIAL_RESULTS = 2048  # See `needs_stages`. This many take 34 MB a layer on Bonsai 8B.
 
 
 class Span(NamedTuple):
@@ -47,8 +47,8 @@ def needs_stages(spans: Sequence[Span]) -> bool:
     token a partial result for each page of the step's longest sequence.
     """
     lengths = [span.stop - span.start for span in spans if span.pages]
-    pages = sum(lengths) * max(len(span.pages) for span in spans)
-    return max(lengths, default=0) > SHORT_SPAN or pages > _MOST_UNSTAGED_PAGES
+    partial_results = sum(lengths) * max(len(span.pages) for span in spans)
+    return max(lengths, default=0) > SHORT_SPAN or partial_results > _MAX_PARTIAL_RESULTS
 
 
 @dataclass(frozen=True, eq=False)

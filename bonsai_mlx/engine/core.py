@@ -72,7 +72,7 @@ class EngineCore:
         """End a request. Its pages are freed now, or if a step is running, after that step."""
         request.done = True
         if not self._lock.locked():
-            self._exclusively(lambda: None)
+            self._exclusively(lambda: None)  # Any job releases the requests that are done.
 
     def complete(self, request: Request) -> None:
         """Run a request to its end, and raise its error if it fails."""
@@ -129,7 +129,7 @@ class EngineCore:
         self._exclusively(release)
 
     def _refuse_deadlock(self) -> None:
-        """Raise if the lock is held forever: by this thread, or by a thread lost in a fork."""
+        """Raise if the lock is held forever: by this thread, or by one in a parent process."""
         if self._receiver and self._lock.locked() and self._locking_thread == threading.get_ident():
             raise BonsaiError("A logits processor cannot use the model that called it.")
         if self._lock.locked() and self._locking_process != os.getpid():

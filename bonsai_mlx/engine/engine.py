@@ -21,7 +21,7 @@ from bonsai_mlx.models.network import DraftNetwork
 from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 
-MAX_UNDELIVERED = 1024  # The most that `replies` may have started and not yet yielded.
+MAX_UNDELIVERED = 1024  # Generations that `replies` may have started and not yet yielded.
 
 
 class Engine:

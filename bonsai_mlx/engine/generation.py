@@ -92,8 +92,8 @@ class Generation(Request):
         if text := self._tokenizer.token_bytes(token, controls=False):
             return text
         name, stops = self._tokenizer.token_bytes(token), self.sampler.params.stop
-        is_sought = not self._spec.parser.thinking and any(name in stop.encode() for stop in stops)
-        return name if is_sought else b""
+        in_a_stop = not self._spec.parser.thinking and any(name in stop.encode() for stop in stops)
+        return name if in_a_stop else b""
 
     def _parse(self, data: bytes, last: bool, whole: bool) -> Parsed:
         """Feed bytes to the parser, and return what they add to the reply."""
@@ -101,7 +101,7 @@ class Generation(Request):
         # The grammar does not check reasoning, so drop any text after </think> in the same token.
         only_reasoning = parser.thinking and bool(self._spec.constraint)
         new = parser.feed(data, last=last, whole=whole, only_reasoning=only_reasoning)
-        if self._spec.single_call:  # The parser finds untagged calls all at once. Keep the first.
+        if self._spec.single_call:  # One token may complete several calls. Keep the first.
             del new.tool_calls[1:]
         self._so_far.text += new.text
         self._so_far.reasoning += new.reasoning
@@ -119,7 +119,7 @@ class Generation(Request):
         return entry(token, [entry(index, []) for index in best])
 
     def _reply(self, reason: FinishReason, ended: bool) -> Reply:
-        generated = len(self.tokens) - self.prompt_length + ended
+        generated = len(self.tokens) - self.prompt_length + (1 if ended else 0)  # The end token.
         return Reply(
             text=self._so_far.text,
             reasoning=self._so_far.reasoning or None,

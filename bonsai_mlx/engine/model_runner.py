@@ -94,9 +94,9 @@ class ModelRunner:
 
     def _next_spans(self, plan: list[Work]) -> list[Span]:
         """Predict the next step, for a GPU to prepare during this step. Its pages are reserved."""
-        guess = predict_next(plan) if self._network.backend.asynchronous else []
-        if all(self._scheduler.reserve(work.request, work.stop) == work.stop for work in guess):
-            return [work.span for work in guess]
+        predicted = predict_next(plan) if self._network.backend.asynchronous else []
+        if all(self._scheduler.reserve(work.request, work.stop) == work.stop for work in predicted):
+            return [work.span for work in predicted]
         return []
 
 

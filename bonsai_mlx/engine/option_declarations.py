@@ -28,13 +28,10 @@ PRESETS: dict[str, dict[str, float]] = {
     "creative": {"temperature": 1, "top_k": 0, "top_p": 0.95},
     "code": {"temperature": 0.2, "top_k": 10, "top_p": 0.8},
 }
-OUTPUT_FORMS = (
-    "schema",
-    "regex",
-    "grammar",
-)  # The kinds of structured output. A reply has at most one.
+# The kinds of structured output. A reply has at most one.
+OUTPUT_FORMS = ("schema", "regex", "grammar")
 
-# Giving an option also clears these options' inherited values, such as a chat's: see Options.over.
+# For an option that is given, the inherited options that `Options.with_defaults` then clears.
 OVERRIDES = {
     "preset": tuple(PRESETS["balanced"]),
     "reasoning_effort": ("think",),

@@ -32,7 +32,7 @@ class _Prepared(NamedTuple):
     may_think: bool = False  # Whether the reply's first token may open the reasoning.
     thinking: bool = False  # Whether the reply starts inside the reasoning.
     opens_reasoning: bool = False  # Whether the prompt ends with <think>.
-    repeated: str = ""  # A continued message's end, cut from the prompt for the model to rewrite.
+    repeated: str = ""  # A continued message's last space, cut for the model to write again.
 
 
 class PromptBuilder:
@@ -56,7 +56,7 @@ class PromptBuilder:
             thinking=prepared.thinking,
             skipped="\n" if prepared.opens_reasoning or options.schema is not None else "",
             repeated=prepared.repeated,
-            fits=constraint.fits if constraint else None,
+            allows_call=constraint.allows_call if constraint else None,
         )
         return ids, ReplySpec(parser, constraint, options, single_call=not tools.parallel)
 
@@ -90,7 +90,7 @@ class PromptBuilder:
         given = messages.normalize(conversation), tools.offered, self._template_variables(options)
         if options.continue_final_message:
             text, thinking, repeated = self.template.continued(*given)
-            if options.regex or options.grammar:  # These must match new text only.
+            if options.regex or options.grammar:  # They would have to allow the repeated space.
                 text, repeated = text + repeated, ""
             return _Prepared(text, thinking=thinking, repeated=repeated)
         text = self.template.render(*given)
@@ -101,16 +101,16 @@ class PromptBuilder:
 
     def _template_variables(self, options: Options) -> dict[str, Any]:
         """Return the template's variables. `think` beats what an effort or a budget implies."""
-        own = dict(options.template_variables or {})
-        if own.get("reasoning_effort") in EFFORTS:
-            options = replace(options, reasoning_effort=own.pop("reasoning_effort"))
+        variables = dict(options.template_variables or {})
+        if variables.get("reasoning_effort") in EFFORTS:
+            options = replace(options, reasoning_effort=variables.pop("reasoning_effort"))
         think, effort = options.think, options.reasoning_effort
         if think is None and (effort or options.thinking_budget == 0):
             think = effort != "none" and options.thinking_budget != 0
         if think and effort and effort != "none":
-            own |= self.template.effort(effort)
+            variables |= self.template.effort(effort)
         switches = {"enable_thinking": think, "preserve_thinking": options.preserve_thinking}
-        return own | {name: on for name, on in switches.items() if on is not None}
+        return variables | {name: on for name, on in switches.items() if on is not None}
 
     def _raw(self, prompt: Sequence[Any], options: Options) -> str | list[int]:
         """Check a prompt that goes without the chat template."""

@@ -18,13 +18,13 @@ class Request(ABC):
 
     def __init__(self, tokens: list[int], next_output: int, limit: int) -> None:
         self.tokens = tokens
-        self.next_output = next_output
+        self.next_output = next_output  # The first position whose logits it has yet to receive.
         self.limit = limit  # The most tokens that the sequence will ever have.
         self.drafter: Drafter | None = None
         self.wants_states = False  # Whether it takes final normalized states in place of logits.
         # The next three decide where a hybrid's snapshots are taken; see cache/snapshots.py.
         self.boundaries: list[int] = []  # Where a later prompt is likely to diverge.
-        self.snapshot_tokens: Set[int] = frozenset()  # Markers in a reply that earn a snapshot.
+        self.snapshot_tokens: Set[int] = frozenset()  # Markers in a reply that trigger a snapshot.
         self.forks: list[int] = []  # Where other requests will resume from this request's state.
         self._forked_from: tuple[Request, int] | None = None
         self.done = False

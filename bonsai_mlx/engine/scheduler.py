@@ -22,12 +22,12 @@ class TokenBudget:
     def __init__(self, limits: StepLimits, config: Config) -> None:
         self.tokens = limits.tokens
         per_key = 2 * config.heads * config.head_dim  # Multiply-adds, for its score and its value.
-        self._cheap_positions = limits.attention // (per_key * limits.tokens)
+        self._unit_cost_until = limits.attention // (per_key * limits.tokens)
 
     def token_cost(self, position: int) -> int:
         """Return what a token here counts as: a power of two, so that chunks fill tiles."""
         cost = 1
-        while position > cost * self._cheap_positions and self.tokens > cost * _SHORTEST_CHUNK:
+        while position > cost * self._unit_cost_until and self.tokens > cost * _SHORTEST_CHUNK:
             cost *= 2
         return cost
 
@@ -39,8 +39,8 @@ class Work(NamedTuple):
     start: int
     ids: list[int]  # The request's tokens from `start` on, and after them any draft.
     drafted: int = 0
-    replayed: int = 0  # This and `pending` are as in a Span, and are 0 without a slot.
-    pending: int = 0
+    replayed: int = 0  # Accepted tokens that the last step left pending; see `Span`.
+    pending: int = 0  # Last tokens that this step leaves pending. Both are 0 without a slot.
 
     @classmethod
     def of(cls, request: Request, room: int) -> "Work":
@@ -139,7 +139,7 @@ class Scheduler:
         return []
 
     def reserve(self, request: Request, positions: int) -> int:
-        """Add one page, if `positions` needs it and there is room. Return how many of them fit."""
+        """Add one page, if it is needed and there is room. Return how many `positions` fit."""
         if positions > len(request.pages) * PAGE:
             self._pool.extend(request.pages, request.precision)
         return min(positions, len(request.pages) * PAGE)

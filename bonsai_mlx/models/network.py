@@ -56,22 +56,22 @@ class Network:
         if self.config.draft_layer:
             del self.draft_passes
 
-    def run(self, spans: Sequence[Span], ids: Sequence[int], then: Sequence[Span] = ()) -> Floats:
-        """Run a step, and return the logits that the spans ask for. See `start` for `then`."""
-        return self.start(spans, ids, then)()
+    def run(self, spans: Sequence[Span], ids: Sequence[int], coming: Sequence[Span] = ()) -> Floats:
+        """As `start`, but wait, and return the logits that the spans ask for."""
+        return self.start(spans, ids, coming)()
 
     def start(
-        self, spans: Sequence[Span], ids: Sequence[int], then: Sequence[Span]
+        self, spans: Sequence[Span], ids: Sequence[int], coming: Sequence[Span]
     ) -> Callable[[], Floats]:
         """Launch a step, and return a function that waits for its logits.
 
-        `then` is a guess at the next call's spans. That step is prepared while a GPU is busy with
-        this one, and a wrong guess costs nothing. A step that needs stages runs only once it is
-        waited for, so no guess is prepared after such a step.
+        `coming` predicts the next step, which is prepared while a GPU is busy with this one. A
+        wrong prediction costs nothing. A step that needs stages runs only once it is waited for,
+        so nothing is prepared ahead during such a step.
         """
         wait = self._prepared(spans)(np.array(ids, np.int32))
-        if then and self.backend.asynchronous and not needs_stages(spans):
-            self._prepared_ahead = tuple(then), self._prepared(then)
+        if coming and self.backend.asynchronous and not needs_stages(spans):
+            self._prepared_ahead = tuple(coming), self._prepared(coming)
         return wait
 
     def states(self, spans: Sequence[Span], ids: Sequence[int]) -> Floats:

@@ -87,9 +87,9 @@ class Qwen35Config(Config):
 
     @property
     def state(self) -> StateLayout:
-        parts = sum(self.recurrent[: self.layers])
-        recurrence = Recurrence(parts, self.key_heads, self.value_heads) if parts else None
-        kv_layers = self.layers - parts + int(self.draft_layer)
+        deltas = sum(self.recurrent[: self.layers])
+        recurrence = Recurrence(deltas, self.key_heads, self.value_heads) if deltas else None
+        kv_layers = self.layers - deltas + int(self.draft_layer)
         return StateLayout(kv_layers, self.kv_heads, self.head_dim, recurrence)
 
     def load(self, loader: Loader) -> Decoder[Any, Any]:
@@ -153,9 +153,9 @@ class Qwen35Config(Config):
         channels, values = (keys + heads) * DELTA_HEAD, heads * DELTA_HEAD
         order = self._gguf_heads()
         after_keys = [*range(keys), *(keys + head for head in order)] if order else None
-        wide, gates = f"blk.{layer}.attn_qkv_gate.weight", f"blk.{layer}.ssm_beta_alpha.weight"
-        qkv = {"gguf_rows": after_keys, "gguf_stack": (wide, 0)}
-        z = {"gguf_rows": order, "gguf_stack": (wide, 1)}
+        qkvz, gates = f"blk.{layer}.attn_qkv_gate.weight", f"blk.{layer}.ssm_beta_alpha.weight"
+        qkv = {"gguf_rows": after_keys, "gguf_stack": (qkvz, 0)}
+        z = {"gguf_rows": order, "gguf_stack": (qkvz, 1)}
         beta = {"role": Role.GATE, "gguf_rows": order, "gguf_stack": (gates, 0)}
         alpha = beta | {"gguf_stack": (gates, 1)}
         taps = {"role": Role.VECTOR, "gguf_rows": after_keys}
@@ -233,7 +233,7 @@ class Qwen35Config(Config):
         layers = config.layers - drafts
         # A rotated matrix's columns keep their order, and the heads that feed them must follow.
         rotated = fields.items(f"{hadamard.PREFIX}weight_names", str, [])
-        fixed = any(name.endswith("ssm_out.weight") for name in rotated)
+        out_is_rotated = any(name.endswith("ssm_out.weight") for name in rotated)
         grouped = keys in (1, heads) or fields.get(hadamard.GROUPED_HEADS, bool, False)
         config = replace(
             config,
@@ -243,7 +243,7 @@ class Qwen35Config(Config):
             key_heads=keys,
             value_heads=heads,
             non_rope_dims=config.head_dim - fields.get(rope_key, int, config.head_dim),
-            cyclic_heads=fixed and not grouped,
+            cyclic_heads=out_is_rotated and not grouped,
         )
         interval = fields.get(f"{_NAME}.full_attention_interval", int, _USUAL_INTERVAL)
         return config._with_layer_types(interval, fields.source)
@@ -282,18 +282,18 @@ class Qwen35Config(Config):
         Hugging Face stores most norm gains minus one, and MLX does not. The only sign of who wrote
         a folder is the order of the convolution's axes.
         """
-        less_one = not any(t.shape[1:] == (TAPS, 1) for t in stored.values())
+        minus_one = not any(t.shape[1:] == (TAPS, 1) for t in stored.values())
         # An MLX folder's draft layer may keep Hugging Face's gains. A wrong guess only costs speed.
         sample = stored.get("mtp.pre_fc_norm_embedding.weight")
-        draft_less_one = less_one or bool(sample and np.median(sample.read().floats()) < 0.1)
+        draft_minus_one = minus_one or bool(sample and np.median(sample.read().floats()) < 0.1)
         held = dict(stored)
         for name, tensor in stored.items():
-            shifted = draft_less_one if name.startswith("mtp.") else less_one
+            add_one = draft_minus_one if name.startswith("mtp.") else minus_one
             if name.endswith("conv1d.weight") and tensor.shape[1:] in ((1, TAPS), (TAPS, 1)):
                 held[name] = _mapped(tensor, lambda x: x.reshape(-1, TAPS), (tensor.shape[0], TAPS))
             elif name.endswith("A_log"):
                 held[name] = _mapped(tensor, _decay_rates, tensor.shape)
-            elif shifted and "norm" in name and "linear_attn" not in name:
+            elif add_one and "norm" in name and "linear_attn" not in name:
                 held[name] = _mapped(tensor, lambda x: x + 1, tensor.shape)
         return held
 
@@ -301,12 +301,12 @@ class Qwen35Config(Config):
         """Check the config. If the file did not list the layers' types, `interval` gives them."""
         self.check(source)
         keys, heads, listed = self.key_heads, self.value_heads, len(self.recurrent)
-        shared = 0 < keys <= heads <= 4096 and heads % keys == 0
+        heads_divide = 0 < keys <= heads <= 4096 and heads % keys == 0
         dims = self.rope_dims
         for supported, what in (
             (interval > 0, f"attention every {interval} layers"),
             (listed in (0, self.layers), f"{listed} layer types for {self.layers} layers"),
-            (shared, f"{heads} value heads for {keys} key heads"),
+            (heads_divide, f"{heads} value heads for {keys} key heads"),
             (dims in range(2, self.head_dim + 1, 2), f"RoPE on {dims} values a head"),
             (not self.rope_divisors, "Llama 3's RoPE scaling"),
         ):

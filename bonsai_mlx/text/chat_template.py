@@ -15,7 +15,7 @@ from bonsai_mlx.text.thinking import EFFORTS, THINK, nearest_effort
 from bonsai_mlx.text.tokenizer import Tokenizer
 from bonsai_mlx.text.tools.syntax import syntax_of
 
-# Far beyond any context, but within the sandbox's limits, so that those blame only the template.
+# Far beyond any context, yet small enough that only a faulty template hits the sandbox's limits.
 MAX_MESSAGES, MAX_CHARACTERS = 10_000, 8_000_000
 
 
@@ -40,7 +40,7 @@ class ChatTemplate:
         """Whether the template has a switch for thinking, or always opens the reasoning."""
         if "enable_thinking" in (self.source or ""):
             return True
-        return self._greeting().rstrip().endswith(THINK)
+        return self._probe().rstrip().endswith(THINK)
 
     def effort(self, wanted: str) -> dict[str, str]:
         """The variable that asks for the nearest level that this template takes, if it has any."""
@@ -50,9 +50,9 @@ class ChatTemplate:
     def _efforts(self) -> list[str]:
         if "reasoning_effort" not in (self.source or ""):
             return []
-        return [e for e in EFFORTS[1:] if self._greeting(reasoning_effort=e, enable_thinking=True)]
+        return [e for e in EFFORTS[1:] if self._probe(reasoning_effort=e, enable_thinking=True)]
 
-    def _greeting(self, **variables: object) -> str:
+    def _probe(self, **variables: object) -> str:
         """The prompt for a trial message, or an empty string if the template refuses it."""
         with suppress(BonsaiError):
             return self.render([{"role": "user", "content": "Hi"}], variables=variables)
@@ -71,8 +71,8 @@ class ChatTemplate:
             prompt = self.render(marked, tools, variables, new_turn=False)
             before, found, after = prompt.rpartition(tag)
             if found:
-                # A token begins with its space. So where a template trims, as it will have done in
-                # training, a last space is left for the model to write again.
+                # If the template trims messages, the model never saw one end in a space, which
+                # belongs to the next token. So cut that space, for the model to write again.
                 repeated = " " if before.endswith(" ") and not after.startswith(" ") else ""
                 return Continuation(before.removesuffix(repeated), key != "content", repeated)
         raise InputError("This model's chat template drops the message to be continued.")
@@ -94,17 +94,17 @@ class ChatTemplate:
         if "tools" not in self.source and (tools or any("tool_calls" in m for m in messages)):
             raise InputError("This model's chat template has no place for tools.")
         check_depth([*messages, *tools, variables], "A message or tool")
-        shown = [self._with_calls_shown(message) for message in messages]
+        adapted = [self._with_template_arguments(message) for message in messages]
         write = partial(self._rendered, tools=tools, variables=variables or {}, new_turn=new_turn)
-        return render_every_message(shown, write)
+        return render_every_message(adapted, write)
 
-    def _with_calls_shown(self, message: Message) -> Message:
-        def shown(call: Message) -> Message:
+    def _with_template_arguments(self, message: Message) -> Message:
+        def converted(call: Message) -> Message:
             arguments = self.tool_syntax.for_template(call["function"]["arguments"])
             return call | {"function": call["function"] | {"arguments": arguments}}
 
         calls = message.get("tool_calls")
-        return message | {"tool_calls": list(map(shown, calls))} if calls else message
+        return message | {"tool_calls": list(map(converted, calls))} if calls else message
 
     def _rendered(
         self,
@@ -120,7 +120,7 @@ class ChatTemplate:
             "tools": self._shielded(tools) or None,
             "add_generation_prompt": new_turn,
             "bos_token": "" if vocabulary.bos_id is None else vocabulary.tokens[vocabulary.bos_id],
-            "eos_token": "".join(vocabulary.tokens[index] for index in vocabulary.end_ids[:1]),
+            "eos_token": vocabulary.tokens[vocabulary.end_ids[0]] if vocabulary.end_ids else "",
         }
         if len(messages) > MAX_MESSAGES or len(repr(context)) > MAX_CHARACTERS:
             raise ContextLengthError(

@@ -6,7 +6,7 @@ into tokens cannot matter. Text that may yet become a tag or a stop string is he
     start       before the first word, where <think> may open the reasoning
     reasoning   until </think>
     text        the answer; only here do stop strings count
-    header      after an opening tag, until it is clear whether a call follows
+    header      after an opening tag, until the text shows a real call or a mere mention
     call        until the call's end
     after_call  where a stray </think> is dropped
     trial_call  a JSON call in the reasoning, which counts only if the reply ends with it
@@ -27,7 +27,7 @@ from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tools.definitions import Schema
 from bonsai_mlx.text.tools.syntax import ToolSyntax
 
-_REACH = 320  # Characters in the longest stop string, or in the longest header of a call.
+_LOOKBACK = 320  # Characters in the longest stop string, or in the longest header of a call.
 _OPENS_A_QUOTE = re.compile(r"[\s(\[*]`")  # Any other backtick closes inline code.
 
 
@@ -62,23 +62,25 @@ class ReplyParser:
         thinking: bool = False,
         skipped: str = "",
         repeated: str = "",
-        fits: Callable[[str], bool] | None = None,
+        allows_call: Callable[[str], bool] | None = None,
     ) -> None:
-        """Any run of `skipped` characters is dropped from the start, and so is one `repeated`.
+        """`allows_call`, given under a grammar, says whether that grammar allows a call's text.
 
-        Under a grammar, `fits` says whether the grammar allows the text of a call.
+        Leading characters that are in `skipped` are dropped. So is the first character if it is
+        `repeated`: the space that was cut from a continued message, for the model to write again.
         """
         self.stop: str | None = None  # The stop string that ended the reply.
-        self._syntax, self._stops, self._tools, self._fits = syntax, stops, tools, fits
+        self._syntax, self._stops, self._tools = syntax, stops, tools
+        self._allows_call = allows_call
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._held, self._out, self._repeated = HeldText(_REACH), Parsed(), repeated
+        self._held, self._out, self._repeated = HeldText(_LOOKBACK), Parsed(), repeated
         self._in_reasoning = thinking  # True until </think>, even during a call.
         self._skipped = skipped
         first_state = self._start if may_think else self._text
         self._state: Callable[[], None] = self._reasoning if thinking else first_state
-        self._previous = "\n"  # The last two characters that were passed on.
+        self._last_emitted = "\n"  # The last two characters that were passed on.
         self._backticks, self._fenced = 0, False  # For Markdown's code fences.
-        self._lead = ""  # What was held when a call's opening tag came.
+        self._before_call = ""  # Prose that was still held when a call's opening tag came.
         self._call_parts: list[str] = []  # The call's text, cut after each closing tag.
         self._calls_in_reasoning: list[ToolCall] = []
         self._afterthought: list[str] | None = None
@@ -140,7 +142,7 @@ class ReplyParser:
         self._read(self._held.take_all())
 
     def _emit(self, prose: str) -> None:
-        self._previous = self._last_two(prose)
+        self._last_emitted = self._last_two(prose)
         if not self._in_reasoning:
             self._out.text += prose
         elif self._afterthought is None:
@@ -149,8 +151,8 @@ class ReplyParser:
             self._afterthought.append(prose)
 
     def _last_two(self, prose: str) -> str:
-        """What `_previous` will be once this prose has been passed on."""
-        return (self._previous + prose[-2:])[-2:]
+        """What `_last_emitted` will be once this prose has been passed on."""
+        return (self._last_emitted + prose[-2:])[-2:]
 
     # The states. Each is called when a character has joined the held text.
 
@@ -185,12 +187,12 @@ class ReplyParser:
             self._state = self._call
         elif not self._syntax.header.begun.match(self._held.tail):  # The tag was only mentioned.
             mention = self._held.take_all()
-            self._emit(self._lead + mention[0])
+            self._emit(self._before_call + mention[0])
             self._resume()
             self._read(mention[1:])
 
     def _call(self) -> None:
-        exact = self._fits is not None
+        exact = self._allows_call is not None
         if self._held.tail.endswith(self._syntax.closing):
             self._call_parts.append(self._held.take_all())
             if self._syntax.closes(self._call_parts, exact=exact):
@@ -210,7 +212,7 @@ class ReplyParser:
     def _trial_call(self) -> None:
         self._trial._read(self._held.tail[-1])
         if self._held.tail.endswith(THINK_END) or self._trial._out.text.strip():
-            self._emit(self._lead)  # They were thoughts after all.
+            self._emit(self._before_call)  # The calls were only part of the reasoning.
             self._resume()
             self._state()
 
@@ -218,11 +220,11 @@ class ReplyParser:
 
     def _end_reasoning(self, last_thought: str) -> None:
         self._emit(last_thought.rstrip("\n"))
-        self._afterthought_is_reasoning()
-        self._in_reasoning, self._previous = False, "\n"
+        self._move_afterthought_to_reasoning()
+        self._in_reasoning, self._last_emitted = False, "\n"
         self._resume("\n")
 
-    def _afterthought_is_reasoning(self) -> None:
+    def _move_afterthought_to_reasoning(self) -> None:
         if thought := "".join(self._afterthought or ()):
             self._out.reasoning += f"\n{thought}"
         self._afterthought = None
@@ -232,7 +234,7 @@ class ReplyParser:
         tag = next((tag for tag in openings if self._held.tail.endswith(tag)), None)
         if not tag or self._is_quoted(tag, self._held.tail.removesuffix(tag)):
             return False
-        self._lead, self._state = self._held.take_all().removesuffix(tag), self._header
+        self._before_call, self._state = self._held.take_all().removesuffix(tag), self._header
         self._held.add(tag)
         if self._in_reasoning and not self._syntax.ends_reasoning:
             self._trial = ReplyParser(self._syntax, (), self._tools, may_think=False)
@@ -241,51 +243,52 @@ class ReplyParser:
         return True
 
     def _is_quoted(self, call: str, before: str) -> bool:
-        """Whether a call stands in inline code or, lacking its tags, in a line or a code fence."""
+        """Whether a call is in inline code or, if it has no opening tag, mid-line or fenced."""
         previous = self._last_two(before)
         if call.startswith(self._syntax.opening):
-            return self._fits is None and bool(_OPENS_A_QUOTE.match(previous))
+            return self._allows_call is None and bool(_OPENS_A_QUOTE.match(previous))
         return self._fenced or not previous.endswith("\n")
 
     def _parse_calls(self, whole: bool) -> str:
         """Pass on the calls that were held, and the prose between them. Return what is left."""
         text = "".join(self._call_parts) + self._held.take_all()
-        at, lead, exact, self._call_parts = 0, self._lead, self._fits is not None, []
+        at, before, self._call_parts = 0, self._before_call, []
+        exact = self._allows_call is not None
         self._resume()
         while call := self._syntax.parse(text, at, self._tools, whole=whole, exact=exact):
-            if self._is_meant(call.name, text[at : call.end], lead):
-                self._emit(lead.rstrip("\n"))
+            if self._is_real_call(call.name, text[at : call.end], before):
+                self._emit(before.rstrip("\n"))
                 self._emit_call(ToolCall(call.name, call.arguments))
             else:
-                self._emit(lead + text[at : call.end])
+                self._emit(before + text[at : call.end])
             following = self._syntax.header.whole.search(text, call.end)
             at = following.start() if following else len(text)
             self._read(text[call.end : at])
             if not following or self.stop is not None:
                 return ""
-            lead = self._take_all()
+            before = self._take_unemitted()
             self._resume()
-        return lead + text[at:]
+        return before + text[at:]
 
-    def _take_all(self) -> str:
+    def _take_unemitted(self) -> str:
         """All that has not been passed on, in any state but `_call`."""
-        has_lead = self._state in (self._header, self._trial_call)
-        return (self._lead if has_lead else "") + self._held.take_all()
+        in_a_call = self._state in (self._header, self._trial_call)
+        return (self._before_call if in_a_call else "") + self._held.take_all()
 
-    def _is_meant(self, name: str, call: str, lead: str) -> bool:
+    def _is_real_call(self, name: str, call: str, before: str) -> bool:
         """Whether a call is more than an example.
 
-        A tool that was not offered can be called too, so that the client can tell the model.
+        A call to a tool that was not offered can count too, so that the client can refuse it.
         """
-        if self._is_quoted(call, lead) or (self._fits and not self._fits(call)):
+        if self._is_quoted(call, before) or (self._allows_call and not self._allows_call(call)):
             return False
         opening = self._syntax.opening
-        begins_a_line = self._last_two(lead).endswith("\n") and call.startswith(opening)
+        begins_a_line = self._last_two(before).endswith("\n") and call.startswith(opening)
         is_set_apart = begins_a_line or call.startswith(f"{opening}\n")
         return name in self._tools or (is_set_apart and not self._fenced)
 
     def _emit_call(self, call: ToolCall) -> None:
-        self._previous = "\n"
+        self._last_emitted = "\n"
         self._resume(" \n")
         if self._in_reasoning:
             self._calls_in_reasoning.append(call)
@@ -307,10 +310,11 @@ class ReplyParser:
             if trial.tool_calls and not trial.text.strip():
                 self._out.tool_calls += trial.tool_calls
                 return
-        self._emit(self._take_all().rstrip("\n") if self._in_reasoning else self._take_all())
+        rest = self._take_unemitted()
+        self._emit(rest.rstrip("\n") if self._in_reasoning else rest)
         if whole and self._afterthought:  # No </think> came, so it is the answer.
             self._held.add("".join(self._afterthought))
             self._afterthought, self._tools, self._in_reasoning = None, {}, False
             self._reread_as_prose()
             self._emit(self._held.take_all())
-        self._afterthought_is_reasoning()
+        self._move_afterthought_to_reasoning()

@@ -23,9 +23,9 @@ from bonsai_mlx.engine.request import Request
 from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.models.network import Network
 
-_PAGE_BACKDATING = 1000  # Nanoseconds by which each page is dated before its parent, to go first.
-# A snapshot is of no use without its pages, so it ranks below both that its tokens may reach.
-_PAST_ITS_PAGES = 2
+_PAGE_BACKDATING = 1000  # Nanoseconds. A page is dated before its parent, to be evicted first.
+# A snapshot's tokens may span two pages. It is dated as the page after them, to be evicted first.
+_SNAPSHOT_PAGE_OFFSET = 2
 _GUESS_BACKDATING = HOUR // 6  # For a snapshot at which no next prompt is expected to resume.
 
 
@@ -47,7 +47,7 @@ class _KeyChain:
         for page in range(len(self.keys) - 1, stop // PAGE):
             self.keys.append(_key(self.keys[-1], Label(tokens[page * PAGE : (page + 1) * PAGE])))
 
-    def rank(self, page: int) -> int:
+    def mtime(self, page: int) -> int:
         """Return the modification time for an entry. The earliest are evicted first."""
         return self.time - page * _PAGE_BACKDATING
 
@@ -90,7 +90,7 @@ class PromptCache:
         # Touch the anchors' files even after a hit in memory, or they would age and be evicted.
         starts = {name: reach - MAX_PENDING for name, reach in snapshots.items()}
         for name in nearest(starts, [*request.boundaries, matched]):
-            self._files.touch(name, chain.rank(snapshots[name] // PAGE + _PAST_ITS_PAGES))
+            self._files.touch(name, chain.mtime(snapshots[name] // PAGE + _SNAPSHOT_PAGE_OFFSET))
         return matched
 
     def save(self, request: Request, *, with_tail: bool) -> None:
@@ -149,13 +149,13 @@ class PromptCache:
 
     def _save_page(self, request: Request, chain: _KeyChain, page: int, count: int) -> None:
         label = Label(request.tokens[page * PAGE : page * PAGE + count])
-        name, rank = chain.name(page, label), chain.rank(page)
-        if not chain.broken and not self._renew_if_reused(request, page * PAGE + count, name, rank):
+        name, mtime, stop = chain.name(page, label), chain.mtime(page), page * PAGE + count
+        if not chain.broken and not self._renew_if_reused(request, stop, name, mtime):
             rows = self._network.acquire_store().read_page(
                 request.precision, request.pages[page].number
             )
             arrays = [_first_positions(array, count) for array in (rows.data, rows.scales)]
-            chain.broken = not self._files.write(name, rank, label, arrays)
+            chain.broken = not self._files.write(name, mtime, label, arrays)
         if not chain.broken:
             if chain.unfinished and chain.unfinished != name:
                 self._files.remove(chain.unfinished)  # The new entry has all of its tokens.
@@ -164,23 +164,23 @@ class PromptCache:
     def _save_slot(self, request: Request, slot: Slot, chain: _KeyChain) -> None:
         page, committed = divmod(slot.committed, PAGE)
         label = Label(request.tokens[page * PAGE : request.computed], committed)
-        name, rank = chain.name(page, label, "state"), chain.rank(page + _PAST_ITS_PAGES)
+        name, mtime = chain.name(page, label, "state"), chain.mtime(page + _SNAPSHOT_PAGE_OFFSET)
         if request.computed not in request.anchors:
-            rank -= _GUESS_BACKDATING
-        if not chain.broken and not self._renew_if_reused(request, request.computed, name, rank):
+            mtime -= _GUESS_BACKDATING
+        if not chain.broken and not self._renew_if_reused(request, request.computed, name, mtime):
             assert self._state.recurrence
             parts = self._network.acquire_store().read_slot(slot.number)
             # Rows beyond the pending tokens hold leftovers, which would differ between backends.
             unused = MAX_PENDING - (request.computed - slot.committed)
             parts[:, parts.shape[1] - unused * self._state.recurrence.row_floats :] = 0
-            self._files.write(name, rank, label, [parts])
+            self._files.write(name, mtime, label, [parts])
 
-    def _renew_if_reused(self, request: Request, stop: int, name: str, rank: int) -> bool:
+    def _renew_if_reused(self, request: Request, stop: int, name: str, mtime: int) -> bool:
         """Touch an entry whose tokens the caches supplied. Return False if it must be written.
 
         Whatever had to be computed is written anew, since the entry of that name may be damaged.
         """
-        return stop <= request.cached and self._files.touch(name, rank)
+        return stop <= request.cached and self._files.touch(name, mtime)
 
 
 def _find_pages(files: CacheFiles, chain: _KeyChain, tokens: list[int]) -> tuple[list[str], int]:

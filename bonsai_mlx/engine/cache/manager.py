@@ -22,9 +22,9 @@ class PrecisionPolicy:
         self._allowed, self._steps_down = allowed, 0
 
     def choose(self, pressure: float) -> Precision:
-        down = sum(pressure > taken for taken, _ in _THRESHOLDS)
-        not_undone = sum(pressure >= undone for _, undone in _THRESHOLDS)
-        self._steps_down = max(down, min(self._steps_down, not_undone))
+        fewest_steps = sum(pressure > drop_above for drop_above, _ in _THRESHOLDS)
+        most_steps = sum(pressure >= undo_below for _, undo_below in _THRESHOLDS)
+        self._steps_down = max(fewest_steps, min(self._steps_down, most_steps))
         return self._allowed[min(self._steps_down, len(self._allowed) - 1)]
 
 

@@ -51,7 +51,7 @@ class PagePool:
 
     Sizes are in bytes. Held and cached together stay within `capacity`, and the cache alone within
     `cache_limit`. Only held memory can refuse a request, since the cache is evicted to make room.
-    An `elastic` limit grows to fit the longest sequence so far, which has already fit in memory.
+    If `elastic`, `cache_limit` grows until the cache could keep the longest sequence so far.
     """
 
     def __init__(
@@ -92,31 +92,31 @@ class PagePool:
         Return None, and take nothing, if other requests hold too much. Full pages are shared. A
         page that matches only in part is copied, since the sequence will write the rest of it.
         """
-        pages, source, length = self.cache.match(precision, tokens[:reusable])
-        matched, snapshot = len(pages) * PAGE + length, None
+        pages, partial, in_partial = self.cache.match(precision, tokens[:reusable])
+        matched, snapshot = len(pages) * PAGE + in_partial, None
         if self._state.recurrence and self._has_room(self._needed(precision, tokens, pages)):
             # A hybrid can reuse pages only as far as a snapshot reaches, so cut the match back.
             # Room is checked first, or a waiting request would repeat this search at every step.
             snapshot, reach = self.cache.best_snapshot(precision, tokens[:matched])
-            pages, source, length = self.cache.match(precision, tokens[:reach])
-        needed, whole = self._needed(precision, tokens, pages), len(pages) * PAGE
+            pages, partial, in_partial = self.cache.match(precision, tokens[:reach])
+        needed, in_full = self._needed(precision, tokens, pages), len(pages) * PAGE
         if not self._has_room(needed):
             return None
-        if source and not source.ref_count and not self._has_room(needed + self.size(precision)):
-            return self.allocate(precision, tokens, whole)  # No room for both source and copy.
+        if partial and not partial.ref_count and not self._has_room(needed + self.size(precision)):
+            return self.allocate(precision, tokens, in_full)  # No room for the page and its copy.
 
         # The matches are held first, or making room for the rest could evict them.
-        for page in (*pages, source) if source else pages:
+        for page in (*pages, partial) if partial else pages:
             self._hold(page)
         slot = self._resume(precision, snapshot) if self._state.recurrence else None
-        if source:
+        if partial:
             self.extend(pages, precision)
-            self._store().copy_page(precision, source.number, pages[-1].number)
-            pages[-1].tokens = source.tokens[:length]
-            self._release([source])
+            self._store().copy_page(precision, partial.number, pages[-1].number)
+            pages[-1].tokens = partial.tokens[:in_partial]
+            self._release([partial])
         while len(pages) < pages_for(len(tokens)):
             self.extend(pages, precision)
-        return Allocation(pages, slot, whole + length, matched)
+        return Allocation(pages, slot, in_full + in_partial, matched)
 
     def extend(self, pages: list[Page], precision: Precision) -> bool:
         """Add an empty page to a sequence's pages. Return whether there was room."""
@@ -126,8 +126,8 @@ class PagePool:
         pages.append(Page(precision, self._numbers.take(precision), parent))
         parent.children.append(pages[-1])
         if self._elastic:
-            own = len(pages) * self.size(precision) + _USUAL_ANCHORS * self._state.slot_bytes
-            self._cache_limit = max(self._cache_limit, own)
+            kept = len(pages) * self.size(precision) + _USUAL_ANCHORS * self._state.slot_bytes
+            self._cache_limit = max(self._cache_limit, kept)
         return True
 
     def record(self, pages: list[Page], tokens: list[int], start: int, stop: int) -> None:
@@ -225,7 +225,7 @@ class PagePool:
             if not page.ref_count:
                 self.held_bytes -= self.size(page.precision)
                 self.cache.add(page)
-                # A sequence too long for the cache loses its end first, and not its snapshots.
+                # Pages too deep for the cache go at once, or they would push out snapshots.
                 too_deep = index * PAGE >= self.longest_kept(page.precision) and not page.children
                 if too_deep or page.is_redundant():
                     self.cache.evict(page)

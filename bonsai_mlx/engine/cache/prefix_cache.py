@@ -57,7 +57,7 @@ class PrefixCache:
         self._state, self._free = state, free
 
     def match(self, precision: Precision, tokens: list[int]) -> tuple[list[Page], Page | None, int]:
-        """Return the full pages that match, a next page that matches in part, and that length."""
+        """Return the matching full pages, any page that matches in part, and that part's size."""
         # Requests that ran together leave pages with equal tokens, so several paths may match.
         frontier, start = [self.roots[precision]], 0
         while True:

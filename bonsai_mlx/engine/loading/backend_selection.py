@@ -54,9 +54,9 @@ def first_that_works(
         try:
             return start(name)
         except BackendError as reason:
-            here = [other for other in names[tried:] if not registry.BACKENDS[other].why_not()]
-            hint = _MLX_HINT if "mlx" in here[1:] and _mlx_may_help(name, reason, resources) else ""
-            log.warning("Using %s instead of %s. %s%s", here[0], name, str(reason), hint)
+            rest = [other for other in names[tried:] if not registry.BACKENDS[other].why_not()]
+            hint = _MLX_HINT if "mlx" in rest[1:] and _mlx_may_help(name, reason, resources) else ""
+            log.warning("Using %s instead of %s. %s%s", rest[0], name, str(reason), hint)
     return start(names[-1])
 
 
@@ -127,8 +127,8 @@ def _beats_mlx(metal: GpuEntry, checkpoint: Checkpoint, resources: Resources) ->
     timers, workloads = [], (timing.DECODE, timing.SERVING, timing.PREFILL)
     for name in ("metal", "mlx"):
         try:
-            racer: Any = load_network(short, name, resources)
-            timers.append(partial(timing.seconds, racer.backend, racer.model.first_layers(layers)))
+            net: Any = load_network(short, name, resources)
+            timers.append(partial(timing.seconds, net.backend, net.model.first_layers(layers)))
             for workload in workloads:  # A trial run, so that we know which backend failed.
                 timers[-1](workload)
         except BackendError as reason:

@@ -26,7 +26,7 @@ from bonsai_mlx.models.network import DraftNetwork, Network
 from bonsai_mlx.registry import Resources, expected_gpus, usable
 from bonsai_mlx.text import sandbox
 
-_SNAPSHOT_ROOM = 15  # By default, the prefix cache has room for this many, plus one full context.
+_SNAPSHOT_ROOM = 15  # Snapshots that the prefix cache has room for by default, beside one context.
 
 
 def load_engine(settings: LoadSettings) -> Engine:
@@ -37,16 +37,16 @@ def load_engine(settings: LoadSettings) -> Engine:
     if settings.prompt_cache:
         with blame("prompt_cache"):
             make_folder(settings.prompt_cache)
-    small = _draft_model(settings)
-    if small and not is_on_hub(small):  # Report a bad path before downloading the main model.
-        _locate_draft(small)
+    source = _draft_source(settings)
+    if source and not is_on_hub(source):  # Report a bad path before downloading the main model.
+        _locate_draft(source)
     checkpoint = open_model(settings)
-    if small:
-        _locate_draft(small)
+    if source:
+        _locate_draft(source)
     return start_engine(checkpoint, settings)
 
 
-def _draft_model(settings: LoadSettings) -> Source | None:
+def _draft_source(settings: LoadSettings) -> Source | None:
     return None if settings.draft in DRAFTS else settings.draft
 
 
@@ -114,19 +114,19 @@ def _start_on(
     context = budget.context(settings.context)
 
     draft: Engine | DraftNetwork | bool = settings.draft != "off"
-    if small := _draft_model(settings):
-        draft = _draft_engine(checkpoint, open_checkpoint(small), settings, context, budget)
-        taken = draft.checkpoint.loaded_size(entry.size_of) + draft.core.pool.capacity
-        budget = replace(budget, weights=budget.weights + taken)
+    if source := _draft_source(settings):
+        draft = _draft_engine(checkpoint, open_checkpoint(source), settings, context, budget)
+        draft_bytes = draft.checkpoint.loaded_size(entry.size_of) + draft.core.pool.capacity
+        budget = replace(budget, weights=budget.weights + draft_bytes)
         context = budget.context(settings.context)
 
     identity = Identity(checkpoint.config) if settings.prompt_cache else None
     resources = replace(resources, kv_limit=budget.kv_capacity)
     network, disk = load_network(checkpoint, backend, resources, identity), None
     if identity:  # A backend whose logits differ from the reference's shares no cache entries.
-        own_bits = "" if entry.same_bits else f"{backend} {entry.describe()} {machine.processor()}"
+        salt = "" if entry.same_bits else f"{backend} {entry.describe()} {machine.processor()}"
         files = CacheFiles(settings.prompt_cache, _bytes(settings.prompt_cache_size))
-        disk = PromptCache(files, network, identity.digest() + own_bits.encode())
+        disk = PromptCache(files, network, identity.digest() + salt.encode())
     machine.trim_heap()
     if checkpoint.config.draft_layer:
         draft = DraftNetwork(checkpoint, network)
@@ -149,17 +149,17 @@ def _page_pool(
 
 @blame("draft")
 def _draft_engine(
-    target: Checkpoint, small: Checkpoint, main: LoadSettings, context: int, budget: MemoryBudget
+    target: Checkpoint, draft: Checkpoint, main: LoadSettings, context: int, budget: MemoryBudget
 ) -> Engine:
     """Start the draft model, with at most a third of the KV memory."""
-    ours, theirs = ((c.config.vocabulary, c.vocabulary.merges) for c in (target, small))
+    ours, theirs = ((c.config.vocabulary, c.vocabulary.merges) for c in (target, draft))
     if ours != theirs:
-        raise ModelError(f"{small.name} cannot draft for {target.name}: their vocabularies differ.")
-    needed = MemoryBudget(small.config, 0).kv_size(min(context, small.config.context) + PAGE)
-    needed += _SNAPSHOT_ROOM * small.config.state.slot_bytes
+        raise ModelError(f"{draft.name} cannot draft for {target.name}: their vocabularies differ.")
+    needed = MemoryBudget(draft.config, 0).kv_size(min(context, draft.config.context) + PAGE)
+    needed += _SNAPSHOT_ROOM * draft.config.state.slot_bytes
     size = min(needed, budget.kv_capacity // 3)
-    own = LoadSettings(small.path, main.backend, threads=main.threads, draft="off")
-    return start_engine(small, replace(own, kv_memory=size / 1e6, cache_memory=size / 1e6))
+    settings = LoadSettings(draft.path, main.backend, threads=main.threads, draft="off")
+    return start_engine(draft, replace(settings, kv_memory=size / 1e6, cache_memory=size / 1e6))
 
 
 def _bytes(megabytes: float) -> int:

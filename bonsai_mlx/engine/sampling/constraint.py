@@ -26,7 +26,7 @@ class Constraint:
         self.verbatim = form != "schema"  # Whether even white space counts.
         self.begun = False
         self._check()
-        self._at_the_start = matcher.deep_copy()
+        self._initial_matcher = matcher.deep_copy()
 
     def allowed(self, *, thinking: bool, may_think: bool) -> NDArray[np.bool_]:
         """Return the mask of the tokens that may come next."""
@@ -42,10 +42,10 @@ class Constraint:
         return mask
 
     def allowed_among(self, best: Iterable[int], needed: int) -> NDArray[np.bool_] | None:
-        """Return a mask of the first `needed` allowed tokens of `best`, or None if fewer are.
+        """Return a mask of the first `needed` allowed tokens of `best`, or None if too few.
 
-        The whole mask of a user's grammar may take milliseconds where the grammar allows most
-        tokens. There, a few tries find all the tokens that the sampler will look at.
+        Where a user's grammar allows most tokens, its whole mask may take milliseconds, while a
+        few tries find all the tokens that the sampler will look at.
         """
         if self._form != "grammar" or not self.begun:
             return None
@@ -66,14 +66,14 @@ class Constraint:
         for token in self._tokenizer.encode(self._syntax.opening):
             self.advance(token)
 
-    def fits(self, call: str) -> bool:
-        """Whether a tool call keeps to the grammar, which saw an untagged call as free text."""
+    def allows_call(self, call: str) -> bool:
+        """Check a finished call. One without its opening tag was sampled as free text."""
         opening, closing, tokenizer = self._syntax.opening, self._syntax.closing, self._tokenizer
         inside = call.removeprefix(opening).removesuffix(closing)
         if not call.startswith(opening):
             inside = f"\n{inside.strip()}\n"
         tokens = [*tokenizer.encode(opening), *tokenizer.spell(inside), *tokenizer.encode(closing)]
-        return self._at_the_start.deep_copy().try_consume_tokens(tokens) == len(tokens)
+        return self._initial_matcher.deep_copy().try_consume_tokens(tokens) == len(tokens)
 
     def _check(self) -> None:
         if self._matcher.is_error():

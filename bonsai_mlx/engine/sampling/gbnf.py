@@ -29,7 +29,7 @@ _UNREADABLE = {
     **dict.fromkeys("<!", "references to tokens are not supported"),
 }
 
-Characters = tuple[tuple[int, int], ...]  # Ranges of code points, sorted and with both ends.
+Characters = tuple[tuple[int, int], ...]  # Ranges of code points, sorted and inclusive.
 
 
 class Item(NamedTuple):
@@ -56,7 +56,7 @@ class _Reader:
         self._rules: list[Rule] = [[]]
         self._numbers = {"root": 0}
         self._first_uses = {"root": 0}
-        self._open: list[tuple[Rule, int]] = []  # A rule and its open groups, with their places.
+        self._open: list[tuple[Rule, int]] = []  # The rule, then its open groups, with offsets.
 
     def rules(self) -> list[Rule]:
         for token in self._tokens():
@@ -70,9 +70,9 @@ class _Reader:
             else:
                 self._take(token)
         self._check_closed()
-        for name, place in self._first_uses.items():
+        for name, offset in self._first_uses.items():
             if not self._rules[self._numbers[name]]:
-                raise self._error(place, f"the rule {name!r:.60} is not defined")
+                raise self._error(offset, f"the rule {name!r:.60} is not defined")
         return self._rules
 
     def _tokens(self) -> Iterator[re.Match[str]]:
@@ -86,30 +86,30 @@ class _Reader:
 
     def _take(self, token: re.Match[str]) -> None:
         """Add a token of a rule's body to the innermost open group."""
-        alternatives, place = self._open[-1][0], token.start()
+        alternatives, offset = self._open[-1][0], token.start()
         sequence = alternatives[-1]
         if name := token["name"]:
-            self._first_uses.setdefault(name, place)
+            self._first_uses.setdefault(name, offset)
             sequence.append(Item(self._number(name)))
         elif token["text"] is not None:
-            codes = (self._code(c, place) for c in re.findall(_CHARACTER, token["text"], re.DOTALL))
+            codes = (self._code(c, offset) for c in re.findall(_CHARACTER, token["text"], re.S))
             letters = [Item(_characters([(code, code)])) for code in codes]
             sequence.append(letters[0] if len(letters) == 1 else self._group([letters]))
         elif token["set"] is not None:
-            sequence.append(self._set(token["set"], place))
+            sequence.append(self._set(token["set"], offset))
         elif token["sign"] == ".":
             sequence.append(Item(_characters([(0, sys.maxunicode)])))
         elif token["sign"] == "|":
             alternatives.append([])
         elif token["sign"] == "(":
             sequence.append(self._group([[]]))
-            self._open.append((self._rules[-1], place))
+            self._open.append((self._rules[-1], offset))
         elif token["sign"] == ")":
             if len(self._open) == 1:
-                raise self._error(place, "this ) closes no group")
+                raise self._error(offset, "this ) closes no group")
             self._open.pop()
         elif not sequence:
-            raise self._error(place, f"{token[0]} follows nothing that it could repeat")
+            raise self._error(offset, f"{token[0]} follows nothing that it could repeat")
         else:
             last = sequence.pop()
             once = last if (last.least, last.most) == (1, 1) else self._group([[last]])
@@ -125,20 +125,20 @@ class _Reader:
         self._rules.append(rule)
         return Item(len(self._rules) - 1)
 
-    def _set(self, inside: str, place: int) -> Item:
+    def _set(self, inside: str, offset: int) -> Item:
         ranges = [
-            (self._code(first, place), self._code(last or first, place))
+            (self._code(first, offset), self._code(last or first, offset))
             for first, last in _RANGE.findall(inside.removeprefix("^"))
         ]
         if not ranges:  # llama.cpp reads [] and [^] as no text at all.
             return self._group([[]])
-        return Item(_without(ranges) if inside.startswith("^") else _characters(ranges))
+        return Item(_complement(ranges) if inside.startswith("^") else _characters(ranges))
 
-    def _code(self, spelling: str, place: int) -> int:
+    def _code(self, spelling: str, offset: int) -> int:
         if len(spelling) > 2:
             return int(spelling[2:], 16)
         if len(spelling) == 2 and spelling[1].isalnum() and spelling[1] not in _ESCAPES:
-            raise self._error(place, f"{spelling} is not an escape")
+            raise self._error(offset, f"{spelling} is not an escape")
         return ord(_ESCAPES.get(spelling[1:], spelling[-1]))
 
     def _counts(self, token: re.Match[str]) -> tuple[int, int | None]:
@@ -153,13 +153,13 @@ class _Reader:
         if len(self._open) > 1:
             raise self._error(self._open[-1][1], "this ( is never closed")
 
-    def _error(self, place: int, cause: str) -> InputError:
-        lines = re.split(r"\r\n?|\n", self._grammar[:place])
+    def _error(self, offset: int, cause: str) -> InputError:
+        lines = re.split(r"\r\n?|\n", self._grammar[:offset])
         where = f"line {len(lines):,}, column {len(lines[-1]) + 1:,}"
         return InputError(f"The grammar is not valid GBNF: at {where}, {cause}.")
 
 
-def _without(ranges: list[tuple[int, int]]) -> Characters:
+def _complement(ranges: list[tuple[int, int]]) -> Characters:
     """Every character that is in none of the ranges."""
     gaps, start = [], 0
     for first, last in sorted([*ranges, _SURROGATES, (sys.maxunicode + 1, sys.maxsize)]):
@@ -171,5 +171,5 @@ def _without(ranges: list[tuple[int, int]]) -> Characters:
 
 
 def _characters(ranges: list[tuple[int, int]]) -> Characters:
-    """Every character that is in one of the ranges."""
-    return _without(list(_without(ranges)))
+    """The ranges sorted, merged and without surrogates, which two complements achieve."""
+    return _complement(list(_complement(ranges)))

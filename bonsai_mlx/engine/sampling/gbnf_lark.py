@@ -1,8 +1,8 @@
 """GBNF's rules as llguidance's Lark, with the same language.
 
 llguidance has a lexer, whose terminals take all the text that they can and give none back. GBNF has
-no lexer. So a grammar without recursion becomes a single terminal, and in any other each character
-is a terminal.
+no lexer. So a grammar without recursion becomes a single terminal. In a recursive grammar, each
+character is a terminal.
 """
 
 from collections import defaultdict
@@ -31,13 +31,13 @@ def as_lark(rules: list[Rule]) -> str:
 
 
 def _without_dead_ends(rules: list[Rule]) -> dict[int, Rule]:
-    """Keep only what can be completed, so that a reply can end wherever it has got to."""
-    # For each symbol, the alternatives that wait for it: their rule, and all that they still need.
+    """Keep only what can be completed, so that no reply enters a rule that it cannot finish."""
+    # For each symbol, the alternatives that need it, as (rule's number, symbols not yet live).
     waiting = defaultdict[Characters | int, list[tuple[int, set[Characters | int]]]](list)
     completed, live = [], set[int]()
     for number, rule in enumerate(rules):
         for sequence in rule:
-            needs = {item.symbol for item in sequence if item.least and not _is_text(item)}
+            needs = {item.symbol for item in sequence if item.least and not _is_character(item)}
             if not needs:
                 completed.append(number)
             for symbol in needs:
@@ -51,7 +51,7 @@ def _without_dead_ends(rules: list[Rule]) -> dict[int, Rule]:
                 completed.append(number)
 
     def is_live(item: Item) -> bool:
-        return item.symbol in live or _is_text(item)
+        return item.symbol in live or _is_character(item)
 
     return {
         number: [
@@ -63,7 +63,7 @@ def _without_dead_ends(rules: list[Rule]) -> dict[int, Rule]:
     }
 
 
-def _is_text(item: Item) -> bool:
+def _is_character(item: Item) -> bool:
     return isinstance(item.symbol, tuple) and bool(item.symbol)
 
 

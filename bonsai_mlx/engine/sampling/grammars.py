@@ -24,16 +24,16 @@ from bonsai_mlx.text.tools.definitions import Function, Schema, Tools
 from bonsai_mlx.text.tools.syntax import ToolSyntax
 
 # Fixed spacing, or a model could write white space for ever.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _ANY_OBJECT = {"type": "object"}
-# The parser's work for one token. The usual limits suppose a lexer, and GBNF goes without one.
+# Limits on llguidance's work for one token. Its defaults are too low for GBNF, which has no lexer.
 _LIMITS = LLParserLimits(max_items_in_row=100_000, step_max_items=20_000_000)
 
 MAX_OPTIONAL = 3000  # Parts that may be empty. A run of them takes llguidance quadratic time.
 _OPTIONAL = re.compile(r"[*?]|\{0?,|\(\||\|\)")
 
-_STACK = 128 << 20  # Enough for any schema that is within the limit on length.
-_STACK_SETTING = threading.Lock()  # The size is one setting for the whole process.
+_STACK_BYTES = 128 << 20  # Enough for any schema that is within the limit on length.
+_STACK_SIZE_LOCK = threading.Lock()  # The size is one setting for the whole process.
 
 
 class Grammars:
@@ -52,12 +52,10 @@ class Grammars:
 
     def _matcher(self, form: str | None, options: Options, tools: Tools) -> LLMatcher:
         """Compile the Lark grammar of a whole reply: an answer in its `form`, or tool calls."""
-        # Without this end, a line break after a call would force the model to make another.
-        end = f'"\\n"? ({self._tag(THINK_END)} "\\n\\n"?)?'
-        calls = f'call ("\\n" call)* {end}' if tools.parallel else "call"
-        structured = (
-            bool(form) or tools.required
-        )  # Otherwise it is free text, which calls may follow.
+        # Allow a line break after the last call, or writing one would force a further call.
+        trailer = f'"\\n"? ({self._tag(THINK_END)} "\\n\\n"?)?'
+        calls = f'call ("\\n" call)* {trailer}' if tools.parallel else "call"
+        structured = bool(form) or tools.required  # If not: free text, and then any calls.
         choices = [calls] if tools.callable else []
         rules = self._call_rules(tools.callable, structured) if tools.callable else []
         others, gap = [], '"\\n\\n"?'  # The blank line after the reasoning.
@@ -104,12 +102,12 @@ class Grammars:
         return " ".join([first.split("failed to compile JSON schema: ")[-1][:200], *causes])[:300]
 
     def _call_error(self, name: str, schema: Schema) -> str:
-        """Return why no call can be held to a schema. A syntax may say less than JSON can."""
+        """Return why the tool syntax cannot enforce a schema, or an empty string if it can."""
         try:
             rules = self._syntax.rules([(name, schema)], _json_rule)
         except InputError as error:
             return str(error)
-        # Only a matcher checks that each terminal can be met, which may be too much work.
+        # Build a matcher: only that checks that each terminal can match, and it may hit a limit.
         trial = LLMatcher(self._ll_tokenizer, "\n".join(["start: body", *rules]), log_level=0)
         return trial.get_error().partition("\n")[0][:300]
 
@@ -131,7 +129,7 @@ class Grammars:
     def _arguments(self, function: Function, structured: bool) -> Schema:
         """Return the schema for a tool's arguments.
 
-        A strict tool must keep to its own schema. In a `structured` reply, so does any that can.
+        A strict tool gets its own schema. In a `structured` reply, so does any enforceable tool.
         """
         if function.get("strict"):
             return self._parameters(function)
@@ -142,7 +140,7 @@ class Grammars:
 
     def _parameters(self, function: Function) -> Schema:
         own = function.get("parameters") or {"additionalProperties": False}
-        if schemas.lists_its_keys(own):  # JSON Schema allows others, but the function would not.
+        if schemas.lists_its_keys(own):  # JSON Schema allows extra keys, but a function does not.
             own = {"additionalProperties": False} | own
         subject = f"The schema of the tool {function['name']!r:.80}"
         schema = self._enforceable(own | _ANY_OBJECT, subject)
@@ -153,8 +151,8 @@ class Grammars:
     @cached_property
     def _ll_tokenizer(self) -> LLTokenizer:
         tokenizer, types = self._tokenizer, self._tokenizer.vocabulary.types
-        odd = {n for n in range(tokenizer.size) if n >= len(types) or types[n] != NORMAL}
-        special = sorted(odd - set(tokenizer.words.values()))
+        not_normal = {n for n in range(tokenizer.size) if n >= len(types) or types[n] != NORMAL}
+        special = sorted(not_normal - set(tokenizer.words.values()))
 
         class Adapter(SimpleNamespace):
             def __call__(self, text: bytes) -> list[int]:
@@ -183,8 +181,8 @@ def _on_a_deep_stack(job: Callable[[], LLMatcher]) -> LLMatcher:
         except BaseException as error:  # Rust's panics are no Exceptions.
             outcome.set_exception(error)
 
-    with _STACK_SETTING:
-        usual = threading.stack_size(_STACK)
+    with _STACK_SIZE_LOCK:
+        usual = threading.stack_size(_STACK_BYTES)
         try:
             threading.Thread(target=run, daemon=True).start()
         finally:
@@ -193,7 +191,7 @@ def _on_a_deep_stack(job: Callable[[], LLMatcher]) -> LLMatcher:
 
 
 def _json_rule(schema: Schema) -> str:
-    return f"%json {json.dumps(schemas.with_sound_bounds(schema) | {'x-guidance': _STYLE})}"
+    return f"%json {json.dumps(schemas.with_sound_bounds(schema) | {'x-guidance': _JSON_SPACING})}"
 
 
 def _regex_as_lark(regex: str) -> str:

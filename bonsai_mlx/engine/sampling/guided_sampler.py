@@ -12,9 +12,9 @@ from bonsai_mlx.text.parser import ReplyParser
 from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 
-# A grammar's full mask is slow, so we first seek enough allowed tokens among the likeliest. If few
-# are allowed, the grammar may be dictating text, which only the full mask tokenizes correctly.
-_MIN_CANDIDATES, _MAX_TOP_K = 20, 100
+_MAX_TOP_K = 100  # Up to this top_k, trying the likeliest tokens beats a grammar's full mask.
+# If fewer of them pass, the grammar may be forcing fixed text, which needs the full mask.
+_MIN_CANDIDATES = 20
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,8 @@ class GuidedSampler:
         elif self._was_thinking and not thinking:
             self._leave_reasoning()
         token = self._forced.popleft() if self._forced else self._draw(logits, tokens)
-        self._reasoning_tokens += thinking
+        if thinking:
+            self._reasoning_tokens += 1
         self._first, self._was_thinking = False, thinking
         return token
 
@@ -60,7 +61,7 @@ class GuidedSampler:
         constraint = self._spec.constraint
         if constraint and self._spec.parser.interrupting:
             constraint.open_call()
-        elif constraint and constraint.verbatim:  # It would forbid the blank line after </think>.
+        elif constraint and constraint.verbatim:  # Its grammar has no blank line after </think>.
             self._forced += self._tokenizer.encode("\n\n")
 
     def _draw(self, logits: Floats, tokens: list[int]) -> int:
@@ -78,8 +79,8 @@ class GuidedSampler:
             usable = self._sampler.usable(len(logits), allowed)
             logits = apply_processors(processors, tokens, logits, usable)
         token = self._sampler.sample(logits, tokens, allowed)
-        reasons = parser.thinking or (may_think and token == self._tokenizer.markers[THINK])
-        if constraint and not reasons:
+        is_reasoning = parser.thinking or (may_think and token == self._tokenizer.markers[THINK])
+        if constraint and not is_reasoning:
             if constraint.verbatim and not constraint.begun:
                 parser.begin_answer()
             constraint.advance(token)

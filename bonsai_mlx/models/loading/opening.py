@@ -78,12 +78,12 @@ def _model_in(folder: Path) -> Path:
         if not is_litter(path.name)
     )
     weights = safetensors.weight_files(folder)  # An index may be left over from a conversion.
-    others = ["."] if any((folder / name).exists() for name in weights) else graphs
-    if others or len(ggufs) > 1:  # A lone GGUF is checked later, as it is read.
+    non_gguf = ["."] if any((folder / name).exists() for name in weights) else graphs
+    if non_gguf or len(ggufs) > 1:  # A lone GGUF is checked later, as it is read.
         ggufs = [name for name in ggufs if not is_accessory(name)]
         ggufs = [name for name in ggufs if _may_be_a_model(folder / name)] or ggufs
 
-    found = others or ggufs or ["."]
+    found = non_gguf or ggufs or ["."]
     if len(found) > 1:
         raise ModelError(f"{folder} holds several models. Name one of them: {', '.join(found)}.")
     return folder / found[0]
