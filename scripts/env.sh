@@ -17,7 +17,7 @@ state=$(cd "$ROOT" && find pyproject.toml setup.py bonsai_mlx -name '*.[ch]' -o 
 stamp=$VENV/installed-${EXTRAS:-base}
 if [ "$(cat "$stamp" 2>/dev/null)" != "$state" ]; then
     echo "Installing into $VENV; this takes a minute or more the first time." >&2
-    rm -f "$ROOT"/bonsai_mlx/backends/cpu/_native*.so # A failed build must not leave an old one.
+    find "$ROOT/bonsai_mlx" -name '*.so' -delete # A failed build must not leave an old one.
     "$VENV/bin/pip" install --quiet --editable "$ROOT${EXTRAS:+[$EXTRAS]}" >&2
     echo "$state" >"$stamp"
 fi

@@ -1,6 +1,8 @@
 """The hybrids' containers, against other writers and transformers."""
 
+import importlib
 import json
+import sys
 from dataclasses import replace
 from functools import cache
 
@@ -83,8 +85,15 @@ def test_the_published_ptq1_0_block():
     assert blocks.encode(blocks.PTQ1_0, matrix).tobytes() == raw
 
 
-def test_every_byte_has_the_digits_that_it_has_in_llama_cpp_s_tq1_0():
+@pytest.mark.parametrize("compiled", [True, False])
+def test_every_byte_has_the_digits_that_it_has_in_llama_cpp_s_tq1_0(monkeypatch, compiled):
     """There are enough rows for several runs."""
+    extension = importlib.import_module("bonsai_mlx.formats.gguf._base_three")
+    with pytest.raises(ValueError, match="do not match"):
+        extension.to_two_bits(bytes(28), bytearray(31))
+    if not compiled:
+        monkeypatch.delattr("bonsai_mlx.formats.gguf._base_three")
+        monkeypatch.setitem(sys.modules, extension.__name__, None)
     raw = np.random.default_rng(0).integers(256, size=(30_000, 28), dtype=np.uint8)
     raw[:, 26:] = np.float16([1]).view(np.uint8)
     theirs = np.hstack(

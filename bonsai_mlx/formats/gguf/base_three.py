@@ -12,7 +12,17 @@ _RUNS = ((16, 5), (8, 5), (2, 4))  # Bytes, and digits in each.
 
 
 def to_two_bits(blocks: Bytes, codes: Bytes) -> None:
-    """Repack whole blocks, [count, 28], into the 2-bit `codes` of a ternary Matrix, [count, 32].
+    """Repack whole blocks, [count, 28], into the 2-bit `codes` of a ternary Matrix, [count, 32]."""
+    try:
+        from bonsai_mlx.formats.gguf import _base_three
+    except ImportError:  # The package was installed with no C compiler.
+        _to_two_bits_in_numpy(blocks, codes)
+    else:
+        _base_three.to_two_bits(blocks, codes)
+
+
+def _to_two_bits_in_numpy(blocks: Bytes, codes: Bytes) -> None:
+    """The same repacking, four times as slow.
 
     A byte's first digit is how many of 85 and 170 it exceeds, and multiplying the byte by 3 brings
     up the next digit. Four neighbouring bytes hold four neighbouring weights, so each of a block's

@@ -1,0 +1,3 @@
+from bonsai_mlx.base.arrays import Bytes
+
+def to_two_bits(blocks: Bytes, codes: Bytes, /) -> None: ...
