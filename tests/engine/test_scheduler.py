@@ -13,8 +13,8 @@ import bonsai_mlx
 from bonsai_mlx import ModelError
 from bonsai_mlx.backends.cpu.backend import CpuBackend
 from bonsai_mlx.backends.protocol import StepLimits
-from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.engine.cache.manager import PrecisionPolicy
+from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.scheduler import predict_next
 from bonsai_mlx.engine.speculative.draft_model import ModelDrafter
@@ -192,9 +192,10 @@ def test_a_draft_model_needs_the_same_vocabulary(folder):
         bonsai_mlx.load("demo", draft=folder())
 
 
-def test_auto_steps_down_under_pressure_and_back_up_late():
-    auto, pressures = PrecisionPolicy(list(Precision)), (0.5, 0.7, 0.5, 0.9, 0.7, 0.5, 0.3, 0.5)
-    assert " ".join(auto.choose(p).label for p in pressures) == "f16 q8 q8 q4 q4 q8 f16 f16"
+def test_auto_steps_down_only_to_q8_under_pressure_and_back_up_late():
+    auto = PrecisionPolicy(LoadSettings.parse("demo", kv="auto").precisions)
+    pressures = (0.5, 0.7, 0.5, 1.0, 0.7, 0.5, 0.3, 0.5)
+    assert " ".join(auto.choose(p).label for p in pressures) == "f16 q8 q8 q8 q8 q8 f16 f16"
 
 
 def test_predicting_the_next_step_takes_no_page_and_scheduling_runs_no_draft(folder):

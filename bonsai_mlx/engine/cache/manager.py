@@ -8,24 +8,22 @@ from bonsai_mlx.engine.cache.page_pool import PagePool
 from bonsai_mlx.engine.cache.snapshots import snapshot_positions
 from bonsai_mlx.engine.request import Request
 
-# For each drop in precision: the share of KV memory in use above which it happens, and the share
-# below which it is undone. The gap keeps requests from alternating between precisions, which
-# cannot share a page or a forward pass.
-_THRESHOLDS = [(0.6, 0.4), (0.8, 0.6)]
+# The share of KV memory in use above which `--kv auto` drops to q8, and the share below which it
+# goes back. The gap keeps requests from alternating between precisions, which cannot share a page
+# or a forward pass.
+_DROP_ABOVE, _UNDO_BELOW = 0.6, 0.4
 
 
 class PrecisionPolicy:
     """Chooses the KV precision of new requests. With `--kv auto`, it falls as memory fills."""
 
     def __init__(self, allowed: Sequence[Precision]) -> None:
-        """`allowed` is finest first."""
-        self._allowed, self._steps_down = allowed, 0
+        """`allowed` is one precision, or a fine and a coarse one."""
+        self._allowed, self._dropped = allowed, False
 
     def choose(self, pressure: float) -> Precision:
-        fewest_steps = sum(pressure > drop_above for drop_above, _ in _THRESHOLDS)
-        most_steps = sum(pressure >= undo_below for _, undo_below in _THRESHOLDS)
-        self._steps_down = max(fewest_steps, min(self._steps_down, most_steps))
-        return self._allowed[min(self._steps_down, len(self._allowed) - 1)]
+        self._dropped = pressure >= _UNDO_BELOW if self._dropped else pressure > _DROP_ABOVE
+        return self._allowed[-1 if self._dropped else 0]
 
 
 class KVCacheManager:
