@@ -20,6 +20,7 @@ from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import load_engine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Piece
+from bonsai_mlx.models.draft_network import FIRST_TOKENS
 
 TURN = 16  # Tokens.
 
@@ -32,7 +33,8 @@ def reply(given: argparse.Namespace, draft: str) -> Iterator[Piece]:
         drafter = generation.drafter
         guess = drafter._proposal[len(tokens) - drafter._proposed_at :] if drafter else []
         if guess and rng.random() < given.right:
-            logits = np.where(np.arange(len(logits)) == guess[0], logits, np.float32(-np.inf))
+            return np.where(np.arange(len(logits)) == guess[0], logits, np.float32(-np.inf))
+        logits[FIRST_TOKENS:] = -np.inf  # As English mostly does, the reply keeps to common tokens.
         return logits
 
     if given.right:

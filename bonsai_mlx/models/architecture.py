@@ -96,6 +96,7 @@ class DraftPasses(NamedTuple):
     layer: Forward[Any, Any, Any]  # From normalized states and the tokens that followed, to states.
     draft_head: Forward[Any, Any, Any]  # From the layer's result to the draft's logits.
     norm: str  # The name of the gain that normalizes the layer's result, to draft further.
+    shortlist_head: Forward[Any, Any, Any] | None = None  # As `draft_head`, for the likely tokens.
 
 
 class LoadedModel(Passes, Protocol):

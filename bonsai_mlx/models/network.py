@@ -106,24 +106,3 @@ class Network:
             return ahead[1]
         del ahead  # A prepared step holds on to the KV pools, which may be about to grow.
         return self.backend.prepare(Step.of(spans, self.rope), self.model.forward)
-
-
-class DraftNetwork:
-    """Runs a model's MTP layer, whose keys and values share the model's pages."""
-
-    def __init__(self, checkpoint: Checkpoint, network: Network) -> None:
-        self.network, self._epsilon = network, checkpoint.config.norm_epsilon
-        self._gain = checkpoint.vector(network.draft_passes.norm)
-
-    def advance(self, span: Span, states: Floats, following: Sequence[int]) -> Floats:
-        """From each position's normalized state and the token after it, guess the next state."""
-        step = Step.of([span], self.network.rope, states)
-        return self.network.run_pass(self.network.draft_passes.layer, step, following)
-
-    def logits(self, guessed: Floats) -> Floats:
-        head = self.network.draft_passes.draft_head
-        return self.network.run_pass(head, Step.of_rows(guessed), [0] * len(guessed))
-
-    def normalized(self, guessed: Floats) -> Floats:
-        """Normalize guessed states, so that `advance` can draft a further token from them."""
-        return arithmetic.rms_norm(guessed, self._gain, self._epsilon)

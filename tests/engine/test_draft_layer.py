@@ -1,6 +1,7 @@
 """`--draft mtp`: the drafts are the draft layer's, and no reply changes."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,8 @@ from bonsai_mlx.engine.speculative.drafter import (
 )
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.engine.speculative.ngram import NgramDrafter
-from bonsai_mlx.models.network import DraftNetwork
+from bonsai_mlx.models import draft_network
+from bonsai_mlx.models.draft_network import DraftNetwork
 from tests.helpers import engine_of, in_memory, token_ids
 from tests.models.oracles import twin
 from tests.random_hybrid import random_hybrid
@@ -64,6 +66,31 @@ def test_the_drafts_are_those_of_the_layer_in_transformers(monkeypatch):
     for step in (0, 1):
         expected = list(expected_guesses(prompt + reply.token_ids[: step + 1], 3))
         assert np.abs(np.concatenate(found[3 * step :][:3]) - expected).max() < 1e-4
+
+
+@pytest.fixture
+def shortlisted(monkeypatch):
+    """Load the model with a shortlist of its first 100 tokens and its last 7."""
+    for name, value in {"FIRST_TOKENS": 100, "LAST_TOKENS": 7, "_LEAST_SHARE": 0}.items():
+        monkeypatch.setattr(draft_network, name, value)
+    return partial(in_memory, MODEL, threads=1)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", "mlx"])
+def test_a_shortlist_has_the_whole_head_s_logits_while_the_text_keeps_to_it(shortlisted, backend):
+    layer = engine_of(shortlisted(backend=backend))._draft
+    state = np.random.default_rng(0).normal(size=(1, MODEL.config.hidden)).astype(np.float32)
+    (short,), (whole,) = layer.logits(state, [5, 330, 200]), layer.logits(state, [5, 200, 200])
+    listed = [*range(100), *range(326, 333)]
+    assert np.isfinite(whole).all() and np.flatnonzero(np.isfinite(short)).tolist() == listed
+    np.testing.assert_array_equal(short[listed], whole[listed])
+
+
+def test_a_shortlist_changes_no_reply(shortlisted, monkeypatch):
+    always_draft(monkeypatch, 3)
+    prompt = token_ids(70, vocabulary=100)
+    plain, fast = (shortlisted(draft=how).generate(prompt, **OPTIONS) for how in ("off", "mtp"))
+    assert fast.logits_sha256 == plain.logits_sha256
 
 
 @pytest.mark.parametrize(("length", "kv"), [(0, "f16"), (1, "q8"), (3, "f16"), (7, "q4")])

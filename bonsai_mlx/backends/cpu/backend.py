@@ -18,7 +18,7 @@ from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix, common_qtype, stack
 
-# Recordings to keep. A model that drafts and embeds has five passes, in up to three precisions.
+# Recordings to keep. A model that drafts and embeds has six passes, in up to two precisions.
 _RECORDINGS = 16
 
 

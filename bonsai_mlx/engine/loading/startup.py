@@ -19,10 +19,11 @@ from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.option_declarations import DRAFTS, QUANTS
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.hub.sources import Source, is_on_hub
+from bonsai_mlx.models.draft_network import DraftNetwork
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import Identity
 from bonsai_mlx.models.loading.opening import locate, open_checkpoint
-from bonsai_mlx.models.network import DraftNetwork, Network
+from bonsai_mlx.models.network import Network
 from bonsai_mlx.registry import Resources, expected_gpus, usable
 from bonsai_mlx.text import sandbox
 
@@ -127,9 +128,9 @@ def _start_on(
         salt = "" if entry.same_bits else f"{backend} {entry.describe()} {machine.processor()}"
         files = CacheFiles(settings.prompt_cache, _bytes(settings.prompt_cache_size))
         disk = PromptCache(files, network, identity.digest() + salt.encode())
-    machine.trim_heap()
     if checkpoint.config.draft_layer:
         draft = DraftNetwork(checkpoint, network)
+    machine.trim_heap()
     cache_manager = KVCacheManager(_page_pool(network, settings, budget, context), disk)
     core = EngineCore(network, cache_manager, settings.precisions)
     return Engine(checkpoint, core, context, draft)

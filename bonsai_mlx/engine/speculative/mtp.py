@@ -10,7 +10,7 @@ from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.sampling.sampler import Sampler
 from bonsai_mlx.engine.speculative.drafter import DraftCost, Drafter
-from bonsai_mlx.models.network import DraftNetwork
+from bonsai_mlx.models.draft_network import DraftNetwork
 
 _MOST_UNREAD = 32  # While no draft is wanted, the layer saves time by reading in batches.
 
@@ -45,7 +45,7 @@ class MtpDrafter(Drafter):
             return []
         layer, extended, began = self._layer, list(tokens), time.perf_counter()
         state = self._read(len(self._unread), outputs=1)
-        while np.isfinite(logits := layer.logits(state)[0]).all():
+        while np.isfinite((logits := layer.logits(state, extended)[0]).max()):
             extended.append(self._sampler.sample(logits, extended))
             if len(extended) == len(tokens) + count:
                 break

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bonsai_mlx.backends.protocol import AnyBackend
 from bonsai_mlx.base.errors import ModelError
@@ -59,6 +60,11 @@ class BackendLoader:
                 "which is not supported."
             )
         return self.backend.matrix([self._packed(name) for name in names], rotations.pop())
+
+    def rows(self, name: str, indexes: NDArray[np.intp]) -> Any:
+        """Load some rows of a matrix as a matrix of their own."""
+        rotation = self.checkpoint.rotations.get(name)
+        return self.backend.matrix([self._packed(name)[indexes]], rotation)
 
     def halves(self, name: str) -> tuple[Any, Any]:
         """Load the left and the right half of a matrix's columns as two matrices."""

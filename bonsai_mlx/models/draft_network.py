@@ -1,0 +1,71 @@
+"""Runs a model's MTP layer, and turns its guessed states into logits.
+
+In a small model the output matrix is up to a quarter of the weights, and reading it would be most
+of a guess's cost. So a guess can be made among a *shortlist* of tokens. BPE numbers its tokens in
+the order of their merges, so the first are the commonest, and the markers come last. A guess is
+only a draft, so the shortlist changes no reply.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.backends import arithmetic
+from bonsai_mlx.backends.step import Span, Step
+from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.models.architecture import Role
+from bonsai_mlx.models.decoder import Head
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
+from bonsai_mlx.models.loading.loader import BackendLoader
+from bonsai_mlx.models.network import Network
+
+FIRST_TOKENS = 49_152  # A fifth of Qwen3.5's, and 95 to 99% of English prose and of code.
+LAST_TOKENS = 512
+_LEAST_SHARE = 0.1  # Of the weights. A smaller output matrix is not worth a guess's misses.
+# Text that the shortlist often misses, such as Chinese, is guessed from the whole vocabulary.
+_WINDOW, _MOST_MISSED = 64, 1 / 3
+
+
+class DraftNetwork:
+    """Runs a model's MTP layer, whose keys and values share the model's pages."""
+
+    def __init__(self, checkpoint: Checkpoint, network: Network) -> None:
+        self.network, self._epsilon = network, checkpoint.config.norm_epsilon
+        self._gain = checkpoint.vector(network.draft_passes.norm)
+        config, tensors = checkpoint.config, checkpoint.tensors
+        output = config.tensor(Role.EMBEDDING if config.tied else Role.HEAD).name
+        share = tensors[output].weights / sum(tensor.weights for tensor in tensors.values())
+        if share >= _LEAST_SHARE and config.vocabulary > 2 * (FIRST_TOKENS + LAST_TOKENS):
+            loader = BackendLoader(checkpoint, network.backend)
+            gain = loader.vector(network.draft_passes.norm)
+            head = Head(self._epsilon, gain, loader.rows(output, _shortlist(config.vocabulary)))
+            network.draft_passes = network.draft_passes._replace(  # So that closing frees it.
+                shortlist_head=lambda ops: head(ops, ops.given(config.hidden))
+            )
+
+    def advance(self, span: Span, states: Floats, following: Sequence[int]) -> Floats:
+        """From each position's normalized state and the token after it, guess the next state."""
+        step = Step.of([span], self.network.rope, states)
+        return self.network.run_pass(self.network.draft_passes.layer, step, following)
+
+    def logits(self, guessed: Floats, tokens: Sequence[int]) -> Floats:
+        """The logits of the state that was guessed after `tokens`; -inf off a shortlist in use."""
+        network, step = self.network, Step.of_rows(guessed)
+        passes, size, recent = network.draft_passes, network.config.vocabulary, tokens[-_WINDOW:]
+        misses = sum(FIRST_TOKENS <= token < size - LAST_TOKENS for token in recent)
+        if not passes.shortlist_head or misses > _MOST_MISSED * len(recent):
+            return network.run_pass(passes.draft_head, step, [0])
+        logits = np.full((1, size), -np.inf, np.float32)
+        logits[:, _shortlist(size)] = network.run_pass(passes.shortlist_head, step, [0])
+        return logits
+
+    def normalized(self, guessed: Floats) -> Floats:
+        """Normalize guessed states, so that `advance` can draft a further token from them."""
+        return arithmetic.rms_norm(guessed, self._gain, self._epsilon)
+
+
+def _shortlist(vocabulary: int) -> NDArray[np.intp]:
+    return np.concatenate(
+        [np.arange(FIRST_TOKENS), np.arange(vocabulary - LAST_TOKENS, vocabulary)]
+    )
