@@ -102,7 +102,7 @@ def test_an_old_oxibonsai_file_opens_with_a_tokenizer_from_elsewhere(tmp_path, f
 def test_rounding_while_loading_is_llama_cpp_s_rounding(tmp_path, folder, quant):
     expected = logits(write_gguf(tmp_path / "model.gguf", random_weights("dense", CONFIG), quant))
     assert_same_bits(logits(folder("dense"), quant=quant), expected)
-    with pytest.raises(InputError, match="dense models"):
+    with pytest.raises(InputError, match="float weights"):
         bonsai_mlx.load(folder("ternary"), quant=quant)
 
 

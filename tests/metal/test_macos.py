@@ -58,7 +58,7 @@ def small_mac(monkeypatch):
 def test_the_27b_s_default_context_fits_the_working_set(
     small_mac, install, monkeypatch, qtype, backend
 ):
-    def without_weights(checkpoint, name, resources):
+    def without_weights(checkpoint, name, resources, identity):
         network = Network.__new__(Network)
         network.config, network._backend = (
             checkpoint.config,
