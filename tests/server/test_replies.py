@@ -7,9 +7,11 @@ from contextlib import aclosing, closing
 
 import pytest
 
+from bonsai_mlx import Piece, ToolCall
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.protocols.anthropic import Messages
 from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.openai import ChatCompletion
 from bonsai_mlx.protocols.responses import Responses
 from bonsai_mlx.server.worker import EngineWorker
 from tests import checkpoints
@@ -140,6 +142,14 @@ def test_a_full_context_is_told_in_anthropic_s_words(server):
 def test_a_stream_that_fails_by_the_caller_s_fault_does_not_invite_a_retry():
     request = Responses(Body({"input": "Hi"}), "m", tokenizer=None)
     assert '"code": "invalid_prompt"' in request.error_event(400, "The schema cannot be enforced.")
+
+
+@pytest.mark.parametrize("protocol", [ChatCompletion, Responses, Messages])
+def test_a_call_s_arguments_keep_their_letters_even_if_its_tool_was_not_offered(demo, protocol):
+    body = Body({"input": "Hi"} if protocol is Responses else {"messages": [HI]})
+    piece = Piece(tool_calls=[ToolCall("greet", {"name": "Zoë"})])
+    events = "".join(protocol(body, "m", demo.tokenizer).piece_events(0, piece))
+    assert json.dumps('{"name": "Zoë"}') in events and '"name": "greet"' in events
 
 
 def test_redacted_thinking_does_not_erase_the_thinking_before_it():
