@@ -1,15 +1,14 @@
-"""Runs a model's MTP layer, and turns its guessed states into logits.
+"""Runs a model's MTP layer, and turns its predicted hidden states into draft logits.
 
-In a small model the output matrix is up to a quarter of the weights, and reading it would be most
-of a guess's cost. So a guess can be made among a *shortlist* of tokens. BPE numbers its tokens in
-the order of their merges, so the first are the commonest, and the markers come last. A guess is
-only a draft, so the shortlist changes no reply.
+In a small model the LM head is up to a quarter of the weights, and reading the head would be most
+of a draft token's cost. So drafts can use a *shortlist*: a reduced vocabulary. BPE numbers its
+tokens in the order of their merges, so the first are the commonest, and the markers come last. The
+model checks each draft over the whole vocabulary, so the shortlist changes no reply.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.step import Span, Step
@@ -22,8 +21,8 @@ from bonsai_mlx.models.network import Network
 
 FIRST_TOKENS = 49_152  # A fifth of Qwen3.5's, and 95 to 99% of English prose and of code.
 LAST_TOKENS = 512
-_LEAST_SHARE = 0.1  # Of the weights. A smaller output matrix is not worth a guess's misses.
-# Text that the shortlist often misses, such as Chinese, is guessed from the whole vocabulary.
+_LEAST_SHARE = 0.1  # Of the weights. A smaller LM head is not worth the shortlist's misses.
+# Text that the shortlist often misses, such as Chinese, is drafted from the whole vocabulary.
 _WINDOW, _MOST_MISSED = 64, 1 / 3
 
 
@@ -39,33 +38,29 @@ class DraftNetwork:
         if share >= _LEAST_SHARE and config.vocabulary > 2 * (FIRST_TOKENS + LAST_TOKENS):
             loader = BackendLoader(checkpoint, network.backend)
             gain = loader.vector(network.draft_passes.norm)
-            head = Head(self._epsilon, gain, loader.rows(output, _shortlist(config.vocabulary)))
-            network.draft_passes = network.draft_passes._replace(  # So that closing frees it.
+            last = np.arange(config.vocabulary - LAST_TOKENS, config.vocabulary)
+            self._shortlist = np.concatenate([np.arange(FIRST_TOKENS), last])
+            head = Head(self._epsilon, gain, loader.rows(output, self._shortlist))
+            network.draft_passes = network.draft_passes._replace(  # `close` then frees the head.
                 shortlist_head=lambda ops: head(ops, ops.given(config.hidden))
             )
 
     def advance(self, span: Span, states: Floats, following: Sequence[int]) -> Floats:
-        """From each position's normalized state and the token after it, guess the next state."""
+        """Predict the next hidden states from normalized states and the tokens after them."""
         step = Step.of([span], self.network.rope, states)
         return self.network.run_pass(self.network.draft_passes.layer, step, following)
 
-    def logits(self, guessed: Floats, tokens: Sequence[int]) -> Floats:
-        """The logits of the state that was guessed after `tokens`; -inf off a shortlist in use."""
-        network, step = self.network, Step.of_rows(guessed)
+    def logits(self, predicted: Floats, tokens: Sequence[int]) -> Floats:
+        """Draft logits for the token after `tokens`. A shortlist leaves other tokens at -inf."""
+        network, step = self.network, Step.of_rows(predicted)
         passes, size, recent = network.draft_passes, network.config.vocabulary, tokens[-_WINDOW:]
         misses = sum(FIRST_TOKENS <= token < size - LAST_TOKENS for token in recent)
         if not passes.shortlist_head or misses > _MOST_MISSED * len(recent):
             return network.run_pass(passes.draft_head, step, [0])
         logits = np.full((1, size), -np.inf, np.float32)
-        logits[:, _shortlist(size)] = network.run_pass(passes.shortlist_head, step, [0])
+        logits[:, self._shortlist] = network.run_pass(passes.shortlist_head, step, [0])
         return logits
 
-    def normalized(self, guessed: Floats) -> Floats:
-        """Normalize guessed states, so that `advance` can draft a further token from them."""
-        return arithmetic.rms_norm(guessed, self._gain, self._epsilon)
-
-
-def _shortlist(vocabulary: int) -> NDArray[np.intp]:
-    return np.concatenate(
-        [np.arange(FIRST_TOKENS), np.arange(vocabulary - LAST_TOKENS, vocabulary)]
-    )
+    def normalized(self, predicted: Floats) -> Floats:
+        """Normalize predicted states, so that `advance` can draft a further token from them."""
+        return arithmetic.rms_norm(predicted, self._gain, self._epsilon)

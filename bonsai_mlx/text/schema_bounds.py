@@ -2,10 +2,10 @@
 
 llguidance turns bounds into a regex over digits, which has three faults:
 
-- It can let an exclusive bound through, as 0, or as 0.99999999999999999, which a reader rounds to
-  1. So each bound becomes an inclusive one just inside it.
-- It lacks the numbers that a bound begins with, as 0.2 for 0.25. So those are listed.
-- It lets -0.000 go on for ever, but never end. So the negative numbers get a range of their own.
+- The regex can let an exclusive bound through, as 0, or as 0.99999999999999999, which a JSON
+  parser rounds to 1. So an exclusive bound becomes the nearest inclusive bound.
+- The regex lacks the numbers that a bound begins with, as 0.2 for 0.25. So those are listed.
+- The regex lets -0.000 go on for ever, but never end. So negative numbers get their own range.
 """
 
 import math
@@ -27,6 +27,7 @@ def is_too_far_out(node: Schema) -> bool:
 
 
 def restate_bounds(node: Schema) -> None:
+    """Rewrite one schema's bounds in place. An upper bound is treated as a lower bound on -x."""
     given = {sign: max(found) for sign in _KEYS if (found := _given(node, sign))}
     sizes = [abs(least) for least, _ in given.values()]
     is_one_number = len(given) == 2 and given[1] == (-given[-1][0], False) and not given[-1][1]

@@ -2,7 +2,7 @@
 
 An entry is little-endian, and holds in order: "BONSAIPC"; the version; a CRC-32 of the entry's name
 and of all that follows; how many tokens are committed; the count of tokens; the tokens as int32;
-and its arrays. An entry's rank is its file's modification time, and the lowest is evicted first.
+and its arrays. The entry whose file has the oldest mtime is evicted first.
 """
 
 import logging
@@ -26,7 +26,7 @@ from bonsai_mlx.engine.cache.disk_index import CacheIndex
 log = logging.getLogger(__name__)
 
 VERSION = 1
-HOUR = 3600 * 10**9  # In nanoseconds, the unit of ranks.
+HOUR = 3600 * 10**9  # In nanoseconds, the unit of mtimes.
 _MAGIC, _MAX_TOKENS = b"BONSAIPC", 1024
 _HEADER = struct.Struct("<8sIIII")
 _CHECKED_FROM = 16  # The offset after the checksum.
@@ -67,7 +67,7 @@ class CacheFiles:
     def __init__(self, folder: Path, limit: int) -> None:
         self.limit, self._folder = limit, folder.absolute()
         self._warned = False
-        self._lowest_rank = -math.inf  # Of the entries that the last eviction left.
+        self._oldest_mtime = -math.inf  # Of the entries that the last eviction left.
         make_folder(folder)
         self.index = CacheIndex(self._folder)
         self._labels: dict[str, Label] = {}  # A name is a hash of its label, so none goes stale.
@@ -105,27 +105,27 @@ class CacheFiles:
         self.remove(name)
         return None
 
-    def touch(self, name: str, rank: int) -> bool:
-        """Give an entry a new rank. Return whether the entry exists."""
+    def touch(self, name: str, mtime: int) -> bool:
+        """Give an entry a new mtime. Return whether the entry exists."""
         with suppress(OSError):
-            os.utime(self._folder / name, ns=(rank, rank))
+            os.utime(self._folder / name, ns=(mtime, mtime))
         self.index.use(name)
         return self.holds(name)
 
-    def write(self, name: str, rank: int, label: Label, arrays: Sequence[NDArray[Any]]) -> bool:
-        """Write an entry, evicting only entries of a lower rank. Return whether that worked."""
+    def write(self, name: str, mtime: int, label: Label, arrays: Sequence[NDArray[Any]]) -> bool:
+        """Write an entry, evicting only older entries. Return whether that worked."""
         counts = struct.pack("<II", label.committed, len(label.tokens))
         body = [memoryview(counts), np.array(label.tokens, "<i4").data]
         body += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data for array in arrays]
         size = _CHECKED_FROM + sum(part.nbytes for part in body)
         self.index.refresh()
-        if size <= self.limit < self.index.size + size and rank > self._lowest_rank:
-            self._evict(room=size, below=rank)
+        if size <= self.limit < self.index.size + size and mtime > self._oldest_mtime:
+            self._evict(room=size, below=mtime)
         if self.index.size + size > self.limit:
             return False
         try:
             with self.index.own_change():
-                self._store(name, rank, body)
+                self._store(name, mtime, body)
         except OSError as cause:
             if not self._warned:
                 log.warning("Cannot write the prompt cache %s: %s.", self._folder, cause.strerror)
@@ -134,14 +134,14 @@ class CacheFiles:
         self.index.add(name, size)
         return True
 
-    def _store(self, name: str, rank: int, body: Sequence[memoryview]) -> None:
+    def _store(self, name: str, mtime: int, body: Sequence[memoryview]) -> None:
         self._folder.mkdir(mode=_PRIVATE, parents=True, exist_ok=True)  # In case it was deleted.
         descriptor, partial = tempfile.mkstemp(".partial", f"{name}.", self._folder)
         try:
             with open(descriptor, "wb") as file:
                 file.write(_MAGIC + struct.pack("<II", VERSION, _checksum(name, body)))
                 file.writelines(body)
-            os.utime(partial, ns=(rank, rank))
+            os.utime(partial, ns=(mtime, mtime))
             os.replace(partial, self._folder / name)
         finally:
             Path(partial).unlink(missing_ok=True)
@@ -159,16 +159,16 @@ class CacheFiles:
             self._evict(room=0, below=math.inf)
 
     def _evict(self, room: int, below: float) -> None:
-        """Make `room` among the entries ranked `below`, and a little more, as a scan is slow."""
-        ranked, self._lowest_rank = [], -math.inf
-        for rank, name in self.index.scan():
-            if rank > time.time_ns() + HOUR // 60:
-                rank = time.time_ns() - HOUR  # Some clock was wrong.
-                self.touch(name, rank)
-            ranked.append((rank, name))
-        for rank, name in sorted(ranked):
-            if rank >= below or self.index.size + room <= self.limit - self.limit // 32:
-                self._lowest_rank = rank
+        """Make `room` among entries older than `below`, and a little more, as a scan is slow."""
+        dated, self._oldest_mtime = [], -math.inf
+        for mtime, name in self.index.scan():
+            if mtime > time.time_ns() + HOUR // 60:
+                mtime = time.time_ns() - HOUR  # Some clock was wrong.
+                self.touch(name, mtime)
+            dated.append((mtime, name))
+        for mtime, name in sorted(dated):
+            if mtime >= below or self.index.size + room <= self.limit - self.limit // 32:
+                self._oldest_mtime = mtime
                 break
             self.remove(name)
 

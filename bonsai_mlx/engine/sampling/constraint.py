@@ -67,7 +67,7 @@ class Constraint:
             self.advance(token)
 
     def allows_call(self, call: str) -> bool:
-        """Check a finished call. One without its opening tag was sampled as free text."""
+        """Check a finished call. A call with no opening tag was sampled as free text."""
         opening, closing, tokenizer = self._syntax.opening, self._syntax.closing, self._tokenizer
         inside = call.removeprefix(opening).removesuffix(closing)
         if not call.startswith(opening):

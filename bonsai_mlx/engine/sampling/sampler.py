@@ -78,7 +78,10 @@ class Sampler:
         return int(ids[mass.searchsorted(self._uniform(len(tokens)) * mass[-1], side="right")])
 
     def top_tokens(self, logits: Floats, tokens: Sequence[int], count: int) -> Iterator[int]:
-        """Yield the `count` tokens that `sample` would rank first if nothing were masked."""
+        """Yield the `count` tokens that `sample` would rank first if nothing were masked.
+
+        This is a generator, so that a constraint which does not read the tokens costs no ranking.
+        """
         yield from top_ids(self._penalized(logits, tokens), count).tolist()
 
     def usable(self, size: int, allowed: NDArray[np.bool_] | None) -> NDArray[np.bool_]:
