@@ -1,37 +1,36 @@
 // PTQ1_0's blocks as the 2-bit codes of a ternary Matrix. base_three.py describes the layout.
 //
-// Method  A table spreads a byte's five digits over the five low bytes of a word. Four neighbouring
-//         bytes hold four neighbouring weights, so their words, shifted and joined, give one byte
+// Method  A table spreads a byte's five digits over five 16-bit lanes. Neighbouring bytes hold
+//         neighbouring weights, so the entries of eight bytes, shifted and joined, give two bytes
 //         of codes for each digit.
 // Threads The GIL is released, and nothing is shared but the table.
 #include <Python.h>
 #include <stdint.h>
+#include <string.h>
 
 enum { BLOCK_BYTES = 28, CODE_BYTES = 32, DIGITS = 5 };
 
-static uint64_t digits_of[256];
+typedef uint16_t lanes __attribute__((vector_size(16)));
 
-static uint64_t joined(const uint8_t *bytes) {
-    return digits_of[bytes[0]] | digits_of[bytes[1]] << 2 | digits_of[bytes[2]] << 4 |
-           digits_of[bytes[3]] << 6;
-}
+static lanes digits_of[256];
 
-// A run of `width` bytes, each with five digits.
-static inline void repack_run(const uint8_t *restrict bytes, int width, uint8_t *restrict codes) {
-    for (int four = 0; four < width / 4; four++) {
-        uint64_t word = joined(bytes + 4 * four);
-        for (int place = 0; place < DIGITS; place++)
-            codes[place * width / 4 + four] = (uint8_t)(word >> 8 * place);
-    }
+static inline lanes joined(const uint8_t *bytes, int count) {
+    lanes codes = {0};
+    for (int i = 0; i < count; i++) codes |= digits_of[bytes[i]] << 2 * i;
+    return codes;
 }
 
 static void repack_block(const uint8_t *restrict block, uint8_t *restrict codes) {
-    repack_run(block, 16, codes);
-    repack_run(block + 16, 8, codes + 20);
+    lanes a = joined(block, 8), b = joined(block + 8, 8); // The two halves of the first run.
+    lanes second = joined(block + 16, 8), last = joined(block + 24, 2);
+    lanes front = {a[0], b[0], a[1], b[1], a[2], b[2], a[3], b[3]};
     // The last run has two bytes of four digits, so each digit gives half a byte of codes.
-    uint64_t halves = digits_of[block[24]] | digits_of[block[25]] << 2;
-    codes[30] = (uint8_t)(halves | halves >> 4);
-    codes[31] = (uint8_t)(halves >> 16 | halves >> 20);
+    uint16_t tail = (uint16_t)(last[0] | last[1] << 4 | last[2] << 8 | last[3] << 12);
+    uint16_t fifth[2] = {a[4], b[4]};
+    memcpy(codes, &front, 16);
+    memcpy(codes + 16, fifth, 4);
+    memcpy(codes + 20, &second, 10);
+    memcpy(codes + 30, &tail, 2);
 }
 
 static PyObject *to_two_bits(PyObject *module, PyObject *args) {
@@ -61,12 +60,10 @@ static PyMethodDef functions[] = {
 PyMODINIT_FUNC PyInit__base_three(void) {
     static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_base_three", .m_methods = functions};
     for (unsigned byte = 0; byte < 256; byte++) {
-        uint64_t word = 0;
         for (unsigned place = 0, fraction = byte; place < DIGITS; place++) {
-            word |= (uint64_t)(fraction * 3 >> 8) << 8 * place;
+            digits_of[byte][place] = (uint16_t)(fraction * 3 >> 8);
             fraction = fraction * 3 & 255;
         }
-        digits_of[byte] = word;
     }
     return PyModule_Create(&definition);
 }
