@@ -11,6 +11,7 @@ from bonsai_mlx.formats import vocabulary
 from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix, QuantType, Tensor
 from bonsai_mlx.formats.synthetic import random_matrix
+from bonsai_mlx.models import draft_network
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.qwen35 import Qwen35Config
@@ -74,3 +75,9 @@ def random_hybrid(qtype=QuantType.TERNARY, block=None, gates=None, **changes):
             spec.shape, matrix.qtype, matrix.qtype.label, lambda m=matrix: m
         )
     return Checkpoint(Path("hybrid"), config, tokens(), tensors, rotations=rotations)
+
+
+def use_small_shortlist(monkeypatch):
+    """Have draft layers guess from the first 100 tokens and the last 7."""
+    for name, value in {"FIRST_TOKENS": 100, "LAST_TOKENS": 7, "_LEAST_SHARE": 0}.items():
+        monkeypatch.setattr(draft_network, name, value)

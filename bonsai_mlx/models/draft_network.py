@@ -6,13 +6,14 @@ tokens in the order of their merges, so the first are the commonest, and the mar
 model checks each draft over the whole vocabulary, so the shortlist changes no reply.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.base.arrays import Floats
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.decoder import Head
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
@@ -26,16 +27,28 @@ _LEAST_SHARE = 0.1  # Of the weights. A smaller LM head is not worth the shortli
 _WINDOW, _MOST_MISSED = 64, 1 / 3
 
 
+def shortlist_size(checkpoint: Checkpoint, size_of: Callable[[QuantType, int], int]) -> int:
+    """Bytes that the shortlist's copy of its rows takes, or 0 if the model gets no shortlist."""
+    config, listed = checkpoint.config, FIRST_TOKENS + LAST_TOKENS
+    if not config.draft_layer or config.vocabulary <= 2 * listed:
+        return 0
+    head = checkpoint.tensors[_head_name(checkpoint)]
+    share = head.weights / sum(tensor.weights for tensor in checkpoint.tensors.values())
+    return size_of(head.qtype, listed * config.hidden) if share >= _LEAST_SHARE else 0
+
+
+def _head_name(checkpoint: Checkpoint) -> str:
+    return checkpoint.config.tensor(Role.EMBEDDING if checkpoint.config.tied else Role.HEAD).name
+
+
 class DraftNetwork:
     """Runs a model's MTP layer, whose keys and values share the model's pages."""
 
     def __init__(self, checkpoint: Checkpoint, network: Network) -> None:
         self.network, self._epsilon = network, checkpoint.config.norm_epsilon
         self._gain = checkpoint.vector(network.draft_passes.norm)
-        config, tensors = checkpoint.config, checkpoint.tensors
-        output = config.tensor(Role.EMBEDDING if config.tied else Role.HEAD).name
-        share = tensors[output].weights / sum(tensor.weights for tensor in tensors.values())
-        if share >= _LEAST_SHARE and config.vocabulary > 2 * (FIRST_TOKENS + LAST_TOKENS):
+        if shortlist_size(checkpoint, QuantType.size):
+            config, output = checkpoint.config, _head_name(checkpoint)
             loader = BackendLoader(checkpoint, network.backend)
             gain = loader.vector(network.draft_passes.norm)
             last = np.arange(config.vocabulary - LAST_TOKENS, config.vocabulary)

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import bonsai_mlx
+from bonsai_mlx.engine.loading.settings import LoadSettings
+from bonsai_mlx.engine.loading.startup import budget_for
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.speculative.drafter import (
     Drafter,
@@ -16,11 +18,10 @@ from bonsai_mlx.engine.speculative.drafter import (
 )
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.engine.speculative.ngram import NgramDrafter
-from bonsai_mlx.models import draft_network
 from bonsai_mlx.models.draft_network import DraftNetwork
 from tests.helpers import engine_of, in_memory, token_ids
 from tests.models.oracles import twin
-from tests.random_hybrid import random_hybrid
+from tests.random_hybrid import random_hybrid, use_small_shortlist
 
 MODEL = random_hybrid(block=128, draft_layer=True)
 OPTIONS = {"max_tokens": 50, "seed": 1, "ignore_eos": True, "fingerprint": True}
@@ -70,9 +71,8 @@ def test_the_drafts_are_those_of_the_layer_in_transformers(monkeypatch):
 
 @pytest.fixture
 def shortlisted(monkeypatch):
-    """Load the model with a shortlist of its first 100 tokens and its last 7."""
-    for name, value in {"FIRST_TOKENS": 100, "LAST_TOKENS": 7, "_LEAST_SHARE": 0}.items():
-        monkeypatch.setattr(draft_network, name, value)
+    """Load the model with a shortlist."""
+    use_small_shortlist(monkeypatch)
     return partial(in_memory, MODEL, threads=1)
 
 
@@ -91,6 +91,13 @@ def test_a_shortlist_changes_no_reply(shortlisted, monkeypatch):
     prompt = token_ids(70, vocabulary=100)
     plain, fast = (shortlisted(draft=how).generate(prompt, **OPTIONS) for how in ("off", "mtp"))
     assert fast.logits_sha256 == plain.logits_sha256
+
+
+def test_the_memory_budget_counts_the_shortlist(shortlisted):
+    rows = 107 * MODEL.config.hidden // 128 * 34  # Ternary: 34 bytes for each 128 weights.
+    assert budget_for(MODEL, LoadSettings()).weights == MODEL.loaded_size() + rows
+    plain = MODEL.without_draft_layer()
+    assert budget_for(plain, LoadSettings()).weights == plain.loaded_size()
 
 
 @pytest.mark.parametrize(("length", "kv"), [(0, "f16"), (1, "q8"), (3, "f16"), (7, "q4")])

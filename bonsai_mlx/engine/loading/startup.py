@@ -19,7 +19,7 @@ from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.option_declarations import DRAFTS, QUANTS
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.hub.sources import Source, is_on_hub
-from bonsai_mlx.models.draft_network import DraftNetwork
+from bonsai_mlx.models.draft_network import DraftNetwork, shortlist_size
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import Identity
 from bonsai_mlx.models.loading.opening import locate, open_checkpoint
@@ -75,7 +75,8 @@ def budget_for(
         raise InputError("A quantized KV cache needs a head size that 32 divides.", options=["kv"])
     finest = settings.precisions[0]
     kv_limit = None if settings.kv_memory is None else _bytes(settings.kv_memory)
-    return MemoryBudget(checkpoint.config, checkpoint.loaded_size(size_of), finest, kv_limit)
+    weights = checkpoint.loaded_size(size_of) + shortlist_size(checkpoint, size_of)
+    return MemoryBudget(checkpoint.config, weights, finest, kv_limit)
 
 
 def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> MemoryBudget:

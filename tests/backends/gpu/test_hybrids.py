@@ -25,8 +25,15 @@ from bonsai_mlx.models.published_shapes import HADAMARD_BLOCKS, HYBRID_SHAPES
 from tests import scenarios
 from tests.emulator.compiler import FUSING
 from tests.gpus import DEFAULT, EMULATED, gpu_backend, make_device, needs_emulator, needs_gpu
-from tests.helpers import assert_same_bits, create_backend, in_memory, relative_errors, token_ids
-from tests.random_hybrid import random_hybrid
+from tests.helpers import (
+    assert_same_bits,
+    create_backend,
+    engine_of,
+    in_memory,
+    relative_errors,
+    token_ids,
+)
+from tests.random_hybrid import random_hybrid, use_small_shortlist
 
 pytestmark = needs_gpu
 ROTATED = scenarios.HYBRIDS["rotated hybrid"]
@@ -145,6 +152,19 @@ def test_generate_gives_one_hash_with_snapshots_and_drafts(gpu, monkeypatch):
     replies = [model.generate(prompt, **options) for prompt in prompts]
     assert [r.logits_sha256 for r in replies] == [r.logits_sha256 for r in expected]
     assert all(r.cached_tokens > 60 for r in replies[1:]) and 2 in lengths
+
+
+@pytest.mark.slow
+def test_a_draft_from_the_shortlist_has_the_cpu_s_logits(gpu, monkeypatch):
+    use_small_shortlist(monkeypatch)
+    checkpoint = random_hybrid(**ROTATED, draft_layer=True)
+    state = np.random.default_rng(0).normal(size=(1, checkpoint.config.hidden)).astype(np.float32)
+    found, expected = (
+        engine_of(in_memory(checkpoint, backend=name))._draft.logits(state, [5])
+        for name in (gpu, "cpu")
+    )
+    assert np.isfinite(found).sum() == 107
+    np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.slow
