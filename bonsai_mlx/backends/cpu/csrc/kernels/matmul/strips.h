@@ -58,6 +58,40 @@ INLINE void strip_pass(qtype qt, int vectors, bool first, bool last, const picks
     }
 }
 
+// Transposes LANES x LANES floats, by swapping blocks across the diagonal at each size.
+INLINE void transpose_floats(vfloat v[LANES]) {
+    UNROLL
+    for (int bit = 0; bit < 4; bit++) {
+        UNROLL
+        for (int i = 0; i < LANES; i++) {
+            int size = 1 << bit;
+            if (size >= LANES || i & size) continue;
+            vint upper = (lane_numbers() & size) != 0;
+            vfloat swapped = pick(upper, partners(v[i + size], size), v[i]);
+            v[i + size] = pick(upper, v[i + size], partners(v[i], size));
+            v[i] = swapped;
+        }
+    }
+}
+
+// Writes a panel's totals, which are [row][token], to the output, which is [token][row].
+INLINE void write_strip(int vectors, const batch *b, size_t panel, const vfloat *totals) {
+    for (size_t first = 0; first < b->tokens; first += LANES) {
+        _Alignas(64) float rows[LANES][PANEL];
+        for (size_t row = 0; row < PANEL; row += LANES) {
+            vfloat square[LANES];
+            UNROLL
+            for (int i = 0; i < LANES; i++)
+                square[i] = totals[(row + i) * 2 * vectors + first / LANES];
+            transpose_floats(square);
+            UNROLL
+            for (int t = 0; t < LANES; t++) store(rows[t] + row, square[t]);
+        }
+        for (size_t t = 0; t < min_size(LANES, b->tokens - first); t++)
+            write_totals(b, first + t, panel, rows[t]);
+    }
+}
+
 INLINE void multiply_strip(qtype qt, int vectors, const batch *b) {
     _Alignas(64) vshort entries[MAX_ENTRIES * STRIP_VECTORS];
     _Alignas(64) vfloat sums[STRIP_SUMS], totals[STRIP_SUMS];
@@ -85,14 +119,7 @@ INLINE void multiply_strip(qtype qt, int vectors, const batch *b) {
                 strip_pass(qt, vectors, false, false, &w, entries, x, sum, total);
         }
     }
-    for (size_t p = 0; p < b->panels; p++) {
-        for (size_t t = 0; t < b->tokens; t++) {
-            const float *from = (const float *)(totals + p * panel_sums) + t;
-            float rows[PANEL];
-            for (size_t row = 0; row < PANEL; row++) rows[row] = from[row * lanes];
-            write_totals(b, t, p, rows);
-        }
-    }
+    for (size_t p = 0; p < b->panels; p++) write_strip(vectors, b, p, totals + p * panel_sums);
 }
 
 #define STRIP_KERNEL(name, qt, vectors)                                                            \
