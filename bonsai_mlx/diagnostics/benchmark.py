@@ -5,6 +5,8 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import cycle, islice, product
 
 import numpy as np
 
@@ -15,10 +17,14 @@ from bonsai_mlx.base import machine
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Reply
+from bonsai_mlx.formats.quantize import detect_low_bit
 from bonsai_mlx.models.architecture import Role
+from bonsai_mlx.models.loading.checkpoint import Checkpoint
 
 SHORT_PROMPT = 16
-_BANDWIDTH_BYTES = 1 << 29  # Far more than any cache.
+_BANDWIDTH_BYTES = 1 << 29  # The most that a test of the bandwidth reads at once.
+_READS = 48
+_STREAMS = (1, 2, 4, 8)  # Addresses that each thread follows at once.
 
 
 @dataclass(frozen=True)
@@ -99,15 +105,6 @@ class Benchmark:
             network.acquire_store().free_all()
         return [statistics.median(samples) for samples in zip(*rounds, strict=True)]
 
-    def bytes_per_token(self) -> int:
-        """Bytes that a decode step moves: the weights, and any recurrent state, in and out."""
-        checkpoint = self._engine.checkpoint
-        config, recurrence = checkpoint.config, checkpoint.config.state.recurrence
-        table = checkpoint.tensors[config.tensor(Role.EMBEDDING).name]
-        unread = 0 if config.tied else table.qtype.size(table.weights)  # All but a row.
-        state = recurrence.layers * recurrence.state_floats * 4 if recurrence else 0
-        return checkpoint.loaded_size() - unread + 2 * state
-
     def peak_memory(self) -> int:
         """Peak bytes of the process, or on a GPU of the device's arrays."""
         return self._memory.peak_bytes() if self._memory else machine.peak_memory()
@@ -137,33 +134,56 @@ class Benchmark:
         return Figure(statistics.median(samples), min(samples), max(samples))
 
 
-def bandwidth(backend: str, threads: int) -> float:
-    """Bytes a second at which the backend's processor reads memory: the median of 25 reads."""
+def bytes_per_token(checkpoint: Checkpoint) -> int:
+    """Bytes that a decode step must read: the weights that it uses, and any recurrent state.
+
+    Writing the state back is left out, since writes need not take any of the reads' bandwidth.
+    """
+    checkpoint = checkpoint.without_draft_layer()
+    config, recurrence = checkpoint.config, checkpoint.config.state.recurrence
+    table = checkpoint.tensors[config.tensor(Role.EMBEDDING).name]
+    head = table if config.tied else checkpoint.tensors[config.tensor(Role.HEAD).name]
+    # A step reads one row of the embedding, and the head as the loader packed it.
+    stored = sum(t.qtype.size(t.weights) for t in ([table] if config.tied else [table, head]))
+    packed = detect_low_bit(head.read()) if head.qtype.dense else None
+    head_size = (packed.matrix.qtype if packed else head.qtype).size(head.weights)
+    state = recurrence.layers * recurrence.state_floats * 4 if recurrence else 0
+    return checkpoint.loaded_size() - stored + head_size + state
+
+
+def bandwidth(backend: str, threads: int, size: int) -> float:
+    """The most bytes a second at which the backend's processor reads `size` bytes over and over.
+
+    This is to be a limit on decode, so it is the fastest read and not a typical one. A CPU reads
+    no more than `size`, so that its caches help the read as much as they can help decode.
+    """
     if memory := registry.usable(backend).memory():
         with memory.lock, memory.session():
             buffer = memory.upload(np.arange(_BANDWIDTH_BYTES // 4, dtype=np.float32))
-            return _rate(lambda: memory.sweep(buffer))
-    return _rate(_cpu_reader(threads))
+            return _best_rate(_BANDWIDTH_BYTES, [lambda: memory.sweep(buffer)])
+    return _cpu_bandwidth(threads, min(size, _BANDWIDTH_BYTES))
 
 
-def _rate(read: Callable[[], object]) -> float:
-    return _BANDWIDTH_BYTES / statistics.median(_seconds(read) for _ in range(25))
+def _cpu_bandwidth(threads: int, size: int) -> float:
+    from bonsai_mlx.backends.cpu.memory import allocate
+
+    if not registry.cpu_tiers():
+        return _best_rate(size, [np.ones(size, np.uint8).max])
+    from bonsai_mlx.backends.cpu import _native
+
+    memory = allocate(size + -size % _native.READ_UNIT, huge_pages=True)  # As the weights are.
+    memory[:] = 1
+    device = _native.device("scalar", threads)
+    ways = product(_STREAMS, (False, True))  # Processors differ in which way is the fastest.
+    return _best_rate(len(memory), [partial(_native.read, device, memory, *way) for way in ways])
+
+
+def _best_rate(size: int, reads: list[Callable[[], object]]) -> float:
+    """Bytes a second in the fastest of `_READS` reads, for which the ways of reading take turns."""
+    return size / min(_seconds(read) for read in islice(cycle(reads), _READS))
 
 
 def _seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
-
-
-def _cpu_reader(threads: int) -> Callable[[], object]:
-    from bonsai_mlx.backends.cpu.memory import allocate
-
-    memory = allocate(_BANDWIDTH_BYTES, huge_pages=True)
-    memory[:] = 1
-    if not registry.cpu_tiers():
-        return memory.max
-    from bonsai_mlx.backends.cpu import _native
-
-    device = _native.device("scalar", threads)
-    return lambda: _native.read(device, memory)

@@ -20,7 +20,7 @@ from bonsai_mlx.backends.selfcheck import Check
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.base.files import format_size
-from bonsai_mlx.diagnostics.benchmark import Benchmark, bandwidth
+from bonsai_mlx.diagnostics.benchmark import Benchmark, bandwidth, bytes_per_token
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import start_engine
@@ -109,12 +109,13 @@ def _side_by_side(names: list[str], qtype: QuantType) -> Iterator[Check]:
         for name, bench in benches.items():
             prefills[name].append(bench.prefill(_PREFILL).median)
             decodes[name].append(bench.decode(_DECODE).median)
-    for name, bench in benches.items():
+    for name in benches:
         prefill, decode = statistics.median(prefills[name]), statistics.median(decodes[name])
-        limit = bandwidth(name, machine.performance_cores())
+        size = bytes_per_token(model)
+        limit = bandwidth(name, machine.performance_cores(), size)
         detail = (
             f"prefill {prefill:,.0f} and decode {decode:,.1f} tokens/s; "
-            f"{decode * bench.bytes_per_token() / limit:.0%} of {limit / 1e9:,.0f} GB/s"
+            f"{decode * size / limit:.0%} of {limit / 1e9:,.0f} GB/s"
         )
         yield Check(f"{name}, {qtype.label} {TIMED_SHAPE.upper()}", None, detail)
 

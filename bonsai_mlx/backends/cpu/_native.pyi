@@ -11,6 +11,7 @@ OPS: str  # The names of the enums' members, in order, separated by spaces.
 QTYPES: str
 PANEL: int
 MAX_BLOCK: int
+READ_UNIT: int
 DELTA_TILE: int
 QUANTIZED_RUN_BYTES: int
 
@@ -28,8 +29,8 @@ def pack(
 ) -> None:
     """Fill `panels` from codes and scales, each given as bytes [rows, blocks, bytes]."""
 
-def read(device: Device, memory: NDArray[Any], /) -> None:
-    """Read the memory on every thread, to measure the bandwidth."""
+def read(device: Device, memory: NDArray[Any], streams: int, prefetches: bool, /) -> int:
+    """Read the memory on every thread, to measure the bandwidth. See csrc/run.h."""
 
 def program(ops: tuple[tuple[Any, ...], ...], capacity: int, /) -> Program:
     """Check ops for steps of up to `capacity` tokens, and hold on to their buffers."""

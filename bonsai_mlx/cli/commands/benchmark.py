@@ -73,7 +73,7 @@ def command(
     if on_command_line("model" if shape else "weights"):
         raise click.UsageError("Give either --model, or --shape with its --weights.")
     from bonsai_mlx.base import machine
-    from bonsai_mlx.diagnostics.benchmark import bandwidth
+    from bonsai_mlx.diagnostics.benchmark import bandwidth, bytes_per_token
     from bonsai_mlx.engine.loading.startup import open_model, start_engine
     from bonsai_mlx.formats.matrix import QuantType
     from bonsai_mlx.models.loading.synthetic import published_checkpoint
@@ -94,8 +94,11 @@ def command(
         settings = replace(loading, backend=name)
         results.append(_measure(start_engine(checkpoint, settings), loading.precisions[0], given))
         gc.collect()
-    for result in results:  # Only once every peak is known, since the plain read takes memory.
-        result["read_gb_per_s"] = bandwidth(result["backend"], threads) / 1e9
+    size = bytes_per_token(checkpoint)  # Only once every peak is known, since reads take memory.
+    for result in results:
+        if "decode_tps" in result:
+            result["decode_gb_per_s"] = result["decode_tps"].median * size / 1e9
+        result["read_gb_per_s"] = bandwidth(result["backend"], threads, size) / 1e9
         if "decode_gb_per_s" in result:
             result["bandwidth_share"] = result["decode_gb_per_s"] / result["read_gb_per_s"]
 
@@ -125,8 +128,6 @@ def _measure(engine: "Engine", precision: "Precision", given: dict[str, Any]) ->
     result["peak_memory"] = bench.peak_memory()
     if given["steps"]:
         result["step_ms"] = bench.steps(given["steps"], precision)
-    if given["decode"]:
-        result["decode_gb_per_s"] = result["decode_tps"].median * bench.bytes_per_token() / 1e9
     return result
 
 

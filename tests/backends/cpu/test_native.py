@@ -187,3 +187,14 @@ def test_a_mac_uses_every_core_but_the_efficiency_ones(monkeypatch, levels, expe
     monkeypatch.setattr(machine, "sysctl", lambda name: str(values.get(name, "")))
     monkeypatch.setattr(machine.sys, "platform", "darwin")
     assert machine.performance_cores() == expected
+
+
+@pytest.mark.parametrize("streams", [1, 8, 64])
+def test_the_test_of_bandwidth_reads_every_cache_line_once(streams):
+    device = _native.device("scalar", 3)
+    memory = np.random.default_rng(0).integers(0, 256, 7 * _native.READ_UNIT, np.uint8)
+    for prefetches in (False, True):
+        assert _native.read(device, memory, streams, prefetches) == memory[::64].sum()
+    for refused in ((memory[1:], streams), (memory, 0), (memory, 3 * streams)):
+        with pytest.raises(ValueError, match="do not divide"):
+            _native.read(device, *refused, False)

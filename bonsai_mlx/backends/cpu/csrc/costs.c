@@ -15,12 +15,7 @@ typedef struct {
     uint8_t weights[ROWS * COLUMNS / 2];
 } trial;
 
-static bool has_method(qtype qt, method m) {
-    return qt == BINARY || m != SHARED_LOOKUPS;
-}
-
 static float seconds(const tier *t, qtype qt, trial *x, size_t tokens, plan p) {
-    if (!has_method(qt, p.method)) return 0;
     const step s = {.tokens = tokens, .threads = 1, .plan = p};
     const op quantize = {QUANTIZE, qt, .columns = COLUMNS, .input = x->input,
                          .output = x->quantized};
@@ -87,15 +82,14 @@ static float cost_of(const costs *c, plan p, size_t tokens) {
            loose_cost(c, p.method, loose);
 }
 
-plan cheapest_plan(const costs *c, qtype qt, size_t tokens) {
+plan cheapest_plan(const costs *c, size_t tokens) {
     plan best = {0, LOOKUPS};
     size_t rest = tokens % STRIP, whole = tokens - rest;
     const size_t in_strips[] = {0, whole, rest >= STRIP / 2 ? whole + STRIP / 2 : whole,
                                 rest >= STRIP / 4 ? tokens : whole};
     for (size_t i = 0; tokens > 1 && i < sizeof in_strips / sizeof *in_strips; i++) {
         for (plan p = {in_strips[i], 0}; p.method < METHODS; p.method++)
-            if (has_method(qt, p.method) && cost_of(c, p, tokens) < cost_of(c, best, tokens))
-                best = p;
+            if (cost_of(c, p, tokens) < cost_of(c, best, tokens)) best = p;
     }
     return best;
 }

@@ -15,4 +15,4 @@ typedef struct {
 void measure_costs(const tier *, qtype, costs *);
 
 // A lone token always takes lookups, so the costs need not have been measured for it.
-plan cheapest_plan(const costs *, qtype, size_t tokens);
+plan cheapest_plan(const costs *, size_t tokens);

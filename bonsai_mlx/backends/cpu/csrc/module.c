@@ -161,14 +161,19 @@ static PyObject *py_pack(PyObject *module, PyObject *args) {
 static PyObject *py_read(PyObject *module, PyObject *args) {
     PyObject *capsule;
     Py_buffer view;
-    if (!PyArg_ParseTuple(args, "Oy*", &capsule, &view)) return NULL;
-    device *d = device_claim(capsule);
+    unsigned streams;
+    int prefetches;
+    if (!PyArg_ParseTuple(args, "Oy*Ip", &capsule, &view, &streams, &prefetches)) return NULL;
+    bool divides = view.len % READ_UNIT == 0 && streams && MAX_STREAMS % streams == 0;
+    device *d =
+        require(divides, "the streams do not divide the memory") ? device_claim(capsule) : NULL;
+    size_t sum = 0;
     if (d) {
-        run_reading(d->pool, view.buf, (size_t)view.len);
+        sum = run_reading(d->pool, view.buf, (size_t)view.len, streams, prefetches);
         d->busy = false;
     }
     PyBuffer_Release(&view);
-    return d ? Py_NewRef(Py_None) : NULL;
+    return d ? PyLong_FromSize_t(sum) : NULL;
 }
 
 // Ops with their buffers, and what they ask of a step.
@@ -364,6 +369,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module &&
         (PyModule_AddIntMacro(module, QUANTIZED_RUN_BYTES) || PyModule_AddIntMacro(module, PANEL) ||
          PyModule_AddIntMacro(module, MAX_BLOCK) || PyModule_AddIntMacro(module, DELTA_TILE) ||
+         PyModule_AddIntMacro(module, READ_UNIT) ||
          PyModule_AddStringConstant(module, "OPS", EACH_OP(AS_WORD)) ||
          PyModule_AddStringConstant(module, "QTYPES", EACH_QTYPE(AS_WORD))))
         Py_CLEAR(module);

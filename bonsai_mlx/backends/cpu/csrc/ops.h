@@ -28,6 +28,7 @@ enum {
     TOGETHER = 4,   // Tokens that share each load of a weight.
     STRIP = 32,     // Tokens that a large step multiplies at once.
     STRIP_ITEM = 4, // Panels in one item of that product.
+    AHEAD = 8192,   // Bytes from a load of weights to its prefetch. Measured on Zen 4.
 };
 
 typedef uint16_t half;

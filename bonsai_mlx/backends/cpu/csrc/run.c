@@ -1,7 +1,7 @@
 // Shares out the items of an op, or of a packing, among a pool's threads.
 #include "run.h"
 
-enum { READ_UNIT = 1 << 16, READ_STREAMS = 4 }; // On Zen 3, four streams read 15% faster than one.
+#include <stdatomic.h>
 
 typedef struct {
     const tier *tier;
@@ -21,7 +21,7 @@ static void packing_task(const void *context, size_t begin, size_t end) {
 }
 
 void run_op(pool *p, const tier *t, const costs c[2], const op *o, step *s) {
-    s->plan = has_plans(o) ? cheapest_plan(&c[o->qtype], o->qtype, s->tokens) : (plan){0, DOTS};
+    s->plan = has_plans(o) ? cheapest_plan(&c[o->qtype], s->tokens) : (plan){0, DOTS};
     s->threads = pool_threads(p);
     s->longest = 0;
     for (size_t t = 0; (o->type == SPLIT_ATTEND || o->type == ATTEND) && t < s->tokens; t++)
@@ -34,13 +34,28 @@ void run_packing(pool *p, const tier *t, const packing *m) {
     pool_run(p, packing_task, &(job){.tier = t, .packing = m}, ceil_div(m->rows, PANEL));
 }
 
+typedef struct {
+    const uint8_t *bytes;
+    size_t streams;
+    bool prefetches;
+    atomic_size_t *sum;
+} reading;
+
 static void reading_task(const void *context, size_t begin, size_t end) {
-    const volatile uint8_t *bytes = context; // One byte of a cache line brings in all of it.
-    size_t part = (end - begin) * READ_UNIT / READ_STREAMS;
-    for (size_t at = begin * READ_UNIT; at < begin * READ_UNIT + part; at += 64)
-        for (size_t stream = 0; stream < READ_STREAMS; stream++) (void)bytes[at + stream * part];
+    const reading r = *(const reading *)context;
+    size_t part = (end - begin) * READ_UNIT / r.streams, sum = 0;
+    for (size_t at = begin * READ_UNIT; at < begin * READ_UNIT + part; at += 64) {
+        for (size_t stream = 0; stream < r.streams; stream++) {
+            const uint8_t *line = r.bytes + at + stream * part;
+            if (r.prefetches) __builtin_prefetch((const void *)((uintptr_t)line + AHEAD), 0, 2);
+            sum += *line; // One byte of a cache line brings in all of it.
+        }
+    }
+    *r.sum += sum;
 }
 
-void run_reading(pool *p, const void *memory, size_t bytes) {
-    pool_run(p, reading_task, memory, bytes / READ_UNIT);
+size_t run_reading(pool *p, const void *memory, size_t bytes, size_t streams, bool prefetches) {
+    atomic_size_t sum = 0;
+    pool_run(p, reading_task, &(reading){memory, streams, prefetches, &sum}, bytes / READ_UNIT);
+    return sum;
 }

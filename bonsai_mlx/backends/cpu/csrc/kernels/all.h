@@ -7,6 +7,7 @@
 #include "hadamard.h"
 #include "matmul/quantize.h"
 #include "matmul/lookup.h"
+#include "matmul/pairs.h"
 #include "matmul/dots.h"
 #include "matmul/batch.h"
 #include "matmul/patterns.h"

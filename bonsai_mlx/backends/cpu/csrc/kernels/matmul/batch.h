@@ -1,8 +1,6 @@
 // The part of a matrix product that a kernel takes at once: some tokens times some panels.
 #pragma once
 
-enum { AHEAD = 8192 }; // Bytes from a load of weights to its prefetch. Measured on Zen 4.
-
 typedef struct {
     const op *op;
     loose input;

@@ -2,7 +2,7 @@
 //
 // A row's total is the sum of its runs, in order. For packed weights, a run is a chain over its
 // groups: sum = fma(weight scale * I, group scale, sum). The integer dot product I is exact, so
-// lookup.h, dots.h, tiles.h and strips.h may each find it in their own way.
+// lookup.h, pairs.h, dots.h, tiles.h and strips.h may each find it in their own way.
 //
 // Unless they go to strips.h, weights stream from memory once, in the order in which they lie.
 // Each run of them stays in L1 while the tokens pass.
@@ -50,6 +50,24 @@ INLINE void shared_signs_run(const batch *b, size_t column, size_t count, sweep_
             shared_lookup_run(tiles, blocks, row, count, t, x, totals[token]);
         for (; WIDTH == PANEL && row < rows; row += WIDTH)
             shared_lookup_run(1, blocks, row, count, t, x, totals[token]);
+    }
+}
+
+// A token that has no partner takes plain lookups.
+INLINE void pairs_run(const batch *b, size_t column, size_t count, sweep_totals *totals) {
+    const size_t ahead = lead(TERNARY, b, column);
+    for (size_t token = 0; token < b->tokens; token += 2) {
+        size_t g = group_index(&b->input, b->first_token + token, column);
+        const tables *t = b->input.tables + g;
+        const group *x = b->input.groups + g;
+        for (size_t p = 0; p < b->panels; p++) {
+            const uint8_t *weights = weights_of(b, p, column);
+            float *total = &totals[token][p * PANEL];
+            if (token + 1 < b->tokens)
+                pair_run(weights, ahead, count, t, x, total, SWEEP * PANEL);
+            else
+                lookup_run(TERNARY, 1, weights, 0, ahead, count, t, x, total);
+        }
     }
 }
 
@@ -112,6 +130,7 @@ RUN_KERNEL(binary_lookups, signs_run(BINARY, b, column, count, totals))
 RUN_KERNEL(binary_shared, shared_signs_run(b, column, count, totals))
 RUN_KERNEL(binary_dots, bytes_run(BINARY, b, column, count, totals))
 RUN_KERNEL(ternary_lookups, signs_run(TERNARY, b, column, count, totals))
+RUN_KERNEL(ternary_shared, pairs_run(b, column, count, totals))
 RUN_KERNEL(ternary_dots, bytes_run(TERNARY, b, column, count, totals))
 RUN_KERNEL(int4_any, bytes_run(INT4, b, column, count, totals))
 RUN_KERNEL(int8_any, bytes_run(INT8, b, column, count, totals))
@@ -121,7 +140,7 @@ RUN_KERNEL(f32_any, dense_run(F32, b, column, count, totals))
 
 static void (*const run_kernels[METHODS][QTYPES])(const batch *, size_t, size_t, sweep_totals *) = {
     [LOOKUPS] = {binary_lookups, ternary_lookups},
-    [SHARED_LOOKUPS] = {binary_shared},
+    [SHARED_LOOKUPS] = {binary_shared, ternary_shared},
     [DOTS] = {binary_dots, ternary_dots, int4_any, int8_any, f16_any, bf16_any, f32_any},
 };
 
