@@ -33,8 +33,9 @@ def reply(given: argparse.Namespace, draft: str) -> Iterator[Piece]:
         drafter = generation.drafter
         guess = drafter._proposal[len(tokens) - drafter._proposed_at :] if drafter else []
         if guess and rng.random() < given.right:
-            return np.where(np.arange(len(logits)) == guess[0], logits, np.float32(-np.inf))
-        logits[FIRST_TOKENS:] = -np.inf  # As English mostly does, the reply keeps to common tokens.
+            logits[guess[0]] += 1000
+        else:  # As English mostly does, the reply keeps to common tokens.
+            logits[FIRST_TOKENS:] = -np.inf
         return logits
 
     if given.right:

@@ -83,7 +83,8 @@ class DraftCost:
     idle_steps: int = 0  # Steps since the last proposal.
 
     def record(self, seconds: float) -> None:
-        self.seconds_per_token = _blend(self.seconds_per_token or seconds, seconds)
+        """Take a sample. A faster one counts in full, since the first is slowed by cold caches."""
+        self.seconds_per_token = min(_blend(self.seconds_per_token or seconds, seconds), seconds)
 
 
 class Drafter(ABC):
@@ -123,8 +124,9 @@ class Drafter(ABC):
     def _update_acceptance(self, actual: list[int]) -> None:
         """Compare the last proposal with the tokens that came, up to its first wrong token."""
         for proposed, token in zip(self._proposal, actual, strict=False):
-            self._outcomes += 1  # The first estimate counts as three.
+            self._outcomes += 1
+            weight = self._outcomes + (self.window + 1) // 2  # The first estimate is half a window.
             right = float(proposed == token)
-            self.acceptance += (right - self.acceptance) / min(self._outcomes + 3, self.window)
+            self.acceptance += (right - self.acceptance) / min(weight, self.window)
             if not right:
                 break

@@ -9,7 +9,7 @@ from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.sampling.sampler import Sampler
-from bonsai_mlx.engine.speculative.drafter import DraftCost, Drafter
+from bonsai_mlx.engine.speculative.drafter import DRAFT_LENGTHS, DraftCost, Drafter
 from bonsai_mlx.models.draft_network import DraftNetwork
 
 _MOST_UNREAD = 32  # While no draft is wanted, the layer saves time by reading in batches.
@@ -43,6 +43,8 @@ class MtpDrafter(Drafter):
     def propose(self, tokens: list[int], count: int) -> list[int]:
         if not self._unread or self._stop != len(tokens) - 1:
             return []
+        if len(self._unread) > DRAFT_LENGTHS[-1] + 1:  # Catching up is no part of a guess's cost.
+            self._read(len(self._unread) - 1, outputs=0)
         layer, extended, began = self._layer, list(tokens), time.perf_counter()
         state = self._read(len(self._unread), outputs=1)
         while np.isfinite((logits := layer.logits(state, extended)[0]).max()):
