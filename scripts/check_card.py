@@ -70,29 +70,33 @@ def sanitizer(bench: str) -> None:
 
 
 def hashes(bench: str) -> None:
-    from bonsai_mlx.backends.state import pages_for
+    from bonsai_mlx.backends.state import Precision, pages_for
     from bonsai_mlx.backends.step import Span
     from bonsai_mlx.base.machine import thread_count
     from bonsai_mlx.engine.loading.backend_selection import load_network
     from bonsai_mlx.models.loading.opening import open_checkpoint
     from bonsai_mlx.registry import Resources
 
+    resources = Resources(thread_count(None), tuple(Precision))
     for size, quant in MODELS:
-        checkpoint, resources = open_checkpoint(_file(size, quant)), Resources(thread_count(None))
+        checkpoint = open_checkpoint(_file(size, quant))
         pair = [load_network(checkpoint, name, resources) for name in ("cuda", "cpu")]
-        lengths = [0] * 12
-        for step in STEPS:
-            spans = []
-            for n, count in step:
-                start, lengths[n] = lengths[n], lengths[n] + count
-                pages = tuple(range(2 * n, 2 * n + pages_for(lengths[n])))
-                spans.append(Span(start, lengths[n], min(count, 4), pages, slot=n))
-            ids = [(7 * at + 1) % 333 for span in spans for at in range(span.start, span.stop)]
-            if len({network.run(spans, ids).tobytes() for network in pair}) > 1:
-                sys.exit(f"{size} {quant}: cuda differs from cpu in the step {step}")
+        for precision in Precision:
+            lengths = [0] * 12
+            for step in STEPS:
+                spans = []
+                for n, count in step:
+                    start, lengths[n] = lengths[n], lengths[n] + count
+                    pages = tuple(range(2 * n, 2 * n + pages_for(lengths[n])))
+                    spans.append(Span(start, lengths[n], min(count, 4), pages, precision, n))
+                ids = [(7 * at + 1) % 333 for span in spans for at in range(span.start, span.stop)]
+                if len({network.run(spans, ids).tobytes() for network in pair}) > 1:
+                    sys.exit(
+                        f"{size} {quant}: cuda differs from cpu in {precision.label} in {step}"
+                    )
         variant = vars(pair[0].backend)["variant"]
-        print(f"{size} {quant}: the same logits, with {variant}", flush=True)
-        if not (variant.gemm and variant.replay):
+        print(f"{size} {quant}: the same logits in each precision, with {variant}", flush=True)
+        if not (variant.gemm and variant.attention_units and variant.replay):
             sys.exit("The model had to do without the tensor cores or graphs.")
 
 
@@ -100,6 +104,13 @@ def speed(bench: str) -> None:
     for size, quant in MODELS:
         print(size, quant, flush=True)
         _compare(_file(size, quant), bench, "--backend", "cuda", "--rounds", 2)
+
+
+def depth(bench: str) -> None:
+    """Time q8 and q4 against f16 through a long prompt, with heads of 128 and of 256."""
+    for size, quant in (MODELS[0], MODELS[-2]):
+        print(size, quant, flush=True)
+        python("-m", "scripts.kv_speed", _file(size, quant), "--backend", "cuda")
 
 
 def threads(bench: str) -> None:
@@ -130,13 +141,14 @@ def _file(size: str, quant: str) -> Path:
 STAGES: dict[str, tuple[Callable[[str], None], int]] = {
     stage.__name__: (stage, seconds)
     for stage, seconds in [
-        (build, 80),
+        (build, 70),
         (kernels, 40),
         (hashes, 120),
-        (speed, 120),
-        (sanitizer, 110),
+        (speed, 100),
+        (depth, 50),
+        (sanitizer, 100),
         (doctor, 60),
-        (threads, 60),
+        (threads, 50),
     ]
 }
 

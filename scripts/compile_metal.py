@@ -2,7 +2,7 @@
 
 python -m scripts.compile_metal [--tensor-unit]
 
-The flag adds the kernel for an M5's tensor unit, which needs the SDK of macOS 26.2 or later.
+The flag adds the kernels for an M5's tensor unit, which needs the SDK of macOS 26.2 or later.
 """
 
 import argparse
@@ -32,7 +32,7 @@ from tests.emulator.generated import export
 PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts this before each kernel.
 HEADERS = Path(mx.__file__).with_name("include")
 COMPILER = ["xcrun", "-sdk", "macosx", "metal", f"-I{HEADERS}", "-x", "metal", "-c", "-"]
-LANGUAGES: list[list[str]] = [["-std=metal3.1"], []]  # The oldest that MLX ops, and this Mac's.
+LANGUAGES: list[list[str]] = [["-std=metal3.1"], []]  # The oldest that MLX uses, and this Mac's.
 TENSOR_LANGUAGES = [["-std=metal4.0", "-mmacosx-version-min=26.2"]]
 
 
@@ -66,6 +66,7 @@ def generated_sources(tensor: bool) -> dict[str, str]:
         backend = GpuBackend("metal", config.state, device, sys.maxsize)
         network = Network(random_checkpoint("model", config, qtype), backend)
         variants = variants_to_check(default, every_choice=qtype.low_bit)
+        variants.append(replace(default, attention_units=False))
         for variant, tokens, precision in product(variants, (1, 7, 64), Precision):
             backend.variant = variant
             network.run([Span(0, tokens, tokens, (0,), precision)], [0] * tokens)
@@ -74,8 +75,8 @@ def generated_sources(tensor: bool) -> dict[str, str]:
         backend = GpuBackend("metal", hybrid.state, device, sys.maxsize)
         network = Network(random_checkpoint("hybrid", hybrid, QuantType.TERNARY, block), backend)
         backend.variant = default
-        for tokens in (1, 64):
-            spans = [Span(0, tokens, 1, (n,), slot=n) for n in range(2)]
+        for tokens, precision in product((1, 64), Precision):
+            spans = [Span(0, tokens, 1, (n,), precision, n) for n in range(2)]
             network.run(spans, [0] * 2 * tokens)
     return device.sources
 
@@ -85,6 +86,6 @@ if __name__ == "__main__":
     parser.add_argument("--tensor-unit", action="store_true")
     for text, name in generated_sources(parser.parse_args().tensor_unit).items():
         print(name, flush=True)
-        for language in TENSOR_LANGUAGES if name == "bonsai_tensor_gemm" else LANGUAGES:
+        for language in TENSOR_LANGUAGES if "tensor" in name else LANGUAGES:
             command = [*COMPILER, *language, "-o", "/dev/null"]
             subprocess.run(command, input=PRELUDE + text, text=True, check=True)

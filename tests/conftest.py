@@ -8,7 +8,7 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx.backends import arithmetic
-from bonsai_mlx.formats.matrix import Matrix
+from bonsai_mlx.backends.state import StateLayout
 from tests import checkpoints
 
 
@@ -85,5 +85,10 @@ def unrounded(monkeypatch):
     def product(x, integers, scales):
         return x @ (integers * scales[..., None]).reshape(len(integers), -1).T
 
+    def float_page(state, precision, empty_page=StateLayout.empty_page):
+        page = empty_page(state, precision)
+        return page._replace(codes=page.codes.astype("float32"))
+
     monkeypatch.setattr(arithmetic, "packed_product", product)
-    monkeypatch.setattr(arithmetic, "quantize_kv", lambda x, qtype: Matrix.dense(x))
+    monkeypatch.setattr(arithmetic, "encode_kv", lambda x, precision: (x, x[:0, ..., 0]))
+    monkeypatch.setattr(StateLayout, "empty_page", float_page)

@@ -28,7 +28,14 @@ DEFAULT = Variant(gemm=not _NO_MATRIX_UNIT)
 VARIANTS = {
     "default": DEFAULT,
     "wide": replace(DEFAULT, gemv_rows=64, gemv_tokens=4, gemm_tokens=64, early_start=False),
-    "plain": replace(DEFAULT, popcount=False, paired=False, heads_together=1, prefill_queries=4),
+    "plain": replace(
+        DEFAULT,
+        popcount=False,
+        paired=False,
+        attention_units=False,
+        heads_together=1,
+        prefill_queries=4,
+    ),
     "no gemm": replace(DEFAULT, gemm=False, gemv_rows=16, gemv_tokens=16),
 }
 needs_tensor_unit = pytest.mark.skipif(

@@ -240,14 +240,32 @@ def test_the_record_of_a_download_is_still_understood(downloads):
     assert json.loads(call("rm", "ternary-1.7b", "--json").stdout)["deleted"] == [str(link)]
 
 
+def ask_stored_question(source, kv, folder=None):
+    model = bonsai_mlx.load(source, backend="cpu", kv=kv, draft="off", prompt_cache=folder)
+    return model.generate("What is 2 + 2?", max_tokens=3, temperature=0, fingerprint=True)
+
+
 @pytest.mark.parametrize(
-    ("family", "source", "kv"), [("dense", "demo", "q8"), ("hybrid", STORED / "ptq1_0.gguf", "f16")]
+    ("name", "key", "source", "kv"),
+    [
+        ("prompt-cache", "hybrid", STORED / "ptq1_0.gguf", "f16"),
+        ("prompt-cache-rotated", "q8", "demo", "q8"),
+        ("prompt-cache-rotated", "q4", "demo", "q4"),
+    ],
 )
-def test_a_prompt_cache_still_serves_and_its_model_keeps_its_bits(family, source, kv, tmp_path):
+def test_a_prompt_cache_still_serves_and_its_model_keeps_its_bits(name, key, source, kv, tmp_path):
     """The digests are the reference backend's, with no cache."""
-    digest = json.loads((STORED / "prompt-cache.json").read_text())[family]
-    for folder in (None, shutil.copytree(STORED / "prompt-cache", tmp_path / "cache")):
-        model = bonsai_mlx.load(source, backend="cpu", kv=kv, draft="off", prompt_cache=folder)
-        reply = model.generate("What is 2 + 2?", max_tokens=3, temperature=0, fingerprint=True)
+    digest = json.loads((STORED / f"{name}.json").read_text())[key]
+    for folder in (None, shutil.copytree(STORED / name, tmp_path / "cache")):
+        reply = ask_stored_question(source, kv, folder)
         assert reply.logits_sha256 == digest
         assert reply.cached_tokens == (reply.prompt_tokens - 1 if folder else 0)
+
+
+def test_a_prompt_cache_in_the_first_q8_encoding_is_computed_again(tmp_path):
+    digest = json.loads((STORED / "prompt-cache-rotated.json").read_text())["q8"]
+    folder = shutil.copytree(STORED / "prompt-cache", tmp_path / "cache")
+    first, second = (ask_stored_question("demo", "q8", folder) for _ in range(2))
+    assert (first.cached_tokens, second.cached_tokens) == (0, second.prompt_tokens - 1)
+    assert first.logits_sha256 == second.logits_sha256 == digest
+    assert set(os.listdir(STORED / "prompt-cache")) < set(os.listdir(folder))

@@ -4,17 +4,20 @@ Floats are float32. Every sum starts at +0 and has one fixed order, which depend
 thread count or vector width. docs/internals.md gives the reasons.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bonsai_mlx.backends.state import PAGE, TAPS
+from bonsai_mlx.backends.state import PAGE, TAPS, Precision
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.hadamard import Hadamard
-from bonsai_mlx.formats.matrix import Matrix, QuantType
 
 GROUP = 32  # Activations that share a scale.
 RUN = 256  # Columns that are summed before they join a row's total.
 FLOOR = 2.0**-40  # See `floored`.
+HALF_MAX = 65504  # The largest float16.
 STRANDS = 8  # Partial sums in a DeltaNet's `readout`.
 KEY_EPSILON = 1e-6  # For the L2 norm on a DeltaNet's queries and keys.
 
@@ -181,50 +184,128 @@ def apply_rope(x: Floats, table: Floats) -> Floats:
     return np.concatenate([fma(a, cosine, -(b * sine)), fma(a, sine, b * cosine), rest], axis=-1)
 
 
-def quantize_kv(x: Floats, qtype: QuantType) -> Matrix:
-    """Round rows of keys or values to the KV cache's type: float16, Q8_0 or Q4_0."""
-    x = np.clip(x, -65504, 65504)
-    if qtype.dense:
-        return Matrix.dense(x.astype(np.float16))
-    groups = x.reshape(len(x), -1, GROUP)
-    high, low = groups.max(axis=-1), groups.min(axis=-1)
-    # Q8_0 maps the largest magnitude to 127. Q4_0 maps the extreme, with its sign, to -8.
-    peak = np.where(high > -low, high, -low if qtype is QuantType.INT8 else low)
-    level, top = (127, 127) if qtype is QuantType.INT8 else (-8, 7)
-    peak[np.abs(peak) < 2.0**-60] = 0
-    factor = np.divide(level, peak, out=np.zeros_like(peak), where=peak != 0)
-    codes = np.minimum(np.rint(groups * factor[..., None]), top).astype(np.int8)
-    return Matrix.pack(qtype, codes, (peak / level).astype(np.float16))
+def head_rotation(size: int) -> Hadamard:
+    """The rotation of queries, keys and values in a quantized KV cache.
+
+    Rotating spreads an outlier over the whole head, and changes no dot product. The block is the
+    largest power of two that divides `size`. The signs are the Rudin-Shapiro sequence, which
+    spreads a constant head too.
+    """
+    signs = [(-1) ** (i & i >> 1).bit_count() for i in range(size)]
+    return Hadamard(np.array(signs, f32), block=size & -size)
+
+
+def rotate_heads(x: Floats) -> Floats:
+    """Rotate the last axis. Clipping keeps scales finite, so that a weight of 0 always gives 0."""
+    return into_basis(np.clip(x, -HALF_MAX, HALF_MAX), head_rotation(x.shape[-1]))
+
+
+def peak_scaling(x: Floats, level: int) -> tuple[Floats, Floats]:
+    """Return the factor that takes the last axis' peak to `level`, and the scale that undoes it."""
+    peak = floored(np.abs(x).max(axis=-1, keepdims=True))
+    return np.divide(level, peak, out=np.zeros_like(peak), where=peak != 0), peak / level
+
+
+def round_by_peak(x: Floats, level: int) -> tuple[Floats, Floats]:
+    """Return whole numbers within +-`level`, and their scale [..., 1]."""
+    factor, scale = peak_scaling(x, level)
+    return np.rint(x * factor), scale
+
+
+def encode_kv(pairs: Floats, precision: Precision) -> tuple[NDArray[Any], Floats]:
+    """Round keys and values [2, ..., size] to the codes and scales of `PageContents`.
+
+    q8 rounds each rotated head to +-127. q4 cuts the range from -peak to peak into 32 equal cells
+    for a key and 8 for a value, and puts both cells' numbers in one byte. Keys get more bits
+    because their errors pass through an exponential, while values' errors average out.
+    """
+    if precision is Precision.F16:
+        return np.clip(pairs, -HALF_MAX, HALF_MAX).astype(np.float16), pairs[:0, ..., 0]
+    rotated = rotate_heads(pairs)
+    if precision is Precision.Q8:
+        codes, scales = round_by_peak(rotated, 127)
+        return codes.astype(np.int8), scales[..., 0]
+    factor, scales = peak_scaling(rotated, 128)
+    key, value = np.clip(fma(rotated, factor, 128), 0, 255).astype(np.uint8)
+    return (key & 0xF8 | value >> 5)[None], scales[..., 0]
+
+
+def decode_kv(codes: NDArray[Any], precision: Precision) -> Floats:
+    """Return keys and values [2, ..., size], before any scales. In q4 each is its cell's middle."""
+    if precision is Precision.Q4:
+        return np.concatenate([(codes & 0xF8) - f32(124), (codes & 7) * f32(32) - f32(112)])
+    return codes.astype(f32)
+
+
+def online_softmax(
+    queries: Floats,
+    positions: NDArray[np.int32],
+    score: Callable[[NDArray[np.bool_], slice], Floats],
+    gather: Callable[[Floats, slice], Floats],
+) -> Floats:
+    """Causal attention, in which each page gets a softmax of its own and pages merge in order.
+
+    `score` multiplies some rows of the queries by a page's keys, and `gather` multiplies weights by
+    a page's values.
+    """
+    result = np.zeros_like(queries)
+    peak = np.full((*queries.shape[:-1], 1), -np.inf, f32)
+    total = np.zeros_like(peak)
+    for start in range(0, positions.max() + 1, PAGE):
+        rows, page = positions >= start, slice(start, start + PAGE)
+        visible = np.arange(start, start + PAGE) <= positions[rows, None]
+        scores = np.where(visible, score(rows, page), f32(-np.inf))
+        page_peak = scores.max(axis=-1, keepdims=True)
+        weights = exp(scores - page_peak)
+
+        new_peak = np.maximum(peak[:, rows], page_peak)
+        old, new = exp(peak[:, rows] - new_peak), exp(page_peak - new_peak)
+        total[:, rows] = fma(tree_sum(weights), new, total[:, rows] * old)
+        result[:, rows] = fma(gather(weights, page), new, result[:, rows] * old)
+        peak[:, rows] = new_peak
+    attended: Floats = result * inverse(total)
+    return attended
 
 
 def attention(
     queries: Floats, positions: NDArray[np.int32], keys: Floats, values: Floats
 ) -> Floats:
-    """Causal attention of queries [KV heads, n, head_dim], at positions [n].
+    """Causal attention of queries [KV heads, n, head_dim], at positions [n], in floats.
 
-    Keys and values are [KV heads, length, head_dim]. This is an online softmax: each page of keys
-    gets a softmax of its own, and the pages are merged in order.
+    Keys and values are [KV heads, length, head_dim].
     """
     queries = queries * (1 / np.sqrt(f32(queries.shape[-1])))
-    result = np.zeros_like(queries)
-    peak = np.full((*queries.shape[:-1], 1), -np.inf, f32)
-    total = np.zeros_like(peak)
-    for start in range(0, keys.shape[1], PAGE):
-        rows = positions >= start
-        visible = np.arange(start, start + PAGE) <= positions[rows, None]
-        scores = chain(queries[:, rows], keys[:, start : start + PAGE].swapaxes(1, 2))
-        scores = np.where(visible, scores, f32(-np.inf))
-        page_peak = scores.max(axis=-1, keepdims=True)
-        weights = exp(scores - page_peak)
-        page_result = chain(weights, values[:, start : start + PAGE])
 
-        new_peak = np.maximum(peak[:, rows], page_peak)
-        old, new = exp(peak[:, rows] - new_peak), exp(page_peak - new_peak)
-        total[:, rows] = fma(tree_sum(weights), new, total[:, rows] * old)
-        result[:, rows] = fma(page_result, new, result[:, rows] * old)
-        peak[:, rows] = new_peak
-    attended: Floats = result * inverse(total)
-    return attended
+    def score(rows: NDArray[np.bool_], page: slice) -> Floats:
+        return chain(queries[:, rows], keys[:, page].swapaxes(1, 2))
+
+    def gather(weights: Floats, page: slice) -> Floats:
+        return chain(weights, values[:, page])
+
+    return online_softmax(queries, positions, score, gather)
+
+
+def integer_attention(
+    queries: Floats, positions: NDArray[np.int32], keys: Floats, values: Floats, scales: Floats
+) -> Floats:
+    """`attention` on a quantized KV cache, whose scales are [2, KV heads, length].
+
+    Queries are rounded to +-127, and each query's weights for a page to 0-255. Both products are
+    then sums of whole numbers below 2^24, which are exact in any order and on any matrix unit.
+    """
+    size = queries.shape[-1]
+    codes, query_scales = round_by_peak(rotate_heads(queries * (1 / np.sqrt(f32(size)))), 127)
+    key_scales, value_scales = scales[:, :, None]
+
+    def score(rows: NDArray[np.bool_], page: slice) -> Floats:
+        dots = codes[:, rows] @ keys[:, page].swapaxes(1, 2)
+        return dots * key_scales[..., page] * query_scales[:, rows]
+
+    def gather(weights: Floats, page: slice) -> Floats:
+        whole, scale = round_by_peak(weights * value_scales[..., page], 255)
+        return (whole @ values[:, page]) * scale
+
+    return out_of_basis(online_softmax(queries, positions, score, gather), head_rotation(size))
 
 
 def convolve(inputs: Floats, taps: Floats) -> Floats:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.backends.state import PageContents, Precision
 from bonsai_mlx.backends.step import Indexes, Step
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.hadamard import Hadamard
@@ -58,6 +58,8 @@ class DeltaWeights(NamedTuple, Generic[Array]):
 
 class Ops(Protocol[Array, Input, Weight_contra]):
     """The operations of one step. A backend may run them at once, or record them to run later."""
+
+    precision: Precision  # Of the KV cache.
 
     def embed(self, table: Weight_contra) -> Array:
         """Return the table's row for each of the step's tokens."""
@@ -114,10 +116,10 @@ class StateStore(Protocol):
 
     def free_page(self, precision: Precision, page: int) -> None: ...
 
-    def read_page(self, precision: Precision, page: int) -> Matrix:
-        """Return a copy, with a row for each [layer, key or value, KV head, position]."""
+    def read_page(self, precision: Precision, page: int) -> PageContents:
+        """Return a copy."""
 
-    def write_page(self, precision: Precision, page: int, rows: Matrix) -> None: ...
+    def write_page(self, precision: Precision, page: int, contents: PageContents) -> None: ...
 
     def copy_slot(self, source: int, target: int) -> None: ...
 

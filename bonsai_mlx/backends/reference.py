@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -21,6 +22,7 @@ from bonsai_mlx.backends.state import (
     PAGE,
     TAPS,
     WINDOW,
+    PageContents,
     Precision,
     Recurrence,
     StateLayout,
@@ -30,7 +32,15 @@ from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix, stack
 
-Pages = dict[tuple[Precision, int], Floats]
+
+class Pages(dict[tuple[Precision, int], PageContents]):
+    """KV pages by their precision and number, each empty when it is first used."""
+
+    def __init__(self, state: StateLayout) -> None:
+        self._state = state
+
+    def __missing__(self, key: tuple[Precision, int]) -> PageContents:
+        return self.setdefault(key, self._state.empty_page(key[0]))
 
 
 class ReferenceWeights(NamedTuple):
@@ -64,8 +74,7 @@ class ReferenceBackend:
     asynchronous = False
 
     def __init__(self, state: StateLayout) -> None:
-        shape = (state.kv_layers, 2, state.kv_heads, PAGE, state.head_size)
-        self.pages: Pages = defaultdict(lambda: np.zeros(shape, np.float32))
+        self.pages = Pages(state)
         r = state.recurrence or Recurrence(0, 0, 0)
         self.slots: dict[int, Floats] = defaultdict(
             lambda: np.zeros((r.layers, r.part_floats), np.float32)
@@ -86,17 +95,16 @@ class ReferenceBackend:
         return launch
 
     def copy_page(self, precision: Precision, source: int, target: int) -> None:
-        self.pages[precision, target] = self.pages[precision, source].copy()
+        self.pages[precision, target] = self.read_page(precision, source)
 
     def free_page(self, precision: Precision, page: int) -> None:
         self.pages.pop((precision, page), None)
 
-    def read_page(self, precision: Precision, page: int) -> Matrix:
-        values = self.pages[precision, page]  # Already rounded, so no value changes.
-        return arithmetic.quantize_kv(values.reshape(-1, values.shape[-1]), precision.qtype)
+    def read_page(self, precision: Precision, page: int) -> PageContents:
+        return deepcopy(self.pages[precision, page])
 
-    def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
-        self.pages[precision, page].flat[:] = rows.floats()
+    def write_page(self, precision: Precision, page: int, contents: PageContents) -> None:
+        self.pages[precision, page] = deepcopy(contents)
 
     def copy_slot(self, source: int, target: int) -> None:
         self.slots[target] = self.read_slot(source)
@@ -123,6 +131,9 @@ class ReferenceOps:
     step: Step
     ids: Indexes
     slots: dict[int, Floats] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.precision = self.step.precision
 
     def embed(self, table: ReferenceWeights) -> Floats:
         rows = table.matrix[self.ids].floats()
@@ -151,11 +162,11 @@ class ReferenceOps:
             k = self.rms_norm(k, gains[1], spec.epsilon)
         q, k = arithmetic.apply_rope(q, step.rope_table), arithmetic.apply_rope(k, step.rope_table)
 
-        pairs = np.stack([k, v], axis=1)
-        rounded = arithmetic.quantize_kv(pairs.reshape(-1, spec.size), step.precision.qtype)
-        stored = rounded.floats().reshape(pairs.shape)
-        for page, position, pair in zip(step.written_pages, step.positions, stored, strict=True):
-            self.pages[step.precision, page][spec.cache, :, :, position % PAGE] = pair
+        codes, scales = arithmetic.encode_kv(np.stack([k, v]), self.precision)
+        for token, number in enumerate(step.written_pages):
+            page, kv_index = self.pages[self.precision, number], step.positions[token] % PAGE
+            page.codes[spec.cache, :, :, kv_index] = codes[:, token]
+            page.scales[spec.cache, :, :, kv_index] = scales[:, token]
         return q
 
     def attend(
@@ -167,18 +178,26 @@ class ReferenceOps:
             count, group = span.stop - span.start, spec.heads // spec.kv_heads
             span_q, q = np.split(q, [count])
             span_q = span_q.reshape(count, spec.kv_heads, group, -1).swapaxes(0, 1)
-            keys, values = np.concatenate(
-                [self.pages[step.precision, page][spec.cache] for page in span.pages], axis=2
-            )
             positions = np.arange(span.start, span.stop, dtype=np.int32).repeat(group)
             queries = span_q.reshape(spec.kv_heads, count * group, -1)
-            result = arithmetic.attention(queries, positions, keys, values)
+            result = self._attention(queries, positions, span.pages, spec.cache)
             results.append(result.reshape(span_q.shape).swapaxes(0, 1).reshape(count, -1))
         attended = np.concatenate(results)
         if spec.gated:
             gates = split_heads(qkv, spec)[1].reshape(attended.shape)
             return arithmetic.times_sigmoid(attended, gates)
         return attended
+
+    def _attention(
+        self, queries: Floats, positions: Indexes, numbers: Sequence[int], layer: int
+    ) -> Floats:
+        pages = [self.pages[self.precision, number] for number in numbers]
+        codes = np.concatenate([page.codes[layer] for page in pages], axis=2)
+        keys, values = arithmetic.decode_kv(codes, self.precision)
+        if not self.precision.quantized:
+            return arithmetic.attention(queries, positions, keys, values)
+        scales = np.concatenate([page.scales[layer] for page in pages], axis=2)
+        return arithmetic.integer_attention(queries, positions, keys, values, scales)
 
     def delta_net(
         self, qkvz: Floats, gates: Floats, spec: DeltaSpec, weights: DeltaWeights[Floats]

@@ -5,8 +5,12 @@ The engine hands out the numbers of pages and slots, and a backend holds their b
 
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any, NamedTuple
 
-from bonsai_mlx.formats.matrix import QuantType
+import numpy as np
+from numpy.typing import NDArray
+
+from bonsai_mlx.base.arrays import Floats
 
 PAGE = 64  # Positions in a KV page.
 DELTA_HEAD = 128  # The size of a DeltaNet's keys and values.
@@ -22,16 +26,27 @@ def pages_for(positions: int) -> int:
 class Precision(Enum):
     """How keys and values are stored, finest first. Each precision numbers its own pages."""
 
-    F16 = ("f16", QuantType.F16)
-    Q8 = ("q8", QuantType.INT8)
-    Q4 = ("q4", QuantType.INT4)
+    F16 = ("f16", 16)
+    Q8 = ("q8", 8)
+    Q4 = ("q4", 4)  # On average: keys have five bits, and values three.
 
-    def __init__(self, label: str, qtype: QuantType) -> None:
-        self.label, self.qtype = label, qtype
+    def __init__(self, label: str, bits: int) -> None:
+        self.label, self.bits, self.quantized = label, bits, bits < 16
 
-    def words(self, head_size: int) -> int:
-        """The 16-bit words in one head's key or value: float16s, or codes and their scales."""
-        return self.qtype.size(head_size) // 2
+    def entry_bytes(self, head_size: int) -> int:
+        """The bytes of one token's key and value in one head, with their scales if quantized."""
+        return 2 * (head_size * self.bits // 8 + (4 if self.quantized else 0))
+
+
+class PageContents(NamedTuple):
+    """A KV page in the form that all backends exchange, and that the prompt cache stores.
+
+    `codes` is [layer, key or value, KV head, position, dimension], of float16 or int8. In q4 the
+    second axis has length 1, since a key and a value share each byte; see `arithmetic.encode_kv`.
+    """
+
+    codes: NDArray[Any]
+    scales: Floats  # [layer, key or value, KV head, position]. In f16 the second axis is empty.
 
 
 @dataclass(frozen=True)
@@ -81,7 +96,16 @@ class StateLayout:
 
     def cache_words(self, precision: Precision) -> int:
         """The 16-bit words in one layer's part of a page."""
-        return self.kv_heads * 2 * PAGE * precision.words(self.head_size)
+        return self.kv_heads * PAGE * precision.entry_bytes(self.head_size) // 2
 
     def page_bytes(self, precision: Precision = Precision.F16) -> int:
         return 2 * self.kv_layers * self.cache_words(precision)
+
+    def empty_page(self, precision: Precision) -> PageContents:
+        def zeros(halves: int, dtype: type, *size: int) -> NDArray[Any]:
+            return np.zeros((self.kv_layers, halves, self.kv_heads, PAGE, *size), dtype)
+
+        if precision is Precision.F16:
+            return PageContents(zeros(2, np.float16, self.head_size), zeros(0, np.float32))
+        halves, dtype = (2, np.int8) if precision is Precision.Q8 else (1, np.uint8)
+        return PageContents(zeros(halves, dtype, self.head_size), zeros(2, np.float32))

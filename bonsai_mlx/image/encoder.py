@@ -9,6 +9,7 @@ import numpy as np
 
 from bonsai_mlx.backends.arrays.protocol import Array, ArrayOps, Weight, apply_rope, pieces
 from bonsai_mlx.backends.protocol import AttentionSpec
+from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ContextLengthError
 from bonsai_mlx.formats.affine import MatrixReader, Shapes, stack_stored
@@ -82,11 +83,20 @@ class _LazyLoader:
         return cache(load) if self._keep else load
 
     def vector(self, name: str) -> Array:
-        return self._ops.array(self._read(self._names[name]).floats()[0])
+        return self.constant(self.floats(name))
+
+    def floats(self, name: str) -> Floats:
+        values: Floats = self._read(self._names[name]).floats()[0]
+        return values
+
+    def constant(self, values: Floats) -> Array:
+        return self._ops.array(values)
 
 
 class _LayerOps:
     """The operations of a Qwen3 layer, on all the rows at once, with no pages."""
+
+    precision = Precision.F16  # Keys and values are not quantized.
 
     def __init__(self, ops: ArrayOps, rope_table: Floats, length: int) -> None:
         self._ops, self._turns = ops, ops.array(rope_table)

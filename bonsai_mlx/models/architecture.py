@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
 from bonsai_mlx.backends.protocol import AttentionSpec, Forward, Passes
+from bonsai_mlx.base.arrays import Floats
 
 
 class Role(Enum):
@@ -76,6 +77,12 @@ class Loader(Protocol):
 
     def vector(self, name: str) -> Any:
         """Load floats. A tensor of two axes is transposed, then flattened."""
+
+    def floats(self, name: str) -> Floats:
+        """Read what `vector` would load, to compute a `constant` from."""
+
+    def constant(self, values: Floats) -> Any:
+        """Load floats that are not in the checkpoint."""
 
 
 class AttentionInputs(NamedTuple):

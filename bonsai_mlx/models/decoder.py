@@ -5,7 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, Self
 
+import numpy as np
+
 from bonsai_mlx.backends.protocol import Array, AttentionSpec, Forward, Input, Ops, Weight
+from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.models.architecture import AttentionInputs, Loader
 
 
@@ -16,6 +20,43 @@ class Block(Protocol):
         """Return x plus this block's contribution."""
 
 
+def balanced_gains(q: Floats, k: Floats, rope_dims: int) -> tuple[Floats, Floats]:
+    """Return gains for the norms on q and k that give the same scores, and quantize better.
+
+    Qwen3's keys have outliers where k's gain is large. Dividing that gain by any factor and
+    multiplying q's by it changes no score, if both values of a RoPE pair get the same factor.
+    Rounding errs least when the two gains are equally large.
+    """
+    partners = np.arange(len(q))
+    partners[:rope_dims] = np.roll(partners[:rope_dims], rope_dims // 2)
+    squares = np.square([q, k], dtype=np.float64) + 2.0**-20  # A gain may be zero.
+    q_power, k_power = squares + squares[:, partners]
+    factors = np.sqrt(np.sqrt(k_power / q_power)).astype(np.float32)
+    return q * factors, k / factors
+
+
+@dataclass(frozen=True, eq=False)
+class HeadNorms(Generic[Array]):
+    """The gains of the norms on each head's query and key."""
+
+    names: tuple[str, str]
+    gains: tuple[Array, Array]
+    balanced: tuple[Array, Array]  # For a quantized KV cache.
+
+    @classmethod
+    def load(cls, loader: Loader, attn: str, rope_dims: int) -> Self:
+        names = f"{attn}_q_norm", f"{attn}_k_norm"
+        q, k = map(loader.floats, names)
+        gains, balanced = (
+            (loader.constant(q_gain), loader.constant(k_gain))
+            for q_gain, k_gain in ((q, k), balanced_gains(q, k, rope_dims))
+        )
+        return cls(names, gains, balanced)
+
+    def gains_for(self, precision: Precision) -> tuple[Array, Array]:
+        return self.balanced if precision.quantized else self.gains
+
+
 @dataclass(frozen=True, eq=False)
 class Attention(Generic[Array, Weight]):
     """Grouped-query attention, with optional norms on each head's query and key."""
@@ -23,20 +64,17 @@ class Attention(Generic[Array, Weight]):
     spec: AttentionSpec
     norm: Array
     qkv: Weight
-    head_norms: tuple[Array, Array] | None
-    head_norm_names: tuple[str, str] | None
+    head_norms: HeadNorms[Array] | None
     output: Weight
 
     @classmethod
     def load(cls, loader: Loader, layer: int, spec: AttentionSpec, head_norms: bool = True) -> Self:
         attn = f"blk.{layer}.attn"
-        names = (f"{attn}_q_norm", f"{attn}_k_norm") if head_norms else None
         return cls(
             spec,
             loader.vector(f"{attn}_norm"),
             loader.matrix(f"{attn}_q", f"{attn}_k", f"{attn}_v"),
-            (loader.vector(names[0]), loader.vector(names[1])) if names else None,
-            names,
+            HeadNorms.load(loader, attn, spec.rope_dims) if head_norms else None,
             loader.matrix(f"{attn}_output"),
         )
 
@@ -45,7 +83,8 @@ class Attention(Generic[Array, Weight]):
         return ops.linear(ops.rms_norm(x, self.norm, self.spec.epsilon), self.qkv)
 
     def __call__(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
-        attended = ops.attend(self.project(ops, x), self.spec, self.head_norms)
+        gains = self.head_norms.gains_for(ops.precision) if self.head_norms else None
+        attended = ops.attend(self.project(ops, x), self.spec, gains)
         return ops.linear(attended, self.output, add=x)
 
 
@@ -119,7 +158,11 @@ class Decoder(Generic[Array, Weight]):
             return mixer.project(ops, self.hidden(n, ops))
 
         return [
-            AttentionInputs(partial(projected, n, mixer), mixer.spec, mixer.head_norm_names)
+            AttentionInputs(
+                partial(projected, n, mixer),
+                mixer.spec,
+                mixer.head_norms and mixer.head_norms.names,
+            )
             for n, (mixer, _) in enumerate(self.layers)
             if isinstance(mixer, Attention)
         ]

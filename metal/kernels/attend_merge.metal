@@ -3,13 +3,18 @@
 // Grid    (HEADS * SIZE, tokens). A thread takes one dimension of one head.
 // Method  The running peak is a prefix maximum, so the lanes find 32 pages' shares at once. The
 //         serial work that is left is a multiply and an fma for each page.
+// ROTATED The cache is quantized, so the result is rotated back. A threadgroup is then one block of
+//         the rotation, and otherwise one SIMD group.
+#include "hadamard.metal"
 #include "softmax.metal"
 
-template <int HEADS, int KV_HEADS, int SIZE, int GATED, int FORMAT>
+template <int HEADS, int KV_HEADS, int SIZE, int GATED, int ROTATED, int FORMAT>
 [[kernel]] void attend_merge(const device float *partials, const constant int *partials_shape,
                              const device int32_t *table, const device float *qkv, device float *y,
                              uint3 thread_position_in_grid [[thread_position_in_grid]]) {
     using namespace bonsai;
+    constexpr uint BLOCK = ROTATED ? head_block(SIZE) : 32;
+    threadgroup float stage[BLOCK];
     uint pages = uint(partials_shape[2]);
     uint token = thread_position_in_grid.y, at = token * HEADS * SIZE + thread_position_in_grid.x;
     uint lane = at % 32, last = uint(table[token * (pages + 1)]) / 64;
@@ -44,5 +49,9 @@ template <int HEADS, int KV_HEADS, int SIZE, int GATED, int FORMAT>
         }
     }
     result *= precise::divide(1.0f, all.total);
+    if (ROTATED) {
+        hadamard<BLOCK, BLOCK>(&result, stage, at % BLOCK);
+        result *= head_sign(at % SIZE);
+    }
     emit(GATED ? times_sigmoid(result, gate) : result, lane, (device Group<FORMAT> *)y + at / 32);
 }

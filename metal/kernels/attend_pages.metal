@@ -1,19 +1,19 @@
-// Split attention, first half: attends to each KV page apart, as flash-decoding does.
+// Split attention, first half: attends to each f16 KV page apart, as flash-decoding does.
 // attend_merge.metal merges the partial results. The two serve decode and other short spans.
 //
 // Grid    (32 for each COUNT heads, tokens, pages). The COUNT heads share a KV head, and its loads.
 // Method  There are few threads, so the time is in waiting for memory. The order of the fmas is
 //         fixed, but not that of the loads, which go in blocks of 32 dimensions or AHEAD values.
 // Output  [token][head][page][SIZE values, peak, total]. Pages past a token's own come out empty.
-#include "softmax.metal"
+#include "kv_cache.metal"
 
-template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int COUNT>
+template <int HEADS, int KV_HEADS, int SIZE, int COUNT>
 [[kernel]] void attend_pages(const device float *queries, const device uint16_t *pool,
                              const device int32_t *table, const constant int *table_shape,
                              device float *partials,
                              uint3 thread_position_in_grid [[thread_position_in_grid]]) {
     using namespace bonsai;
-    constexpr uint EACH = SIZE / 32, AHEAD = (SIZE <= 128 ? 8 : 4) * (QTYPE == F16 ? 2 : 1);
+    constexpr uint EACH = SIZE / 32, AHEAD = SIZE <= 128 ? 16 : 8;
     threadgroup float4 query[COUNT * SIZE / 4];
     threadgroup float4 weights[COUNT * 16];
     uint lane = thread_position_in_grid.x % 32, head = thread_position_in_grid.x / 32 * COUNT;
@@ -22,8 +22,8 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int COUNT>
 
     const device int32_t *row = table + token * (pages + 1);
     uint visible = visible_keys(uint(row[0]), 64 * split);
-    Page<QTYPE, SIZE> page =
-        page_at<QTYPE, SIZE>(pool, ulong(row[1 + split]) * KV_HEADS + head / (HEADS / KV_HEADS));
+    Page<SIZE> page =
+        page_at<SIZE>(pool, ulong(row[1 + split]) * KV_HEADS + head / (HEADS / KV_HEADS));
     UNROLL
     for (uint i = 0; i < COUNT * EACH; i++)
         ((threadgroup float *)query)[32 * i + lane] = queries[first * SIZE + 32 * i + lane];
@@ -34,7 +34,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int COUNT>
     for (uint q = 0; q < COUNT; q++) scores[q] = float2(0.0f);
     NO_UNROLL
     for (uint block = 0; block < EACH && visible > 0; block++) {
-        Key<QTYPE> keys[2];
+        Key keys[2];
         load(page, lane, block, keys);
         load(page, lane + 32, block, keys + 1);
         UNROLL
@@ -51,7 +51,8 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int COUNT>
     Softmax softmax[COUNT];
     UNROLL
     for (uint q = 0; q < COUNT; q++)
-        weigh(scores[q], visible, lane, (threadgroup float *)weights + 64 * q, softmax + q);
+        share_weights(weigh(scores[q], visible, lane, softmax + q), lane,
+                      (threadgroup float *)weights + 64 * q);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     float results[COUNT * EACH];
@@ -59,7 +60,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int COUNT>
     for (uint i = 0; i < COUNT * EACH; i++) results[i] = 0.0f;
     NO_UNROLL
     for (uint start = 0; start < visible; start += AHEAD) { // A masked key's weight is 0.
-        Value<QTYPE, SIZE> values[AHEAD];
+        Value<SIZE> values[AHEAD];
         UNROLL
         for (uint n = 0; n < AHEAD; n++) load(page, start + n, lane, values + n);
         UNROLL

@@ -1,4 +1,4 @@
-// Attention for long spans, written as Groups. No partial result goes through device memory.
+// Attention for long spans in f16, written as Groups. No partial result goes through device memory.
 //
 // Grid    (128 for each KV head, tiles). A threadgroup walks its tile's pages in order, and each of
 //         its four SIMD groups has COUNT of the tile's queries, which is 8 at most.
@@ -6,9 +6,9 @@
 //         `tiles` has a (first, last) pair of queries for each tile, within one sequence.
 // Method  The threadgroup decodes a page once, a slice at a time, into 16 kB of floats: 64
 //         dimensions of the keys, or SLICE values beside the weights.
-#include "softmax.metal"
+#include "kv_cache.metal"
 
-template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int COUNT, int FORMAT>
+template <int HEADS, int KV_HEADS, int SIZE, int GATED, int COUNT, int FORMAT>
 [[kernel]] void attend_prefill(const device float *queries, const device uint16_t *pool,
                                const device int32_t *table, const constant int *table_shape,
                                const device int32_t *tiles, const device float *qkv,
@@ -34,7 +34,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int COUNT, in
     UNROLL
     for (uint q = 0; q < COUNT; q++) {
         uint n = min(first + q, last); // A short tile repeats its last query.
-        offsets[q] = (n / SHARED * HEADS + kv_head * SHARED + n % SHARED) * SIZE;
+        offsets[q] = head_of<HEADS, KV_HEADS>(n, kv_head) * SIZE;
         positions[q] = last_position - (last / SHARED - n / SHARED);
         all[q].peak = -INFINITY;
         all[q].total = 0.0f;
@@ -44,8 +44,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int COUNT, in
 
     NO_UNROLL
     for (uint start = 0; start <= last_position; start += 64) {
-        Page<QTYPE, SIZE> page =
-            page_at<QTYPE, SIZE>(pool, ulong(row[1 + start / 64]) * KV_HEADS + kv_head);
+        Page<SIZE> page = page_at<SIZE>(pool, ulong(row[1 + start / 64]) * KV_HEADS + kv_head);
         // A SIMD group with nothing to see only helps with the staging.
         uint seen = first <= last ? visible_keys(positions[COUNT - 1], start) : 0;
 
@@ -54,7 +53,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int COUNT, in
         for (uint q = 0; q < COUNT; q++) scores[q] = float2(0.0f);
         NO_UNROLL
         for (uint slice = 0; slice < SIZE / 64; slice++) {
-            Key<QTYPE> key;
+            Key key;
             load(page, tid % 64, 2 * slice + tid / 64, &key);
             threadgroup_barrier(mem_flags::mem_threadgroup);
             UNROLL
@@ -80,18 +79,16 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int COUNT, in
         for (uint q = 0; q < COUNT; q++) {
             if (seen == 0) continue;
             Softmax softmax;
-            weigh(scores[q], visible_keys(positions[q], start), lane,
-                  (threadgroup float *)weights + 64 * q, &softmax);
-            share[q] = shares(all[q].peak, softmax.peak);
-            all[q].peak = fmax(all[q].peak, softmax.peak);
-            all[q].total = merged(all[q].total, softmax.total, share[q]);
+            float2 own = weigh(scores[q], visible_keys(positions[q], start), lane, &softmax);
+            share_weights(own, lane, (threadgroup float *)weights + 64 * q);
+            share[q] = absorb(all + q, softmax);
         }
         UNROLL
         for (uint i = 0; i < COUNT * EACH; i++) added[i] = 0.0f;
 
         NO_UNROLL
         for (uint done = 0; done < visible_keys(last_position, start); done += SLICE) {
-            Value<QTYPE, SIZE> values[4];
+            Value<SIZE> values[4];
             UNROLL
             for (uint n = 0; n < 4; n++)
                 load(page, done + 4 * simd_gid % SLICE + n, lane, values + n);
@@ -120,11 +117,8 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int COUNT, in
         if (first + q > last) continue;
         float factor = precise::divide(1.0f, all[q].total);
         UNROLL
-        for (uint i = 0; i < EACH; i++) {
-            uint at = offsets[q] + 32 * i + lane;
-            float result = results[q * EACH + i] * factor;
-            if (GATED) result = times_sigmoid(result, gate_of<HEADS, KV_HEADS, SIZE>(qkv, at));
-            emit(result, lane, (device Group<FORMAT> *)y + offsets[q] / 32 + i);
-        }
+        for (uint i = 0; i < EACH; i++) results[q * EACH + i] *= factor;
+        emit_head<HEADS, KV_HEADS, SIZE, GATED, FORMAT>(results + q * EACH, offsets[q], lane, qkv,
+                                                        y);
     }
 }

@@ -5,24 +5,10 @@
 //         dot product, which is exact. Scales are then applied lane by lane.
 // PAIRED  1-bit and ternary sums fill half of a float's mantissa, so an element can hold two tokens
 //         as low + 4096 * high, which halves the multiplies. This needs a true float32 unit.
-// Lanes   A lane owns line (l / 4 & 4) + l / 2 % 4 of an 8 x 8 matrix, and two places in it. Apple
-//         does not document this; MLX relies on it too, and the self-check confirms it.
 #include "matrix.metal"
+#include "matrix_unit.metal"
 
 namespace bonsai {
-
-// a @ b + c. Matrices that stay live are reported to spill, so each exists only for the multiply.
-inline float2 multiply_add(float2 a, float2 b, float2 c) {
-    simdgroup_float8x8 left, right, sum;
-    UNROLL
-    for (uint e = 0; e < 2; e++) {
-        left.thread_elements()[e] = a[e];
-        right.thread_elements()[e] = b[e];
-        sum.thread_elements()[e] = c[e];
-    }
-    simdgroup_multiply_accumulate(sum, left, right, sum);
-    return float2(sum.thread_elements()[0], sum.thread_elements()[1]);
-}
 
 template <int COUNT>
 inline float2 dot_products(const thread float2 *values, const thread float2 *weights, float start) {
@@ -69,7 +55,7 @@ template <int QTYPE, int COLUMNS, int TOKENS, int PAIRED, int EPILOGUE, int OUT_
     constexpr uint GROUPS = COLUMNS / 32, DOWN = TOKENS / 8, STEP = PAIRED ? 2 : 1;
     threadgroup float4 totals[TOKENS * 16];
     uint tid = thread_index_in_threadgroup, lane = tid % 32;
-    uint line = ((lane / 4) & 4) + lane / 2 % 4, place = ((lane / 4) & 2) * 2 + lane % 2 * 2;
+    uint line = line_of(lane), place = 2 * place_of(lane);
     Patch<TOKENS, 64, EPILOGUE> patch = {threadgroup_position_in_grid.x * TOKENS, uint(x_shape[0]),
                                          threadgroup_position_in_grid.y, uint(rows)};
     // A lane's places in two matrices are four adjacent rows, and it owns their totals.

@@ -2,12 +2,15 @@
 //
 // Grid    (32 for each head of q, k and v, tokens). Lane l holds elements l, l + 32, ...
 //         SIZE is a multiple of 64. RoPE applies to only the first ROPE_DIMS elements.
-// Output  `queries` are scaled by 1 / sqrt(SIZE). `entries` is [token][KV head][key, value][word],
-//         as kv_cache.metal encodes them. A scatter then puts each word into the pool at `indexes`.
+// BITS    16 for f16. In q8 and q4 the grid has no heads of v, since a key's lanes take its value.
+// Output  `queries` are scaled by 1 / sqrt(SIZE), and are floats in f16 and otherwise each a Query.
+//         `entries` is [token][KV head][16-bit word], as kv_cache.metal or integer_cache.metal
+//         encodes them. A scatter then puts each word into the pool at `indexes`.
 // GATED   Each query is followed by its gate, which attention reads later.
+#include "integer_cache.metal"
 #include "kv_cache.metal"
 
-template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int ROPE_DIMS, int NORMS,
+template <int HEADS, int KV_HEADS, int SIZE, int BITS, int GATED, int ROPE_DIMS, int NORMS,
           int EPSILON>
 [[kernel]] void rope(const device float *qkv, const device float *q_gain,
                      const device float *k_gain, const device float *rope_table,
@@ -15,8 +18,7 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int ROPE_DIMS
                      device float *queries, device uint16_t *entries, device uint32_t *indexes,
                      uint3 thread_position_in_grid [[thread_position_in_grid]]) {
     using namespace bonsai;
-    typedef typename Two<QTYPE>::Codes Codes;
-    constexpr uint EACH = SIZE / 32, WORDS = head_words<QTYPE, SIZE>();
+    constexpr uint EACH = SIZE / 32;
     constexpr uint HALF = ROPE_DIMS / 2, ROPE_EACH = (ROPE_DIMS + 31) / 32, GATES = GATED * HEADS;
     threadgroup float before_rope[32 * ROPE_EACH];
     uint lane = thread_position_in_grid.x % 32, head = thread_position_in_grid.x / 32;
@@ -26,11 +28,12 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int ROPE_DIMS
     uint position = uint(row[0]), page = uint(row[1 + position / 64]);
 
     uint source = token * (HEADS + GATES + 2 * KV_HEADS) + head + min(head, uint(GATES));
-    float x[EACH], gains[EACH], cosines[ROPE_EACH], sines[ROPE_EACH];
+    float x[EACH], value[EACH], gains[EACH], cosines[ROPE_EACH], sines[ROPE_EACH];
     float squares[4] = {0.0f, 0.0f, 0.0f, 0.0f};
     UNROLL
     for (uint i = 0; i < EACH; i++) {
         x[i] = qkv[source * SIZE + 32 * i + lane];
+        if (BITS < 16 && !is_query) value[i] = qkv[(source + KV_HEADS) * SIZE + 32 * i + lane];
         gains[i] = NORMS ? (is_query ? q_gain : k_gain)[32 * i + lane] : 1.0f;
     }
     UNROLL
@@ -62,30 +65,20 @@ template <int HEADS, int KV_HEADS, int SIZE, int QTYPE, int GATED, int ROPE_DIMS
     if (is_query) {
         float scale = precise::divide(1.0f, precise::sqrt(float(SIZE)));
         UNROLL
-        for (uint i = 0; i < EACH; i++)
-            queries[(token * HEADS + head) * SIZE + 32 * i + lane] = x[i] * scale;
+        for (uint i = 0; i < EACH; i++) {
+            x[i] *= scale;
+            if (BITS == 16) queries[(token * HEADS + head) * SIZE + 32 * i + lane] = x[i];
+        }
+        if (BITS < 16) store_query(x, lane, (device Query<SIZE> *)queries + token * HEADS + head);
         return;
     }
-    uint kv_head = (head - HEADS) % KV_HEADS, codes[EACH];
-    uint first = ((token * KV_HEADS + kv_head) * 2 + (is_value ? 1 : 0)) * WORDS;
-    for (uint word = lane; word < WORDS; word += 32)
-        indexes[first + word] = (page * KV_HEADS + kv_head) * 128 * WORDS +
-                                word_index<QTYPE, SIZE>(is_value, position % 64, word);
-    device ushort *entry = entries + first;
-    UNROLL
-    for (uint i = 0; i < EACH; i++)
-        codes[i] = encode<QTYPE>(x[i], lane, entry + code_words<QTYPE, SIZE>() + i);
-    device Codes *twos = (device Codes *)entry;
-    UNROLL
-    for (uint i = 0; i < EACH; i += 2) {
-        if (is_value) {
-            twos[(lane * EACH + i) / 2] = Codes(codes[i] | codes[i + 1] << bits(QTYPE));
-            continue;
-        }
-        // Neighbours trade, so that the even lane has two dimensions of i and the odd two of i + 1.
-        bool odd = lane % 2 == 1;
-        uint theirs = simd_shuffle_xor(odd ? codes[i] : codes[i + 1], ushort(1));
-        twos[16 * (i + lane % 2) + lane / 2] =
-            Codes(odd ? theirs | codes[i + 1] << bits(QTYPE) : codes[i] | theirs << bits(QTYPE));
+    uint kv_head = (head - HEADS) % KV_HEADS, part = page * KV_HEADS + kv_head;
+    uint entry = token * KV_HEADS + kv_head;
+    if (BITS == 16) {
+        uint at = (2 * entry + (is_value ? 1 : 0)) * SIZE;
+        store_halves<SIZE>(x, is_value, part, position % 64, lane, entries + at, indexes + at);
+    } else {
+        uint at = entry * 2 * (code_words<BITS, SIZE>() + 2);
+        store_entry<BITS, SIZE>(x, value, part, position % 64, lane, entries + at, indexes + at);
     }
 }

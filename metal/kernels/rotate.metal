@@ -3,60 +3,12 @@
 // Grid    (THREADS for each BLOCK columns, tokens). Thread t holds columns t, t + THREADS, ...
 // MODE    FORWARD rotates the input of a rotated matrix. NORMED applies RMSNorm first. INVERSE
 //         undoes the rotation of an embedding table's rows.
-// Method  Butterflies at distances under 32 are shuffles, those under THREADS go through
-//         threadgroup memory, and the rest are within a thread.
 #include "groups.metal"
+#include "hadamard.metal"
 
 namespace bonsai {
 
 enum { FORWARD, NORMED, INVERSE };
-
-template <int COUNT> inline void butterflies(thread float *x) {
-    UNROLL
-    for (uint distance = 1; distance < COUNT; distance *= 2) {
-        UNROLL
-        for (uint n = 0; n < COUNT / 2; n++) {
-            uint i = n / distance * 2 * distance + n % distance;
-            float a = x[i], b = x[i + distance];
-            x[i] = a + b;
-            x[i + distance] = a - b;
-        }
-    }
-}
-
-template <int BLOCK, int THREADS>
-inline void hadamard(thread float *x, threadgroup float *stage, uint tid) {
-    constexpr uint EACH = BLOCK / THREADS, SIMD_GROUPS = THREADS / 32;
-    UNROLL
-    for (uint i = 0; i < EACH; i++) {
-        float value = floored(x[i]);
-        UNROLL
-        for (uint n = 0; n < 5; n++) {
-            float sign = (tid & 1u << n) != 0 ? -1.0f : 1.0f;
-            value = fma(value, sign, simd_shuffle_xor(value, ushort(1 << n)));
-        }
-        stage[THREADS * i + tid] = value;
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-
-    for (uint i = tid / 32; i < EACH; i += SIMD_GROUPS) {
-        threadgroup float *mine = stage + THREADS * i + tid % 32;
-        float across[SIMD_GROUPS];
-        UNROLL
-        for (uint n = 0; n < SIMD_GROUPS; n++) across[n] = mine[32 * n];
-        butterflies<SIMD_GROUPS>(across);
-        UNROLL
-        for (uint n = 0; n < SIMD_GROUPS; n++) mine[32 * n] = across[n];
-    }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-
-    UNROLL
-    for (uint i = 0; i < EACH; i++) x[i] = stage[THREADS * i + tid];
-    butterflies<EACH>(x);
-    float scale = precise::divide(1.0f, precise::sqrt(float(BLOCK)));
-    UNROLL
-    for (uint i = 0; i < EACH; i++) x[i] *= scale;
-}
 
 } // namespace bonsai
 

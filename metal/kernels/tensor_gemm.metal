@@ -4,54 +4,14 @@
 //         one tile of 16 tokens, or two where TOKENS is 64.
 // Method  The unit multiplies signed bytes into exact 32-bit sums, and so gives a group's integer
 //         dot products for a tile, which the lanes then scale in the specification's order.
-// Lanes   In a 16 x 16 fragment, lane l has lines r and r + 8, and places 4p to 4p + 3 in each,
-//         where r = (l / 4 & 4) + l / 2 % 4 and p = (l / 4 & 2) + l % 2. The tokens are one
-//         fragment, the weights two, and the sums two. Apple does not promise this layout; MLX
-//         relies on it too, and the self-check confirms it.
+// Lanes   As in tensor_unit.metal, with the tokens on the left and the weights on the right.
 // Rows    Line r + 8i of the weights is row 4r + i, so that a lane loads four adjacent rows. Its
 //         sums then belong to rows 16 (p % 2) + p / 2 + 2n, for n from 0 to 7.
 // Limits  Only macOS 26.2 and later can compile this file.
-#include <MetalPerformancePrimitives/MetalPerformancePrimitives.h>
-
 #include "operands.metal"
+#include "tensor_unit.metal"
 
 namespace bonsai {
-
-// Finds a group's dot products of 16 tokens with 32 rows. All 32 lanes call this together.
-//
-// A lane brings two operands for each of its two tokens and four rows, and gets 16 sums. The unit
-// takes 16 columns at a time, so it runs once on the first operands and once on the second.
-// A cooperative tensor has no fixed size, so LLVM inlines this function only when forced to.
-__attribute__((always_inline)) inline void
-dot_products(const thread uint2 *tokens, const thread uint2 *rows, thread int *dots) {
-    using mpp::tensor_ops::matmul2d;
-    using mpp::tensor_ops::matmul2d_descriptor;
-    // M, N and K; whether to transpose the left input and the right; whether to relax precision.
-    constexpr auto SET =
-        matmul2d_descriptor(16, 32, 16, false, true, false, matmul2d_descriptor::mode::multiply);
-    constexpr auto ADD = matmul2d_descriptor(16, 32, 16, false, true, false,
-                                             matmul2d_descriptor::mode::multiply_accumulate);
-    matmul2d<SET, metal::execution_simdgroup> set;
-    matmul2d<ADD, metal::execution_simdgroup> add;
-    auto left = add.get_left_input_cooperative_tensor<int8_t, int8_t, int32_t>();
-    auto right = add.get_right_input_cooperative_tensor<int8_t, int8_t, int32_t>();
-    auto sums = add.get_destination_cooperative_tensor<metal::remove_addrspace_t<decltype(left)>,
-                                                       metal::remove_addrspace_t<decltype(right)>,
-                                                       int32_t>();
-    UNROLL
-    for (uint k = 0; k < 2; k++) {
-        UNROLL
-        for (ushort i = 0; i < 8; i++) left[i] = as_type<char4>(uint(tokens[i / 4][k]))[i % 4];
-        UNROLL
-        for (ushort i = 0; i < 16; i++) right[i] = as_type<char4>(uint(rows[i / 4][k]))[i % 4];
-        if (k == 0)
-            set.run(left, right, sums);
-        else
-            add.run(left, right, sums);
-    }
-    UNROLL
-    for (ushort i = 0; i < 16; i++) dots[i] = sums[i];
-}
 
 // Which of a lane's two tokens its sum `i` belongs to, and which of its eight rows.
 constexpr uint token_of_sum(uint i) {
@@ -82,7 +42,7 @@ template <int QTYPE, int COLUMNS, int FORMAT, int TOKENS, int THREADS, int EPILO
     constexpr uint TILES = 4 * TOKENS / THREADS;
     threadgroup float totals[TOKENS * 64];
     uint tid = thread_index_in_threadgroup, lane = tid % 32;
-    uint line = ((lane / 4) & 4) + lane / 2 % 4, place = ((lane / 4) & 2) + lane % 2;
+    uint line = line_of(lane), place = place_of(lane);
     uint first_row = tid / 32 % 2 * 32, first_token = tid / 64 * TILES * 16 + line;
     Patch<TOKENS, 64, EPILOGUE> patch = {threadgroup_position_in_grid.x * TOKENS, uint(x_shape[0]),
                                          threadgroup_position_in_grid.y, uint(rows)};
@@ -138,7 +98,7 @@ template <int QTYPE, int COLUMNS, int FORMAT, int TOKENS, int THREADS, int EPILO
                     factors[t] = group->scale;
                 }
                 int dots[16];
-                dot_products(values, weights, dots);
+                dot_products<2>(values, weights, dots);
                 UNROLL
                 for (uint i = 0; i < 16; i++)
                     sums[16 * tile + i] =

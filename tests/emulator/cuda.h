@@ -50,7 +50,14 @@ namespace ptx {
 inline float half_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned short float_to_half(float x) { return __builtin_bit_cast(unsigned short, _Float16(x)); }
 
-inline void mma(int *c, const unsigned *a, const unsigned *b) { lanes_multiply_16x8(c, a, b, __LINE__); }
+inline int dp4a_unsigned(unsigned a, unsigned b, int c) {
+    for (int shift = 0; shift < 32; shift += 8) c += (unsigned char)(a >> shift) * (signed char)(b >> shift);
+    return c;
+}
+
+template <bool UNSIGNED = false> void mma(int *c, const unsigned *a, const unsigned *b) {
+    lanes_multiply_16x8(c, a, b, UNSIGNED, __LINE__);
+}
 
 // A copy spoils its target at once and lands only at the wait, so a missing wait or barrier shows.
 static struct { void *to; const void *from; unsigned size; } copies[256][64];

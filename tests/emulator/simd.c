@@ -81,11 +81,12 @@ void lanes_multiply_8x8(float *d, const float *a, const float *b, const float *c
     for (int e = 0; e < 2; e++) d[e] = sums[row][column + e];
 }
 
-// c = a @ b.T, where a is M x K bytes and b is N x K.
-static inline void multiply_bytes(int m, int n, int k, int8_t a[m][k], int8_t b[n][k], int32_t c[m][n]) {
+// c = a @ b.T, where a is M x K bytes and b is N x K. Only b may be unsigned.
+static inline void multiply_bytes(int m, int n, int k, int8_t a[m][k], int8_t b[n][k], int unsigned_b,
+                                  int32_t c[m][n]) {
     for (int at = 0; at < m * n; at++) {
         int32_t dot = 0;
-        for (int i = 0; i < k; i++) dot += a[at / n][i] * b[at % n][i];
+        for (int i = 0; i < k; i++) dot += a[at / n][i] * (unsigned_b ? (uint8_t)b[at % n][i] : b[at % n][i]);
         c[at / n][at % n] = dot;
     }
 }
@@ -93,22 +94,23 @@ static inline void multiply_bytes(int m, int n, int k, int8_t a[m][k], int8_t b[
 static int8_t rows[16][32], columns[8][32];
 static int32_t dots[16][8];
 
-static void multiply_16x8(void) { multiply_bytes(16, 8, 32, rows, columns, dots); }
+static void multiply_16x8(void) { multiply_bytes(16, 8, 32, rows, columns, 0, dots); }
+static void multiply_16x8_unsigned(void) { multiply_bytes(16, 8, 32, rows, columns, 1, dots); }
 
 // The fragments of mma.m16n8k32 in the PTX manual: register r of A is row g + 8 * (r % 2) from column
 // 4t + 16 * (r / 2), register r of B is column g from row 4t + 16r, for lane 4g + t.
-void lanes_multiply_16x8(int32_t *c, const uint32_t *a, const uint32_t *b, int line) {
+void lanes_multiply_16x8(int32_t *c, const uint32_t *a, const uint32_t *b, int unsigned_b, int line) {
     uint32_t g = running_lane / 4, t = running_lane % 4;
     for (int r = 0; r < 4; r++) memcpy(&rows[g + 8 * (r % 2)][4 * t + 16 * (r / 2)], a + r, 4);
     for (int r = 0; r < 2; r++) memcpy(&columns[g][4 * t + 16 * r], b + r, 4);
-    together(multiply_16x8, line);
+    together(unsigned_b ? multiply_16x8_unsigned : multiply_16x8, line);
     for (int i = 0; i < 4; i++) c[i] += dots[g + 8 * (i / 2)][2 * t + i % 2];
 }
 
 static int8_t tensor_left[16][16], tensor_right[32][16];
 static int32_t tensor_sums[16][32];
 
-static void multiply_16x32(void) { multiply_bytes(16, 32, 16, tensor_left, tensor_right, tensor_sums); }
+static void multiply_16x32(void) { multiply_bytes(16, 32, 16, tensor_left, tensor_right, 0, tensor_sums); }
 
 // A test may set this, to give the tensor unit a lane layout that is not the documented one.
 uint32_t tensor_lane_swap = 0;

@@ -8,7 +8,7 @@ unsigned lanes_sum(unsigned x, int line);
 int lanes_max_integer(int x, int line);
 float lanes_max(float x, int line);
 void lanes_multiply_8x8(float *d, const float *a, const float *b, const float *c, int line);
-void lanes_multiply_16x8(int *c, const unsigned *a, const unsigned *b, int line);
+void lanes_multiply_16x8(int *c, const unsigned *a, const unsigned *b, int unsigned_b, int line);
 void lanes_multiply_16x32(int *c, const signed char *a, const signed char *b, int accumulate, int line);
 }
 

@@ -40,7 +40,7 @@ def prompt(tokens):
 def page_waits(precision, **settings):
     config = replace(CONFIG, heads=4)
     counts = launches([Span(63, 64, 1, (0,), precision)], config=config, **settings)
-    return next(launch.waits for launch in counts if launch.kernel == "attend_pages")
+    return next(launch.waits for launch in counts if "_pages" in launch.kernel)
 
 
 @pytest.mark.parametrize("precision", Precision)
@@ -133,3 +133,14 @@ def test_attention_does_less_than_twice_the_arithmetic_of_its_tokens(decoding):
     done = sum(launch.fmas for launch in launches(spans) if launch.kernel.startswith("attend"))
     needed = (decoding + 9) * CONFIG.heads * 64 * 2 * CONFIG.head_dim
     assert needed <= done <= 2 * needed
+
+
+@pytest.mark.parametrize("precision", [Precision.Q8, Precision.Q4], ids=lambda each: each.label)
+@pytest.mark.slow
+def test_a_tile_of_32_queries_reads_each_key_once_and_multiplies_on_the_matrix_unit(precision):
+    counts = launches([Span(48, 64, 1, (0,), precision)])
+    (attention,) = (launch for launch in counts if launch.kernel == "integer_prefill_matrix")
+    codes, scales = 64 * CONFIG.head_dim, 64 * 8
+    assert attention.multiplies == 2 * 32 * codes // 8**3
+    # Two lanes load each block of values, and all four SIMD groups the scales.
+    assert attention.bytes_read["pool"] <= codes + 2 * codes + 4 * scales

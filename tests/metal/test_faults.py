@@ -14,8 +14,11 @@ from bonsai_mlx import BackendError, registry
 from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.gpu.tuning import progress
 from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import TracedAttention
 from bonsai_mlx.backends.gpu.tuning.report import hybrid_check, small_check
+from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
+from bonsai_mlx.backends.selfcheck import ATTENTION
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
@@ -41,6 +44,7 @@ def planted(old, new, **settings):
     [
         (f"{BARRIER}\nuint count", "uint count", "race"),
         (f"if (done > 0) {BARRIER}", "", "race"),
+        (f"{BARRIER}\nadd_products<true>", "add_products<true>", "race"),
         (f"{BARRIER}\nuint count", f"if (tid < 32) {BARRIER} uint count", "divergent barrier"),
         ("= simd_sum(value);", "= lane < 31 ? simd_sum(value) : 0;", "divergent SIMD"),
         ("gain[mine]", "gain[mine + 1]", "overran"),
@@ -74,7 +78,8 @@ def test_the_emulator_catches_a_planted_fault(old, new, caught):
         ("mine[run * TOKENS", "mine[(AT_ONCE - 1 - run) * TOKENS", "gemv"),
         ("g % 8 == 7", "g % 4 == 3", "gemm"),
         ("lane == 0 ? all.peak : before", "lane == 0 ? -INFINITY : before", "attention"),
-        ("QTYPE == INT4 ? -8.0f", "QTYPE == INT4 ? -7.0f", "attention"),
+        ("^ 0x84848484u", "^ 0x80808080u", "attention"),
+        ("add_dot<true>(weights[16 * q", "add_dot<true>(weights[0 * q", "attention"),
     ],
 )
 def test_the_self_check_names_a_kernel_that_is_subtly_wrong(old, new, kernel):
@@ -176,6 +181,29 @@ def test_a_fault_in_one_variant_of_a_hybrid_s_kernel_ends_on_another(kernel, con
     assert safe_variant(check, Variant()) == Variant(**changes)
 
 
+def attention_check(device):
+    return SelfCheck(device, [TracedAttention(ATTENTION, True, QuantType.F32)], [Precision.Q8])
+
+
+@pytest.mark.parametrize(
+    ("kernel", "default", "safe"),
+    [
+        ("integer_prefill_matrix", Variant(), Variant(attention_units=False)),
+        ("integer_prefill_tensor", Variant(tensor=True), Variant()),
+    ],
+    ids=["matrix", "tensor"],
+)
+@pytest.mark.slow
+def test_integer_attention_leaves_a_unit_on_which_it_is_wrong(kernel, default, safe):
+    assert safe_variant(attention_check(miscompiled(kernel)), default) == safe
+
+
+@pytest.mark.slow
+def test_a_matrix_unit_that_is_wrong_only_in_attention_s_largest_sums_is_noticed():
+    device = make_device(thorough=False, matrix_bits=20)  # A head of 128 needs 21.
+    assert safe_variant(attention_check(device), Variant()) == Variant(attention_units=False)
+
+
 def test_two_faults_are_both_avoided():
     device = miscompiled("attend_prefill", COUNT=8)
     device.units = device.units._replace(matrix_bits=22)
@@ -225,7 +253,7 @@ def test_a_matrix_unit_that_is_only_a_little_inexact_loses_the_pairs(qtype):
     "settings",
     [
         {"matrix_bits": 11},
-        {"edit": lambda text: text.replace("lane / 2 % 4,", "(lane / 2 + 1) % 4,")},
+        {"edit": lambda text: text.replace("lane / 2 % 4;", "(lane / 2 + 1) % 4;")},
     ],
     ids=["sums in half", "another lane layout"],
 )
@@ -268,7 +296,7 @@ def test_the_outcome_is_cached_for_one_chip_and_one_model(install, caplog, folde
 
 @pytest.mark.parametrize(
     ("family", "kv", "tensor"),
-    [("ternary", "auto", False), ("dense", "q4", False), ("ternary", "f16", True)],
+    [("ternary", "auto", False), ("dense", "q4", False), ("ternary", "auto", True)],
 )
 @pytest.mark.slow
 def test_no_step_uses_a_kernel_that_the_self_check_has_not_seen(

@@ -116,14 +116,14 @@ def test_slots_and_pools_share_one_limit():
     gc.collect()
     before = mx.get_active_memory()
     net.run([Span(64 * len(pages) - 1, 64 * len(pages), 1, tuple(pages))], [0])
-    kept = net.acquire_store().read_page(Precision.F16, pages[-1]).data
+    kept = net.acquire_store().read_page(Precision.F16, pages[-1]).codes
     for page in pages[1:-1]:
         net.acquire_store().free_page(Precision.F16, page)
     for slot in range(1, 5):
         net.run([Span(0, 1, 1, (0,), slot=slot)], [0])
     mx.synchronize()
     assert 5 * state.slot_bytes < mx.get_active_memory() - before <= limit
-    assert net.acquire_store().read_page(Precision.F16, pages[-1]).data.tobytes() == kept.tobytes()
+    assert net.acquire_store().read_page(Precision.F16, pages[-1]).codes.tobytes() == kept.tobytes()
 
 
 @pytest.fixture

@@ -43,7 +43,6 @@ typedef union {
 #define _mm512_slli_epi32(a, n) ((__m512i)((__v16su)(a) << (n)))
 #define _mm512_broadcast_i32x4(a) (wide){.quarters = {a, a, a, a}}.i
 #define _mm512_cvtepu16_epi32(a) (wide){.ints = {_mm256_cvtepu16_epi32(LOW(a)), _mm256_cvtepu16_epi32(HIGH(a))}}.i
-#define _mm512_cvtepi8_epi32(a) (wide){.ints = {_mm256_cvtepi8_epi32(a), _mm256_cvtepi8_epi32(_mm_srli_si128(a, 8))}}.i
 #define _mm512_cvtph_ps(a) (wide){.floats = {_mm256_cvtph_ps(LOW(a)), _mm256_cvtph_ps(HIGH(a))}}.f
 #define _mm512_cvtps_ph(a, mode) _mm256_set_m128i(_mm256_cvtps_ph(FLOATS(a, 1), mode), _mm256_cvtps_ph(FLOATS(a, 0), mode))
 #define _mm512_max_ps(a, b) (wide){.floats = {_mm256_max_ps(FLOATS(a, 0), FLOATS(b, 0)), _mm256_max_ps(FLOATS(a, 1), FLOATS(b, 1))}}.f

@@ -7,6 +7,9 @@
 #undef _tile_loadd
 #undef _tile_stored
 #undef _tile_dpbssd
+#undef _tile_dpbusd
+#define _tile_dpbssd(c, a, b) multiply_tiles(c, a, b, 1)
+#define _tile_dpbusd(c, a, b) multiply_tiles(c, a, b, 0)
 #define _tile_loadconfig(shapes) memcpy(&unit, shapes, 64)
 #define _tile_release() (unit.palette = 0)
 
@@ -36,12 +39,14 @@ static inline void _tile_stored(int t, void *to, size_t stride) {
         memcpy((char *)to + row * stride, tile(t) + row, unit.bytes[t]);
 }
 
-static inline void _tile_dpbssd(int c, int a, int b) {
+static inline void multiply_tiles(int c, int a, int b, int a_is_signed) {
     assert(unit.rows[c] == unit.rows[a] && unit.bytes[c] == unit.bytes[b]);
     assert(unit.bytes[a] == 4 * unit.rows[b]);
     wide *sums = tile(c), *left = tile(a), *right = tile(b);
     for (int m = 0; m < unit.rows[c]; m++)
         for (int k = 0; k < unit.rows[b]; k++)
-            for (int n = 0; n < unit.bytes[c]; n++)
-                sums[m].words[n / 4] += left[m].bytes[4 * k + n % 4] * right[k].bytes[n];
+            for (int n = 0; n < unit.bytes[c]; n++) {
+                int8_t byte = left[m].bytes[4 * k + n % 4];
+                sums[m].words[n / 4] += (a_is_signed ? byte : (uint8_t)byte) * right[k].bytes[n];
+            }
 }

@@ -11,7 +11,7 @@ from bonsai_mlx.backends.cpu import _native, layouts
 from bonsai_mlx.backends.cpu.memory import Arena, Buffer, allocate
 from bonsai_mlx.backends.cpu.recorder import PANEL, QTYPES, Panels, Recorder, Rows, Scratch, padded
 from bonsai_mlx.backends.protocol import Forward, Launch, StepLimits
-from bonsai_mlx.backends.state import Precision, Recurrence, StateLayout
+from bonsai_mlx.backends.state import PageContents, Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import Indexes, Span, Step
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import BackendError
@@ -81,11 +81,11 @@ class CpuBackend:
     def free_page(self, precision: Precision, page: int) -> None:
         self._pages[precision].pop(page, None)
 
-    def read_page(self, precision: Precision, page: int) -> Matrix:
-        return layouts.read_page(self._state, precision.qtype, self._pages[precision][page])
+    def read_page(self, precision: Precision, page: int) -> PageContents:
+        return layouts.read_page(self._state, precision, self._pages[precision][page])
 
-    def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
-        layouts.write_page(self._state, self._pages[precision][page], rows)
+    def write_page(self, precision: Precision, page: int, contents: PageContents) -> None:
+        layouts.write_page(precision, self._pages[precision][page], contents)
 
     def copy_slot(self, source: int, target: int) -> None:
         self._slots[target][:] = self._slots[source]

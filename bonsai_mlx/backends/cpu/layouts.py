@@ -11,34 +11,29 @@ from numpy.typing import NDArray
 
 from bonsai_mlx.backends.cpu import _native
 from bonsai_mlx.backends.cpu.memory import Buffer
-from bonsai_mlx.backends.state import DELTA_HEAD, PAGE, Recurrence, StateLayout
+from bonsai_mlx.backends.state import (
+    DELTA_HEAD,
+    PAGE,
+    PageContents,
+    Precision,
+    Recurrence,
+    StateLayout,
+)
 from bonsai_mlx.base.arrays import Floats
-from bonsai_mlx.formats.matrix import Matrix, QuantType
 
 # Pairs of views of the same values: in the kernels' layout, and in the shared layout.
 Views = Iterator[tuple[NDArray[Any], NDArray[Any]]]
 
-_EXCESS_8 = 0x88  # Turns two signed nibbles into Q4_0's, and back.
 
-
-def read_page(state: StateLayout, qtype: QuantType, page: Buffer) -> Matrix:
-    count, groups = state.kv_layers * 2 * state.kv_heads * PAGE, state.head_size // qtype.group
-    if qtype.dense:
-        rows = Matrix.dense(np.empty((count, groups), np.float16))
-    else:
-        codes = np.empty((count, groups, qtype.group * qtype.bits // 8), np.uint8)
-        rows = Matrix(qtype, codes, np.empty((count, groups), np.float16))
-    for ours, shared in _page_views(state, page, rows):
+def read_page(state: StateLayout, precision: Precision, page: Buffer) -> PageContents:
+    contents = state.empty_page(precision)
+    for ours, shared in _page_views(precision, page, contents):
         shared[...] = ours
-    if qtype is QuantType.INT4:
-        rows.data[...] ^= _EXCESS_8
-    return rows
+    return contents
 
 
-def write_page(state: StateLayout, page: Buffer, rows: Matrix) -> None:
-    if rows.qtype is QuantType.INT4:
-        rows = Matrix(rows.qtype, rows.data ^ _EXCESS_8, rows.scales)
-    for ours, shared in _page_views(state, page, rows):
+def write_page(precision: Precision, page: Buffer, contents: PageContents) -> None:
+    for ours, shared in _page_views(precision, page, contents):
         ours[...] = shared
 
 
@@ -54,17 +49,20 @@ def write_slot(recurrence: Recurrence, slot: Buffer, parts: Floats) -> None:
         ours[...] = shared
 
 
-def _page_views(state: StateLayout, page: Buffer, rows: Matrix) -> Views:
-    heads = (state.kv_layers, 2, state.kv_heads)
-    ours = page.reshape(state.kv_layers, state.kv_heads, 2, -1).swapaxes(1, 2)
-    codes = rows.data.reshape(*heads, PAGE, -1)
-    own_codes, own_scales = np.split(ours, [codes[0, 0, 0].nbytes], axis=-1)
-    own_codes = own_codes.view(codes.dtype)
-    yield own_codes.reshape(*heads, -1, PAGE)[:, 0].swapaxes(-1, -2), codes[:, 0]
-    yield own_codes.reshape(codes.shape)[:, 1], codes[:, 1]
-    if not rows.qtype.dense:
-        halves = own_scales.view(np.float16).reshape(*heads, -1, PAGE)
-        yield halves.swapaxes(-1, -2), rows.scales.reshape(*heads, PAGE, -1)
+def _page_views(precision: Precision, page: Buffer, contents: PageContents) -> Views:
+    codes, scales = (array.swapaxes(1, 2) for array in contents)  # The kernels go head by head.
+    *heads, halves, _, size = codes.shape
+    own_codes, own_scales = np.split(page.reshape(*heads, -1), [codes[0, 0].nbytes], axis=-1)
+    own_codes = own_codes.view(codes.dtype).reshape(*heads, halves, -1)
+    terms = 4 if precision.quantized else 1  # The terms of a sum that lie side by side.
+
+    keys = own_codes[:, :, 0].reshape(*heads, -1, PAGE, terms).swapaxes(2, 3)
+    yield keys, codes[:, :, 0].reshape(keys.shape)
+    if halves == 2:
+        values = own_codes[:, :, 1].reshape(*heads, -1, size, terms).swapaxes(3, 4)
+        yield values, codes[:, :, 1].reshape(values.shape)
+    if precision.quantized:
+        yield own_scales.view(np.float32).reshape(scales.shape), scales
 
 
 def _slot_views(recurrence: Recurrence, slot: Buffer, parts: Floats) -> Views:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from bonsai_mlx.backends.arithmetic import RUN
+from bonsai_mlx.backends.arithmetic import RUN, head_rotation
 from bonsai_mlx.backends.cpu import _native
 from bonsai_mlx.backends.cpu.memory import Buffer, allocate
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights
@@ -43,6 +43,7 @@ class Op(NamedTuple):
     layer: int = 0
     rope_dims: int = 0
     block: int = 0
+    kv_bits: int = 0
     gated: bool = False
     cyclic: bool = False
     epsilon: float = 0
@@ -84,8 +85,8 @@ class Recorder:
     ) -> None:
         self.ops: list[Op] = []
         self.selects = False  # Whether the pass ends with only the step's outputs.
+        self.precision = precision
         self._capacity = capacity
-        self._kv_qtype = QTYPES[precision.qtype]
         self._scratch = {} if scratch is None else scratch
 
     def embed(self, table: Panels) -> Rows:
@@ -120,9 +121,15 @@ class Recorder:
         return self._emit("MATMUL", weight.rows, x, extra=extra, **fields)
 
     def attend(self, qkv: Rows, spec: AttentionSpec, gains: tuple[Rows, Rows] | None) -> Rows:
-        shape = {"heads": spec.heads, "kv_heads": spec.kv_heads, "head_dim": spec.size}
+        shape: dict[str, Any] = {
+            "heads": spec.heads,
+            "kv_heads": spec.kv_heads,
+            "head_dim": spec.size,
+        }
         shape |= {"rope_dims": spec.rope_dims, "gated": spec.gated}
-        shape |= {"layer": spec.cache, "qtype": self._kv_qtype, "rows": PARTIALS}
+        shape |= {"layer": spec.cache, "kv_bits": self.precision.bits, "rows": PARTIALS}
+        if self.precision.quantized:
+            shape["constants"] = head_rotation(spec.size).signs.view(np.uint8)
         norms = {"weights": gains[0].buffer, "extra": gains[1].buffer} if gains else {}
         width = spec.heads * spec.size
         queries = self._emit("ROPE", width, qkv, epsilon=spec.epsilon, **shape, **norms)

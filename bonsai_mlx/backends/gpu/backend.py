@@ -13,7 +13,7 @@ from bonsai_mlx.backends.gpu.tables import StepLayout, tabulate
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.gpu.weights import GpuHadamard, GpuWeights, upload
 from bonsai_mlx.backends.protocol import Forward
-from bonsai_mlx.backends.state import Precision, StateLayout
+from bonsai_mlx.backends.state import PageContents, Precision, StateLayout
 from bonsai_mlx.backends.step import Step
 from bonsai_mlx.base.errors import BackendError
 from bonsai_mlx.formats.hadamard import Hadamard
@@ -56,11 +56,11 @@ class GpuBackend(PooledBackend[LazyInput, GpuWeights]):
                 self._rotations[rotation] = GpuHadamard(signs, rotation.block)
             return upload(self.device, stack(parts), self._rotations.get(rotation))
 
-    def _to_words(self, rows: Matrix) -> Words:
-        return pages.to_words(self.state, rows)
+    def _to_words(self, precision: Precision, contents: PageContents) -> Words:
+        return pages.to_words(precision, contents)
 
-    def _to_rows(self, precision: Precision, words: Words) -> Matrix:
-        return pages.to_rows(self.state, precision, words)
+    def _to_contents(self, precision: Precision, words: Words) -> PageContents:
+        return pages.to_contents(self.state, precision, words)
 
     def _bind(self, step: Step, forward: GpuForward) -> Binding:
         layout, arrays = tabulate(step, self.state.recurrence is not None)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bonsai_mlx.backends.arithmetic import head_rotation
 from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.gpu.device import KernelCall, KernelInstance, Shape
 from bonsai_mlx.backends.gpu.variant import Variant
@@ -27,6 +28,7 @@ _BYTE_FORMATS = {
     8: ActivationFormat.BYTES,
 }
 _TILE_COST = 8  # Tokens that take as long to multiply as a gemm tile does to decode. Untuned.
+_INTEGER_QUERIES = 8  # For each SIMD group, as fixed in integer_prefill.metal. Untuned.
 _cached = lru_cache(maxsize=1024)
 
 
@@ -190,12 +192,15 @@ def join(tokens: int, groups: int, words: int) -> KernelCall:
 @_cached
 def rope(spec: AttentionSpec, precision: Precision, tokens: int, norms: bool) -> KernelCall:
     """The head norms, if q and k have them, then RoPE and the encoding of k and v."""
-    words = (tokens * spec.kv_heads * 2 * precision.words(spec.size),)
-    outputs = [_floats(tokens, spec.heads, spec.size), (words, "uint16"), (words, "uint32")]
-    grid = (32 * (spec.heads + 2 * spec.kv_heads), tokens)
+    words = (tokens * spec.kv_heads * precision.entry_bytes(spec.size) // 2,)
+    if precision.quantized:
+        query_floats, heads = spec.size // 4 + 1, spec.heads + spec.kv_heads
+    else:
+        query_floats, heads = spec.size, spec.heads + 2 * spec.kv_heads
+    outputs = [_floats(tokens, spec.heads, query_floats), (words, "uint16"), (words, "uint32")]
     own = {"NORMS": norms, "EPSILON": _bits(spec.epsilon if norms else 0)}
-    own |= {"ROPE_DIMS": spec.rope_dims, "QTYPE": QTYPE_IDS[precision.qtype]}
-    return make_call("rope", grid, 32, outputs, **own, **_head_constants(spec))
+    own |= {"ROPE_DIMS": spec.rope_dims, "BITS": precision.bits}
+    return make_call("rope", (32 * heads, tokens), 32, outputs, **own, **_head_constants(spec))
 
 
 @_cached
@@ -206,35 +211,54 @@ def attend_pages(
     count = max(n for n in range(1, variant.heads_together + 1) if shared % n == 0)
     grid = (32 * spec.heads // count, tokens, pages)
     outputs = [_floats(tokens, spec.heads, pages, spec.size + 2)]
-    own = {"COUNT": count, "QTYPE": QTYPE_IDS[precision.qtype]}
-    return make_call("attend_pages", grid, 32, outputs, **own, **_head_constants(spec))
+    kernel, own = "attend_pages", {"COUNT": count}
+    if precision.quantized:
+        unit = "dp4a" if variant.int8 and variant.attention_units else "plain"
+        kernel, own["BITS"] = f"integer_pages_{unit}", precision.bits
+    return make_call(kernel, grid, 32, outputs, **own, **_head_constants(spec))
 
 
 @_cached
-def attend_merge(spec: AttentionSpec, tokens: int, fmt: ActivationFormat) -> KernelCall:
+def attend_merge(
+    spec: AttentionSpec, precision: Precision, tokens: int, fmt: ActivationFormat
+) -> KernelCall:
     width = spec.heads * spec.size
     grid, outputs = (width, tokens), [_groups(tokens, width, fmt)]
-    return make_call("attend_merge", grid, 32, outputs, FORMAT=fmt, **_head_constants(spec))
+    threads = head_rotation(spec.size).block if precision.quantized else 32
+    own = {"FORMAT": fmt, "ROTATED": precision.quantized}
+    return make_call("attend_merge", grid, threads, outputs, **own, **_head_constants(spec))
 
 
-def prefill_queries(variant: Variant, spec: AttentionSpec) -> int:
-    """The queries that a SIMD group takes. Its registers hold twice 1,024 dimensions."""
+def prefill_queries(variant: Variant, spec: AttentionSpec, precision: Precision) -> int:
+    """The queries that a SIMD group takes. In f16 its registers hold twice 1,024 dimensions."""
+    if precision.quantized:
+        return _INTEGER_QUERIES
     return min(variant.prefill_queries, 1024 // spec.size)
 
 
 @_cached
 def attend_prefill(
+    variant: Variant,
     spec: AttentionSpec,
     precision: Precision,
-    queries: int,
     tokens: int,
     tiles: int,
     fmt: ActivationFormat,
 ) -> KernelCall:
-    """Attention for long spans. `queries` is the count that `prefill_queries` gives."""
+    """Attention for long spans."""
     grid, outputs = (128 * spec.kv_heads, tiles), [_groups(tokens, spec.heads * spec.size, fmt)]
-    own = {"COUNT": queries, "FORMAT": fmt, "QTYPE": QTYPE_IDS[precision.qtype]}
-    return make_call("attend_prefill", grid, 128, outputs, **own, **_head_constants(spec))
+    if precision.quantized:
+        kernel, own = f"integer_prefill_{_prefill_unit(variant)}", {"BITS": precision.bits}
+    else:
+        kernel, own = "attend_prefill", {"COUNT": prefill_queries(variant, spec, precision)}
+    return make_call(kernel, grid, 128, outputs, FORMAT=fmt, **own, **_head_constants(spec))
+
+
+def _prefill_unit(variant: Variant) -> str:
+    """The unit for integer attention in long spans: the same as for their matrix products."""
+    if not (variant.attention_units and (variant.tensor or variant.gemm)):
+        return "plain"
+    return "tensor" if variant.tensor else "mma" if variant.int8 else "matrix"
 
 
 def _head_constants(spec: AttentionSpec) -> dict[str, int]:

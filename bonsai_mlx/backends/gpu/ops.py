@@ -76,6 +76,7 @@ class GpuOps:
         parts: list[Buffer],
     ) -> None:
         self._device, self._variant, self._layout = device, variant, layout
+        self.precision = layout.precision
         self._ids, self._table, self._rope_table, self._outputs, self._given, *self._spans = inputs
         self._pools, self._parts = pools, parts  # The step puts its new state into these lists.
         self._tiles: dict[AttentionSpec, tuple[int, Buffer]] = {}
@@ -134,12 +135,12 @@ class GpuOps:
 
         def make(fmt: ActivationFormat) -> Buffer:
             if tiles:
-                count = geometry.prefill_queries(variant, spec)
-                call = geometry.attend_prefill(spec, precision, count, tokens, tiles, fmt)
+                call = geometry.attend_prefill(variant, spec, precision, tokens, tiles, fmt)
                 return launch(call, [*inputs, bounds, qkv])[0]
             split = geometry.attend_pages(variant, spec, precision, tokens, pages)
             (partials,) = launch(split, inputs)
-            return launch(geometry.attend_merge(spec, tokens, fmt), [partials, self._table, qkv])[0]
+            merge = geometry.attend_merge(spec, precision, tokens, fmt)
+            return launch(merge, [partials, self._table, qkv])[0]
 
         return LazyInput(tokens, make)
 
@@ -170,7 +171,7 @@ class GpuOps:
     def _prefill_tiles(self, spec: AttentionSpec) -> tuple[int, Buffer]:
         """Return the count of `attend_prefill`'s tiles and their bounds, or 0 to split by page."""
         if self._layout.long and spec not in self._tiles:
-            together = geometry.prefill_queries(self._variant, spec)
+            together = geometry.prefill_queries(self._variant, spec, self.precision)
             bounds = query_tiles(self._layout.spans, spec.heads // spec.kv_heads, together)
             self._tiles[spec] = len(bounds) // 2, self._device.upload(at_least_eight(bounds))
         return self._tiles.get(spec, (0, None))

@@ -13,10 +13,9 @@ from bonsai_mlx.backends.gpu.kv_pools import KVPools, Words
 from bonsai_mlx.backends.gpu.slots import SlotBuffers
 from bonsai_mlx.backends.gpu.tables import at_least_eight
 from bonsai_mlx.backends.protocol import Forward, Input, Launch, Weight
-from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.backends.state import PageContents, Precision
 from bonsai_mlx.backends.step import Indexes, Step, needs_stages
 from bonsai_mlx.base.arrays import Floats
-from bonsai_mlx.formats.matrix import Matrix
 
 # A Pass that lacks only its token ids: a function from (ids, state) to (logits, new state).
 BoundPass = Callable[[Buffer, list[Buffer]], tuple[Buffer, list[Buffer]]]
@@ -38,11 +37,11 @@ class PooledBackend(ABC, Generic[Input, Weight]):
         """Return the pass and the state for a step whose pages are given as page numbers."""
 
     @abstractmethod
-    def _to_words(self, rows: Matrix) -> Words:
+    def _to_words(self, precision: Precision, contents: PageContents) -> Words:
         """Convert a page to the pools' layout, [layers, words]."""
 
     @abstractmethod
-    def _to_rows(self, precision: Precision, words: Words) -> Matrix: ...
+    def _to_contents(self, precision: Precision, words: Words) -> PageContents: ...
 
     def _start(self, logits: Buffer, state: list[Buffer]) -> None:
         """Start a step that is not run in stages."""
@@ -103,13 +102,13 @@ class PooledBackend(ABC, Generic[Input, Weight]):
     def free_page(self, precision: Precision, page: int) -> None:
         self.pools.free(precision, page)
 
-    def read_page(self, precision: Precision, page: int) -> Matrix:
+    def read_page(self, precision: Precision, page: int) -> PageContents:
         with self.memory.lock, self.memory.session():
-            return self._to_rows(precision, self.pools.read(precision, page))
+            return self._to_contents(precision, self.pools.read(precision, page))
 
-    def write_page(self, precision: Precision, page: int, rows: Matrix) -> None:
+    def write_page(self, precision: Precision, page: int, contents: PageContents) -> None:
         with self.memory.lock, self.memory.session():
-            self.pools.write(precision, page, self._to_words(rows))
+            self.pools.write(precision, page, self._to_words(precision, contents))
 
     def copy_slot(self, source: int, target: int) -> None:
         with self.memory.lock, self.memory.session():

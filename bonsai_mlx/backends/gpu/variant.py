@@ -11,7 +11,7 @@ class Variant:
     """
 
     int8: bool = False  # Whether to use NVIDIA's dot products and tensor cores, as dp4a and mma.
-    tensor: bool = False  # Whether to use an M5's tensor unit, as tensor_gemm.
+    tensor: bool = False  # Whether to use an M5's tensor unit.
     tensor_min_tokens: int = 6  # The fewest tokens that go to the tensor unit.
     tensor_tile_tokens: int = 32  # In the tensor unit's widest tile.
     popcount: bool = True  # Whether gemv counts bits for 1-bit and ternary, or multiplies.
@@ -20,8 +20,9 @@ class Variant:
     gemm: bool = True  # Whether to use the matrix unit at all.
     gemm_tokens: int = 32  # In gemm's widest tile.
     paired: bool = True  # Whether to put two tokens in each of the matrix unit's elements.
+    attention_units: bool = True  # Whether q8 and q4 attention use the units chosen above.
     heads_together: int = 4  # The most heads that share a page's loads in split attention.
-    prefill_queries: int = 8  # For each SIMD group of prefill attention.
+    prefill_queries: int = 8  # For each SIMD group of prefill attention in f16.
     replay: bool = True  # Whether short steps are recorded, or built anew each time.
     early_start: bool = True  # Whether the first layer starts before the rest is submitted.
     drain: bool = True  # Whether each step waits for the previous step to let go of the pools.

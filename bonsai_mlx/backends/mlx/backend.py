@@ -14,7 +14,7 @@ from bonsai_mlx.backends.mlx.mirrors import MirroredPools
 from bonsai_mlx.backends.mlx.ops import MlxOps, StepState
 from bonsai_mlx.backends.mlx.weights import MlxWeights, stored_qtype, upload
 from bonsai_mlx.backends.protocol import Forward
-from bonsai_mlx.backends.state import PAGE, Precision, StateLayout
+from bonsai_mlx.backends.state import PageContents, Precision, StateLayout
 from bonsai_mlx.backends.step import Step
 from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix, QuantType, stack
@@ -84,12 +84,12 @@ class MlxBackend(PooledBackend[mx.array, MlxWeights]):
 
         return run, lists
 
-    def _to_words(self, rows: Matrix) -> Words:
-        kv_layers, size = self.state.kv_layers, self.state.head_size
-        by_position = rows.data.reshape(kv_layers, -1, PAGE, size).swapaxes(1, 2)
-        return np.ascontiguousarray(by_position).view(np.uint16).reshape(kv_layers, -1)
+    def _to_words(self, precision: Precision, contents: PageContents) -> Words:
+        by_position = np.ascontiguousarray(np.moveaxis(contents.codes, 3, 1))
+        return by_position.view(np.uint16).reshape(self.state.kv_layers, -1)
 
-    def _to_rows(self, precision: Precision, words: Words) -> Matrix:
-        kv_layers, size = self.state.kv_layers, self.state.head_size
-        by_head = words.view(np.float16).reshape(kv_layers, PAGE, -1, size).swapaxes(1, 2)
-        return Matrix.dense(by_head.reshape(-1, size))
+    def _to_contents(self, precision: Precision, words: Words) -> PageContents:
+        page = self.state.empty_page(precision)
+        by_position = np.moveaxis(page.codes, 3, 1)
+        by_position[...] = words.view(np.float16).reshape(by_position.shape)
+        return page

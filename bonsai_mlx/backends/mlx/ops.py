@@ -43,6 +43,7 @@ class MlxOps:
     ) -> None:
         """`converted` gives one of the backend's vectors in another type."""
         self._step, self._ids, self._state = step, ids, state
+        self.precision = step.precision
         self._entry_shape = 2, layout.kv_heads, layout.head_size  # A token's keys and values.
         self._half, self._converted = half, converted
         stops = list(accumulate(span.stop - span.start for span in step.spans))

@@ -2,7 +2,7 @@
 
 A page's key is a hash of the previous key and its own tokens, and the first key is a hash of the
 model and the KV precision. An entry's file is named <previous key>-<own key>.page or .state, so
-that the entries after a prefix can be listed. A .page holds quantized codes and then their scales,
+that the entries after a prefix can be listed. A .page holds codes and then any scales,
 and a .state holds a snapshot's floats. disk_files.py has the rest of the format.
 """
 
@@ -10,23 +10,24 @@ import hashlib
 import time
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bonsai_mlx.backends.state import MAX_PENDING, PAGE, StateLayout
+from bonsai_mlx.backends.state import MAX_PENDING, PAGE, PageContents, Precision, StateLayout
 from bonsai_mlx.engine.cache.disk_files import HOUR, VERSION, CacheEntry, CacheFiles, Label
 from bonsai_mlx.engine.cache.snapshots import Slot, common_length, nearest
 from bonsai_mlx.engine.request import Request
-from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.models.network import Network
 
 _PAGE_BACKDATING = 1000  # Nanoseconds. A page is dated before its parent, to be evicted first.
 # A snapshot's tokens may span two pages. It is dated as the page after them, to be evicted first.
 _SNAPSHOT_PAGE_OFFSET = 2
 _GUESS_BACKDATING = HOUR // 6  # For a snapshot at which no next prompt is expected to resume.
+
+# What each precision's keys start from. The first encodings were filed under "q8" and "q4", so
+# those entries are never found, and age out.
+_ENCODINGS = {Precision.F16: "f16", Precision.Q8: "rotated q8", Precision.Q4: "rotated q4"}
 
 
 @dataclass
@@ -70,7 +71,7 @@ class PromptCache:
         """Load what the disk has beyond `request.computed`. Return how many tokens matched."""
         if request.wants_states or not request.next_output:
             return 0
-        root = f"{VERSION} {request.precision.label} {self._identity.hex()}"
+        root = f"{VERSION} {_ENCODINGS[request.precision]} {self._identity.hex()}"
         chain = self._chains[request] = _KeyChain([_key(root, Label([]))])
         tokens = request.tokens[: request.next_output]
         self._files.index.refresh()
@@ -129,10 +130,10 @@ class PromptCache:
             entry = self._files.read(names[page])
             if not entry or entry.label.tokens[: end - start] != request.tokens[start:end]:
                 break
-            if not (rows := _page_rows(entry, self._state, request.precision.qtype)):
+            if not (contents := _page_contents(entry, self._state, request.precision)):
                 break
             self._network.acquire_store().write_page(
-                request.precision, request.pages[page].number, rows
+                request.precision, request.pages[page].number, contents
             )
             good = end
         return good
@@ -151,10 +152,10 @@ class PromptCache:
         label = Label(request.tokens[page * PAGE : page * PAGE + count])
         name, mtime, stop = chain.name(page, label), chain.mtime(page), page * PAGE + count
         if not chain.broken and not self._renew_if_reused(request, stop, name, mtime):
-            rows = self._network.acquire_store().read_page(
+            contents = self._network.acquire_store().read_page(
                 request.precision, request.pages[page].number
             )
-            arrays = [_first_positions(array, count) for array in (rows.data, rows.scales)]
+            arrays = [array[:, :, :, :count] for array in contents]
             chain.broken = not self._files.write(name, mtime, label, arrays)
         if not chain.broken:
             if chain.unfinished and chain.unfinished != name:
@@ -197,28 +198,14 @@ def _find_pages(files: CacheFiles, chain: _KeyChain, tokens: list[int]) -> tuple
     return [*found, best], start + length
 
 
-def _first_positions(rows: NDArray[Any], count: int) -> NDArray[Any]:
-    return rows.reshape(len(rows) // PAGE, PAGE, *rows.shape[1:])[:, :count]
-
-
-def _page_rows(entry: CacheEntry, state: StateLayout, qtype: QuantType) -> Matrix | None:
-    """Unpack a page's entry, which has the codes of each head's first positions, then scales."""
-    heads, count = state.kv_layers * 2 * state.kv_heads, len(entry.label.tokens)
-    values, groups = heads * count * state.head_size, state.head_size // qtype.group
-    if count > PAGE or len(entry.data) != qtype.size(values):
+def _page_contents(
+    entry: CacheEntry, state: StateLayout, precision: Precision
+) -> PageContents | None:
+    """Unpack a page's entry, which has the codes of the page's first positions, then the scales."""
+    page, count = state.empty_page(precision), len(entry.label.tokens)
+    codes, scales = (array[:, :, :, :count] for array in page)
+    if count > PAGE or len(entry.data) != codes.nbytes + scales.nbytes:
         return None
-    if qtype.dense:
-        return Matrix.dense(_as_whole_page(entry.data.view(np.float16).reshape(heads, count, -1)))
-    codes, scales = np.split(entry.data, [values * qtype.bits // 8])
-    return Matrix(
-        qtype,
-        _as_whole_page(codes.reshape(heads, count, groups, -1)),
-        _as_whole_page(scales.view(np.float16).reshape(heads, count, groups)),
-    )
-
-
-def _as_whole_page(heads: NDArray[Any]) -> NDArray[Any]:
-    """[heads, positions, ...] as a page's rows, with zeros for the positions that are missing."""
-    if missing := PAGE - heads.shape[1]:
-        heads = np.pad(heads, [(0, 0), (0, missing)] + [(0, 0)] * (heads.ndim - 2))
-    return heads.reshape(len(heads) * PAGE, *heads.shape[2:])
+    for array, data in zip((codes, scales), np.split(entry.data, [codes.nbytes]), strict=True):
+        array[...] = data.view(array.dtype).reshape(array.shape)
+    return page

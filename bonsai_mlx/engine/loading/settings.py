@@ -23,6 +23,6 @@ class LoadSettings(dataclass_of(_MODEL | LOAD_OPTIONS)):  # type: ignore[misc]
     @property
     def precisions(self) -> tuple[Precision, ...]:
         """The KV precisions that requests may get, finest first."""
-        # `auto` never goes down to q4, which fails on keys with outliers, as Qwen3's have.
+        # `auto` never goes down to q4, which loses too much on keys with outliers, as Qwen3's.
         labels = ("f16", "q8") if self.kv == "auto" else (self.kv,)
         return tuple(each for each in Precision if each.label in labels)

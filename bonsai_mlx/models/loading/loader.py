@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.protocol import AnyBackend
+from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix
@@ -78,9 +79,15 @@ class BackendLoader:
         return left, right
 
     def vector(self, name: str) -> Any:
+        return self.constant(self.floats(name))
+
+    def floats(self, name: str) -> Floats:
         values = self.checkpoint.vector(name)
         if self.identity:
             self.identity.add(name, Matrix.dense(values[None]))
+        return values
+
+    def constant(self, values: Floats) -> Any:
         return self.backend.vector(values)
 
     def _packed(self, name: str) -> Matrix:

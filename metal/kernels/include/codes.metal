@@ -1,4 +1,4 @@
-// Quant types, and how a 32-bit word holds weights or KV entries: in fields, lowest first.
+// Quant types, and how a 32-bit word holds weights or halves: in fields, lowest first.
 namespace bonsai {
 
 // BINARY: a set bit is +1. TERNARY: a word marks the nonzero weights, and a second the negative.

@@ -14,6 +14,11 @@
 
 namespace bonsai {
 
+// Adds a dot product of four to `sum`, in a fixed order.
+inline float chain(float4 a, float4 b, float sum) {
+    return fma(a[3], b[3], fma(a[2], b[2], fma(a[1], b[1], fma(a[0], b[0], sum))));
+}
+
 // Sums 32 lanes in a fixed, halving order. Every lane ends with the same bits.
 inline float tree_sum(float x) {
     UNROLL
@@ -75,6 +80,11 @@ inline float silu(float x) {
 // Flushes a tiny value to zero, so that no later product is subnormal.
 inline float floored(float x) {
     return fabs(x) < 9.09494702e-13f ? 0.0f : x; // 2^-40
+}
+
+// Limits a value to the range of a half.
+inline float clipped(float x) {
+    return fmin(fmax(x, -65504.0f), 65504.0f);
 }
 
 // Whether a group of values is so small that it is stored as zeros.

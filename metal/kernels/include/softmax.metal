@@ -1,11 +1,8 @@
-// Attention over one page of keys, and the merging of pages: what decode and prefill share.
+// The softmax of one page, and the merging of pages: what all the attention kernels share.
 //
-// A SIMD group serves COUNT queries. For the scores lane l holds keys l and l + 32, and for the
-// result dimensions l, l + 32, ..., so that no sum crosses lanes. The weights pass between the two
-// layouts through threadgroup memory, as [query][64 keys].
+// A SIMD group takes a query at a time. Lane l holds the scores of keys l and l + 32.
 //
 // `table` has a row for each token: its position, then its sequence's page numbers.
-#include "kv_cache.metal"
 #include "groups.metal"
 
 namespace bonsai {
@@ -15,50 +12,21 @@ inline uint visible_keys(uint position, uint start) {
     return position < start ? 0 : min(position + 1 - start, 64u);
 }
 
-// Adds a dot product of four to `sum`, in a fixed order.
-inline float chain(float4 a, float4 b, float sum) {
-    return fma(a[3], b[3], fma(a[2], b[2], fma(a[1], b[1], fma(a[0], b[0], sum))));
-}
-
 // The state of an online softmax: the highest score, and the sum of exp(score - peak).
 struct Softmax {
     float peak, total;
 };
 
 // Turns a query's scores into weights.
-inline void weigh(float2 scores, uint visible, uint lane, threadgroup float *weights,
-                  thread Softmax *softmax) {
+inline float2 weigh(float2 scores, uint visible, uint lane, thread Softmax *softmax) {
     float low = lane < visible ? scores[0] : -INFINITY;
     float high = lane + 32 < visible ? scores[1] : -INFINITY;
     float peak = simd_max(fmax(low, high));
-    weights[lane] = low = exponential(low - peak);
-    weights[lane + 32] = high = exponential(high - peak);
+    low = exponential(low - peak);
+    high = exponential(high - peak);
     softmax->peak = peak;
     softmax->total = tree_sum(low + high);
-}
-
-// Adds four keys' values, given as [dimension], to results [query][dimension].
-template <int COUNT, int EACH>
-inline void add_values(const threadgroup float4 *weights, const thread float4 *values,
-                       thread float *results) {
-    UNROLL
-    for (uint q = 0; q < COUNT; q++) {
-        float4 four = weights[16 * q];
-        UNROLL
-        for (uint i = 0; i < EACH; i++)
-            results[q * EACH + i] = chain(four, values[i], results[q * EACH + i]);
-    }
-}
-
-// Dimension `i` of four values.
-template <int QTYPE, int SIZE>
-inline float4 decode_four(const thread Value<QTYPE, SIZE> *at, uint i) {
-    return float4(decode(at, i), decode(at + 1, i), decode(at + 2, i), decode(at + 3, i));
-}
-
-// Dimensions `i` to `i + 3` of a key.
-template <int QTYPE> inline float4 decode_four(const thread Key<QTYPE> *key, uint i) {
-    return float4(decode(key, i), decode(key, i + 1), decode(key, i + 2), decode(key, i + 3));
+    return float2(low, high);
 }
 
 // Returns the factors that rescale the pages so far, and the next page, to their common peak.
@@ -71,11 +39,37 @@ inline float merged(float so_far, float page, float2 share) {
     return fma(page, share[1], so_far * share[0]);
 }
 
+// Merges a page's softmax into that of the pages so far, and returns their shares.
+inline float2 absorb(thread Softmax *all, const thread Softmax &page) {
+    float2 share = shares(all->peak, page.peak);
+    all->peak = fmax(all->peak, page.peak);
+    all->total = merged(all->total, page.total, share);
+    return share;
+}
+
+// The index in [token][head] of a KV head's query n, as attend_prefill.metal numbers them.
+template <int HEADS, int KV_HEADS> inline uint head_of(uint n, uint kv_head) {
+    constexpr uint SHARED = HEADS / KV_HEADS;
+    return n / SHARED * HEADS + kv_head * SHARED + n % SHARED;
+}
+
 // The gate of the result at [token][head][dimension]. In `qkv`, each query is followed by its gate.
 template <int HEADS, int KV_HEADS, int SIZE>
 inline float gate_of(const device float *qkv, uint at) {
     uint head = at / SIZE, token = head / HEADS;
     return qkv[(2 * (token * KV_HEADS + head) + 1) * SIZE + at % SIZE];
+}
+
+// Gates and writes the head's result that starts at `at`. Lane l brings dimensions l, l + 32, ...
+template <int HEADS, int KV_HEADS, int SIZE, int GATED, int FORMAT>
+inline void emit_head(const thread float *result, uint at, uint lane, const device float *qkv,
+                      device float *y) {
+    UNROLL
+    for (uint i = 0; i < SIZE / 32; i++) {
+        float x = result[i];
+        if (GATED) x = times_sigmoid(x, gate_of<HEADS, KV_HEADS, SIZE>(qkv, at + 32 * i + lane));
+        emit(x, lane, (device Group<FORMAT> *)y + at / 32 + i);
+    }
 }
 
 } // namespace bonsai

@@ -15,9 +15,9 @@ import bonsai_mlx
 from bonsai_mlx.backends.arithmetic import into_basis
 from bonsai_mlx.backends.cpu import backend as cpu
 from bonsai_mlx.backends.cpu import recorder
-from bonsai_mlx.backends.protocol import StepLimits
-from bonsai_mlx.backends.reference import product
-from bonsai_mlx.backends.state import Precision
+from bonsai_mlx.backends.protocol import AttentionSpec, StepLimits
+from bonsai_mlx.backends.reference import ReferenceBackend, product
+from bonsai_mlx.backends.state import Precision, StateLayout
 from bonsai_mlx.backends.step import Span, Step
 from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix, QuantType
@@ -59,10 +59,54 @@ def check_long(backend, precision):
         assert_same_bits(network.run(spans, ids), expected)
 
 
+HEADS = [  # Sizes that leave partial vectors, rotate in several blocks, or fill AMX's tiles.
+    AttentionSpec(heads=1, kv_heads=1, size=32, cache=0, epsilon=0),
+    AttentionSpec(heads=6, kv_heads=2, size=96, cache=0, epsilon=0, gated=True),
+    AttentionSpec(heads=2, kv_heads=1, size=192, cache=0, epsilon=0),
+    AttentionSpec(heads=2, kv_heads=1, size=256, cache=0, epsilon=0),
+]
+
+
+def extreme_attention(make_backend, spec, precision):
+    """Attend with heads from zero to huge, in pages that an earlier sequence left full."""
+    rng, count = np.random.default_rng(0), (1 + spec.gated) * spec.heads + 2 * spec.kv_heads
+    qkv = rng.standard_normal((128, count, spec.size))
+    qkv[20:] *= rng.choice([0, 1e-20, 1e-12, 1e-6, 1, 1, 1, 1e9], (108, count, 1))
+    qkv[:4], qkv[:4, :, 0] = 0, [[1], [1], [-1], [-1]]  # Every code is +-127: the largest sums.
+    backend = make_backend(StateLayout(1, spec.kv_heads, spec.size))
+    unrotated = np.float32([1, 0]).repeat(spec.size // 2)
+
+    def forward(ops):
+        return ops.attend(ops.given(count * spec.size), spec, None)
+
+    def attend(start, stop):
+        step = Step.of(
+            [Span(start, stop, stop - start, (1, 0), precision)],
+            lambda positions: np.tile(unrotated, (len(positions), 1)),
+            np.float32(qkv[start:stop]).reshape(stop - start, -1),
+        )
+        return backend.prepare(step, forward)(np.zeros(stop - start, np.int32))()
+
+    return np.concatenate([attend(*each) for each in [(0, 128), (3, 10), (59, 70), (70, 71)]])
+
+
+@cache
+def expected_extremes(spec, precision):
+    return extreme_attention(ReferenceBackend, spec, precision)
+
+
+def check_extremes(tier, precision):
+    for spec in HEADS:
+        found = extreme_attention(lambda state: cpu.CpuBackend(state, tier, 3), spec, precision)
+        assert_same_bits(found, expected_extremes(spec, precision))
+
+
 def check_remote(monkeypatch, root, remote, tier):
     monkeypatch.setattr(cpu, "_native", remote)
     monkeypatch.setattr(recorder, "PARTIALS", 30)
     check_long(lambda model: cpu.CpuBackend(model.config.state, tier, 3), Precision.Q4)
+    check_extremes(tier, Precision.Q8)
+    check_extremes(tier, Precision.Q4)
     for name, precision in [
         *((name, Precision.F16) for name in MODELS),
         ("1-bit", Precision.Q8),
@@ -259,7 +303,14 @@ def test_a_quantized_cache_matches_the_reference(tier, name, precision, root):
     check(name, root, lambda model: create_backend(tier, model, 2), precision)
     exact, rounded = scenarios.expected(name, root), scenarios.expected(name, root, precision)
     error = np.linalg.norm(rounded - exact) / np.linalg.norm(exact)
-    assert 0 < error < {"q8": 0.03, "q4": 0.25}[precision.label]
+    # Random values have no common part for an average to find, so q4's three bits show in full.
+    assert 0 < error < {"q8": 0.04, "q4": 0.4}[precision.label]
+
+
+@pytest.mark.parametrize("tier", TIERS)
+@pytest.mark.parametrize("precision", [Precision.Q8, Precision.Q4])
+def test_integer_attention_matches_the_reference_on_extreme_heads_of_any_size(tier, precision):
+    check_extremes(tier.removeprefix("cpu:"), precision)
 
 
 @on_x86_linux

@@ -94,7 +94,7 @@ def spills(nvrtc, instance):
 def test_every_instance_compiles_without_spills(chip):
     """Only sm_89 gets every variant and quant type, which takes minutes. Others get defaults."""
     default = CudaDevice.default
-    variants = variants_to_check(default)
+    variants = [*variants_to_check(default), replace(default, attention_units=False)]
     wanted = list(OTHERS)
     for qtype in QuantType:
         if chip == 89:
@@ -110,7 +110,9 @@ def test_every_instance_compiles_without_spills(chip):
 def test_the_hybrids_instances_compile_without_spills(size, chip):
     default, nvrtc = CudaDevice.default, compiler.Nvrtc(chip)
     variants = [default, replace(default, heads_together=4)]
-    wanted = hybrid_instances(size, variants, Precision if size == "2-9b" else [Precision.F16])
+    wanted = hybrid_instances(
+        size, variants, Precision if size == "2-9b" else [Precision.F16, Precision.Q8]
+    )
     assert [instance for instance in dict.fromkeys(wanted) if spills(nvrtc, instance)] == []
 
 

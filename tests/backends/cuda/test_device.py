@@ -10,8 +10,12 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx import BackendError, registry
 from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
+from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant
+from bonsai_mlx.backends.gpu.tuning.kernel_trace import TracedAttention
 from bonsai_mlx.backends.gpu.tuning.report import small_check
+from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
+from bonsai_mlx.backends.selfcheck import ATTENTION
 from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.diagnostics.benchmark import Benchmark
 from bonsai_mlx.formats.matrix import QuantType
@@ -116,6 +120,19 @@ def test_each_choice_and_the_mac_s_own_matrix_kernels_pass_the_self_check(qtype)
     check, default = small_check(card(), qtype), card().default
     variants = [Variant(), *variants_to_check(default)]
     assert {check.first_fault(variant) for variant in variants} == {None}
+
+
+@needs_stand_in
+@pytest.mark.parametrize("unsigned", ["ptx::mma<UNSIGNED>", "UNSIGNED ? ptx::dp4a_unsigned"])
+@pytest.mark.slow
+def test_int8_instructions_that_take_attention_s_weights_as_signed_are_left_out(unsigned):
+    from tests.emulator.driver import EmulatedCard
+
+    device = EmulatedCard(
+        lambda text: text.replace(unsigned, unsigned.replace("UNSIGNED", "false"))
+    )
+    check = SelfCheck(device, [TracedAttention(ATTENTION, True, QuantType.F32)], [Precision.Q8])
+    assert safe_variant(check, device.default) == replace(device.default, attention_units=False)
 
 
 def test_batches_drafts_and_reused_prefixes_give_the_cpu_s_replies(demo):

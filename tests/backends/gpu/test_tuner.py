@@ -79,6 +79,18 @@ def test_a_hybrid_is_timed_through_both_kinds_of_layer_and_left_with_no_slot(mon
     assert not backend.read_slot(0).any()
 
 
+def test_steps_are_timed_in_the_precision_that_the_model_will_use(monkeypatch):
+    def seconds(backend, forward, workload):
+        with timing.stepping(backend, forward, workload._replace(depth=0, full_pool=False)):
+            timed.update(each for each in Precision if backend.pools.layers(each))
+        return 1
+
+    timed = set()
+    monkeypatch.setattr(timing, "seconds", seconds)
+    load(kv="q8")
+    assert timed == {Precision.Q8}
+
+
 class M5(StandIn):
     default = Variant(tensor=True)
 

@@ -195,10 +195,10 @@ static void program_free(PyObject *capsule) {
 static bool add_op(program *p, PyObject *fields) {
     op *o = &p->ops[p->count++];
     PyObject *input, *weights, *extra, *constants, *output;
-    if (!PyArg_Parse(fields, "(IOOOOOInnnnnnnnppf)", &o->type, &output, &input, &weights, &extra,
+    if (!PyArg_Parse(fields, "(IOOOOOInnnnnnnnnppf)", &o->type, &output, &input, &weights, &extra,
                      &constants, &o->qtype, &o->rows, &o->columns, &o->heads, &o->kv_heads,
-                     &o->head_dim, &o->layer, &o->rope_dims, &o->block, &o->gated, &o->cyclic,
-                     &o->epsilon))
+                     &o->head_dim, &o->layer, &o->rope_dims, &o->block, &o->kv_bits, &o->gated,
+                     &o->cyclic, &o->epsilon))
         return false;
     o->weights = weights == Py_None ? NULL : weights; // Placeholders: only presence matters yet.
     o->extra = extra == Py_None ? NULL : extra;

@@ -30,11 +30,10 @@ static bool runs_fit(const op *o) {
 }
 
 static bool heads_fit(const op *o) {
-    return (o->qtype == F16 || o->qtype == INT8 || o->qtype == INT4) &&
-           o->head_dim % block_columns(o->qtype) == 0 && o->kv_heads && o->heads &&
-           o->heads <= MAX_COUNT && o->heads % o->kv_heads == 0 && o->head_dim &&
-           o->head_dim <= MAX_HEAD && o->head_dim % 16 == 0 && o->layer < MAX_COUNT &&
-           o->rows <= MAX_WIDTH;
+    return (o->kv_bits == 16 || ((o->kv_bits == 8 || o->kv_bits == 4) && o->head_dim % 32 == 0)) &&
+           o->kv_heads && o->heads && o->heads <= MAX_COUNT && o->heads % o->kv_heads == 0 &&
+           o->head_dim && o->head_dim <= MAX_HEAD && o->head_dim % 16 == 0 &&
+           o->layer < MAX_COUNT && o->rows <= MAX_WIDTH;
 }
 
 static bool rope_fits(const op *o) {
@@ -144,9 +143,12 @@ static size_t partial_bytes(const op *o) {
 }
 
 // Split attention: each query's softmax over each page by itself, [token][head][page]. There is
-// room for `rows` of these partial results.
+// room for `rows` of these partial results. In integer attention, this op and the next two have the
+// signs of the heads' rotation in `constants`.
 static extents split_extents(const op *o, size_t tokens) {
-    return (extents){float_rows(o->heads * o->head_dim, tokens), .output = partial_bytes(o),
+    return (extents){float_rows(o->heads * o->head_dim, tokens),
+                     .constants = has_integer_attention(o) ? o->head_dim * sizeof(float) : 0,
+                     .output = partial_bytes(o),
                      .page = (o->layer + 1) * o->kv_heads * head_bytes(o)};
 }
 

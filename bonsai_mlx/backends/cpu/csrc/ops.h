@@ -100,6 +100,7 @@ typedef struct {
     size_t layer;      // The layer's part of a page or of a slot.
     size_t rope_dims;  // How many of a head's first values get RoPE.
     size_t block;      // The size of a Hadamard rotation's block, or 0.
+    size_t kv_bits;    // The KV cache's precision: 16, 8 or 4.
     int gated, cyclic; // As in AttentionSpec and DeltaSpec.
     float epsilon;
     const void *input, *weights, *extra, *constants;
@@ -122,8 +123,8 @@ typedef struct {
     method method;
 } plan;
 
-// What changes from one run of a pass to the next. A page is [layer][KV head][keys, values], in the
-// attention ops' `qtype`; see kernels/attention/cache.h.
+// What changes from one run of a pass to the next. A page is [layer][KV head][keys and values];
+// see kernels/attention/cache.h.
 typedef struct {
     size_t tokens; // Becomes `output_count` once SELECT has run.
     size_t output_count;
@@ -214,9 +215,14 @@ static inline size_t panel_bytes(qtype qt, size_t columns) {
     return columns / block_columns(qt) * block_bytes(qt);
 }
 
+static inline bool has_integer_attention(const op *o) {
+    return o->kv_bits < 16;
+}
+
 // Bytes that one KV head of one layer takes in a page.
 static inline size_t head_bytes(const op *o) {
-    return 2 * panel_bytes(o->qtype, o->head_dim); // A page has as many positions as a panel rows.
+    size_t scale = has_integer_attention(o) ? sizeof(float) : 0;
+    return 2 * PAGE * (o->head_dim * o->kv_bits / 8 + scale);
 }
 
 // Queries, with their gates if they have any, then keys and values.

@@ -99,7 +99,8 @@ def tune(backend: GpuBackend, forward: Forward[Any, Any, Any], check: SelfCheck)
 
     def timed(variant: Variant, workload: timing.Workload) -> float:
         trial.variant = variant
-        return timing.seconds(trial, forward, workload)
+        # Time the precision that a sequence starts in, since each has its own attention kernels.
+        return timing.seconds(trial, forward, workload._replace(precision=check.precisions[0]))
 
     best, default = backend.variant, backend.device.default
     # A setting that has left its default did so to avoid a faulty kernel, which must not run again.

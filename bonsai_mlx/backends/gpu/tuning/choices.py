@@ -66,6 +66,7 @@ _FALLBACK_ORDER = (
 # Never faster, but each does without some kernels that no setting above can avoid.
 _LAST_RESORTS = (
     Choice("prefill_queries", 2),  # With heads of over 128, 8 and 4 mean the same kernel.
+    Choice("attention_units", False),
     Choice("gemm", False),
     Choice("gemv_tokens", 0),
 )

@@ -43,5 +43,5 @@ def safe_variant(check: SelfCheck, default: Variant) -> Variant:
 def self_check_error(fault: str) -> BackendError:
     return BackendError(
         f"The GPU kernels failed their self-check: {fault.rstrip('.')}. "
-        "TracedOp --backend cpu, and please report the output of `bonsai-mlx doctor`."
+        "Use --backend cpu, and please report the output of `bonsai-mlx doctor`."
     )

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode
 from bonsai_mlx.backends.gpu.weights import GpuWeights
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights, Forward
+from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.formats.matrix import QuantType
 
 
@@ -54,6 +55,8 @@ _Input = Callable[[QuantType], TracedOp]  # As with LazyInput, the product compl
 
 class KernelTrace:
     """Ops that only list the operations of a pass. An Array here is just its width."""
+
+    precision = Precision.F16  # Every precision has the same operations.
 
     def __init__(self, forward: Forward[Any, Any, GpuWeights]) -> None:
         self.ops: list[TracedOp] = []  # Each only once, in the order of first appearance.

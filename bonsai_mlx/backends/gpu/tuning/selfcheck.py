@@ -30,7 +30,7 @@ from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
 from bonsai_mlx.backends.gpu.tuning.progress import with_progress
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.gpu.weights import GpuHadamard, upload
-from bonsai_mlx.backends.protocol import DeltaWeights
+from bonsai_mlx.backends.protocol import AttentionSpec, DeltaWeights
 from bonsai_mlx.backends.reference import ReferenceBackend, ReferenceOps, product
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import SHORT_SPAN, Span, Step
@@ -76,7 +76,7 @@ class SelfCheck:
         self, device: Device, ops: Iterable[TracedOp], precisions: Iterable[Precision]
     ) -> None:
         self._device = device
-        self._ops, self._precisions = list(ops), list(precisions)
+        self._ops, self.precisions = list(ops), list(precisions)
         self._passed: set[tuple[KernelCall, ...]] = set()
         self._rng = np.random.default_rng(0)
 
@@ -122,7 +122,7 @@ class SelfCheck:
                     calls = tuple(_delta_net_calls(variant, op))
                     yield _Case("delta_net", calls, partial(self._delta_net, variant, op))
                 case TracedAttention():
-                    for precision in self._precisions:
+                    for precision in self.precisions:
                         calls = tuple(_attention_calls(variant, op, precision))
                         agrees = partial(self._attention, variant, op, precision)
                         yield _Case("attention", calls, agrees)
@@ -184,7 +184,7 @@ class SelfCheck:
             ids = np.zeros_like(step.positions)
             qkvz = self._normal(len(ids), layout.channels + heads * DELTA_HEAD)
             gates = 3 * self._normal(len(ids), 2 * heads)
-            reference_ops = ReferenceOps({}, step, ids, reference.slots)
+            reference_ops = ReferenceOps(reference.pages, step, ids, reference.slots)
             expected = reference_ops.delta_net(qkvz, gates, spec, weights)
             for backend, fmt in zip(backends, formats, strict=True):
                 found = backend.prepare(step, partial(delta_net, qkvz, gates, fmt))(ids)()
@@ -223,6 +223,8 @@ class SelfCheck:
             step = Step.of(spans, lambda at: self._normal(len(at), spec.rope_dims))
             heads = spec.heads * (2 if spec.gated else 1) + 2 * spec.kv_heads
             qkv = self._normal(len(ids), heads * spec.size)
+            if precision.quantized and span is _PREFILL:
+                _saturate(qkv[1::2], step.rope_table[1::2], spec)
             found = [backend.prepare(step, partial(attend, qkv, fmt))(ids)() for fmt in formats]
             reference = ReferenceOps(pages, step, ids)
             if span is _FILL:  # The reference would take seconds over this span.
@@ -261,6 +263,17 @@ class SelfCheck:
         return _same_bits(self._device.read(found), expected)
 
 
+def _saturate(qkv: Floats, rope_table: Floats, spec: AttentionSpec) -> None:
+    """Make these tokens' queries and keys saturate int8, where an inexact matrix unit shows first.
+
+    Each head becomes nearly one spike, which RoPE keeps and the rotation spreads evenly.
+    """
+    queries_and_keys = qkv[:, : -spec.kv_heads * spec.size]
+    queries_and_keys /= 2048
+    queries_and_keys[:, :: spec.size] = 3
+    rope_table[:, 0], rope_table[:, spec.rope_dims // 2] = 1, 0
+
+
 def _formats(variant: Variant, feeds: QuantType, counts: range = _COUNTS) -> list[ActivationFormat]:
     """Return the formats in which a product with such weights may want its input."""
     return sorted({geometry.tiling(variant, feeds, n).input_format for n in counts})
@@ -285,10 +298,9 @@ def _attention_calls(
     yield geometry.rope(op.spec, precision, 1, op.norms)
     yield geometry.attend_pages(variant, op.spec, precision, 1, 1)
     for fmt in _formats(variant, op.feeds):
-        yield geometry.attend_merge(op.spec, 1, fmt)
-    queries = geometry.prefill_queries(variant, op.spec)
+        yield geometry.attend_merge(op.spec, precision, 1, fmt)
     for fmt in _formats(variant, op.feeds, _LONG):
-        yield geometry.attend_prefill(op.spec, precision, queries, 1, 1, fmt)
+        yield geometry.attend_prefill(variant, op.spec, precision, 1, 1, fmt)
 
 
 def _same_bits(found: Floats, expected: Floats) -> bool:

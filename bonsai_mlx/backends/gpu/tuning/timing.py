@@ -27,6 +27,7 @@ class Workload(NamedTuple):
     outputs: int
     depth: int
     full_pool: bool = False  # Whether other sequences' pages fill a large KV pool, as in a server.
+    precision: Precision = Precision.F16
 
 
 DECODE, PREFILL = Workload(1, 1, 256), Workload(128, 1, 128)
@@ -47,13 +48,13 @@ def stepping(
 
     The backend must hold no pages or slots. The steps differ in their ids and positions.
     """
-    state, (tokens, outputs, depth, full_pool) = backend.state, workload
+    state, (tokens, outputs, depth, full_pool, precision) = backend.state, workload
     wanted, rng = pages_for(depth + tokens + 8), np.random.default_rng(0)
     distinct = max(1, min(wanted, backend.pools.limit // max(state.page_bytes(), 1)))
     held = range(max(distinct, pages_for(full_pool_tokens(backend)) if full_pool else 0))
     pages = tuple(n % distinct for n in range(wanted))
     rotations = rng.random((tokens, state.head_size), np.float32)
-    spans = [Span(depth + n, depth + n + tokens, outputs, pages) for n in range(8)]
+    spans = [Span(depth + n, depth + n + tokens, outputs, pages, precision) for n in range(8)]
     steps = [Step.of([span], lambda _: rotations) for span in spans]
     ids = [np.full(tokens, token, np.int32) for token in (0, 1)]
 
@@ -66,12 +67,12 @@ def stepping(
 
     try:
         with backend.memory.lock, backend.memory.session():
-            backend.pools.page_numbers(Precision.F16, held)
+            backend.pools.page_numbers(precision, held)
         yield results()
     finally:
         backend.free_slot(0)
         for page in held:
-            backend.free_page(Precision.F16, page)
+            backend.free_page(precision, page)
 
 
 def seconds(

@@ -19,7 +19,13 @@
 #include "matmul/narrow.h"
 #include "attention/cache.h"
 #include "attention/rope.h"
-#include "attention/pages.h"
+#include "attention/byte_product.h"
+#ifdef HAS_TILES
+#include "attention/byte_tiles.h"
+#endif
+#include "attention/page_softmax.h"
+#include "attention/float_pages.h"
+#include "attention/integer_pages.h"
 #include "attention/attention.h"
 #include "deltanet/convolve.h"
 #include "deltanet/delta.h"

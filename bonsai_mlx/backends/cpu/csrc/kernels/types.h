@@ -30,7 +30,6 @@ INLINE vfloat fused(vfloat a, vfloat b, vfloat c); // a * b + c, rounded once
 INLINE vfloat maximum(vfloat a, vfloat b);
 INLINE vfloat load_halves(const half *from);
 INLINE vfloat load_bfloats(const uint16_t *from);
-INLINE vint load_codes(const uint8_t *from);  // Signed bytes.
 INLINE void store_halves(half *to, vfloat v); // Rounds to nearest even; |v| <= 65504.
 
 INLINE vbyte look_up(const uint8_t table[16], vbyte nibbles);
@@ -45,6 +44,12 @@ INLINE vshort join_digits(vbyte low, vbyte high, int upper); // low + 32 * high,
 INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word);
 INLINE vint dot_small(vint sum, vbyte codes, const group *x, int word);
 INLINE vint dot_small_total(vint sum);
+
+// Attention's integer product: each lane adds the dot product of its codes with a row's word.
+//
+// Both hold two signed 16-bit numbers, unless the tier defines CODE_OFFSET(row_is_signed). Then
+// they hold four bytes. The offset is 0 if the instruction takes signed codes, and 128 if unsigned.
+INLINE vint dot_word(vint sum, vint codes, int32_t word, bool row_is_signed);
 
 static inline int32_t word_of(const group *x, int word) {
     int32_t four;

@@ -23,13 +23,6 @@ INLINE vfloat load_bfloats(const uint16_t *from) {
     return (vfloat)vshll_n_u16(vld1_u16(from), 16);
 }
 
-INLINE vint load_codes(const uint8_t *from) {
-    int32_t four;
-    memcpy(&four, from, sizeof four);
-    int8x8_t bytes = vreinterpret_s8_s32(vdup_n_s32(four));
-    return vmovl_s16(vget_low_s16(vmovl_s8(bytes)));
-}
-
 INLINE void store_halves(half *to, vfloat v) {
     vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v)));
 }

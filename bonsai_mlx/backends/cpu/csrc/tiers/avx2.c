@@ -28,10 +28,6 @@ INLINE vfloat load_bfloats(const uint16_t *from) {
     return (vfloat)_mm256_slli_epi32(_mm256_cvtepu16_epi32(load_16(from)), 16);
 }
 
-INLINE vint load_codes(const uint8_t *from) {
-    return (vint)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)from));
-}
-
 INLINE void store_halves(half *to, vfloat v) {
     _mm_storeu_si128((void *)to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }
@@ -70,6 +66,10 @@ INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     raw signed_x = _mm256_sign_epi8(_mm256_set1_epi32(word_of(x, word)), (raw)weights);
     return sum +
            dot_small_total((vint)_mm256_maddubs_epi16(_mm256_abs_epi8((raw)weights), signed_x));
+}
+
+INLINE vint dot_word(vint sum, vint codes, int32_t word, bool row_is_signed) {
+    return sum + (vint)_mm256_madd_epi16((raw)codes, _mm256_set1_epi32(word));
 }
 
 #include "../kernels/all.h"

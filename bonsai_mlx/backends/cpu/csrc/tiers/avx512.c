@@ -23,6 +23,10 @@ INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     return sum + dot_small_total((vint)pairs);
 }
 
+INLINE vint dot_word(vint sum, vint codes, int32_t word, bool row_is_signed) {
+    return sum + (vint)_mm512_madd_epi16((raw)codes, (raw)((vint){0} + word));
+}
+
 #include "../kernels/all.h"
 const tier avx512_tier = TIER("avx512");
 #endif

@@ -26,10 +26,6 @@ INLINE vfloat load_bfloats(const uint16_t *from) {
                                      16);
 }
 
-INLINE vint load_codes(const uint8_t *from) {
-    return (vint)_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)from));
-}
-
 INLINE void store_halves(half *to, vfloat v) {
     _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT));
 }

@@ -19,6 +19,14 @@ INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     }
 }
 
+// The instructions take both sides signed, or both unsigned.
+#define CODE_OFFSET(row_is_signed) ((row_is_signed) ? 0 : 128)
+INLINE vint dot_word(vint sum, vint codes, int32_t word, bool row_is_signed) {
+    vint row = vdupq_n_s32(word);
+    return row_is_signed ? vdotq_s32(sum, (int8x16_t)codes, (int8x16_t)row)
+                         : (vint)vdotq_u32((uint32x4_t)sum, (vbyte)codes, (vbyte)row);
+}
+
 #include "../kernels/all.h"
 const tier dotprod_tier = TIER("dotprod");
 #endif

@@ -9,6 +9,11 @@ INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8(w, values)));
 }
 
+INLINE vint dot_word(vint sum, vint codes, int32_t word, bool row_is_signed) {
+    int16x8_t a = (int16x8_t)codes, b = (int16x8_t)vdupq_n_s32(word);
+    return sum + vpaddq_s32(vmull_s16(vget_low_s16(a), vget_low_s16(b)), vmull_high_s16(a, b));
+}
+
 #include "../kernels/all.h"
 const tier neon_tier = TIER("neon");
 #endif

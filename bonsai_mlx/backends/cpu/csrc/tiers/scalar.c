@@ -29,10 +29,6 @@ INLINE vfloat load_bfloats(const uint16_t *from) {
     return (vfloat)(vshort){0, from[0], 0, from[1], 0, from[2], 0, from[3]};
 }
 
-INLINE vint load_codes(const uint8_t *from) {
-    return (vint){(int8_t)from[0], (int8_t)from[1], (int8_t)from[2], (int8_t)from[3]};
-}
-
 INLINE void store_halves(half *to, vfloat v) {
     vint magnitude = (vint)v & INT32_MAX;
     // Adding 0.5 rounds to a multiple of 2^-24, which is the spacing of subnormal halves.
@@ -95,6 +91,12 @@ INLINE vint dot_small_total(vint sum) {
 
 INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
     return sum + dot_small_total((vint)pair_products(weights, x, word));
+}
+
+INLINE vint dot_word(vint sum, vint codes, int32_t word, bool row_is_signed) {
+    for (int i = 0; i < LANES; i++)
+        sum[i] += (int16_t)codes[i] * (int16_t)word + (codes[i] >> 16) * (word >> 16);
+    return sum;
 }
 
 #include "../kernels/all.h"

@@ -28,19 +28,50 @@ INLINE size_t partial_offset(const op *o, size_t kv_head, size_t n, size_t pages
 }
 
 // Copies queries from `first` up to `stop`, or to the end of their sequence if that comes sooner.
-// Returns the number of pages that they see.
-KERNEL size_t take_queries(const op *o, const step *s, size_t kv_head, size_t first, size_t stop,
-                           queries *q) {
+KERNEL void take_queries(const op *o, const step *s, size_t kv_head, size_t first, size_t stop,
+                         queries *q) {
     size_t longest = 0, n = first;
-    q->size = o->head_dim;
-    for (; n < stop && s->first_pages[token_of(o, n)] == s->first_pages[token_of(o, first)]; n++) {
-        memcpy(q->queries[n - first], (const float *)o->input + query_offset(o, kv_head, n),
-               q->size * sizeof(float));
+    q->size = o->head_dim, q->kv_head = kv_head, q->token = token_of(o, first);
+    for (; n < stop && s->first_pages[token_of(o, n)] == s->first_pages[q->token]; n++) {
+        const float *query = (const float *)o->input + query_offset(o, kv_head, n);
+        if (has_integer_attention(o))
+            round_query(o, query, &q->rounded[n - first]);
+        else
+            memcpy(q->floats[n - first], query, q->size * sizeof(float));
         q->lengths[n - first] = (size_t)s->positions[token_of(o, n)] + 1;
         longest = max_size(longest, q->lengths[n - first]);
     }
-    q->count = n - first;
-    return ceil_div(longest, PAGE);
+    q->count = n - first, q->pages = ceil_div(longest, PAGE);
+}
+
+// The page that the queries are attending to.
+typedef struct {
+    const uint8_t *head;
+    uintptr_t next; // The same head in the next page, to prefetch.
+    integer_page integers;
+} current_page;
+
+// Moves to a page, and finds the queries' weights for it.
+KERNEL void weigh_page(const op *o, const step *s, const queries *q, size_t page,
+                       current_page *current, page_softmax *p) {
+    current->head = head_in_page(o, s, q->token, page, q->kv_head);
+    current->next =
+        (uintptr_t)head_in_page(o, s, q->token, min_size(page + 1, q->pages - 1), q->kv_head);
+    if (has_integer_attention(o)) {
+        open_page(o, current->head, current->next, &current->integers);
+        score_integers(q, &current->integers, p);
+    } else {
+        score_floats(q, (const half *)current->head, page * PAGE, p);
+    }
+    weigh(q, page * PAGE, p);
+}
+
+INLINE void gather_page(const op *o, const queries *q, const current_page *current, page_softmax *p,
+                        const destination *to) {
+    if (has_integer_attention(o))
+        gather_integers(q, &current->integers, p, to);
+    else
+        gather_floats(q, p, (const half *)current->head, current->next, to);
 }
 
 // An item is one page of one group of queries.
@@ -48,6 +79,7 @@ KERNEL void split_attend(const op *o, const step *s, size_t begin, size_t end) {
     const size_t all = s->tokens * o->heads / o->kv_heads, groups = ceil_div(all, MAX_QUERIES);
     const size_t split_count = split_pages(o, s);
     queries q;
+    current_page current;
     page_softmax p;
     destination to = {0};
     for (size_t item = begin, count; item < end; item += count) {
@@ -56,19 +88,19 @@ KERNEL void split_attend(const op *o, const step *s, size_t begin, size_t end) {
         size_t stop = min_size(all, first + MAX_QUERIES), first_page = item % split_count;
         count = min_size(end - item, split_count - first_page);
         for (; first < stop; first += q.count) {
-            size_t pages = take_queries(o, s, kv_head, first, stop, &q), token = token_of(o, first);
-            for (size_t page = first_page; page < min_size(pages, first_page + count); page++) {
-                const uint8_t *keys = keys_of(o, s, token, page, kv_head);
-                weigh_page(o, &q, keys, page * PAGE, &p);
+            take_queries(o, s, kv_head, first, stop, &q);
+            claim_tiles(o, &q);
+            for (size_t page = first_page; page < min_size(q.pages, first_page + count); page++) {
+                weigh_page(o, s, &q, page, &current, &p);
                 for (size_t r = 0; r < q.count; r++) {
                     float *y = (float *)o->output +
                                partial_offset(o, kv_head, first + r, split_count) +
                                page * partial_floats(o);
                     to.results[r] = y, y[q.size] = p.peaks[r], y[q.size + 1] = p.totals[r];
                 }
-                gather_page(o, &q, &p, keys,
-                            keys_of(o, s, token, min_size(page + 1, pages - 1), kv_head), &to);
+                gather_page(o, &q, &current, &p, &to);
             }
+            release_tiles(o, &q);
         }
     }
 }
@@ -100,11 +132,22 @@ INLINE void merge_partials(softmax *m, const queries *q, const float *const part
                                            load(&m->results[r][i]) * m->old_shares[r]));
 }
 
-KERNEL void attend_sequence(const op *o, const step *s, size_t kv_head, size_t first,
-                            const queries *q, size_t pages) {
-    const size_t size = q->size, token = token_of(o, first), split_count = split_pages(o, s);
+// Divides query `n`'s result by its total, undoes any rotation, applies any gate, and outputs it.
+INLINE void finish_query(const op *o, size_t kv_head, size_t n, float *result, float total) {
+    const size_t size = o->head_dim;
+    float *y = (float *)o->output + query_offset(o, kv_head, n);
+    for (size_t i = 0; i < size; i += LANES) store(y + i, load(result + i) * (1 / total));
+    if (has_integer_attention(o)) rotate_head_back(o, y);
+    size_t gate = token_of(o, n) * padded(qkv_width(o)) + (2 * head_of(o, kv_head, n) + 1) * size;
+    for (size_t i = 0; o->gated && i < size; i += LANES)
+        store(y + i, times_sigmoid(load(y + i), load((const float *)o->extra + gate + i)));
+}
+
+KERNEL void attend_sequence(const op *o, const step *s, size_t first, const queries *q) {
+    const size_t size = q->size, kv_head = q->kv_head, split_count = split_pages(o, s);
     const float *partials[MAX_QUERIES];
     softmax m;
+    current_page current;
     page_softmax p;
     destination to = {.old_shares = m.old_shares, .new_shares = m.new_shares};
     for (size_t r = 0; r < MAX_QUERIES; r++)
@@ -115,26 +158,17 @@ KERNEL void attend_sequence(const op *o, const step *s, size_t kv_head, size_t f
             (const float *)o->weights + partial_offset(o, kv_head, first + r, split_count);
     }
 
-    for (size_t page = 0; page < min_size(pages, split_count); page++)
+    for (size_t page = 0; page < min_size(q->pages, split_count); page++)
         merge_partials(&m, q, partials, page * partial_floats(o), &p);
-    for (size_t page = split_count; page < pages; page++) {
-        const uint8_t *keys = keys_of(o, s, token, page, kv_head);
-        weigh_page(o, q, keys, page * PAGE, &p);
+    claim_tiles(o, q);
+    for (size_t page = split_count; page < q->pages; page++) {
+        weigh_page(o, s, q, page, &current, &p);
         merge_totals(&m, q->count, &p);
-        gather_page(o, q, &p, keys, keys_of(o, s, token, min_size(page + 1, pages - 1), kv_head),
-                    &to);
+        gather_page(o, q, &current, &p, &to);
     }
-
-    for (size_t r = 0, n = first; r < q->count; r++, n++) {
-        float *y = (float *)o->output + query_offset(o, kv_head, n);
-        size_t gate =
-            token_of(o, n) * padded(qkv_width(o)) + (2 * head_of(o, kv_head, n) + 1) * size;
-        for (size_t i = 0; i < size; i += LANES) {
-            vfloat result = load(&m.results[r][i]) * (1 / m.totals[r]);
-            store(y + i, o->gated ? times_sigmoid(result, load((const float *)o->extra + gate + i))
-                                  : result);
-        }
-    }
+    release_tiles(o, q);
+    for (size_t r = 0; r < q->count; r++)
+        finish_query(o, kv_head, first + r, m.results[r], m.totals[r]);
 }
 
 // An item is a group of one KV head's queries.
@@ -145,8 +179,8 @@ KERNEL void attend(const op *o, const step *s, size_t begin, size_t end) {
     for (size_t item = begin; item < end; item++) {
         size_t first = item % groups * each, stop = min_size(all, first + each);
         for (; first < stop; first += q.count) {
-            size_t pages = take_queries(o, s, item / groups, first, stop, &q);
-            attend_sequence(o, s, item / groups, first, &q, pages);
+            take_queries(o, s, item / groups, first, stop, &q);
+            attend_sequence(o, s, first, &q);
         }
     }
 }

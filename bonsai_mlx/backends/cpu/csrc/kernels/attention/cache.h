@@ -1,73 +1,142 @@
-// How one head's keys and values lie in a page.
+// How one KV head's keys and values lie in a page, and how they are stored there.
 //
-// Keys have their 64 positions adjacent, and values their dimensions, so that attention's lanes
-// need no shuffle in either product. F16 holds halves. INT8 and INT4 hold each position's signed
-// codes (in INT4, dimensions i and i + 16 of a group share a byte), and after all the codes a half
-// scale for each 32 dimensions, [group][position].
+// Each layout lets a product's lanes load their columns with no shuffle: positions for the keys,
+// and dimensions for the values. The quantized ones put four terms of a sum in each 32-bit word.
+//
+// f16  Keys [dimension][position], then values [position][dimension].
+// q8   Keys [dimension / 4][position][4], then values [position / 4][dimension][4], as signed
+//      bytes. Then a float scale for each key, and one for each value.
+// q4   A byte holds a key's code and a value's, laid out as q8's keys are. Then the same scales.
 #pragma once
 
-INLINE uint8_t *keys_of(const op *o, const step *s, size_t token, size_t page, size_t kv_head) {
+INLINE uint8_t *head_in_page(const op *o, const step *s, size_t token, size_t page,
+                             size_t kv_head) {
     uint8_t *start = s->pages[(size_t)s->first_pages[token] + page];
     return start + (o->layer * o->kv_heads + kv_head) * head_bytes(o);
 }
 
-INLINE size_t code_count(const op *o) {
-    return o->qtype == INT4 ? o->head_dim / 2 : o->head_dim;
+INLINE size_t scales_offset(const op *o) {
+    return head_bytes(o) - 2 * PAGE * sizeof(float);
 }
 
-// Q8_0 maps the largest magnitude to 127. Q4_0 maps the extreme, with its sign, to -8.
-INLINE half encode_group(qtype qt, const float *x, int8_t codes[GROUP]) {
-    float high = x[0], low = x[0], level = qt == INT8 ? 127 : -8, top = qt == INT8 ? 127 : 7;
-    for (int i = 1; i < GROUP; i++) high = x[i] > high ? x[i] : high, low = x[i] < low ? x[i] : low;
-    float peak = high > -low ? high : qt == INT8 ? -low : low;
-    bool vanishing = __builtin_fabsf(peak) < 0x1p-60f;
-    float factor = vanishing ? 0 : level / peak;
-    for (int i = 0; i < GROUP; i++) {
-        float code = x[i] * factor + ROUNDER - ROUNDER;
-        codes[i] = (int8_t)(code < top ? code : top);
-    }
-    half scale[LANES];
-    store_halves(scale, splat(vanishing ? 0 : peak / level));
-    return scale[0];
+INLINE vfloat clamped_to_half(vfloat x) {
+    return -maximum(-maximum(x, splat(-65504)), splat(-65504));
 }
 
-// Quantizes one head's key or value, and writes it at its index within the page.
-INLINE void store_head(const op *o, const float *x, size_t kv_index, bool is_key, uint8_t *to) {
-    float clamped[MAX_HEAD];
-    for (size_t i = 0; i < o->head_dim; i += LANES)
-        store(clamped + i, -maximum(-maximum(load(x + i), splat(-65504)), splat(-65504)));
-    size_t count = code_count(o), first = is_key ? kv_index : kv_index * count,
-           stride = is_key ? PAGE : 1;
-    if (o->qtype == F16) {
-        half rounded[MAX_HEAD];
-        for (size_t i = 0; i < count; i += LANES) store_halves(rounded + i, load(clamped + i));
-        for (size_t i = 0; i < count; i++) ((half *)to)[first + i * stride] = rounded[i];
-        return;
-    }
-    size_t each = code_bytes(o->qtype);
-    for (size_t g = 0; g < o->head_dim / GROUP; g++) {
-        int8_t codes[GROUP];
-        ((half *)(to + PAGE * count))[g * PAGE + kv_index] =
-            encode_group(o->qtype, clamped + g * GROUP, codes);
-        for (size_t i = 0; i < each; i++)
-            to[first + (g * each + i) * stride] =
-                (uint8_t)(o->qtype == INT8 ? codes[i] : (codes[i] & 15) + codes[i + 16] * 16);
+// The Hadamard rotation of heads has its signs in the op's constants.
+INLINE size_t head_block(const op *o) {
+    return o->head_dim & -o->head_dim;
+}
+
+// Rotates a query, key or value, and returns its peak, which is 0 if it is tiny.
+KERNEL float rotate_head(const op *o, const float *x, float *y) {
+    vfloat peaks = {0};
+    for (size_t i = 0; i < o->head_dim; i += LANES) store(y + i, clamped_to_half(load(x + i)));
+    transform(y, o->constants, head_block(o), o->head_dim, y);
+    for (size_t i = 0; i < o->head_dim; i += LANES) peaks = maximum(peaks, magnitude(load(y + i)));
+    return largest_lane(floored(peaks));
+}
+
+INLINE void rotate_head_back(const op *o, float *x) {
+    const float *signs = o->constants;
+    transform(x, NULL, head_block(o), o->head_dim, x);
+    for (size_t i = 0; i < o->head_dim; i += LANES) store(x + i, load(x + i) * load(signs + i));
+}
+
+// Rounds each x * factor to a whole number, and keeps its low byte.
+INLINE void round_to_bytes(const float *restrict x, float factor, size_t count,
+                           uint8_t *restrict bytes) {
+    for (size_t i = 0; i < count; i++) {
+        union {
+            float value;
+            uint32_t bits;
+        } rounded = {x[i] * factor + ROUNDER};
+        bytes[i] = (uint8_t)rounded.bits;
     }
 }
 
-// Dequantizes a vector of consecutive values. For INT4, `upper` says which nibbles hold them.
-INLINE vfloat cached_values(qtype qt, const uint8_t *from, bool upper, vfloat scales) {
-    if (qt == F16) return load_halves((const half *)from);
-    vint codes = load_codes(from);
-    if (qt == INT4) codes = upper ? codes >> 4 : ((codes & 15) ^ 8) - 8;
-    return __builtin_convertvector(codes, vfloat) * scales;
+// Rotates a head and rounds it to signed bytes. Returns their scale.
+KERNEL float round_head(const op *o, const float *x, uint8_t *codes) {
+    float rotated[MAX_HEAD], peak = rotate_head(o, x, rotated);
+    round_to_bytes(rotated, peak ? 127 / peak : 0, o->head_dim, codes);
+    return peak / 127;
 }
 
-INLINE size_t code_size(qtype qt) {
-    return qt == F16 ? sizeof(half) : 1;
+// Rotates a head and finds which of 256 equal cells each value is in. Returns a cell's width.
+KERNEL float find_cells(const op *o, const float *x, uint8_t *cells) {
+    float rotated[MAX_HEAD], peak = rotate_head(o, x, rotated), factor = peak ? 128 / peak : 0;
+    for (size_t i = 0; i < o->head_dim; i++) {
+        int32_t cell = (int32_t)__builtin_fmaf(rotated[i], factor, 128);
+        cells[i] = (uint8_t)(cell < 255 ? cell : 255);
+    }
+    return peak / 128;
 }
 
-// Where a dimension's code is, among those of one position.
-INLINE size_t code_index(qtype qt, size_t dimension) {
-    return qt == INT4 ? dimension / GROUP * 16 + dimension % 16 : dimension;
+INLINE void store_float_entry(const op *o, const float *key, const float *value, size_t kv_index,
+                              half *keys) {
+    const size_t size = o->head_dim;
+    half rounded[MAX_HEAD], *values = keys + PAGE * size;
+    for (size_t i = 0; i < size; i += LANES) {
+        store_halves(rounded + i, clamped_to_half(load(key + i)));
+        store_halves(values + kv_index * size + i, clamped_to_half(load(value + i)));
+    }
+    for (size_t i = 0; i < size; i++) keys[i * PAGE + kv_index] = rounded[i];
+}
+
+INLINE void store_quantized_entry(const op *o, const float *key, const float *value,
+                                  size_t kv_index, uint8_t *head) {
+    const size_t size = o->head_dim;
+    float *scales = (float *)(head + scales_offset(o)) + kv_index;
+    uint8_t key_codes[MAX_HEAD], value_codes[MAX_HEAD];
+    if (o->kv_bits == 8) {
+        scales[0] = round_head(o, key, key_codes);
+        scales[PAGE] = round_head(o, value, value_codes);
+        uint8_t *values = head + PAGE * size + kv_index / 4 * 4 * size + kv_index % 4;
+        for (size_t i = 0; i < size; i++) values[4 * i] = value_codes[i];
+    } else {
+        scales[0] = find_cells(o, key, key_codes);
+        scales[PAGE] = find_cells(o, value, value_codes);
+        for (size_t i = 0; i < size; i++)
+            key_codes[i] = (key_codes[i] & 0xF8) | value_codes[i] >> 5;
+    }
+    for (size_t i = 0; i < size; i += 4) memcpy(head + i * PAGE + 4 * kv_index, key_codes + i, 4);
+}
+
+// Rounds one token's key and value, and writes them at their index within the page.
+INLINE void store_entry(const op *o, const float *key, const float *value, size_t kv_index,
+                        uint8_t *head) {
+    if (has_integer_attention(o))
+        store_quantized_entry(o, key, value, kv_index, head);
+    else
+        store_float_entry(o, key, value, kv_index, (half *)head);
+}
+
+// Four words of four bytes.
+typedef uint8_t square __attribute__((vector_size(16)));
+
+INLINE square transposed(square bytes) {
+#define BY_COLUMNS 0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15
+#ifdef __clang__
+    return __builtin_shufflevector(bytes, bytes, BY_COLUMNS);
+#else
+    return __builtin_shuffle(bytes, (square){BY_COLUMNS});
+#endif
+}
+
+// Expands q4's bytes into q8's keys and values. Each code becomes the middle of its cell.
+KERNEL void unpack_q4(const uint8_t *bytes, size_t size, uint8_t *keys) {
+    typedef uint16_t shorts __attribute__((vector_size(16))); // x86 cannot shift bytes.
+    uint8_t *values = keys + PAGE * size;
+    for (size_t i = 0; i < size; i += 4, bytes += 4 * PAGE, keys += 4 * PAGE) {
+        UNROLL
+        for (int at = 0; at < 4 * PAGE; at += WIDTH)
+            store_bytes(keys + at, (load_bytes(bytes + at) & 0xF8) - 124);
+        UNROLL
+        for (size_t position = 0; position < PAGE; position += 4) {
+            square codes;
+            memcpy(&codes, bytes + 4 * position, sizeof codes);
+            codes = (square)((shorts)(transposed(codes) & 7) << 5) - 112;
+            memcpy(values + position * size + 4 * i, &codes, sizeof codes);
+        }
+    }
 }

@@ -31,12 +31,10 @@ KERNEL void rope(const op *o, const step *s, size_t begin, size_t end) {
             for (size_t i = 0; i < size; i += LANES) store(query + i, load(query + i) * scale);
         }
 
-        size_t position = (size_t)s->positions[token], kv_index = position % PAGE;
-        uint8_t *keys = keys_of(o, s, token, position / PAGE, kv_head);
+        size_t position = (size_t)s->positions[token];
         float key[MAX_HEAD] = {0};
         rope_head(o, kv + kv_head * size, o->extra, table, key);
-        store_head(o, key, kv_index, true, keys);
-        const float *value = kv + (o->kv_heads + kv_head) * size;
-        store_head(o, value, kv_index, false, keys + head_bytes(o) / 2);
+        store_entry(o, key, kv + (o->kv_heads + kv_head) * size, position % PAGE,
+                    head_in_page(o, s, token, position / PAGE, kv_head));
     }
 }

@@ -20,15 +20,17 @@ INLINE bool suits_tiles(const batch *b) {
     return !is_dense(b->op->qtype) && b->tokens > TILE_TOKENS / 2;
 }
 
+typedef struct {
+    uint8_t palette, reserved[15];
+    uint16_t bytes[16];
+    uint8_t rows[16];
+} tile_shapes;
+
 // Tiles are not renamed, so two sets of them take turns. A set has dots, tokens and weights.
 INLINE void shape_tiles(uint8_t tokens) {
-    const struct {
-        uint8_t palette, reserved[15];
-        uint16_t bytes[16];
-        uint8_t rows[16];
-    } shapes = {.palette = 1,
-                .bytes = {WIDTH, GROUP, WIDTH, WIDTH, GROUP, WIDTH},
-                .rows = {tokens, tokens, WORDS, tokens, tokens, WORDS}};
+    const tile_shapes shapes = {.palette = 1,
+                                .bytes = {WIDTH, GROUP, WIDTH, WIDTH, GROUP, WIDTH},
+                                .rows = {tokens, tokens, WORDS, tokens, tokens, WORDS}};
     BARRIER(&shapes);
     _tile_loadconfig(&shapes);
 }
