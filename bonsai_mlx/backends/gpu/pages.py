@@ -30,7 +30,7 @@ def to_contents(state: StateLayout, precision: Precision, words: Words) -> PageC
 
 
 def _parts(precision: Precision, page: PageContents) -> list[NDArray[Any]]:
-    """Return views of a page, each [layer, KV head, ...], in the order of a head's part of a pool."""
+    """Return views of a page, each [layer, KV head, ...], in the order that a pool has them."""
     if precision.quantized:
         codes, scales = (array.view(np.uint32) for array in page)
         return [codes.transpose(0, 2, 1, 4, 3), scales.swapaxes(1, 2)]
