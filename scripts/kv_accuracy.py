@@ -1,6 +1,6 @@
 """Measure what each KV precision costs a Llama model: in KL divergence, and in recall.
 
-python -m scripts.kv_accuracy [REPO_OR_FOLDER] [--outliers 1 20 50] [--pair 28] [--recall 2000]
+python -m scripts.kv_accuracy [REPO_OR_FOLDER] [--outliers 1 20 50] [--pair 28] [--recall 1500]
 
 Real Qwen3 has large outliers in its keys. To mimic them, one RoPE pair of every key head is
 multiplied by a factor (by 100 in the first layer), and the same pair of the queries is divided by
@@ -42,13 +42,13 @@ def recalled(model: bonsai_mlx.Model, distance: int) -> int:
     """State a code for each place, go on for `distance` tokens, and count the codes recalled."""
     rng = random.Random(0)
     codes = {place: f"{rng.randrange(10_000):04}" for place in PLACES}
-    facts = " ".join(f"The code for the {place} is {code}." for place, code in codes.items())
+    facts = "".join(f"\n{place}: {code}" for place, code in codes.items())
     filler = model.tokenizer.encode(PROSE + PYTHON)[:distance]
     context = model.tokenizer.encode(facts + "\n\n") + filler
 
     def answer(place: str) -> str:
-        question = model.tokenizer.encode(f"\n\nAs stated before, the code for the {place} is")
-        return model.generate(context + question, max_tokens=5, temperature=0).text
+        question = model.tokenizer.encode(f"\n\n{place}: ")
+        return model.generate(context + question, max_tokens=4, temperature=0).text
 
     return sum(code in answer(place) for place, code in codes.items())
 
@@ -80,5 +80,5 @@ if __name__ == "__main__":
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--outliers", type=float, nargs="+", default=[1, 20, 50])
     parser.add_argument("--pair", type=int, default=28)
-    parser.add_argument("--recall", type=int, default=2000, help="how far back; 0 skips it")
+    parser.add_argument("--recall", type=int, default=1500, help="how far back; 0 skips it")
     main(parser.parse_args())
