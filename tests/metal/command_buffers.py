@@ -94,6 +94,12 @@ class ShapeLoader:
     def vector(self, name):
         return Array(self._shapes[name])
 
+    def floats(self, name):
+        return np.ones(self._shapes[name], np.float32)
+
+    def constant(self, values):
+        return Array(values.shape)
+
     def matrix(self, *names):
         qtype, columns = self._qtype, self._shapes[names[0]][1]
         rows = sum(self._shapes[name][0] for name in names)

@@ -149,6 +149,13 @@ def test_the_tensor_kernel_serves_prefill_batches_and_drafts_but_not_a_single_to
     assert products(model, [Span(0, 1, 1, (0,))]) == {"gemv"}
 
 
+def with_wrong_lanes(text):
+    """Spoil only the tensor unit's kernels. The matrix unit's share this line."""
+    if "MetalPerformancePrimitives" in text:
+        return text.replace("((lane / 4) & 2) + lane % 2;", "lane % 4;")
+    return text
+
+
 def does_not_compile(text):
     if "MetalPerformancePrimitives" in text:
         raise RuntimeError("[metal::Device] Unable to build metal library\nerror: file not found")
@@ -161,7 +168,7 @@ def does_not_compile(text):
     [
         {"tensor_lane_swap": 1},
         {"tensor_lane_swap": 16},
-        {"edit": lambda text: text.replace("((lane / 4) & 2) + lane % 2;", "lane % 4;")},
+        {"edit": with_wrong_lanes},
         {"edit": does_not_compile},
     ],
     ids=["swapped columns", "swapped fragments", "our lanes are wrong", "a compile error"],
