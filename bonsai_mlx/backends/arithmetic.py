@@ -203,7 +203,7 @@ def rotate_heads(x: Floats) -> Floats:
 def peak_scaling(x: Floats, level: int) -> tuple[Floats, Floats]:
     """Return the factor that takes the last axis' peak to `level`, and the scale that undoes it."""
     peak = floored(np.abs(x).max(axis=-1, keepdims=True))
-    return np.divide(level, peak, out=np.zeros_like(peak), where=peak != 0), peak / level
+    return np.divide(level, peak, out=np.zeros_like(peak), where=peak != 0), peak / f32(level)
 
 
 def round_by_peak(x: Floats, level: int) -> tuple[Floats, Floats]:
@@ -299,7 +299,8 @@ def integer_attention(
 
     def score(rows: NDArray[np.bool_], page: slice) -> Floats:
         dots = codes[:, rows] @ keys[:, page].swapaxes(1, 2)
-        return dots * key_scales[..., page] * query_scales[:, rows]
+        scores: Floats = dots * key_scales[..., page] * query_scales[:, rows]
+        return scores
 
     def gather(weights: Floats, page: slice) -> Floats:
         whole, scale = round_by_peak(weights * value_scales[..., page], 255)

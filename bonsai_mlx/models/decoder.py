@@ -161,7 +161,7 @@ class Decoder(Generic[Array, Weight]):
             AttentionInputs(
                 partial(projected, n, mixer),
                 mixer.spec,
-                mixer.head_norms and mixer.head_norms.names,
+                mixer.head_norms.names if mixer.head_norms else None,
             )
             for n, (mixer, _) in enumerate(self.layers)
             if isinstance(mixer, Attention)
