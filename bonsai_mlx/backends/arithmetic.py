@@ -80,18 +80,31 @@ def floored(x: Floats) -> Floats:
     return np.where(np.abs(x) < FLOOR, f32(0), x)
 
 
+def sum_of_products(a: Floats, b: Floats) -> Floats:
+    """Sum a * b along the last axis, in 128 accumulators that a tree then adds up."""
+    sums = np.zeros((*a.shape[:-1], 128), f32)
+    for start in range(0, a.shape[-1], 128):
+        left, right = a[..., start : start + 128], b[..., start : start + 128]
+        sums[..., : left.shape[-1]] = fma(left, right, sums[..., : left.shape[-1]])
+    return tree_sum(sums)
+
+
 def sum_of_squares(x: Floats) -> Floats:
-    """Sum the squares along the last axis, in 128 accumulators that a tree then adds up."""
-    size = x.shape[-1]
-    squares = np.zeros((*x.shape[:-1], 128), f32)
-    for start in range(0, size, 128):
-        part = x[..., start : start + 128]
-        squares[..., : part.shape[-1]] = fma(part, part, squares[..., : part.shape[-1]])
-    return tree_sum(squares)
+    return sum_of_products(x, x)
+
+
+def over_rms(x: Floats, epsilon: float) -> Floats:
+    """Divide the last axis by its root mean square."""
+    return x * inverse(np.sqrt(sum_of_squares(x) / f32(x.shape[-1]) + f32(epsilon)))
 
 
 def rms_norm(x: Floats, gain: Floats, epsilon: float) -> Floats:
-    return x * inverse(np.sqrt(sum_of_squares(x) / f32(x.shape[-1]) + f32(epsilon))) * gain
+    return over_rms(x, epsilon) * gain
+
+
+def layer_norm(x: Floats, gain: Floats, bias: Floats, epsilon: float) -> Floats:
+    mean = sum_of_products(x, np.ones_like(x)) / f32(x.shape[-1])
+    return fma(over_rms(x - mean, epsilon), gain, bias)
 
 
 def hadamard(x: Floats, block: int) -> Floats:
@@ -161,6 +174,39 @@ def silu(x: Floats) -> Floats:
 
 def swiglu(gate: Floats, up: Floats) -> Floats:
     return silu(gate) * up
+
+
+def gelu_tanh(x: Floats) -> Floats:
+    """GELU in its tanh approximation, which is x times a sigmoid."""
+    return times_sigmoid(x, x * fma(x * x, f32(0.0713548163), f32(1.5957691216)))
+
+
+def gelu_erf(x: Floats) -> Floats:
+    """GELU: x times the normal distribution's mass below x.
+
+    The mass beyond |x| is Abramowitz and Stegun's formula 26.2.17, which errs by under 1e-7. Its
+    coefficients here include the density's factor of 1 / sqrt(2 pi).
+    """
+    size = np.abs(x)
+    t = inverse(fma(size, f32(0.2316419), f32(1)))
+    series = np.full_like(x, f32(0.530702714))
+    for coefficient in (-0.726576013, 0.710706870, -0.142248368, 0.127414796):
+        series = fma(series, t, f32(coefficient))
+    tail = series * t * exp(x * f32(-0.5) * x)
+    return fma(-size, tail, np.where(x > 0, x, f32(0)))
+
+
+def stretched(table: Floats, count: int) -> Floats:
+    """Resample the first axis to `count` entries, linearly and with both ends kept in place.
+
+    Stretching a vision tower's table of positions along its rows, and then along its columns, is
+    bilinear interpolation. The host does this for every backend.
+    """
+    below, remainder = np.divmod(np.arange(count) * (len(table) - 1), max(count - 1, 1))
+    above = np.minimum(below + 1, len(table) - 1)
+    share = (remainder / max(count - 1, 1)).astype(f32).reshape(-1, *[1] * (table.ndim - 1))
+    result: Floats = table[below] + share * (table[above] - table[below])
+    return result
 
 
 def softplus(x: Floats) -> Floats:
@@ -283,6 +329,14 @@ def attention(
         return chain(weights, values[:, page])
 
     return online_softmax(queries, positions, score, gather)
+
+
+def full_attention(queries: Floats, keys: Floats, values: Floats) -> Floats:
+    """An encoder's `attention`, in which every query sees every key. Nothing is rounded."""
+    length = keys.shape[1]
+    to_whole_pages = (0, 0), (0, -length % PAGE), (0, 0)
+    last = np.full(queries.shape[1], length - 1, np.int32)
+    return attention(queries, last, np.pad(keys, to_whole_pages), np.pad(values, to_whole_pages))
 
 
 def integer_attention(

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
+from bonsai_mlx.backends.encoder import EncoderOps
 from bonsai_mlx.backends.state import PageContents, Precision
 from bonsai_mlx.backends.step import Indexes, Step
 from bonsai_mlx.base.arrays import Floats
@@ -148,6 +149,9 @@ class Backend(StateStore, Protocol[Array, Input, Weight]):
 
     def prepare(self, step: Step, forward: Forward[Array, Input, Weight]) -> Launch:
         """Do all the work that needs no token ids. A launch invalidates other prepared steps."""
+
+    def encoder_ops(self) -> EncoderOps:
+        """Return the operations for an encoder. They may run between steps, but not during one."""
 
 
 AnyBackend = Backend[Any, Any, Any]

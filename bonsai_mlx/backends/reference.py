@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bonsai_mlx.backends import arithmetic
+from bonsai_mlx.backends.encoder import Activation, EncoderOps
 from bonsai_mlx.backends.protocol import (
     AttentionSpec,
     DeltaSpec,
@@ -93,6 +94,9 @@ class ReferenceBackend:
             return lambda: logits
 
         return launch
+
+    def encoder_ops(self) -> EncoderOps:
+        return ReferenceEncoderOps()
 
     def copy_page(self, precision: Precision, source: int, target: int) -> None:
         self.pages[precision, target] = self.read_page(precision, source)
@@ -245,3 +249,52 @@ def _delta_rule(
         if t + 1 == len(mixed) - span.pending:  # The last token that is committed.
             stored[:] = state
     return readouts[span.replayed :]
+
+
+class ReferenceEncoderOps:
+    """The `EncoderOps` in NumPy. `Heads` are an array [q, k and v; heads; rows; size]."""
+
+    rows = 256
+
+    def upload(self, values: Floats) -> Floats:
+        return values
+
+    def download(self, x: Floats) -> Floats:
+        return x
+
+    def wait(self, x: Floats) -> None:
+        pass
+
+    def weight(self, matrix: Matrix, bias: Floats) -> tuple[Matrix, Floats]:
+        return matrix.copy(), bias
+
+    def layer_norm(self, x: Floats, gain: Floats, bias: Floats, epsilon: float) -> Floats:
+        return arithmetic.layer_norm(x, gain, bias, epsilon)
+
+    def linear(
+        self,
+        x: Floats,
+        weight: tuple[Matrix, Floats],
+        activation: Activation | None = None,
+        *,
+        add: Floats | None = None,
+    ) -> Floats:
+        matrix, bias = weight
+        result = product(x, matrix) + bias
+        if activation is Activation.GELU_TANH:
+            result = arithmetic.gelu_tanh(result)
+        elif activation is Activation.GELU_ERF:
+            result = arithmetic.gelu_erf(result)
+        return result if add is None else result + add
+
+    def split_heads(self, qkv: Floats, heads: int, rope_table: Floats) -> Floats:
+        q, k, v = np.split(qkv.reshape(len(qkv), 3 * heads, -1), 3, axis=1)
+        q, k = arithmetic.apply_rope(q, rope_table), arithmetic.apply_rope(k, rope_table)
+        return np.stack([q, k, v]).swapaxes(1, 2)
+
+    def join_keys(self, pieces: Sequence[Floats]) -> Floats:
+        return np.concatenate([piece[1:] for piece in pieces], axis=2)
+
+    def attend(self, piece: Floats, keys: Floats) -> Floats:
+        attended = arithmetic.full_attention(piece[0], *keys)
+        return attended.swapaxes(0, 1).reshape(piece.shape[2], -1)
