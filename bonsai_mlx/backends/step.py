@@ -16,6 +16,18 @@ SHORT_SPAN = 8  # The most tokens in a span of decode or of a draft. A longer on
 _MAX_PARTIAL_RESULTS = 2048  # See `needs_stages`. This many take 34 MB a layer on Bonsai 8B.
 
 
+class ImageTokens(NamedTuple):
+    """Where an image's tokens lie in a sequence. They fill its grid row by row."""
+
+    start: int
+    rows: int
+    columns: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.rows * self.columns
+
+
 class Span(NamedTuple):
     """Positions `start` to `stop` of one sequence, with logits wanted for the last `outputs`.
 
@@ -33,6 +45,7 @@ class Span(NamedTuple):
     slot: int = 0  # The sequence's recurrent state, if the model has any. No two spans share it.
     replayed: int = 0
     pending: int = 0
+    images: tuple[ImageTokens, ...] = ()  # The sequence's, in order. They move RoPE's positions.
 
     @property
     def fresh(self) -> bool:

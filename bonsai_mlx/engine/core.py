@@ -36,6 +36,7 @@ from bonsai_mlx.engine.cache.manager import KVCacheManager, PrecisionPolicy
 from bonsai_mlx.engine.model_runner import ModelRunner, StepOutput
 from bonsai_mlx.engine.request import Request
 from bonsai_mlx.engine.scheduler import Scheduler, TokenBudget, Work
+from bonsai_mlx.engine.vision.encoder import ImageEncoder
 from bonsai_mlx.models.network import Network
 
 _POLL = 0.005  # Seconds that a thread waits before it looks again at another thread's progress.
@@ -53,6 +54,7 @@ class EngineCore:
         budget = TokenBudget(network.backend.step_limits, network.config)
         self._scheduler = Scheduler(cache_manager, PrecisionPolicy(precisions), budget)
         self._runner = ModelRunner(network, self._scheduler)
+        self._image_encoder = ImageEncoder(network, self.pool.shrink)
         self._arrivals: deque[Request] = deque()
         self._lock = threading.Lock()  # Taken only by `with`, so an interrupt cannot leak it.
         self._locking_process, self._locking_thread = os.getpid(), 0
@@ -123,6 +125,7 @@ class EngineCore:
                 self._scheduler.drop_finished()
                 self.pool.reset()
                 self._closed = True
+                self._image_encoder.close()
                 self.network.close()
 
         self._refuse_deadlock()
@@ -178,6 +181,14 @@ class EngineCore:
         self._scheduler.drop_finished()
 
     def _step(self) -> bool:
+        """Run the model once, and then the vision tower for a moment, so that both move on."""
+        ran = self._run_model()
+        self._inconsistent = False  # An interrupt in the tower loses only its own progress.
+        encoded = self._image_encoder.advance([r for r in self._scheduler.requests if not r.done])
+        self._inconsistent = True
+        return ran or encoded
+
+    def _run_model(self) -> bool:
         plan: list[Work] = []
         try:
             plan = self._scheduler.schedule()
@@ -216,4 +227,5 @@ class EngineCore:
         stop = max(stop, work.stop - work.drafted)
         if request.drafter and states is not None:
             request.drafter.observe(states[: stop - work.start])
+        request.drop_image_rows(before=work.start - PAGE)  # An MTP drafter lags a little behind.
         self._cache_manager.advance(request, stop, committed=work.stop - work.pending)

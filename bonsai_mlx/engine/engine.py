@@ -16,6 +16,8 @@ from bonsai_mlx.engine.speculative.draft_model import ModelDrafter
 from bonsai_mlx.engine.speculative.drafter import DraftCost
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.engine.speculative.ngram import NgramDrafter
+from bonsai_mlx.engine.vision.placement import IMAGE_PAD, place
+from bonsai_mlx.engine.vision.reader import ImageReader
 from bonsai_mlx.models.draft_network import DraftNetwork
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.text.thinking import THINK, THINK_END
@@ -33,12 +35,13 @@ class Engine:
         core: EngineCore,
         context: int,
         draft: "Engine | DraftNetwork | bool",
+        images: ImageReader,
     ) -> None:
         """`draft` is a draft model's engine, the MTP layer, or whether to draft from n-grams."""
         self.checkpoint, self.core, self.context = checkpoint, core, context
         self.network = core.network
         self.tokenizer = Tokenizer(checkpoint.vocabulary, checkpoint.config.vocabulary)
-        self.prompts = PromptBuilder(self.tokenizer, context)
+        self.prompts = PromptBuilder(self.tokenizer, context, images.read)
         self._draft, self._draft_cost = draft, DraftCost()
 
     def close(self) -> None:
@@ -49,7 +52,9 @@ class Engine:
     def generation(self, prompt: Prompt, options: Options) -> Generation:
         """Make the request for a reply. The prompt and options are checked before it runs."""
         self.check_lm_head()
-        ids, spec = self.prompts.build(prompt, options)
+        ids, spec, images = self.prompts.build(prompt, options)
+        pad = self.tokenizer.markers.get(IMAGE_PAD, -1)
+        ids, placed = place(ids, images, pad) if images else (ids, [])
         defaults = sampling_defaults(self.checkpoint, self.tokenizer, ids)
         params = options.sampling(defaults, self.tokenizer.size)
         self.check_length(len(ids), room=1)
@@ -59,13 +64,17 @@ class Engine:
             known = self.tokenizer.markers
             request.boundaries = turn_boundaries(markers, self.tokenizer, ids)
             request.snapshot_tokens = {known[t] for t in markers.before_rewritten if t in known}
+        if placed:
+            request.set_images(placed)
+            # A next prompt may ask something else about the images, after their closing marker.
+            request.boundaries.append(placed[-1].tokens.stop + 2)
         draft, cost = self._draft, self._draft_cost
         if isinstance(draft, Engine):
             request.drafter = ModelDrafter(draft.core, draft.context, request.sampler, cost)
         elif isinstance(draft, DraftNetwork):
             request.drafter = MtpDrafter(draft, request, request.sampler, cost)
         elif draft:
-            request.drafter = NgramDrafter()
+            request.drafter = NgramDrafter(pad)
         return request
 
     def stream(self, generation: Generation) -> Generator[Piece, None, None]:

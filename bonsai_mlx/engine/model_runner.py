@@ -56,7 +56,12 @@ class ModelRunner:
     def _launch(self, plan: list[Work]) -> Callable[[], list[StepOutput]]:
         """Start the forward pass that gives what the requests and their drafters want."""
         network, spans = self._network, [work.span for work in plan]
-        ids = [token for work in plan for token in work.ids]
+        ids: list[int] = []
+        image_rows: dict[int, Floats] = {}
+        for work in plan:
+            own = work.request.image_rows(work.start, work.stop)
+            image_rows |= {len(ids) + offset: row for offset, row in own.items()}
+            ids += work.ids
 
         def per_request(rows: Floats) -> list[StepOutput]:
             parts = _split(rows, [span.outputs for span in spans])
@@ -65,7 +70,8 @@ class ModelRunner:
         def with_states() -> list[StepOutput]:
             """Run the layers and the head apart, so that drafters get the states in between."""
             whole = [span._replace(outputs=span.stop - span.start) for span in spans]
-            states = _split(network.states(whole, ids), [span.outputs for span in whole])
+            joined = network.states(whole, ids, image_rows)
+            states = _split(joined, [span.outputs for span in whole])
             wanted = [own[len(own) - s.outputs :] for own, s in zip(states, spans, strict=True)]
             rows = np.concatenate(wanted)
             outputs = per_request(network.logits(rows) if len(rows) else rows)
@@ -75,7 +81,7 @@ class ModelRunner:
             return lambda: per_request(network.normalized(network.states(spans, ids)))
         if any(work.request.drafter and work.request.drafter.wants_states for work in plan):
             return with_states
-        wait = network.start(spans, ids, self._next_spans(plan))
+        wait = network.start(spans, ids, self._next_spans(plan), image_rows)
         return lambda: per_request(wait())
 
     def _with_drafts(self, plan: list[Work], costs: StepCosts) -> list[Work]:

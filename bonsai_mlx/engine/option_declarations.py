@@ -203,6 +203,14 @@ class LoadOptions(TypedDict, total=False):
             metavar="HOW",
         ),
     ]
+    mmproj: Annotated[
+        _Source | None,
+        Option(help="The vision tower.  [default: the one beside the model]", metavar="FILE"),
+    ]
+    image_max_tokens: Annotated[
+        int | None,
+        Option(integer(8, 16_384), "The most tokens for one image.  [default: 1024]", default=1024),
+    ]
     quant: Annotated[
         str | None, Option(QUANTS, "Round float weights while loading: q8_0 or q4_0.", "TYPE")
     ]

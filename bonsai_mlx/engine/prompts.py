@@ -1,7 +1,7 @@
 """From a prompt as the user gives it to token ids, by way of the chat template."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +12,8 @@ from bonsai_mlx.engine.option_declarations import OUTPUT_FORMS
 from bonsai_mlx.engine.options import Options, Prompt
 from bonsai_mlx.engine.sampling.constraint import Constraint
 from bonsai_mlx.engine.sampling.guided_sampler import ReplySpec
+from bonsai_mlx.engine.vision.placement import PromptImage
+from bonsai_mlx.formats.images import ImageFile
 from bonsai_mlx.text import messages
 from bonsai_mlx.text.chat_template import ChatTemplate
 from bonsai_mlx.text.parser import ReplyParser
@@ -38,12 +40,19 @@ class _Prepared(NamedTuple):
 class PromptBuilder:
     """Renders and tokenizes prompts for one model, and sets up each reply's parser and grammar."""
 
-    def __init__(self, tokenizer: Tokenizer, context: int) -> None:
-        self._tokenizer, self._context = tokenizer, context
+    def __init__(
+        self, tokenizer: Tokenizer, context: int, read_image: Callable[[ImageFile], PromptImage]
+    ) -> None:
+        self._tokenizer, self._context, self._read_image = tokenizer, context, read_image
         self.template = ChatTemplate(tokenizer)
 
-    def build(self, prompt: Prompt, options: Options) -> tuple[list[int], ReplySpec]:
-        """Return the prompt's token ids, and how to constrain and parse its reply."""
+    def build(
+        self, prompt: Prompt, options: Options
+    ) -> tuple[list[int], ReplySpec, list[PromptImage]]:
+        """Return the prompt's token ids, how to constrain and parse its reply, and its images.
+
+        The ids have one pad token for each image.
+        """
         tools = _tools(options)
         prepared = self._prepared(prompt, options, tools)
         ids = self._encode(prepared.text) if isinstance(prepared.text, str) else prepared.text
@@ -58,7 +67,7 @@ class PromptBuilder:
             repeated=prepared.repeated,
             allows_call=constraint.allows_call if constraint else None,
         )
-        return ids, ReplySpec(parser, constraint, options, single_call=not tools.parallel)
+        return ids, ReplySpec(parser, constraint, options, single_call=not tools.parallel), []
 
     def count(self, prompt: Prompt, options: Options) -> int:
         """Count the prompt's tokens, even if they exceed the context."""

@@ -1,13 +1,15 @@
 """A request: one sequence, as the scheduler sees it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 from bonsai_mlx.backends.state import Precision, pages_for
+from bonsai_mlx.backends.step import ImageTokens
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.engine.cache.prefix_cache import Page
 from bonsai_mlx.engine.cache.snapshots import Slot
 from bonsai_mlx.engine.speculative.drafter import Drafter
+from bonsai_mlx.engine.vision.placement import PlacedImage, cache_keys
 
 
 class Request(ABC):
@@ -20,6 +22,7 @@ class Request(ABC):
         self.tokens = tokens
         self.next_output = next_output  # The first position whose logits it has yet to receive.
         self.limit = limit  # The most tokens that the sequence will ever have.
+        self.set_images([])
         self.drafter: Drafter | None = None
         self.wants_states = False  # Whether it takes final normalized states in place of logits.
         # The next three decide where a hybrid's snapshots are taken; see cache/snapshots.py.
@@ -42,13 +45,20 @@ class Request(ABC):
         return False
 
     @property
+    def keys(self) -> list[int]:
+        """What the caches know the tokens by. Only an image's keys differ from its token ids."""
+        if not self._first_keys:
+            return self.tokens
+        return self._first_keys + self.tokens[len(self._first_keys) :]
+
+    @property
     def uncomputed(self) -> int:
         """How many tokens are not yet computed, which is 1 during decode."""
         return len(self.tokens) - self.computed
 
     @property
     def decoding(self) -> bool:
-        return bool(self.pages) and self.uncomputed == 1
+        return bool(self.pages) and self.uncomputed == 1 and self.computed >= len(self._first_keys)
 
     @property
     def waits_for_fork(self) -> bool:
@@ -62,6 +72,34 @@ class Request(ABC):
         """Wait for `older` to compute the tokens before `position`. Call before either starts."""
         self._forked_from = older, position
         older.forks.append(position)
+
+    def set_images(self, images: Sequence[PlacedImage]) -> None:
+        """Say which images the pad tokens stand for. Call before the request starts."""
+        self._images, self._first_keys = images, cache_keys(self.tokens, images)
+        self.image_tokens: tuple[ImageTokens, ...] = tuple(image.tokens for image in images)
+
+    def awaited_image(self, step_tokens: int) -> PlacedImage | None:
+        """Return the first image that the next step could reach, and that has no rows yet."""
+        near = self._images_in(self.computed, self.computed + step_tokens + 1) if self.pages else []
+        return next((image for image in near if image.rows is None), None)
+
+    def image_rows(self, start: int, stop: int) -> dict[int, Floats]:
+        """Return the images' rows for positions `start` to `stop`, by their offset from `start`."""
+        return {
+            position - start: image.rows[position - image.tokens.start]
+            for image in self._images_in(start, stop)
+            if image.rows is not None
+            for position in range(max(start, image.tokens.start), min(stop, image.tokens.stop))
+        }
+
+    def drop_image_rows(self, before: int) -> None:
+        """Let go of the rows of the images that end at `before` or earlier."""
+        for image in self._images:
+            if image.tokens.stop <= before:
+                image.rows = None
+
+    def _images_in(self, start: int, stop: int) -> list[PlacedImage]:
+        return [i for i in self._images if i.tokens.start < stop and start < i.tokens.stop]
 
     def page_numbers(self, stop: int) -> tuple[int, ...]:
         return tuple(page.number for page in self.pages[: pages_for(stop)])

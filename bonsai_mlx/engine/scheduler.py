@@ -74,8 +74,9 @@ class Work(NamedTuple):
         request, start, stop = self.request, self.start, self.stop
         outputs = max(0, stop - max(request.next_output, start))
         pages, slot = request.page_numbers(stop), request.slot.number if request.slot else 0
+        recurrent = slot, self.replayed, self.pending
         return Span(
-            start, stop, outputs, pages, request.precision, slot, self.replayed, self.pending
+            start, stop, outputs, pages, request.precision, *recurrent, request.image_tokens
         )
 
 
@@ -165,6 +166,8 @@ class Scheduler:
         first = prompts[0] if self._oldest_first[group] else None
         for request in sorted(prompts, key=lambda r: (r is not first, r.uncomputed)):
             if left > 0 and (request.pages or (admitting and self._admit(request))):
+                if request.awaited_image(self._budget.tokens):
+                    continue
                 cost = self._budget.token_cost(request.computed)
                 plan.append(Work.of(request, max(1, left // cost)))
                 left -= cost * len(plan[-1].ids)

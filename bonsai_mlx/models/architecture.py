@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
-from bonsai_mlx.backends.protocol import AttentionSpec, Forward, Passes
+from bonsai_mlx.backends.protocol import AttentionSpec, Forward, Ops, Passes
 from bonsai_mlx.base.arrays import Floats
 
 
@@ -101,6 +101,8 @@ class DraftPasses(NamedTuple):
 
     head: Forward[Any, Any, Any]  # From the last layer's states to the model's logits.
     layer: Forward[Any, Any, Any]  # From normalized states and the tokens that followed, to states.
+    # `layer` in three parts, for an image's rows: the sum of the first two is given to the third.
+    layer_parts: tuple[Forward[Any, Any, Any], Forward[Any, Any, Any], Forward[Any, Any, Any]]
     draft_head: Forward[Any, Any, Any]  # From the layer's result to the draft's logits.
     norm: str  # The name of the gain that normalizes the layer's result, to draft further.
     shortlist_head: Forward[Any, Any, Any] | None = None  # As `draft_head`, for the likely tokens.
@@ -108,6 +110,12 @@ class DraftPasses(NamedTuple):
 
 class LoadedModel(Passes, Protocol):
     """What an architecture's `load` returns: its passes, with the weights on a backend."""
+
+    def embed(self, ops: Ops[Any, Any, Any]) -> Any:
+        """The pass that ends with the tokens' embeddings."""
+
+    def on_given_rows(self, width: int) -> Passes:
+        """Return the same model, but taking `Step.given` in place of the tokens' embeddings."""
 
     def attention_inputs(self) -> Sequence[AttentionInputs]:
         """List the layers whose attention `model.trace` can show."""

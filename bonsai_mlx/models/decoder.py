@@ -1,7 +1,7 @@
 """The decoder that Qwen3 and Qwen3.5 share, written once for every backend."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Generic, Protocol, Self
 
@@ -142,6 +142,13 @@ class Decoder(Generic[Array, Weight]):
     embedding: Weight
     layers: Sequence[tuple[Block, Block]]  # Each layer's attention or DeltaNet, then its MLP.
     head: Head[Array, Weight]
+    given_width: int = field(default=0, kw_only=True)  # See `on_given_rows`.
+
+    def embed(self, ops: Ops[Array, Input, Weight]) -> Array:
+        return ops.given(self.given_width) if self.given_width else ops.embed(self.embedding)
+
+    def on_given_rows(self, width: int) -> Self:
+        return replace(self, given_width=width)
 
     def forward(self, ops: Ops[Array, Input, Weight]) -> Array:
         """Return logits [outputs, vocabulary] for the step that `ops` is bound to."""
@@ -169,7 +176,7 @@ class Decoder(Generic[Array, Weight]):
 
     def hidden(self, depth: int, ops: Ops[Array, Input, Weight]) -> Array:
         """Return every token's hidden state after `depth` layers."""
-        x: Array = ops.embed(self.embedding)
+        x = self.embed(ops)
         for mixer, feed_forward in self.layers[:depth]:
             x = feed_forward(ops, mixer(ops, x))
         return x

@@ -18,7 +18,7 @@ from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.decoder import Head
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import BackendLoader
-from bonsai_mlx.models.network import Network
+from bonsai_mlx.models.network import NO_ROWS, ImageRows, Network
 
 FIRST_TOKENS = 49_152  # A fifth of Qwen3.5's, and 95 to 99% of English prose and of code.
 LAST_TOKENS = 512
@@ -58,10 +58,17 @@ class DraftNetwork:
                 shortlist_head=lambda ops: head(ops, ops.given(config.hidden))
             )
 
-    def advance(self, span: Span, states: Floats, following: Sequence[int]) -> Floats:
+    def advance(
+        self, span: Span, states: Floats, following: Sequence[int], rows: ImageRows = NO_ROWS
+    ) -> Floats:
         """Predict the next hidden states from normalized states and the tokens after them."""
-        step = Step.of([span], self.network.rope, states)
-        return self.network.run_pass(self.network.draft_passes.layer, step, following)
+        network, passes = self.network, self.network.draft_passes
+        if not rows:
+            return network.run_pass(passes.layer, network.step([span], states), following)
+        of_tokens, of_states, predict = passes.layer_parts
+        x = network.run_pass(of_tokens, Step.of_rows(network.embed(following, rows)), following)
+        x = x + network.run_pass(of_states, Step.of_rows(states), following)
+        return network.run_pass(predict, network.step([span], x), following)
 
     def logits(self, predicted: Floats, tokens: Sequence[int]) -> Floats:
         """Draft logits for the token after `tokens`. A shortlist leaves other tokens at -inf."""

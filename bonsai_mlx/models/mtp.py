@@ -28,9 +28,19 @@ class DraftLayer(Generic[Array, Weight]):
         return cls(config, token, state, loader.halves(f"{nextn}.eh_proj"), blocks, head)
 
     def __call__(self, ops: Ops[Array, Input, Weight], tokens: Array, states: Array) -> Array:
-        epsilon, (left, right) = self.config.norm_epsilon, self.projections
-        x = ops.linear(ops.rms_norm(tokens, self.token_norm, epsilon), left)
-        x = ops.linear(ops.rms_norm(states, self.state_norm, epsilon), right, add=x)
+        return self.predict(ops, self.project_states(ops, states, self.project_tokens(ops, tokens)))
+
+    def project_tokens(self, ops: Ops[Array, Input, Weight], tokens: Array) -> Array:
+        normalized = ops.rms_norm(tokens, self.token_norm, self.config.norm_epsilon)
+        return ops.linear(normalized, self.projections[0])
+
+    def project_states(
+        self, ops: Ops[Array, Input, Weight], states: Array, add: Array | None = None
+    ) -> Array:
+        normalized = ops.rms_norm(states, self.state_norm, self.config.norm_epsilon)
+        return ops.linear(normalized, self.projections[1], add=add)
+
+    def predict(self, ops: Ops[Array, Input, Weight], x: Array) -> Array:
         attention, feed_forward = self.blocks
         result: Array = feed_forward(ops, ops.select_outputs(attention(ops, x)))
         return result
@@ -48,6 +58,11 @@ class DraftingDecoder(Decoder[Array, Weight]):
         return DraftPasses(
             head=lambda ops: self.head(ops, ops.given(hidden)),
             layer=lambda ops: draft(ops, ops.embed(self.embedding), ops.given(hidden)),
+            layer_parts=(
+                lambda ops: draft.project_tokens(ops, ops.given(hidden)),
+                lambda ops: draft.project_states(ops, ops.given(hidden)),
+                lambda ops: draft.predict(ops, ops.given(hidden)),
+            ),
             draft_head=lambda ops: draft_head(ops, ops.given(hidden)),
             norm=f"blk.{draft.config.layers}.nextn.shared_head_norm",
         )

@@ -1,6 +1,8 @@
 """Runs a model on a backend: spans and token ids go in, and logits come out."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,10 @@ from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import BackendLoader, Identity
 from bonsai_mlx.models.mtp import DraftingDecoder
 
+# The vision tower's rows that replace some of a step's embeddings, by their index in the step.
+ImageRows = Mapping[int, Floats]
+NO_ROWS: ImageRows = MappingProxyType({})
+
 
 class Network:
     """A model whose weights are loaded on a backend. The engine runs every step through this."""
@@ -29,6 +35,8 @@ class Network:
         self.model = config.load(BackendLoader(checkpoint, backend, identity))
         self._backend: AnyBackend | None = backend
         self._states_pass = self.model.first_layers(config.layers)
+        on_rows = self.model.on_given_rows(config.hidden)
+        self._passes_on_rows = on_rows.forward, on_rows.first_layers(config.layers)
         if isinstance(self.model, DraftingDecoder):
             self.draft_passes = self.model.draft_passes()
         last = (s for s in config.tensors() if s.role is Role.VECTOR and s.layer is None)
@@ -52,7 +60,7 @@ class Network:
     def close(self) -> None:
         """Let go of the weights and the backend, which frees their memory and threads."""
         self._prepared_ahead = self._backend = None
-        del self.model, self._states_pass
+        del self.model, self._states_pass, self._passes_on_rows
         if self.config.draft_layer:
             del self.draft_passes
 
@@ -61,7 +69,11 @@ class Network:
         return self.start(spans, ids, coming)()
 
     def start(
-        self, spans: Sequence[Span], ids: Sequence[int], coming: Sequence[Span]
+        self,
+        spans: Sequence[Span],
+        ids: Sequence[int],
+        coming: Sequence[Span],
+        rows: ImageRows = NO_ROWS,
     ) -> Callable[[], Floats]:
         """Launch a step, and return a function that waits for its logits.
 
@@ -69,14 +81,35 @@ class Network:
         wrong prediction costs nothing. A step that needs stages runs only once it is waited for,
         so nothing is prepared ahead during such a step.
         """
+        if rows:
+            step = self.step(spans, self.embed(ids, rows))
+            return lambda: self.run_pass(self._passes_on_rows[0], step, ids)
         wait = self._prepared(spans)(np.array(ids, np.int32))
         if coming and self.backend.asynchronous and not needs_stages(spans):
             self._prepared_ahead = tuple(coming), self._prepared(coming)
         return wait
 
-    def states(self, spans: Sequence[Span], ids: Sequence[int]) -> Floats:
+    def states(
+        self, spans: Sequence[Span], ids: Sequence[int], rows: ImageRows = NO_ROWS
+    ) -> Floats:
         """As `run`, but return the last layer's hidden states in place of the logits."""
-        return self.run_pass(self._states_pass, Step.of(spans, self.rope), ids)
+        if rows:
+            step = self.step(spans, self.embed(ids, rows))
+            return self.run_pass(self._passes_on_rows[1], step, ids)
+        return self.run_pass(self._states_pass, self.step(spans), ids)
+
+    def embed(self, ids: Sequence[int], rows: ImageRows) -> Floats:
+        """Return the tokens' embeddings, with an image's rows in place of its tokens'."""
+        no_input = Step.of_rows(np.empty((len(ids), 0), np.float32))
+        embeddings = self.run_pass(self.model.embed, no_input, ids).astype(np.float32)
+        embeddings[list(rows)] = list(rows.values())
+        return embeddings
+
+    def step(self, spans: Sequence[Span], given: Floats | None = None) -> Step:
+        step = Step.of(spans, self.rope, given)
+        if any(span.images for span in spans):
+            return replace(step, rope_table=self.rope.multimodal(spans))
+        return step
 
     def logits(self, states: Floats) -> Floats:
         """Apply the LM head to `states`. Only a model with a draft layer has this pass."""
@@ -105,4 +138,4 @@ class Network:
         if ahead and ahead[0] == tuple(spans):
             return ahead[1]
         del ahead  # A prepared step holds on to the KV pools, which may be about to grow.
-        return self.backend.prepare(Step.of(spans, self.rope), self.model.forward)
+        return self.backend.prepare(self.step(spans), self.model.forward)

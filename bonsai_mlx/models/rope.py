@@ -1,4 +1,4 @@
-"""RoPE's tables of cosines and sines, with YaRN's and Llama 3's scaling.
+"""RoPE's tables of cosines and sines, with YaRN's and Llama 3's scaling, and M-RoPE for images.
 
 Nothing here calls libm, whose last bits differ between systems and would change the logits.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.state import PAGE
+from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
@@ -52,12 +53,38 @@ class Rope:
         """Return [positions, rope_dims]: cosines, then sines, both times YaRN's magnitude."""
         return np.array([self._page(at // PAGE)[at % PAGE] for at in positions])
 
+    def multimodal(self, spans: Sequence[Span]) -> Floats:
+        """Return the table of M-RoPE, in which the pairs take turns among three positions."""
+        positions = np.concatenate([multimodal_positions(span) for span in spans], axis=1)
+        tables = [self(axis.tolist()) for axis in positions]
+        axis_of_pair = np.arange(len(self.frequencies)) % len(tables)
+        result: Floats = np.choose(np.tile(axis_of_pair, 2), tables)
+        return result
+
     def _page(self, index: int) -> Floats:
         if index not in self._pages:
             positions = np.arange(index * PAGE, (index + 1) * PAGE, dtype=np.float64)
             table = np.hstack(_cosine_and_sine(positions[:, None] * self.frequencies))
             self._pages[index] = (table * self.magnitude).astype(np.float32)
         return self._pages[index]
+
+
+def multimodal_positions(span: Span) -> NDArray[np.int64]:
+    """Return each token's position in time, in height and in width, [3, tokens].
+
+    The three are equal for text. An image's tokens share one time, and add their row and their
+    column to it. So an image moves the text after it on only by the longer side of its grid.
+    """
+    indexes = np.arange(span.start, span.stop)
+    positions, saved = np.tile(indexes, (3, 1)), 0
+    for image in span.images:
+        inside = (image.start <= indexes) & (indexes < image.stop)
+        rows, columns = np.divmod(indexes[inside] - image.start, image.columns)
+        positions[:, inside] = image.start - saved + np.stack([np.zeros_like(rows), rows, columns])
+        saving = image.rows * image.columns - max(image.rows, image.columns)
+        positions[:, indexes >= image.stop] -= saving
+        saved += saving
+    return positions
 
 
 def llama3_divisors(rope: Fields, base: float, dims: int, context: int) -> tuple[float, ...]:

@@ -61,7 +61,10 @@ class PagePool:
         capacity: int,
         cache_limit: int,
         elastic: bool = False,
+        spare: int = 0,
     ) -> None:
+        """`spare` is how much of the capacity `shrink` may give up."""
+        self._spare = spare
         self.capacity, self._cache_limit, self._elastic = capacity, cache_limit, elastic
         self._state, self._store = state, store
         self.keeps_snapshots = state.slot_bytes > 0 and (elastic or state.slot_bytes <= cache_limit)
@@ -77,6 +80,12 @@ class PagePool:
     def clear(self) -> None:
         """Empty the prefix cache."""
         self.cache.evict_down_to(0)
+
+    def shrink(self, size: int) -> None:
+        """Give up `size` bytes of the capacity, or as many as can be spared."""
+        size = min(size, self._spare)
+        self.capacity, self._spare = self.capacity - size, self._spare - size
+        self.cache.evict_down_to(max(0, self.capacity - self.held_bytes))
 
     def size(self, precision: Precision) -> int:
         """The bytes in a page."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from bonsai_mlx.backends.state import PAGE, Precision
 from bonsai_mlx.base import machine
@@ -17,12 +17,14 @@ from bonsai_mlx.engine.loading.backend_selection import first_that_works, load_n
 from bonsai_mlx.engine.loading.memory_budget import MemoryBudget
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.option_declarations import DRAFTS, QUANTS
+from bonsai_mlx.engine.vision.reader import ImageReader
 from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.hub.sources import Source, is_on_hub
 from bonsai_mlx.models.draft_network import DraftNetwork, shortlist_size
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import Identity
 from bonsai_mlx.models.loading.opening import locate, open_checkpoint
+from bonsai_mlx.models.loading.vision import open_vision
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.registry import Resources, expected_gpus, usable
 from bonsai_mlx.text import sandbox
@@ -109,7 +111,7 @@ def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
 def _start_on(
     checkpoint: Checkpoint, settings: LoadSettings, resources: Resources, backend: str
 ) -> Engine:
-    entry = usable(backend)
+    entry, images = usable(backend), _image_reader(checkpoint, settings)
     budget = budget_for(checkpoint, settings, entry.size_of)
     if memory := entry.memory():
         budget = budget.on_device(memory.available_memory())
@@ -134,19 +136,29 @@ def _start_on(
     machine.trim_heap()
     cache_manager = KVCacheManager(_page_pool(network, settings, budget, context), disk)
     core = EngineCore(network, cache_manager, settings.precisions)
-    return Engine(checkpoint, core, context, draft)
+    return Engine(checkpoint, core, context, draft, images)
+
+
+def _image_reader(checkpoint: Checkpoint, settings: LoadSettings) -> ImageReader:
+    open_tower = cache(partial(open_vision, settings.model, checkpoint, settings.mmproj))
+    if settings.mmproj:  # A tower that the user named is checked now, though not yet loaded.
+        with blame("mmproj"):
+            open_tower()
+    return ImageReader(open_tower, settings.image_max_tokens, bool(settings.prompt_cache))
 
 
 def _page_pool(
     network: Network, settings: LoadSettings, budget: MemoryBudget, context: int
 ) -> PagePool:
     state, store, capacity = network.config.state, network.acquire_store, budget.kv_capacity
+    # A vision tower takes its memory from the KV cache, unless the user has set that aside.
+    spare = 0 if settings.kv_memory else capacity - budget.kv_size(context)
     if settings.cache_memory is not None:
-        return PagePool(state, store, capacity, _bytes(settings.cache_memory))
+        return PagePool(state, store, capacity, _bytes(settings.cache_memory), spare=spare)
     # By default the prefix cache keeps one whole conversation, within half of the KV memory. A
     # hybrid's limit can grow, since a conversation that does not fit may lose its snapshots.
     limit = min(budget.kv_size(context) + _SNAPSHOT_ROOM * state.slot_bytes, capacity // 2)
-    return PagePool(state, store, capacity, limit, elastic=state.recurrence is not None)
+    return PagePool(state, store, capacity, limit, state.recurrence is not None, spare)
 
 
 @blame("draft")

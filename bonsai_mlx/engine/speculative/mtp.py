@@ -66,9 +66,12 @@ class MtpDrafter(Drafter):
             count -= taken
             span = self._span(start, start + taken, 0 if count else outputs)
             following = self._request.tokens[start + 1 : span.stop + 1]
-            predicted = self._layer.advance(span, network.normalized(states), following)
+            rows = self._request.image_rows(start + 1, span.stop + 1)
+            predicted = self._layer.advance(span, network.normalized(states), following, rows)
             if not count:
                 return predicted
 
     def _span(self, start: int, stop: int, outputs: int) -> Span:
-        return Span(start, stop, outputs, self._request.page_numbers(stop), self._request.precision)
+        request = self._request
+        pages = request.page_numbers(stop)
+        return Span(start, stop, outputs, pages, request.precision, images=request.image_tokens)

@@ -1,6 +1,7 @@
 """Drafts by n-gram lookup in the text so far, also known as prompt lookup."""
 
 from collections.abc import Iterator
+from itertools import takewhile
 
 from bonsai_mlx.engine.speculative.drafter import Drafter
 
@@ -10,8 +11,9 @@ class NgramDrafter(Drafter):
 
     _SIZES = (6, 3)
 
-    def __init__(self) -> None:
+    def __init__(self, image_pad: int | None = None) -> None:
         super().__init__()
+        self._image_pad = image_pad
         self._ends: dict[tuple[int, ...], int] = {}  # Where each n-gram last ended.
         self._indexed = 0
 
@@ -21,7 +23,8 @@ class NgramDrafter(Drafter):
         self._indexed = len(tokens)
         for gram in self._grams(tokens, len(tokens)):
             if gram in self._ends:  # A match near the end repeats, as a loop would.
-                return (tokens[self._ends[gram] :][:count] * count)[:count]
+                following = (tokens[self._ends[gram] :][:count] * count)[:count]
+                return list(takewhile(lambda token: token != self._image_pad, following))
         return []
 
     def _grams(self, tokens: list[int], end: int) -> Iterator[tuple[int, ...]]:
