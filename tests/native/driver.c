@@ -53,7 +53,7 @@ static void run(pool *p, const tier *t) {
         o.qtype = (qtype)word(), o.rows = word(), o.columns = word();
         o.heads = word(), o.kv_heads = word(), o.head_dim = word(), o.layer = word();
         o.rope_dims = word(), o.block = word(), o.kv_bits = word();
-        o.gated = (int)word(), o.cyclic = (int)word();
+        o.gated = (int)word(), o.cyclic = (int)word(), o.activation = (activation)word();
         memcpy(&o.epsilon, &(uint32_t){(uint32_t)word()}, sizeof o.epsilon);
         run_op(p, t, c, &o, &s);
     }

@@ -9,6 +9,7 @@ Program = NewType("Program", object)
 
 OPS: str  # The names of the enums' members, in order, separated by spaces.
 QTYPES: str
+ACTIVATIONS: str
 PANEL: int
 MAX_BLOCK: int
 READ_UNIT: int

@@ -8,8 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from bonsai_mlx.backends.cpu import _native, layouts
+from bonsai_mlx.backends.cpu.encoder import CpuEncoderOps
 from bonsai_mlx.backends.cpu.memory import Arena, Buffer, allocate
 from bonsai_mlx.backends.cpu.recorder import PANEL, QTYPES, Panels, Recorder, Rows, Scratch, padded
+from bonsai_mlx.backends.encoder import EncoderOps
 from bonsai_mlx.backends.protocol import Forward, Launch, StepLimits
 from bonsai_mlx.backends.state import PageContents, Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import Indexes, Span, Step
@@ -74,6 +76,9 @@ class CpuBackend:
             return results[: len(step.outputs if selects else ids)].copy()
 
         return lambda ids: partial(compute, ids)
+
+    def encoder_ops(self) -> EncoderOps:
+        return CpuEncoderOps(self._device, self.matrix)
 
     def copy_page(self, precision: Precision, source: int, target: int) -> None:
         self._pages[precision][target][:] = self._pages[precision][source]

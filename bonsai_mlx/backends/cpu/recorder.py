@@ -46,6 +46,7 @@ class Op(NamedTuple):
     kv_bits: int = 0
     gated: bool = False
     cyclic: bool = False
+    activation: int = 0
     epsilon: float = 0
 
 

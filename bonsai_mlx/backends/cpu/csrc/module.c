@@ -195,13 +195,14 @@ static void program_free(PyObject *capsule) {
 static bool add_op(program *p, PyObject *fields) {
     op *o = &p->ops[p->count++];
     PyObject *input, *weights, *extra, *constants, *output;
-    if (!PyArg_Parse(fields, "(IOOOOOInnnnnnnnnppf)", &o->type, &output, &input, &weights, &extra,
+    if (!PyArg_Parse(fields, "(IOOOOOInnnnnnnnnppIf)", &o->type, &output, &input, &weights, &extra,
                      &constants, &o->qtype, &o->rows, &o->columns, &o->heads, &o->kv_heads,
                      &o->head_dim, &o->layer, &o->rope_dims, &o->block, &o->kv_bits, &o->gated,
-                     &o->cyclic, &o->epsilon))
+                     &o->cyclic, &o->activation, &o->epsilon))
         return false;
     o->weights = weights == Py_None ? NULL : weights; // Placeholders: only presence matters yet.
     o->extra = extra == Py_None ? NULL : extra;
+    o->constants = constants == Py_None ? NULL : constants;
     if (!require(op_is_valid(o), "an op has an unusable shape")) return false;
 
     extents needs = descriptors[o->type].extents(o, p->capacity);
@@ -371,6 +372,7 @@ PyMODINIT_FUNC PyInit__native(void) {
          PyModule_AddIntMacro(module, MAX_BLOCK) || PyModule_AddIntMacro(module, DELTA_TILE) ||
          PyModule_AddIntMacro(module, READ_UNIT) ||
          PyModule_AddStringConstant(module, "OPS", EACH_OP(AS_WORD)) ||
+         PyModule_AddStringConstant(module, "ACTIVATIONS", EACH_ACTIVATION(AS_WORD)) ||
          PyModule_AddStringConstant(module, "QTYPES", EACH_QTYPE(AS_WORD))))
         Py_CLEAR(module);
     return module;

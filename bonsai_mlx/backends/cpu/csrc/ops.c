@@ -41,6 +41,11 @@ static bool rope_fits(const op *o) {
            o->rope_dims % 2 == 0;
 }
 
+static bool encoder_fits(const op *o) {
+    return o->heads && o->heads <= MAX_COUNT && o->head_dim && o->head_dim <= MAX_HEAD &&
+           o->head_dim % 2 == 0 && o->rope_dims <= o->head_dim && o->rope_dims % 2 == 0;
+}
+
 static bool delta_fits(const op *o) {
     return o->kv_heads && o->heads && o->heads <= MAX_COUNT && o->heads % o->kv_heads == 0 &&
            o->layer < MAX_COUNT;
@@ -74,6 +79,13 @@ static extents norm_extents(const op *o, size_t tokens) {
     return (extents){.input = floats, .weights = o->columns * sizeof(float), .output = floats};
 }
 
+// LayerNorm, with `weights` as its gain and `constants` as its bias.
+static extents layer_extents(const op *o, size_t tokens) {
+    extents e = norm_extents(o, tokens);
+    e.constants = e.weights;
+    return e;
+}
+
 static size_t token_items(const op *o, const step *s) {
     return s->tokens;
 }
@@ -99,11 +111,13 @@ static size_t quantize_items(const op *o, const step *s) {
     return (strips(s) + loose_tokens(s)) * ceil_div(o->columns, slice_width(o));
 }
 
-// input @ weights.T, plus `extra` if there is one. A dense matrix takes floats, and others groups.
+// input @ weights.T. If `constants` has a bias, that is added and the activation follows. Any
+// `extra` is added last. A dense matrix takes floats, and others groups.
 static extents matmul_extents(const op *o, size_t tokens) {
     size_t input = is_dense(o->qtype) ? float_rows(o->columns, tokens) : group_rows(o, tokens);
     size_t rows = float_rows(o->rows, tokens);
-    return (extents){input, panels(o), .extra = o->extra ? rows : 0, .output = rows};
+    size_t bias = o->constants ? float_rows(o->rows, 1) : 0;
+    return (extents){input, panels(o), o->extra ? rows : 0, bias, .output = rows};
 }
 
 static size_t matmul_items(const op *o, const step *s) {
@@ -184,6 +198,26 @@ static size_t rope_items(const op *o, const step *s) {
     return o->kv_heads * s->tokens;
 }
 
+// An encoder's attention: each query sees all the keys up to the first token's position.
+static extents full_extents(const op *o, size_t tokens) {
+    size_t floats = float_rows(o->heads * o->head_dim, tokens);
+    return (extents){floats, .output = floats,
+                     .page = o->heads * encoder_head_floats(o) * sizeof(float)};
+}
+
+static size_t full_items(const op *o, const step *s) {
+    return o->heads * ceil_div(s->tokens, QUERY_BLOCK);
+}
+
+// An encoder's ROPE, whose table is in `extra`. Stores k and v in their page without rounding them,
+// and outputs the queries.
+static extents heads_extents(const op *o, size_t tokens) {
+    extents e = full_extents(o, tokens);
+    e.input = float_rows(3 * o->heads * o->head_dim, tokens);
+    e.extra = float_rows(o->rope_dims, tokens);
+    return e;
+}
+
 static size_t mixed_rows(const op *o, size_t tokens) {
     return float_rows(window_width(o), tokens * (1 + MAX_PENDING));
 }
@@ -240,5 +274,5 @@ const descriptor descriptors[OP_TYPES] = {EACH_OP(DESCRIBE)};
 
 bool op_is_valid(const op *o) {
     return (unsigned)o->type < OP_TYPES && (unsigned)o->qtype < QTYPES &&
-           descriptors[o->type].is_valid(o);
+           (unsigned)o->activation < ACTIVATIONS && descriptors[o->type].is_valid(o);
 }

@@ -24,11 +24,12 @@ enum {
     TAPS = 4,         // This and the next two are as in state.py.
     MAX_PENDING = 8,
     WINDOW = TAPS - 1 + MAX_PENDING,
-    BATCH = 128,    // The most tokens that pass over a run of weights.
-    TOGETHER = 4,   // Tokens that share each load of a weight.
-    STRIP = 32,     // Tokens that a large step multiplies at once.
-    STRIP_ITEM = 4, // Panels in one item of that product.
-    AHEAD = 8192,   // Bytes from a load of weights to its prefetch. Measured on Zen 4.
+    BATCH = 128,      // The most tokens that pass over a run of weights.
+    TOGETHER = 4,     // Tokens that share each load of a weight.
+    QUERY_BLOCK = 64, // An encoder's queries that share one pass over the pages.
+    STRIP = 32,       // Tokens that a large step multiplies at once.
+    STRIP_ITEM = 4,   // Panels in one item of that product.
+    AHEAD = 8192,     // Bytes from a load of weights to its prefetch. Measured on Zen 4.
 };
 
 typedef uint16_t half;
@@ -37,6 +38,9 @@ typedef uint16_t half;
 
 #define EACH_QTYPE(X) X(BINARY, ) X(TERNARY, ) X(INT4, ) X(INT8, ) X(F16, ) X(BF16, ) X(F32, )
 typedef enum { EACH_QTYPE(AS_ENUMERATOR) QTYPES } qtype;
+
+#define EACH_ACTIVATION(X) X(IDENTITY, ) X(GELU_TANH, ) X(GELU_ERF, )
+typedef enum { EACH_ACTIVATION(AS_ENUMERATOR) ACTIVATIONS } activation;
 
 // A group of activations, quantized to int8.
 typedef struct {
@@ -72,6 +76,7 @@ _Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BY
     X(EMBED,        embed,        blocks_fit,    embed_extents,    token_items)       \
     X(GIVEN,        take_given,   row_fits,      given_extents,    token_items)       \
     X(NORM,         norm,         row_fits,      norm_extents,     token_items)       \
+    X(LAYER_NORM,   layer_norm,   row_fits,      layer_extents,    token_items)       \
     X(HADAMARD,     hadamard,     rotation_fits, hadamard_extents, slice_items)       \
     X(QUANTIZE,     quantize,     groups_fit,    quantize_extents, quantize_items)    \
     X(MATMUL,       matmul,       blocks_fit,    matmul_extents,   matmul_items)      \
@@ -81,6 +86,8 @@ _Static_assert(RUN / GROUP * sizeof(strip_group) <= STRIP / 4 * QUANTIZED_RUN_BY
     X(ROPE,         rope,         rope_fits,     rope_extents,     rope_items)        \
     X(SPLIT_ATTEND, split_attend, heads_fit,     split_extents,    split_items)       \
     X(ATTEND,       attend,       heads_fit,     attend_extents,   attend_items)      \
+    X(SPLIT_HEADS,  split_heads,  encoder_fits,  heads_extents,    token_items)       \
+    X(FULL_ATTEND,  full_attend,  encoder_fits,  full_extents,     full_items)        \
     X(CONVOLVE,     convolve,     delta_fits,    convolve_extents, convolve_items)    \
     X(DELTA_RULE,   delta_rule,   delta_fits,    delta_extents,    delta_items)       \
     X(SOFTMAX,      softmax_rows, scores_fit,    softmax_extents,  token_items)       \
@@ -102,6 +109,7 @@ typedef struct {
     size_t block;      // The size of a Hadamard rotation's block, or 0.
     size_t kv_bits;    // The KV cache's precision: 16, 8 or 4.
     int gated, cyclic; // As in AttentionSpec and DeltaSpec.
+    activation activation;
     float epsilon;
     const void *input, *weights, *extra, *constants;
     void *output;
@@ -223,6 +231,11 @@ static inline bool has_integer_attention(const op *o) {
 static inline size_t head_bytes(const op *o) {
     size_t scale = has_integer_attention(o) ? sizeof(float) : 0;
     return 2 * PAGE * (o->head_dim * o->kv_bits / 8 + scale);
+}
+
+// An encoder's page is [head][keys, values][PAGE][head_dim], in floats. This is one head's part.
+static inline size_t encoder_head_floats(const op *o) {
+    return 2 * PAGE * o->head_dim;
 }
 
 // Queries, with their gates if they have any, then keys and values.

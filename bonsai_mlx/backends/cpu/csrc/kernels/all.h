@@ -2,6 +2,7 @@
 #pragma once
 
 #include "vector.h"
+#include "bands.h"
 #include "matmul/panels.h"
 #include "rows.h"
 #include "hadamard.h"
@@ -27,6 +28,7 @@
 #include "attention/float_pages.h"
 #include "attention/integer_pages.h"
 #include "attention/attention.h"
+#include "attention/encoder.h"
 #include "deltanet/convolve.h"
 #include "deltanet/delta.h"
 #include "attention/softmax.h"

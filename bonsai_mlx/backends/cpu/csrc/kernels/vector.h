@@ -99,6 +99,19 @@ INLINE vfloat silu(vfloat x) {
     return times_sigmoid(x, x);
 }
 
+INLINE vfloat gelu_tanh(vfloat x) {
+    return times_sigmoid(x, x * fused(x * x, splat(0.0713548163f), splat(1.5957691216f)));
+}
+
+INLINE vfloat gelu_erf(vfloat x) {
+    const float coefficients[] = {-0.726576013f, 0.710706870f, -0.142248368f, 0.127414796f};
+    vfloat t = 1 / fused(magnitude(x), splat(0.2316419f), splat(1)), series = splat(0.530702714f);
+    UNROLL
+    for (int i = 0; i < 4; i++) series = fused(series, t, splat(coefficients[i]));
+    vfloat tail = series * t * exponential(x * -0.5f * x);
+    return fused(-magnitude(x), tail, pick(x > 0, x, (vfloat){0}));
+}
+
 // Adds the upper half of the values to the lower half until one is left. Overwrites `v`.
 INLINE float tree_sum(vfloat *v, int vectors) {
     UNROLL

@@ -105,18 +105,27 @@ KERNEL void split_attend(const op *o, const step *s, size_t begin, size_t end) {
     }
 }
 
-// Merges a page's maxima and sums, and finds the factors for the old results and for the page's.
+// The factors for a vector of queries' old results, and for those of the page that is joining.
+typedef struct {
+    vfloat old, new;
+} shares;
+
+// Merges a page's peaks and totals into those of the pages before it.
+INLINE shares merge_page(float *peaks, float *totals, vfloat page_peak, vfloat page_total) {
+    vfloat before = load(peaks), gap = exponential(-magnitude(before - page_peak));
+    vint rises = page_peak > before;
+    shares share = {pick(rises, gap, splat(1)), pick(rises, splat(1), gap)};
+    store(peaks, pick(rises, page_peak, before));
+    store(totals, fused(page_total, share.new, load(totals) * share.old));
+    return share;
+}
+
 INLINE void merge_totals(softmax *m, size_t count, const page_softmax *p) {
     for (size_t r = 0; r < count; r += LANES) {
-        vfloat before = load(m->peaks + r), peak = load(p->peaks + r);
-        vfloat gap = exponential(-magnitude(before - peak));
-        vint rises = peak > before;
-        vfloat old_share = pick(rises, gap, splat(1)), new_share = pick(rises, splat(1), gap);
-        store(m->peaks + r, pick(rises, peak, before));
-        store(m->totals + r,
-              fused(load(p->totals + r), new_share, load(m->totals + r) * old_share));
-        store(m->old_shares + r, old_share);
-        store(m->new_shares + r, new_share);
+        shares share =
+            merge_page(m->peaks + r, m->totals + r, load(p->peaks + r), load(p->totals + r));
+        store(m->old_shares + r, share.old);
+        store(m->new_shares + r, share.new);
     }
 }
 

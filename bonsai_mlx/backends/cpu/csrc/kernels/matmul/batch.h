@@ -24,8 +24,21 @@ INLINE size_t lead(qtype qt, const batch *b, size_t column) {
                                (column + runs * RUN < columns ? 0 : (b->panels - 1) * columns));
 }
 
-INLINE void write_totals(const batch *b, size_t token, size_t panel, const float totals[PANEL]) {
+KERNEL void activate(activation function, const float bias[PANEL], float totals[PANEL]) {
+    UNROLL_BY_4
+    for (size_t i = 0; i < PANEL; i += LANES) {
+        vfloat x = load(totals + i) + load(bias + i);
+        store(totals + i, function == IDENTITY    ? x
+                          : function == GELU_TANH ? gelu_tanh(x)
+                                                  : gelu_erf(x));
+    }
+}
+
+// Finishes one token's totals for a panel, which it may overwrite, and outputs them.
+INLINE void write_totals(const batch *b, size_t token, size_t panel, float totals[PANEL]) {
     const op *o = b->op;
+    const float *bias = o->constants;
+    if (bias) activate(o->activation, bias + (b->first_panel + panel) * PANEL, totals);
     size_t at = (b->first_token + token) * padded(o->rows) + (b->first_panel + panel) * PANEL;
     for (size_t i = 0; i < PANEL; i += LANES) {
         vfloat total = load(totals + i);

@@ -1,0 +1,27 @@
+// The inner loop of a large float product, whose sums fill three quarters of the registers.
+#pragma once
+
+enum { BAND_ROWS = 6, BAND_VECTORS = REGISTERS / 8, BAND = BAND_VECTORS * LANES };
+
+typedef vfloat band[BAND_VECTORS];
+
+// The side of a product whose values go to every lane: value i of row r is at[r * down + i *
+// along].
+typedef struct {
+    const float *at;
+    size_t down, along;
+} scalars;
+
+// Extends each row's chains of fma: sums[r] += value i of row r * bands[i], for i below `count`.
+INLINE void multiply_bands(int rows, scalars x, band *bands, size_t count, band *sums) {
+    UNROLL_BY_4
+    for (size_t i = 0; i < count; i++) {
+        UNROLL
+        for (int r = 0; r < rows; r++) {
+            vfloat factor = splat(x.at[r * x.down + i * x.along]);
+            UNROLL
+            for (int v = 0; v < BAND_VECTORS; v++)
+                sums[r][v] = fused(factor, bands[i][v], sums[r][v]);
+        }
+    }
+}
