@@ -127,6 +127,9 @@ class MlxMemory:
             mx.eval(running)
             running = stage
 
+    def wait(self, buffers: list[mx.array]) -> None:
+        mx.eval(buffers)
+
     def read(self, buffer: mx.array) -> NDArray[Any]:
         mx.eval(buffer)  # Otherwise a failure would surface inside NumPy, and abort the process.
         return np.array(buffer)

@@ -124,6 +124,9 @@ class CudaDevice:
     def run_in_stages(self, stages: Iterable[list[CudaArray]]) -> None:
         """Do nothing: launches have started, and each reuses memory that earlier launches free."""
 
+    def wait(self, buffers: list[CudaArray]) -> None:
+        self._card.wait()
+
     def drain(self) -> None:
         """Do nothing, since finished work holds no buffers."""
 

@@ -70,6 +70,9 @@ class Memory(Protocol):
     def run_in_stages(self, stages: Iterable[list[Buffer]]) -> None:
         """Start the work that leads to each stage's buffers, with two stages under way at most."""
 
+    def wait(self, buffers: list[Buffer]) -> None:
+        """Return once these buffers have been computed."""
+
     def read(self, buffer: Buffer) -> NDArray[Any]:
         """Wait for a buffer, and return a copy."""
 

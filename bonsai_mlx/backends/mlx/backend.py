@@ -6,10 +6,12 @@ from itertools import chain, islice
 import mlx.core as mx
 import numpy as np
 
+from bonsai_mlx.backends.encoder import EncoderOps
 from bonsai_mlx.backends.gpu.kv_pools import Words
 from bonsai_mlx.backends.gpu.pooled_backend import Binding, PooledBackend
 from bonsai_mlx.backends.gpu.slots import SlotBuffers
 from bonsai_mlx.backends.lazy import STEP_LIMITS, MlxMemory
+from bonsai_mlx.backends.mlx.encoder import MlxEncoderOps
 from bonsai_mlx.backends.mlx.mirrors import MirroredPools
 from bonsai_mlx.backends.mlx.ops import MlxOps, StepState
 from bonsai_mlx.backends.mlx.weights import MlxWeights, stored_qtype, upload
@@ -50,12 +52,19 @@ class MlxBackend(PooledBackend[mx.array, MlxWeights]):
         slots = SlotBuffers(state.recurrence, memory, cuts)
         super().__init__(MirroredPools(state, memory, kv_limit), slots)
         self._half = on_gpu()
+        # The activations' type. On a GPU it is that of the first matrix, which is the embedding.
+        self._dtype = None if self._half else mx.float32
         # Norm gains in other types, by id. An entry keeps its original, so the id is not reused.
         self._conversions: dict[tuple[int, mx.Dtype], tuple[mx.array, mx.array]] = {}
 
     def matrix(self, parts: Sequence[Matrix], rotation: Hadamard | None = None) -> MlxWeights:
         with self.memory.lock, self.memory.session():
-            return upload(stack(parts), rotation, self._half)
+            weights = upload(stack(parts), rotation, self._half)
+        self._dtype = self._dtype or weights.matrix.dtype
+        return weights
+
+    def encoder_ops(self) -> EncoderOps:
+        return MlxEncoderOps(self.memory, self.step_limits)
 
     def _converted(self, vector: mx.array, dtype: mx.Dtype) -> mx.array:
         if (key := (id(vector), dtype)) not in self._conversions:
@@ -74,12 +83,13 @@ class MlxBackend(PooledBackend[mx.array, MlxWeights]):
         if lists:
             lists += [m.layers if m else [] for m in self.pools.mirrors_for(step.spans)]
         sizes = [len(buffers) for buffers in lists] or [0]  # A step with no pages has no pools.
+        dtype = self._dtype or mx.float32
 
         def run(ids: mx.array, buffers: list[mx.array]) -> tuple[mx.array, list[mx.array]]:
             rest = iter(buffers)
             pools, *others = [list(islice(rest, size)) for size in sizes]
             state = StepState(pools, slots=others[:count], mirrors=others[count:])
-            result = forward(MlxOps(self.state, step, ids, state, self._half, self._converted))
+            result = forward(MlxOps(self.state, step, ids, state, dtype, self._converted))
             return result.astype(mx.float32), list(chain(pools, *others))
 
         return run, lists

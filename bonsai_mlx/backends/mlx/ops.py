@@ -30,7 +30,7 @@ class StepState(NamedTuple):
 
 
 class MlxOps:
-    """The operations of one step. Activations are float32, or with `half` the embedding's type."""
+    """The operations of one step. Activations have the type `dtype`."""
 
     def __init__(
         self,
@@ -38,14 +38,14 @@ class MlxOps:
         step: Step,
         ids: mx.array,
         state: StepState,
-        half: bool,
+        dtype: mx.Dtype,
         converted: Callable[[mx.array, mx.Dtype], mx.array],
     ) -> None:
         """`converted` gives one of the backend's vectors in another type."""
         self._step, self._ids, self._state = step, ids, state
         self.precision = step.precision
         self._entry_shape = 2, layout.kv_heads, layout.head_size  # A token's keys and values.
-        self._half, self._converted = half, converted
+        self._dtype, self._converted = dtype, converted
         stops = list(accumulate(span.stop - span.start for span in step.spans))
         self._tokens = [
             slice(*ends) for ends in pairwise([0, *stops])
@@ -54,11 +54,11 @@ class MlxOps:
 
     def embed(self, table: MlxWeights) -> mx.array:
         ids = self._ids[: len(self._step.positions)]
-        return rows(table, ids, table.matrix.dtype if self._half else mx.float32)
+        return rows(table, ids, self._dtype)
 
     def given(self, width: int) -> mx.array:
         assert self._step.given is not None and self._step.given.shape[1] == width
-        return mx.array(self._step.given)
+        return mx.array(self._step.given, self._dtype)
 
     def rms_norm(self, x: mx.array, gain: mx.array, epsilon: float) -> mx.array:
         return mx.fast.rms_norm(x, self._converted(gain, x.dtype), epsilon)
