@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, Unpack
 
 from bonsai_mlx.base import display
@@ -16,7 +17,15 @@ from bonsai_mlx.engine.option_declarations import GENERATE_OPTIONS, GenerateOpti
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
 from bonsai_mlx.engine.truncation import Truncator
-from bonsai_mlx.text.messages import Message, assistant_message, broken_off, normalize
+from bonsai_mlx.text.image_parts import image_file
+from bonsai_mlx.text.messages import (
+    Message,
+    Parts,
+    assistant_message,
+    broken_off,
+    normalize,
+    with_images,
+)
 
 # A user's text, or whole messages such as a tool's results.
 Turn = str | Sequence[Mapping[str, Any]]
@@ -35,6 +44,8 @@ class Chat:
         self._engine, self._truncator = engine, Truncator(engine)
         check_names(options, GENERATE_OPTIONS)
         self.options = {name: value for name, value in options.items() if value is not None}
+        if "images" in self.options:
+            raise InputError("images go with one turn, as in chat.send(text, images=[...]).")
         if messages:
             normalize(messages)
         self.messages: list[Message] = [dict(message) for message in messages]
@@ -46,7 +57,7 @@ class Chat:
 
     def _repr_html_(self) -> str:
         shown = normalize(self.messages) if self.messages else []
-        return "".join(display.card(message["role"], message["content"], "") for message in shown)
+        return "".join(display.card(m["role"], _as_text(m["content"]), "") for m in shown)
 
     def send(self, turn: Turn, **options: Unpack[GenerateOptions]) -> Reply:
         """Add a turn to the conversation, and return the whole reply."""
@@ -58,10 +69,15 @@ class Chat:
         """Add a turn, and yield the reply's pieces. A reply that is cut short is kept too.
 
         With `continue_final_message`, the reply extends the assistant's message that ends the turn.
+        `images` become parts of the user's message, as data URLs.
         """
         new = [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
         normalize(new)
         parsed = Options.parse(options).with_defaults(Options.parse(self.options))
+        if parsed.images:
+            urls = [{"url": file.data_url()} for file in parsed.images]
+            new = with_images(new, [{"type": "image_url", "image_url": url} for url in urls])
+            parsed = replace(parsed, images=None)
         generation = self._truncator.generation([*self.messages, *new], parsed)
         added = [dict(message) for message in new]
         begun: Message = {}
@@ -71,9 +87,9 @@ class Chat:
         return self._recorded(added, start, generation)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the messages to a JSON file."""
+        """Write the messages to a JSON file, which holds their images too."""
         try:
-            text = json.dumps(self.messages, indent=2, ensure_ascii=False)
+            text = json.dumps(self.messages, indent=2, ensure_ascii=False, default=_as_data_url)
         except (TypeError, ValueError) as cause:
             raise InputError(f"The messages are not JSON: {cause}.") from None
         with atomic_write(check_path("The file", path)) as file:
@@ -111,6 +127,21 @@ class Chat:
         finally:
             if pieces and not pieces[-1].reply and index < len(self.messages):
                 self.messages[index] = _message([start, *pieces])
+
+
+def _as_text(content: str | Parts) -> str:
+    if isinstance(content, str):
+        return content
+    return content.joined({}, dict.fromkeys(content.images, "[image]"))
+
+
+def _as_data_url(value: object) -> str:
+    """Write out an image that a message holds as a path object, as bytes or as a Pillow image."""
+    from PIL.Image import Image
+
+    if not isinstance(value, os.PathLike | bytes | Image):
+        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
+    return image_file(value).data_url()
 
 
 def _message(pieces: list[Piece]) -> Message:

@@ -41,7 +41,8 @@ def load(model: Source = DEFAULT_MODEL, **options: Unpack[LoadOptions]) -> "Mode
 class Model:
     """A loaded model, made by `load`. Several threads may use it at once, and share its steps.
 
-    A prompt is a user's message, a list of OpenAI-style messages, or a list of token ids.
+    A prompt is a user's message, a list of OpenAI-style messages, or a list of token ids. The
+    option `images` puts images before the text of the user's last message.
     """
 
     def __init__(self, engine: Engine) -> None:
@@ -136,7 +137,10 @@ class Model:
         """
         check_names(options, _PROMPT_OPTIONS)
         plain = Options(raw=isinstance(prompt, str))
-        ids, _ = self._engine.prompts.build(prompt, Options.parse(options).with_defaults(plain))
+        parsed = Options.parse(options).with_defaults(plain)
+        ids, _, images = self._engine.prompts.build(prompt, parsed)
+        if images:
+            raise InputError("score takes no images. Use generate with logprobs.")
         if isinstance(continuation, str):
             continuation = self.tokenizer.encode(continuation)
         return score(self._engine, ids, self._engine.tokenizer.check_ids(continuation))

@@ -65,6 +65,13 @@ def system(name: str, value: object) -> str:
     return flatten(value, "The system message")
 
 
+def images(name: str, value: object) -> tuple[object, ...]:
+    """Read the files and check their headers. A lone image counts as a list of one."""
+    from bonsai_mlx.text.image_parts import image_file
+
+    return tuple(map(image_file, value if isinstance(value, list | tuple) else [value]))
+
+
 def schema(name: str, value: object) -> object:
     from bonsai_mlx.text.tools.definitions import check_schema
 

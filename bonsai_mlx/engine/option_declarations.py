@@ -16,6 +16,8 @@ from bonsai_mlx.engine.option_checks import Check, integer, number
 from bonsai_mlx.text.thinking import EFFORTS
 
 if TYPE_CHECKING:
+    from PIL.Image import Image
+
     from bonsai_mlx.engine.sampling.processors import LogitsProcessor
     from bonsai_mlx.text.tools.definitions import Tool
 
@@ -110,6 +112,7 @@ class GenerateOptions(TypedDict, total=False):
     ]
     ignore_eos: Annotated[bool | None, Option(check_switch, "Go on past the model's end token.")]
     system: Annotated[str | None, Option(checks.system, "A system message.")]
+    images: Annotated[Sequence[Union[_Source, bytes, "Image"]] | None, Option(checks.images)]
     think: Annotated[
         bool | None,
         Option(

@@ -1,6 +1,7 @@
 """From a prompt as the user gives it to token ids, by way of the chat template."""
 
 import logging
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -10,6 +11,7 @@ from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import ContextLengthError, InputError, blame
 from bonsai_mlx.engine.option_declarations import OUTPUT_FORMS
 from bonsai_mlx.engine.options import Options, Prompt
+from bonsai_mlx.engine.prompt_images import ImageSelector, ShownImage
 from bonsai_mlx.engine.sampling.constraint import Constraint
 from bonsai_mlx.engine.sampling.guided_sampler import ReplySpec
 from bonsai_mlx.engine.vision.placement import PromptImage
@@ -35,6 +37,7 @@ class _Prepared(NamedTuple):
     thinking: bool = False  # Whether the reply starts inside the reasoning.
     opens_reasoning: bool = False  # Whether the prompt ends with <think>.
     repeated: str = ""  # A continued message's last space, cut for the model to write again.
+    images: Sequence[ShownImage] = ()  # In the order of their pad tokens.
 
 
 class PromptBuilder:
@@ -45,6 +48,7 @@ class PromptBuilder:
     ) -> None:
         self._tokenizer, self._context, self._read_image = tokenizer, context, read_image
         self.template = ChatTemplate(tokenizer)
+        self.images = ImageSelector(self.template, read_image)
 
     def build(
         self, prompt: Prompt, options: Options
@@ -54,7 +58,7 @@ class PromptBuilder:
         The ids have one pad token for each image.
         """
         tools = _tools(options)
-        prepared = self._prepared(prompt, options, tools)
+        prepared = self._prepared(prompt, options, tools, self._context)
         ids = self._encode(prepared.text) if isinstance(prepared.text, str) else prepared.text
         constraint = self._constraint(options, tools)
         parser = ReplyParser(
@@ -67,27 +71,31 @@ class PromptBuilder:
             repeated=prepared.repeated,
             allows_call=constraint.allows_call if constraint else None,
         )
-        return ids, ReplySpec(parser, constraint, options, single_call=not tools.parallel), []
+        spec = ReplySpec(parser, constraint, options, single_call=not tools.parallel)
+        return ids, spec, [self._read_image(image.file) for image in prepared.images]
 
     def count(self, prompt: Prompt, options: Options) -> int:
-        """Count the prompt's tokens, even if they exceed the context."""
-        text = self._prepared(prompt, options, _tools(options)).text
+        """Count the prompt's tokens, those of its images included, even beyond the context."""
+        prepared = self._prepared(prompt, options, _tools(options))
+        text = prepared.text
         if isinstance(text, str):
             text = self._tokenizer.with_bos(self._tokenizer.encode_shielded(text))
-        return len(text)
+        return len(text) + sum(image.tokens - 1 for image in prepared.images)
 
     def render(self, prompt: Prompt, options: Options) -> str:
         """Return the prompt as the model sees it, even if it exceeds the context."""
         text = self._prepared(prompt, options, _tools(options)).text
         return unshielded(text) if isinstance(text, str) else self._tokenizer.decode(text)
 
-    def _prepared(self, prompt: Prompt, options: Options, tools: Tools) -> _Prepared:
+    def _prepared(
+        self, prompt: Prompt, options: Options, tools: Tools, context: float = math.inf
+    ) -> _Prepared:
         if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping | bytes):
             raise InputError("A prompt must be text, a list of messages or a list of token ids.")
         items: Sequence[Any] = prompt if isinstance(prompt, str) else list(prompt)
-        if not items:
+        if not items and not (options.images and isinstance(items, str)):
             raise InputError("The prompt is empty.")
-        are_ids = not isinstance(items[0], str | Mapping)
+        are_ids = not isinstance(items, str) and not isinstance(items[0], str | Mapping)
         if options.raw or are_ids:
             return _Prepared(self._raw(items, options))
 
@@ -96,7 +104,23 @@ class PromptBuilder:
         conversation = [{"role": "user", "content": items}] if isinstance(items, str) else items
         if options.system is not None:
             conversation = [{"role": "system", "content": options.system}, *conversation]
-        given = messages.normalize(conversation), tools.offered, self._template_variables(options)
+        if options.images:
+            parts = [{"type": "image", "image": file} for file in options.images]
+            conversation = messages.with_images(conversation, parts)
+        selection = self.images.select(messages.normalize(conversation), context)
+        variables = self._template_variables(options)
+        prepared = self._rendered(selection.messages(), options, tools, variables)
+        images = selection.in_order(lambda m: self.template.render(m, tools.offered, variables))
+        return prepared._replace(images=images)
+
+    def _rendered(
+        self,
+        conversation: list[messages.Message],
+        options: Options,
+        tools: Tools,
+        variables: Mapping[str, Any],
+    ) -> _Prepared:
+        given = conversation, tools.offered, variables
         if options.continue_final_message:
             text, thinking, repeated = self.template.continued(*given)
             if options.regex or options.grammar:  # They would have to allow the repeated space.
@@ -123,7 +147,7 @@ class PromptBuilder:
 
     def _raw(self, prompt: Sequence[Any], options: Options) -> str | list[int]:
         """Check a prompt that goes without the chat template."""
-        for name in ("system", "think", "tools", "continue_final_message"):
+        for name in ("system", "think", "tools", "images", "continue_final_message"):
             if getattr(options, name):
                 message = f"{name} needs the chat template, which a raw prompt goes without."
                 raise InputError(message, options=[name, "raw"])

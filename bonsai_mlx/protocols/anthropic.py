@@ -84,20 +84,31 @@ class _DeferrableTools:
         }
 
 
-def _as_text(block: Any, tools: _DeferrableTools) -> Any:
-    """Turn a block that stands for text into text."""
+def _as_parts(block: Any, tools: _DeferrableTools) -> list[Any]:
+    """Turn a block that stands for text, or for text and images, into those parts."""
     match block:
         case {"type": "tool_reference", "tool_name": str(name)}:
             text = tools.describe_found(name)
         case {"type": "document", "source": {"type": "text", "data": text}}:
             pass
         case {"type": "document", "source": {"type": "content", "content": parts}}:
-            text = flatten(parts, "A document", media=True)
+            return _blocks(parts)
         case {"type": "search_result", "title": str(title), "source": str(url), "content": parts}:
             text = f"{title} ({url})\n{flatten(parts, 'A search result')}"
         case _:
-            return block
-    return {"type": "text", "text": text}
+            return [block]
+    return [{"type": "text", "text": text}]
+
+
+def _tool_result(block: Body, tools: _DeferrableTools) -> Message:
+    parts = [part for raw in _blocks(block.raw("content", "")) for part in _as_parts(raw, tools)]
+    if block.raw("is_error"):
+        match parts:
+            case [{"type": "text", "text": str(text)}, *others]:
+                parts = [*_blocks(f"Error: {text}"), *others]
+            case _:
+                parts = [*_blocks("Error: "), *parts]
+    return {"role": "tool", "content": parts, "tool_call_id": block.raw("tool_use_id")}
 
 
 def _read_message(message: Body, tools: _DeferrableTools) -> list[Message]:
@@ -117,14 +128,9 @@ def _read_message(message: Body, tools: _DeferrableTools) -> list[Message]:
             case str(kind), "assistant" if kind.endswith(("_tool_use", "_tool_result")):
                 pass  # A hosted tool's work, from a conversation that began elsewhere.
             case "tool_result", "user":
-                parts = [_as_text(part, tools) for part in _blocks(block.raw("content", ""))]
-                text = flatten(parts, "A tool result", media=True)
-                text = f"Error: {text}" if block.raw("is_error") else text
-                results.append(
-                    {"role": "tool", "content": text, "tool_call_id": block.raw("tool_use_id")}
-                )
+                results.append(_tool_result(block, tools))
             case _:
-                turn["content"].append(_as_text(raw, tools))
+                turn["content"] += _as_parts(raw, tools)
     return [*results, turn] if turn["content"] or not results else results
 
 

@@ -1,5 +1,6 @@
 """Turns messages into a prompt, with the model's own chat template."""
 
+import re
 import secrets
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 from bonsai_mlx.base.checks import check_depth, check_text
 from bonsai_mlx.base.errors import BonsaiError, ContextLengthError, InputError
 from bonsai_mlx.text import sandbox
-from bonsai_mlx.text.messages import Message, broken_off
+from bonsai_mlx.text.messages import IMAGE, Message, broken_off
 from bonsai_mlx.text.template_fallbacks import disguised, render_every_message, undisguised
 from bonsai_mlx.text.thinking import EFFORTS, THINK, nearest_effort
 from bonsai_mlx.text.tokenizer import Tokenizer
@@ -52,10 +53,14 @@ class ChatTemplate:
             return []
         return [e for e in EFFORTS[1:] if self._probe(reasoning_effort=e, enable_thinking=True)]
 
-    def _probe(self, **variables: object) -> str:
+    def shows_image_as(self, marker: str) -> bool:
+        """Whether the template writes this marker, once, for an image."""
+        return marker in self._tokenizer.markers and self._probe(f"{IMAGE}Hi").count(marker) == 1
+
+    def _probe(self, content: str = "Hi", **variables: object) -> str:
         """The prompt for a trial message, or an empty string if the template refuses it."""
         with suppress(BonsaiError):
-            return self.render([{"role": "user", "content": "Hi"}], variables=variables)
+            return self.render([{"role": "user", "content": content}], variables=variables)
         return ""
 
     def continued(
@@ -87,7 +92,8 @@ class ChatTemplate:
     ) -> str:
         """Return a prompt whose only unshielded markers are the template's own.
 
-        `variables` holds the template's own variables, such as `enable_thinking`.
+        `variables` holds the template's own variables, such as `enable_thinking`. Each IMAGE in a
+        message's content reaches the template as an image part.
         """
         if self.source is None:
             raise InputError("This model has no chat template. Use --raw to continue plain text.")
@@ -116,7 +122,7 @@ class ChatTemplate:
         vocabulary = self._tokenizer.vocabulary
         context = {
             **self._shielded(variables),
-            "messages": [disguised(message) for message in self._shielded(messages)],
+            "messages": [self._for_template(message) for message in messages],
             "tools": self._shielded(tools) or None,
             "add_generation_prompt": new_turn,
             "bos_token": "" if vocabulary.bos_id is None else vocabulary.tokens[vocabulary.bos_id],
@@ -127,6 +133,18 @@ class ChatTemplate:
                 f"A prompt may have {MAX_MESSAGES:,} messages and {MAX_CHARACTERS:,} characters."
             )
         return undisguised(sandbox.render(self.source or "", context))
+
+    def _for_template(self, message: Message) -> Message:
+        """The message with its text shielded, and with its content in parts if it has images."""
+        content = IMAGE.join(self._shielded(message["content"].split(IMAGE)))
+        message = disguised(self._shielded(message | {"content": ""}) | {"content": content})
+        if IMAGE not in content:
+            return message
+        parts = [
+            {"type": "image"} if piece == IMAGE else {"type": "text", "text": piece}
+            for piece in re.findall(f"{IMAGE}|[^{IMAGE}]+", message["content"])
+        ]
+        return message | {"content": parts}
 
     def _shielded(self, value: object) -> Any:
         """A copy of a JSON value in which no string can be encoded as a marker."""

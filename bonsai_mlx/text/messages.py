@@ -6,40 +6,65 @@ Templates drop in silence what they do not know, such as list content or a `deve
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import parse_json
+from bonsai_mlx.text.image_parts import ImagePart
 from bonsai_mlx.text.parser import ToolCall
 from bonsai_mlx.text.thinking import THINK, THINK_END
 
 Message = dict[str, Any]
 
+IMAGE = "\ud802"  # Stands for an image in the text for a template. No valid text has a surrogate.
+ONLY_TEXT = "you can read only text."
+
 _ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
-_PICTURE = {"type": "image"}
 _TEXTS = ("text", "input_text", "output_text")
-# What the model is told that it cannot see, by the type of the part in any API.
+_IMAGES = ("image", "image_url", "input_image")
+# What the model is told was left out, by the type of the part in any API.
 _MEDIA = {
-    **dict.fromkeys(("image", "image_url", "input_image"), "An image"),
+    **dict.fromkeys(_IMAGES, "An image"),
     **dict.fromkeys(("document", "file", "input_file"), "A file"),
     **dict.fromkeys(("audio", "audio_url", "input_audio"), "A recording"),
     **dict.fromkeys(("video", "video_url", "input_video"), "A video"),
 }
+_WHAT_IS_READ = "bonsai-mlx reads only text and images"
+_WHO_SHOWS = "only a user or a tool can show one"
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The content of a message that has images: its texts and its images, in order."""
+
+    items: Sequence[str | ImagePart]
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [item for item in self.items if isinstance(item, ImagePart)]
+
+    def joined(self, shown: Mapping[ImagePart, str], notes: Mapping[ImagePart, str]) -> str:
+        """One text. Texts and notes get lines of their own, but nothing is put around an image."""
+        pieces = []
+        for is_shown, run in groupby(self.items, key=lambda item: item in shown):
+            spellings = shown if is_shown else notes
+            texts = [item if isinstance(item, str) else spellings[item] for item in run]
+            pieces.append(("" if is_shown else "\n").join(texts))
+        return "".join(pieces)
 
 
 def normalize(messages: Sequence[object]) -> list[Message]:
-    """Check a conversation, and give each message a known role and plain text as its content."""
+    """Check a conversation, and give each message a known role, and text or `Parts` as content."""
     if not isinstance(messages, list | tuple):
         raise InputError(f"Messages come in a list, not as {type(messages).__name__}.")
     if not messages:
         raise InputError("There are no messages to reply to.")
-    roles = [message.get("role") if isinstance(message, Mapping) else None for message in messages]
-    question = max((n for n, role in enumerate(roles) if role == "user"), default=-1)
-    new = _new_question(roles, question)
+    question, new, end = _last_question(_roles(messages)), new_question(messages), len(messages) - 1
     checked = [
-        _message(m, f"Message {n + 1}", n < question, media=n not in new, last=n == len(roles) - 1)
+        _message(m, f"Message {n + 1}", n < question, media=n not in new, last=n == end)
         for n, m in enumerate(messages)
     ]
     return _with_results_in_order(checked)
@@ -58,19 +83,39 @@ def _with_results_in_order(messages: list[Message]) -> list[Message]:
     return ordered
 
 
-def _new_question(roles: Sequence[object], last: int) -> range:
-    """The places of the messages, up to the user's `last`, that came with no reply between.
+def _roles(messages: Sequence[object]) -> list[object]:
+    return [message.get("role") if isinstance(message, Mapping) else None for message in messages]
+
+
+def _last_question(roles: Sequence[object]) -> int:
+    return max((n for n, role in enumerate(roles) if role == "user"), default=-1)
+
+
+def new_question(messages: Sequence[object]) -> range:
+    """The places of the messages, up to the user's last, that came with no reply between.
 
     Only these can be sent again without their images: a client resends all the rest with every
     turn. And some agents hand over a tool's image in a user's message after the result.
     """
-    first = last
+    roles = _roles(messages)
+    first = last = _last_question(roles)
     while first > 0 and roles[first - 1] not in ("assistant", "tool"):
         first -= 1
     if "tool" in roles[last:]:
         return range(0)
     follows_a_result = first > 0 and roles[first - 1] == "tool"
     return range(first + 1 if follows_a_result else first, last + 1)
+
+
+def with_images(messages: Sequence[Any], parts: Sequence[Message]) -> list[Any]:
+    """Return the messages, with these image parts before the text of the user's last message."""
+    place = _last_question(_roles(messages))
+    if place < 0:
+        raise InputError("images go with a user's message, but there is none.", options=["images"])
+    content = messages[place].get("content") or []
+    own = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
+    question = {**messages[place], "content": [*parts, *own]}
+    return [*messages[:place], question, *messages[place + 1 :]]
 
 
 def broken_off(message: Message) -> tuple[Message, bool]:
@@ -112,10 +157,7 @@ def _message(message: object, what: str, earlier: bool, *, media: bool, last: bo
     if message.get("function_call"):
         raise InputError(f"{what} has a function_call, which is not supported; use tool_calls.")
     if role != "assistant":
-        given = message.get("content")
-        if message.get("images"):  # As Ollama has them.
-            given = [{"type": "text", "text": flatten(given or "", what, media=media)}, _PICTURE]
-        content = "" if given is None and role == "tool" else flatten(given, what, media=media)
+        content = _content(message, what, media=media)
         return {"role": _ROLES[role], "content": content, **_id_field(message, "tool_call_id")}
 
     content = flatten(message.get("content") or message.get("refusal") or "", what, media=media)
@@ -138,27 +180,60 @@ def _message(message: object, what: str, earlier: bool, *, media: bool, last: bo
     return result
 
 
+def _content(message: Mapping[str, Any], what: str, *, media: bool) -> str | Parts:
+    """The content of any message but the assistant's. Ollama's `images` come before its text."""
+    given, images = message.get("content"), message.get("images") or []
+    if isinstance(given, Parts):  # The message was normalized before.
+        return given
+    if not isinstance(images, list | tuple):
+        raise InputError(f"{what}'s images must be a list.")
+    if images or (given is None and message["role"] == "tool"):
+        given = given or []
+    can_show = message["role"] in ("user", "tool")
+    items = _items([{"type": "image", "image": image} for image in images], what, media, can_show)
+    items += _items(given, what, media, can_show)
+    texts = [item for item in items if isinstance(item, str)]
+    return "\n".join(texts) if len(texts) == len(items) else Parts(items)
+
+
 def flatten(content: object, what: str, *, media: bool = False) -> str:
     """Join a list of text parts. With `media`, an image or the like leaves a note in its place."""
+    return "\n".join(map(str, _items(content, what, media, can_show=False)))
+
+
+def note(noun: str, reason: str) -> str:
+    """What the model reads in place of something that it does not get."""
+    return f"[{noun} was left out here: {reason[0].lower()}{reason[1:]}]"
+
+
+def _items(content: object, what: str, media: bool, can_show: bool) -> list[str | ImagePart]:
+    """Read each part as text, or as an image if the message `can_show` one."""
     if not isinstance(content, list | tuple):
-        return check_text(content, f"{what}'s content")
-    texts = []
+        return [check_text(content, f"{what}'s content")]
+    items: list[str | ImagePart] = []
     for part in content:
         kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
         if kind in _TEXTS:
-            texts.append(check_text(part.get("text"), f"{what}'s text"))
+            items.append(check_text(part.get("text"), f"{what}'s text"))
         elif kind == "refusal":
-            texts.append(check_text(part.get("refusal"), f"{what}'s refusal"))
+            items.append(check_text(part.get("refusal"), f"{what}'s refusal"))
+        elif kind in _IMAGES and can_show:
+            items.append(ImagePart.parse(part))
         elif isinstance(kind, str) and kind in _MEDIA:
-            if not media:
-                raise InputError(
-                    f"{what} has {_MEDIA[kind].lower()} ({kind}), but bonsai-mlx reads only text, "
-                    "whatever the model can do elsewhere. Send it again without."
-                )
-            texts.append(f"[{_MEDIA[kind]} was left out here: you can read only text.]")
+            items.append(_left_out(kind, what, media))
         else:
-            raise InputError(f"{what} has a part of type {kind!r:.40}; bonsai-mlx reads only text.")
-    return "\n".join(texts)
+            raise InputError(f"{what} has a part of type {kind!r:.40}; {_WHAT_IS_READ}.")
+    return items
+
+
+def _left_out(kind: str, what: str, media: bool) -> str:
+    """The note for a part that no model gets. Without `media`, such a part is an error."""
+    if media:
+        return note(_MEDIA[kind], f"{_WHO_SHOWS}." if kind in _IMAGES else ONLY_TEXT)
+    reason = _WHO_SHOWS if kind in _IMAGES else _WHAT_IS_READ
+    raise InputError(
+        f"{what} has {_MEDIA[kind].lower()} ({kind}), but {reason}. Send it again without."
+    )
 
 
 def _id_field(item: Any, key: str) -> Message:

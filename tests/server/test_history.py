@@ -68,7 +68,7 @@ def test_an_image_in_the_history_leaves_a_note(prompt, path):
 @each_protocol
 def test_an_image_in_a_new_question_is_refused(prompt, path):
     for before in ([], [HI, *exchange(path, "x"), HELLO]):
-        with pytest.raises(InputError, match="reads only text"):
+        with pytest.raises(InputError, match="this model reads only text"):
             prompt(path, *before, user(IMAGES[path]), {"role": "system", "content": "Hurry."})
 
 

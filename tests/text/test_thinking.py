@@ -90,7 +90,7 @@ def test_a_call_that_was_cut_off_can_be_sent_back(small):
     "extra", [{"content": [{"type": "image_url", "image_url": {"url": "x"}}]}, {"images": ["x"]}]
 )
 def test_a_picture_is_refused(small, extra):
-    with pytest.raises(InputError, match=r"Message 1 has an image .* reads only text"):
+    with pytest.raises(InputError, match=r"Message 1 has an image, but this model reads only text"):
         small.generate([USER | extra])
 
 

@@ -98,7 +98,7 @@ def add_routes(routes: Routes, worker: EngineWorker, settings: Settings) -> None
 
 def _defaults(engine: Engine, options: Options) -> Json:
     """The options that a first message would get. Some models sample otherwise when they think."""
-    ids, form = engine.prompts.build("Hi", options)
+    ids, form, _ = engine.prompts.build("Hi", options)
     own = sampling_defaults(engine.checkpoint, engine.tokenizer, ids)
     sampling = options.sampling(own, engine.tokenizer.size)
     return asdict(sampling) | {
