@@ -137,6 +137,12 @@ class Matrix:
         """Return the same matrix in memory of its own, which no change to a file can reach."""
         return Matrix(self.qtype, self.data.copy(), self.scales.copy(), self.rounding)
 
+    def is_finite(self) -> bool:
+        """Whether no weight is infinity or NaN, which have all their exponent bits set."""
+        exponent = {QuantType.F32: 0x7F80_0000, QuantType.BF16: 0x7F80}.get(self.qtype, 0x7C00)
+        parts = (chunk.data for chunk in self.chunks()) if self.qtype.dense else [self.scales]
+        return all((part.view(f"u{part.itemsize}") & exponent).max() < exponent for part in parts)
+
     def integers(self) -> NDArray[np.int8]:
         """Return a packed matrix's weights before scaling, [rows, columns]."""
         match self.qtype:

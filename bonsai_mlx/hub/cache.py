@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import DeleteCacheStrategy, constants
 
@@ -68,15 +69,19 @@ def snapshots(repo: str, revision: str = MAIN) -> Iterator[tuple[str, Snapshot]]
         earlier = [path for path in top.glob("*") if path.name not in named.values()]
         commits += [path.name for path in sorted(earlier, key=_last_download, reverse=True)]
     for commit in commits:
-        files = (
-            path for path in _files(top / commit) if path.is_file() and not is_saved_web_page(path)
-        )
-        yield commit, {path.relative_to(top / commit).as_posix(): path for path in files}
+        yield commit, snapshot(repo, commit)
 
 
-def _last_download(snapshot: Path) -> int:
+def snapshot(repo: str, commit: str) -> Snapshot:
+    """The sound files that the cache holds of one commit."""
+    top = folder(repo) / "snapshots" / commit
+    files = (path for path in _files(top) if path.is_file() and not is_saved_web_page(path))
+    return {path.relative_to(top).as_posix(): path for path in files}
+
+
+def _last_download(top: Path) -> int:
     """When a snapshot last got a file. Its folder's own time changes if a file manager looks in."""
-    return max((path.lstat().st_mtime_ns for path in _files(snapshot)), default=0)
+    return max((path.lstat().st_mtime_ns for path in _files(top)), default=0)
 
 
 def _files(top: Path) -> list[Path]:
@@ -95,7 +100,8 @@ class DownloadRecord:
     """What bonsai-mlx downloaded into one repo's folder, so that `rm` spares other programs' files.
 
     The record is an append-only file with a JSON line for each fact: a link that we made, a partial
-    file that we began, or a substitute that we took for a file that had left the repo.
+    file that we began, a substitute that we took for a file that had left the repo, or the GGUFs
+    that a commit has.
     """
 
     def __init__(self, repo: str) -> None:
@@ -116,17 +122,28 @@ class DownloadRecord:
 
     def files_begun_in(self, partial: Path) -> Iterator[str]:
         """The repo's files whose download went to this partial file."""
-        for line in self._lines:
-            with suppress(ValueError):  # A full disk may have cut the line short.
-                fact, file, name = json.loads(line)
-                if (fact, name) == ("partial", partial.name):
-                    yield file
+        return (file for file, name in self._facts("partial") if name == partial.name)
+
+    def add_listing(self, commit: str, files: Iterable[str]) -> None:
+        with suppress(OSError):  # A cache that is only read from still works.
+            self._add(_line("listing", commit, sorted(n for n in files if n.endswith(".gguf"))))
+
+    def listing(self, commit: str) -> list[str] | None:
+        """The GGUFs that the Hub has at a commit, or None if we never asked."""
+        return next((files for listed, files in self._facts("listing") if listed == commit), None)
 
     def add_substitute(self, gone: str, other: str) -> None:
         self._add(_line("substitute", gone, other))
 
     def has_substitute(self, gone: str, other: str) -> bool:
         return _line("substitute", gone, other) in self._lines
+
+    def _facts(self, kind: str) -> Iterator[tuple[Any, Any]]:
+        for line in self._lines:
+            with suppress(ValueError):  # A full disk may have cut the line short.
+                fact, subject, detail = json.loads(line)
+                if fact == kind:
+                    yield subject, detail
 
     def _link(self, link: Path) -> bytes:
         # The line holds the link's time, so a link that another program remade is no longer ours.

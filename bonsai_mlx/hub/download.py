@@ -9,6 +9,7 @@ import logging
 import os
 import re
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -68,6 +69,15 @@ def list_files(repo: str, revision: str = MAIN) -> list[str]:
 
 def fetch(repo: str, *files: str, revision: str = MAIN) -> cache.Snapshot:
     """Download the files in order, once all are known to be there and to fit on the disk."""
+    return _fetch(repo, files, revision, name_commit=True)
+
+
+def fetch_into(repo: str, commit: str, file: str) -> Path:
+    """Add a file to a snapshot that the cache already has, leaving every ref as it is."""
+    return _fetch(repo, [file], commit, name_commit=False)[file]
+
+
+def _fetch(repo: str, files: Sequence[str], revision: str, name_commit: bool) -> cache.Snapshot:
     remotes = [_describe(repo, file, revision) for file in files]
     with hub_errors(repo):
         _check_disk_space(repo, sum(remote.missing_bytes for remote in remotes))
@@ -75,6 +85,9 @@ def fetch(repo: str, *files: str, revision: str = MAIN) -> cache.Snapshot:
     for remote in remotes:
         with hub_errors(f"{repo}/{remote.file}"):
             links[remote.file] = _fetch_file(remote, revision)
+            # A commit with no ref would pass for an earlier one of main.
+            if name_commit and revision == remote.commit:
+                cache.write_ref(repo, revision, remote.commit)
     return links
 
 
@@ -106,8 +119,6 @@ def _fetch_file(remote: RemoteFile, revision: str) -> Path:
     record.add_partial(remote.file, remote.partial)
     _fetch_blob(remote)
     path = Path(hub.hf_hub_download(remote.repo, remote.file, revision=revision))
-    if revision == remote.commit:  # A commit with no ref would pass for an earlier one of main.
-        cache.write_ref(remote.repo, revision, remote.commit)
     if not was_there:
         record.add_link(path)
         # On a disk without links, such as exFAT, the snapshot got a copy, so the blob can go.

@@ -28,7 +28,7 @@ _FLOATS = re.compile(r"fp?(16|32)\.gguf$", re.I)
 
 _OPTIONAL = (
     "tokenizer_config.json", "generation_config.json", "chat_template.jinja", "hadamard.json",
-    pooling.MODULES, pooling.SETTINGS,
+    "preprocessor_config.json", "processor_config.json", pooling.MODULES, pooling.SETTINGS,
 )  # fmt: skip
 
 

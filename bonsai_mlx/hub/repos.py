@@ -53,7 +53,7 @@ def cached_versions(address: Address) -> Iterator[CachedModel]:
 
 def matching_mains(address: Address, files: Collection[str]) -> list[str]:
     """The main files among some cached files that the address may mean, the likeliest first."""
-    files = _in_folder(address, files)
+    files = in_folder(address, files)
     if address.file:
         exact = [address.file] if address.file in {*files, *repo_files.main_files(files)} else []
     elif address.tag:
@@ -122,7 +122,7 @@ def _choose(address: Address, files: Collection[str]) -> str:
     """The main file to download, from the repo's listing."""
     if address.file and not address.allow_substitute:
         return address.file
-    offered = _in_folder(address, files)
+    offered = in_folder(address, files)
     if address.file:
         if other := repo_files.substitute(address.file, offered):
             log.warning("%s has left %s, so %s takes its place.", address.file, address.repo, other)
@@ -146,7 +146,7 @@ def _substitute_key(address: Address) -> str:
     return address.file or f":{address.tag}"
 
 
-def _in_folder(address: Address, files: Collection[str]) -> list[str]:
+def in_folder(address: Address, files: Collection[str]) -> list[str]:
     return [name for name in files if not address.folder or name.startswith(f"{address.folder}/")]
 
 

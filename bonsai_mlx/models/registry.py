@@ -17,7 +17,6 @@ _MODEL_TYPES = dict.fromkeys(("qwen3_5", "qwen3_5_text", "prism_hadamard_qwen35"
 
 # Descriptions of some architectures that we refuse, by how their names start.
 _OTHERS = {
-    ("clip",): "an mmproj file: the vision tower that goes beside a language model",
     ("dflash", "dspark", "qwen3_5_mtp"): "a drafter for another model",
     ("bonsai-image", "flux"): "an image model; `bonsai-mlx image` takes an MLX pack",
 }

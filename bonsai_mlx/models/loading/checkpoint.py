@@ -82,12 +82,8 @@ class Checkpoint:
     def read(self, name: str) -> Matrix:
         """Read a tensor, refusing infinity and NaN, which would spread to every logit."""
         matrix = self.tensors[name].read()
-        # A float is infinity or NaN if all its exponent bits are set.
-        exponent = {QuantType.F32: 0x7F80_0000, QuantType.BF16: 0x7F80}.get(matrix.qtype, 0x7C00)
-        parts = (c.data for c in matrix.chunks()) if matrix.qtype.dense else [matrix.scales]
-        for floats in parts:
-            if (floats.view(f"u{floats.itemsize}") & exponent).max() == exponent:
-                raise ModelError(f"{self.path} is damaged: {name} holds infinity or NaN.")
+        if not matrix.is_finite():
+            raise ModelError(f"{self.path} is damaged: {name} holds infinity or NaN.")
         if (highest := self._specs[name].highest) < math.inf and matrix.floats().max() > highest:
             raise ModelError(f"{self.path} is damaged: {name} holds a value above {highest:g}.")
         return matrix

@@ -24,6 +24,7 @@ from bonsai_mlx.models.loading.checkpoint import (
     Checkpoint,
     sampling_defaults,
 )
+from bonsai_mlx.models.loading.vision_formats import MMPROJ_ARCHITECTURE
 from bonsai_mlx.models.registry import find_architecture
 
 _TITLE_PARTS = ("name", "basename", "version", "finetune")
@@ -34,6 +35,8 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
     path, fields, key = shards[0].path, shards[0].fields, attrgetter("gguf")
     lora.refuse_gguf(fields)
     model_type = fields.get("general.architecture", str)
+    if model_type == MMPROJ_ARCHITECTURE:
+        raise tower_is_no_model(path)
     architecture = find_architecture(model_type, path)
     if fields.find(f"{model_type}.expert_count", int):
         raise ModelError(f"{path} holds a mixture of experts, which bonsai-mlx does not support.")
@@ -73,11 +76,18 @@ def read(path: Path, *, tokenizer: Path | None = None, layout: str | None = None
         pooling=pooling.from_gguf(fields, config.architecture),
         headless=fields.get(HEADLESS_KEY, bool, False),
         title=title,
-        shards=[shard.path for shard in shards],
+        shards=[shard.file.path for shard in shards],
     )
     if fields.values.get(f"{config.architecture}.rope.scaling.type") == "none":
         return checkpoint
     return checkpoint.with_published_yarn(never_stored="llm.block_count" in fields.values)
+
+
+def tower_is_no_model(source: object) -> ModelError:
+    return ModelError(
+        f"{source} is an mmproj file: the vision tower that goes beside a language model. "
+        "Give --model the language model, and --mmproj this file."
+    )
 
 
 def _with_divisors(config: Config, divisors: Tensor, path: Path) -> Config:

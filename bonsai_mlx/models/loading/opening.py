@@ -10,7 +10,9 @@ from bonsai_mlx.formats.gguf import type42
 from bonsai_mlx.formats.gguf.header import read_header
 from bonsai_mlx.formats.names import is_accessory, is_litter, shard_name
 from bonsai_mlx.formats.safetensors import container as safetensors
+from bonsai_mlx.formats.tower_names import is_tower
 from bonsai_mlx.hub import sources
+from bonsai_mlx.hub.address import address_of
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models.loading import from_folder, from_gguf
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
@@ -19,6 +21,9 @@ from bonsai_mlx.models.registry import ARCHITECTURES, find_architecture
 
 def locate(model: Source) -> Path:
     """Return a model's file or folder, downloading it if it is a name and not in the cache."""
+    address = None if sources.on_disk(model) else address_of(model)
+    if address and is_tower(address.file or ""):
+        raise from_gguf.tower_is_no_model(model)
     return sources.locate(model, check_supported)
 
 

@@ -26,22 +26,29 @@ def select_tensors(
     config: Config, stored: Mapping[str, Tensor], key: Key, source: Path
 ) -> dict[str, Tensor]:
     """Give stored tensors our names, checking that they are exactly those that `config` implies."""
-    left, selected = dict(stored), {}
-    for spec in config.tensors():
-        if key(spec) not in left:
-            raise ModelError(f"{source} lacks the tensor {key(spec)}.")
-        tensor = selected[spec.name] = left.pop(key(spec))
-        if tensor.shape != spec.shape:
+    specs = list(config.tensors())
+    shapes = {key(spec): spec.shape for spec in specs}
+    check_shapes(shapes, stored, source, f"{config.architecture} model")
+    return {spec.name: stored[key(spec)] for spec in specs}
+
+
+def check_shapes(
+    shapes: Mapping[str, tuple[int, ...]], stored: Mapping[str, Tensor], source: Path, what: str
+) -> None:
+    """Check that the stored tensors have exactly these names and shapes, which make up a `what`."""
+    for name, shape in shapes.items():
+        if name not in stored:
+            raise ModelError(f"{source} lacks the tensor {name}.")
+        if stored[name].shape != shape:
             raise ModelError(
-                f"{source}: {key(spec)} has shape {list(tensor.shape)}, "
-                f"but the model's settings imply {list(spec.shape)}."
+                f"{source}: {name} has shape {list(stored[name].shape)}, "
+                f"but the model's settings imply {list(shape)}."
             )
-    if left:
+    if others := stored.keys() - shapes.keys():
         raise ModelError(
-            f"{source} has the tensor {min(left)!r}, which is no part of a plain "
-            f"{config.architecture} model. This variant is not supported."
+            f"{source} has the tensor {min(others)!r}, which is no part of a plain {what}. "
+            "This variant is not supported."
         )
-    return selected
 
 
 def with_draft_layer(
