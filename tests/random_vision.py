@@ -1,7 +1,12 @@
 """A small vision tower with random weights, as awkward as the 27B's."""
 
+from types import SimpleNamespace
+
 import numpy as np
 
+from bonsai_mlx.engine.scoring import _Scoring
+from bonsai_mlx.engine.vision.placement import place
+from bonsai_mlx.engine.vision.reader import ImageReader
 from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.quantize import round_to
 from bonsai_mlx.models.vision_config import VisionConfig
@@ -9,6 +14,7 @@ from bonsai_mlx.models.vision_tower import VisionTower
 
 # Heads of 72, and a feed-forward width that 32 does not divide.
 CONFIG = VisionConfig(blocks=2, width=288, feed_forward=80, heads=4, output=256, table_side=6)
+PAD = 3  # The token that stands for an image in `image_logits`.
 
 
 def random_tower(config=CONFIG, qtype=QuantType.INT8, seed=0):
@@ -56,3 +62,15 @@ def encoded(ops, tensors, pixels, config=CONFIG):
             next(steps)
     except StopIteration as end:
         return end.value
+
+
+def image_logits(engine, tensors, prompt, files):
+    """Return a prompt's ids with each PAD expanded for its image, and all their logits."""
+    tower = SimpleNamespace(config=CONFIG, read=tensors.__getitem__, size=0)
+    reader = ImageReader(lambda: tower, max_tokens=1024, lasting_keys=False)
+    ids, placed = place(prompt, [reader.read(file) for file in files], PAD)
+    logits = np.empty((len(ids), len(engine.tokenizer)), np.float32)
+    request = _Scoring(ids, logits.__setitem__, 0)
+    request.set_images(placed)
+    engine.core.complete(request)
+    return ids, logits

@@ -2,7 +2,13 @@
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, Qwen3_5ForCausalLM, Qwen3_5TextConfig
+from transformers import (
+    AutoModelForCausalLM,
+    Qwen3_5Config,
+    Qwen3_5ForCausalLM,
+    Qwen3_5ForConditionalGeneration,
+    Qwen3_5TextConfig,
+)
 
 from tests.helpers import token_ids
 
@@ -54,4 +60,48 @@ def twin(checkpoint):
         parameter = parameters.pop(spec.hugging_face)
         parameter.data = torch.tensor(values, dtype=torch.float32).reshape(parameter.shape)
     assert not parameters
+    return model
+
+
+VISION_NAMES = {
+    "v.blk.": "blocks.",
+    ".ln": ".norm",
+    "attn_qkv": "attn.qkv",
+    "attn_out": "attn.proj",
+    "ffn_up": "mlp.linear_fc1",
+    "ffn_down": "mlp.linear_fc2",
+    "v.patch_embd": "patch_embed.proj",
+    "v.position_embd": "pos_embed",
+    "v.post_ln": "merger.norm",
+    "mm.0": "merger.linear_fc1",
+    "mm.2": "merger.linear_fc2",
+}
+
+
+def seeing_twin(checkpoint, config, tower, pad):
+    """As `twin`, with the tower whose tensors are given by their names in an mmproj."""
+    text = twin(checkpoint)
+    vision = {
+        "depth": config.blocks,
+        "hidden_size": config.width,
+        "intermediate_size": config.feed_forward,
+        "num_heads": config.heads,
+        "out_hidden_size": config.output,
+        "num_position_embeddings": config.table_side**2,
+    }
+    settings = Qwen3_5Config(text_config=text.config, vision_config=vision, image_token_id=pad)
+    model = Qwen3_5ForConditionalGeneration(settings).eval()
+    model.model.language_model, model.lm_head = text.model, text.lm_head
+
+    weights = {}
+    for name, matrix in tower.items():
+        for ours, theirs in VISION_NAMES.items():
+            name = name.replace(ours, theirs)
+        weights[name] = torch.tensor(matrix.floats())
+    kernel = "patch_embed.proj.weight"
+    frames = weights[kernel], weights.pop(f"{kernel}.1")
+    weights[kernel] = torch.stack([frame.view(config.width, 3, -1) for frame in frames], dim=2)
+    for name, parameter in model.model.visual.named_parameters():
+        parameter.data = weights.pop(name).reshape(parameter.shape)
+    assert not weights
     return model
