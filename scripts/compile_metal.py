@@ -16,6 +16,7 @@ from typing import Any
 import mlx.core as mx
 
 from bonsai_mlx.backends.gpu.backend import GpuBackend
+from bonsai_mlx.backends.gpu.encoder import GpuEncoderOps
 from bonsai_mlx.backends.gpu.tuning import probes
 from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
 from bonsai_mlx.backends.gpu.variant import Variant
@@ -28,6 +29,7 @@ from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.network import Network
 from bonsai_mlx.models.published_shapes import HYBRID_SHAPES, SHAPES
 from tests.emulator.generated import export
+from tests.random_vision import encoded, random_pixels, random_tower
 
 PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts this before each kernel.
 HEADERS = Path(mx.__file__).with_name("include")
@@ -78,6 +80,9 @@ def generated_sources(tensor: bool) -> dict[str, str]:
         for tokens, precision in product((1, 64), Precision):
             spans = [Span(0, tokens, 1, (n,), precision, n) for n in range(2)]
             network.run(spans, [0] * 2 * tokens)
+    for qtype in (QuantType.INT8, QuantType.BF16):
+        unchecked = GpuEncoderOps(device, lambda _: default)
+        encoded(unchecked, random_tower(qtype=qtype), random_pixels(1, 1))
     return device.sources
 
 

@@ -56,9 +56,9 @@ template <int HEADS, int KV_HEADS, int SIZE, int BITS, int GATED, int ROPE_DIMS,
         for (uint i = 0; i < ROPE_EACH; i++) {
             uint at = 32 * i + lane;
             if (at < HALF)
-                x[i] = fma(x[i], cosines[i], -(before_rope[at + HALF] * sines[i]));
+                x[i] = rope_pair(x[i], before_rope[at + HALF], cosines[i], sines[i])[0];
             else if (at < ROPE_DIMS)
-                x[i] = fma(before_rope[at - HALF], sines[i], x[i] * cosines[i]);
+                x[i] = rope_pair(before_rope[at - HALF], x[i], cosines[i], sines[i])[1];
         }
     }
 

@@ -1,5 +1,6 @@
 """What the kernels cost, as the emulator counts it. docs/gpu.md has the method."""
 
+from collections import Counter
 from dataclasses import replace
 
 import mlx.core as mx
@@ -74,6 +75,15 @@ def test_pairs_halve_the_matrix_multiplies(qtype):
 def test_seven_tokens_read_the_weights_once(qtype):
     products = [launch for launch in launches(prompt(7), qtype) if launch.kernel == "gemv"]
     assert sum(p.bytes_read["words"] for p in products) == PRODUCT_WEIGHTS * qtype.bits // 8
+
+
+@pytest.mark.slow
+def test_64_tokens_read_dense_weights_once_unless_the_matrix_is_flat():
+    read = Counter()
+    for launch in launches(prompt(64), QuantType.BF16):
+        read[launch.kernel] += launch.bytes_read.get("words", 0)
+    head = CONFIG.vocabulary * CONFIG.hidden
+    assert (read["dense_gemm"], read["gemv"]) == (2 * (PRODUCT_WEIGHTS - head), 8 * 2 * head)
 
 
 @pytest.mark.parametrize("default", [DEFAULT, replace(DEFAULT, int8=True, gemm_tokens=64)])

@@ -197,7 +197,13 @@ def test_doctor_checks_every_kernel():
     passed = {check["name"] for check in report["checks"] if check["ok"]}
     assert (
         report["ok"]
-        and {"fma", "metal, hybrids", *(f"metal, {qtype.label}" for qtype in QuantType)} <= passed
+        and {
+            "fma",
+            "metal, hybrids",
+            "metal, vision towers",
+            *(f"metal, {qtype.label}" for qtype in QuantType),
+        }
+        <= passed
     )
 
 

@@ -1,10 +1,12 @@
 """The backend that runs our kernels, on whichever device it is given."""
 
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 
+from bonsai_mlx.backends.encoder import EncoderOps
 from bonsai_mlx.backends.gpu import pages
 from bonsai_mlx.backends.gpu.device import Buffer, Device, Pass
+from bonsai_mlx.backends.gpu.encoder import GpuEncoderOps
 from bonsai_mlx.backends.gpu.kv_pools import KVPools, Words
 from bonsai_mlx.backends.gpu.ops import GpuOps, LazyInput
 from bonsai_mlx.backends.gpu.pooled_backend import Binding, PooledBackend
@@ -55,6 +57,14 @@ class GpuBackend(PooledBackend[LazyInput, GpuWeights]):
                 signs = self.device.upload(rotation.signs)
                 self._rotations[rotation] = GpuHadamard(signs, rotation.block)
             return upload(self.device, stack(parts), self._rotations.get(rotation))
+
+    def encoder_ops(self) -> EncoderOps:
+        from bonsai_mlx.backends.gpu.tuning.first_use import (
+            checked_variant,  # It imports this file.
+        )
+
+        checked = partial(checked_variant, self.name, self.device, self.variant)
+        return GpuEncoderOps(self.device, cache(checked))
 
     def _to_words(self, precision: Precision, contents: PageContents) -> Words:
         return pages.to_words(precision, contents)

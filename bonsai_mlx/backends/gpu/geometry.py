@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bonsai_mlx.backends.arithmetic import head_rotation
+from bonsai_mlx.backends.encoder import Activation
 from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.gpu.device import KernelCall, KernelInstance, Shape
 from bonsai_mlx.backends.gpu.variant import Variant
@@ -27,6 +28,8 @@ _BYTE_FORMATS = {
     4: ActivationFormat.BYTES_FOR_NIBBLES,
     8: ActivationFormat.BYTES,
 }
+_ACTIVATION_IDS = {None: 0, Activation.GELU_TANH: 1, Activation.GELU_ERF: 2}  # See activate.metal.
+_DENSE_TILE = 64  # The tokens and the rows in a tile of dense_gemm.
 _TILE_COST = 8  # Tokens that take as long to multiply as a gemm tile does to decode. Untuned.
 _INTEGER_QUERIES = 8  # For each SIMD group, as fixed in integer_prefill.metal. Untuned.
 _cached = lru_cache(maxsize=1024)
@@ -69,8 +72,16 @@ def make_call(
     return KernelCall(KernelInstance(kernel, plain, threads), grid, tuple(outputs))
 
 
+def is_flat(qtype: QuantType, rows: int) -> bool:
+    """Whether a dense matrix has too few rows for dense_gemm's tiles to fill a GPU. Untuned.
+
+    A DeltaNet's gates are flat, and stay with gemv, which shares out the columns too.
+    """
+    return qtype.dense and rows < 4 * _DENSE_TILE
+
+
 @_cached
-def tiling(variant: Variant, qtype: QuantType, tokens: int) -> Tiling:
+def tiling(variant: Variant, qtype: QuantType, tokens: int, flat: bool = False) -> Tiling:
     """Choose the kernel and the tile for a matrix product of this many tokens.
 
     No tiling computes more than twice its tokens, except in the tensor unit's smallest tile.
@@ -78,6 +89,8 @@ def tiling(variant: Variant, qtype: QuantType, tokens: int) -> Tiling:
     if variant.tensor and not qtype.dense and tokens >= variant.tensor_min_tokens:
         width = _tile_width(tokens, 16, variant.tensor_tile_tokens)
         return Tiling("tensor_gemm", _BYTE_FORMATS[qtype.bits], width, 64)
+    if variant.dense_gemm and qtype.dense and not flat and 2 * tokens >= _DENSE_TILE:
+        return Tiling("dense_gemm", ActivationFormat.FLOATS, _DENSE_TILE, _DENSE_TILE)
     if qtype.dense or not variant.gemm or tokens <= variant.gemv_tokens:
         together = min(1 << (tokens - 1).bit_length(), 8)
         if qtype.dense:
@@ -118,6 +131,8 @@ def product(
     own: dict[str, int] = {"FORMAT": tiling.input_format}
     if tiling.kernel == "gemm":
         own = {"PAIRED": tiling.paired}
+    elif tiling.kernel == "dense_gemm":
+        own = {}
     elif tiling.kernel == "tensor_gemm":
         own["THREADS"] = threads = min(4 * tiling.tokens, 128)
     elif tiling.kernel in ("gemv", "dp4a"):
@@ -261,6 +276,40 @@ def _prefill_unit(variant: Variant) -> str:
     return "tensor" if variant.tensor else "mma" if variant.int8 else "matrix"
 
 
+@_cached
+def layer_norm(columns: int, epsilon: float, rows: int, fmt: ActivationFormat) -> KernelCall:
+    own = {"COLUMNS": columns, "EPSILON": _bits(epsilon), "FORMAT": fmt}
+    return make_call("layer_norm", (128, rows), 128, [_rows(rows, columns, fmt)], **own)
+
+
+@_cached
+def activate(
+    biased: bool,
+    activation: Activation | None,
+    adds: bool,
+    fmt: ActivationFormat,
+    rows: int,
+    columns: int,
+) -> KernelCall:
+    grid, outputs = (round_up(columns, 128), rows), [_rows(rows, columns, fmt)]
+    own = {"BIASED": biased, "ACTIVATION": _ACTIVATION_IDS[activation], "ADDS": adds}
+    return make_call("activate", grid, 128, outputs, **own, FORMAT=fmt)
+
+
+@_cached
+def split_heads(heads: int, size: int, rows: int) -> KernelCall:
+    outputs = [_floats(rows, heads, size), _floats(rows, 2 * heads, size)]
+    return make_call("split_heads", (heads * size, rows), 32, outputs, HEADS=heads, SIZE=size)
+
+
+@_cached
+def attend_full(variant: Variant, heads: int, size: int, rows: int) -> KernelCall:
+    """An encoder's attention. A thread has fewer queries where their results take more registers."""
+    count = min(variant.prefill_queries // 2, 4 if size <= 80 else 2)
+    grid, outputs = (128 * -(-rows // (16 * count)), heads), [_floats(rows, heads * size)]
+    return make_call("attend_full", grid, 128, outputs, HEADS=heads, SIZE=size, COUNT=count)
+
+
 def _head_constants(spec: AttentionSpec) -> dict[str, int]:
     return {"HEADS": spec.heads, "KV_HEADS": spec.kv_heads, "SIZE": spec.size, "GATED": spec.gated}
 
@@ -276,3 +325,8 @@ def _floats(*shape: int) -> tuple[Shape, str]:
 
 def _groups(tokens: int, columns: int, fmt: ActivationFormat) -> tuple[Shape, str]:
     return _floats(tokens, columns // 32, fmt.words)
+
+
+def _rows(rows: int, columns: int, fmt: ActivationFormat) -> tuple[Shape, str]:
+    """As `_groups`, but floats keep the shape of an encoder's rows."""
+    return _floats(rows, columns) if fmt is ActivationFormat.FLOATS else _groups(rows, columns, fmt)

@@ -178,7 +178,8 @@ class GpuOps:
 
     def _operand(self, x: LazyInput, w: GpuWeights) -> tuple[Tiling, Buffer]:
         """Choose a product's tiling, and launch x in the format and the basis that it needs."""
-        tiling = geometry.tiling(self._variant, w.qtype, x.tokens)
+        flat = geometry.is_flat(w.qtype, w.rows)
+        tiling = geometry.tiling(self._variant, w.qtype, x.tokens, flat)
         fmt = tiling.input_format
         if not w.rotation:
             return tiling, x.make(fmt)

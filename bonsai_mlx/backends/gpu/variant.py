@@ -19,6 +19,7 @@ class Variant:
     gemv_tokens: int = 8  # Up to this many tokens go to gemv, and more to gemm.
     gemm: bool = True  # Whether to use the matrix unit at all.
     gemm_tokens: int = 32  # In gemm's widest tile.
+    dense_gemm: bool = True  # Whether many tokens go to dense_gemm, or stay with gemv.
     paired: bool = True  # Whether to put two tokens in each of the matrix unit's elements.
     attention_units: bool = True  # Whether q8 and q4 attention use the units chosen above.
     heads_together: int = 4  # The most heads that share a page's loads in split attention.

@@ -19,16 +19,24 @@ inline float chain(float4 a, float4 b, float sum) {
     return fma(a[3], b[3], fma(a[2], b[2], fma(a[1], b[1], fma(a[0], b[0], sum))));
 }
 
-// Sums 32 lanes in a fixed, halving order. Every lane ends with the same bits.
-inline float tree_sum(float x) {
+// Sums each LANES adjacent lanes in a fixed, halving order. All of them end with the same bits.
+template <int LANES = 32> inline float tree_sum(float x) {
     UNROLL
-    for (uint i = 0; i < 5; i++) x += simd_shuffle_xor(x, ushort(16 >> i));
+    for (uint i = 0; i < 5; i++)
+        if ((16 >> i) < LANES) x += simd_shuffle_xor(x, ushort(16 >> i));
     return x;
 }
 
 // Adds up 128 partial sums, of which lane l brings numbers l, l + 32, l + 64 and l + 96.
 inline float total_of(const thread float *a) {
     return tree_sum((a[0] + a[2]) + (a[1] + a[3]));
+}
+
+// Waits for a threadgroup to write 128 partial sums, and takes the four that `total_of` wants.
+inline void gather_partial_sums(const threadgroup float *all, uint lane, thread float *own) {
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    UNROLL
+    for (uint i = 0; i < 4; i++) own[i] = all[32 * i + lane];
 }
 
 // `epsilon` is a float's bits, since a template takes only integers.
@@ -51,9 +59,8 @@ inline float inverse_rms_of_row(const device float *row, threadgroup float *squa
         for (uint i = 0; i < EACH; i++) sum = fma(loaded[i], loaded[i], sum);
         squares[n] = sum;
     }
-    threadgroup_barrier(mem_flags::mem_threadgroup);
-    uint lane = tid % 32;
-    float sums[4] = {squares[lane], squares[lane + 32], squares[lane + 64], squares[lane + 96]};
+    float sums[4];
+    gather_partial_sums(squares, tid % 32, sums);
     return inverse_rms(sums, COLUMNS, epsilon);
 }
 
@@ -75,6 +82,11 @@ inline float times_sigmoid(float value, float gate) {
 
 inline float silu(float x) {
     return times_sigmoid(x, x);
+}
+
+// Turns a pair of a head's elements by one of RoPE's angles.
+inline float2 rope_pair(float a, float b, float cosine, float sine) {
+    return float2(fma(a, cosine, -(b * sine)), fma(a, sine, b * cosine));
 }
 
 // Flushes a tiny value to zero, so that no later product is subnormal.

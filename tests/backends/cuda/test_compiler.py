@@ -10,16 +10,21 @@ from packaging.requirements import Requirement
 
 from bonsai_mlx import BackendError
 from bonsai_mlx.backends.gpu import source
+from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode, make_call
 from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
     TracedAttention,
     TracedDeltaNet,
     TracedEmbedding,
+    TracedFullAttention,
     TracedHadamard,
+    TracedLayerNorm,
+    TracedLinear,
     TracedNorm,
     TracedProduct,
 )
+from bonsai_mlx.backends.gpu.tuning.report import tower_check
 from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec
@@ -114,6 +119,19 @@ def test_the_hybrids_instances_compile_without_spills(size, chip):
         size, variants, Precision if size == "2-9b" else [Precision.F16, Precision.Q8]
     )
     assert [instance for instance in dict.fromkeys(wanted) if spills(nvrtc, instance)] == []
+
+
+@pytest.mark.parametrize("chip", [75, 89, 120])
+@pytest.mark.slow
+def test_the_towers_instances_compile_without_spills(chip):
+    """Those of the 27B's tower, attention at the sizes with most registers, and `doctor`'s."""
+    ops = [TracedFullAttention(16, size) for size in (72, 80, 128)]
+    ops += [TracedLinear(QuantType.F32, 768, 1024), TracedLinear(QuantType.BF16, 4320, 1024)]
+    ops.append(TracedLayerNorm(1152, 1e-6, ActivationFormat.BYTES))
+    wanted, nvrtc = SelfCheck(None, ops, ()).instances(CudaDevice.default), compiler.Nvrtc(chip)
+    if chip == 89:
+        wanted += tower_check(None).instances(CudaDevice.default)
+    assert [instance for instance in wanted if spills(nvrtc, instance)] == []
 
 
 def test_the_mac_s_matrix_kernels_compile_and_an_array_in_memory_would_be_noticed():

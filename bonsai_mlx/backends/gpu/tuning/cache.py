@@ -3,9 +3,12 @@
 import hashlib
 import json
 from contextlib import suppress
+from dataclasses import asdict
 from typing import Any
 
 from bonsai_mlx.backends.gpu.device import Device
+from bonsai_mlx.backends.gpu.tuning.choices import could_be_chosen
+from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.base.files import atomic_write, read_json
@@ -18,6 +21,7 @@ class TuningCache:
         key = repr((device.name, device.software, subject))
         digest = hashlib.sha256(key.encode()).hexdigest()[:16]
         self._path = machine.cache_folder() / f"{backend}-{digest}.json"
+        self._default = device.default
 
     def load(self) -> Any:
         """Return the saved result, or None if it is missing or damaged."""
@@ -31,6 +35,17 @@ class TuningCache:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with atomic_write(self._path) as file:
                 file.write(json.dumps(result).encode())
+
+    def load_variant(self) -> Variant | None:
+        """Return a saved variant, or None unless the tuner could have chosen every value."""
+        stored, default = self.load(), self._default
+        if not isinstance(stored, dict) or stored.keys() != asdict(default).keys():
+            return None
+        valid = all(could_be_chosen(setting, value, default) for setting, value in stored.items())
+        return Variant(**stored) if valid else None
+
+    def save_variant(self, variant: Variant) -> None:
+        self.save(asdict(variant))
 
 
 def clear_tuning_cache(backend: str) -> None:

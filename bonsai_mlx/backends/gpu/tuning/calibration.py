@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 from statistics import geometric_mean
@@ -13,7 +13,7 @@ import numpy as np
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.tuning import timing
 from bonsai_mlx.backends.gpu.tuning.cache import TuningCache
-from bonsai_mlx.backends.gpu.tuning.choices import TUNED, choices_for, could_be_chosen
+from bonsai_mlx.backends.gpu.tuning.choices import TUNED, choices_for
 from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant, self_check_error
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import KernelTrace, TracedAttention
 from bonsai_mlx.backends.gpu.tuning.probes import ADVISORY, run_probes
@@ -36,13 +36,13 @@ def calibrate(backend: GpuBackend, model: Passes, precisions: Sequence[Precision
     ops = KernelTrace(model.forward).ops
     tuning_cache = TuningCache(backend.name, device, backend.state, ops, precisions)
     check = SelfCheck(device, ops, precisions)
-    if variant := _as_variant(tuning_cache.load(), device.default):
+    if variant := tuning_cache.load_variant():
         backend.variant = variant
         device.preload(check.instances(variant))
     else:
         log.info("Checking and tuning the kernels for this model on %s, once.", device.name)
         _check_and_tune(backend, model, check)
-        tuning_cache.save(asdict(backend.variant))
+        tuning_cache.save_variant(backend.variant)
     if not (backend.variant.gemm or backend.variant.tensor):
         log.warning("This GPU's matrix unit failed its check, so long prompts will be slower.")
     if not backend.variant.gemv_tokens:
@@ -147,11 +147,3 @@ def replay_works(backend: GpuBackend, variant: Variant, forward: Forward[Any, An
         return logits(replay=True) == expected and writes_in_place(backend, forward)
     except BackendError:
         return False
-
-
-def _as_variant(stored: Any, default: Variant) -> Variant | None:
-    """Parse a cached variant. Return None unless the tuner could have chosen every value."""
-    if not isinstance(stored, dict) or stored.keys() != asdict(default).keys():
-        return None
-    valid = all(could_be_chosen(setting, value, default) for setting, value in stored.items())
-    return Variant(**stored) if valid else None

@@ -67,6 +67,7 @@ _FALLBACK_ORDER = (
 _LAST_RESORTS = (
     Choice("prefill_queries", 2),  # With heads of over 128, 8 and 4 mean the same kernel.
     Choice("attention_units", False),
+    Choice("dense_gemm", False),
     Choice("gemm", False),
     Choice("gemv_tokens", 0),
 )

@@ -1,9 +1,14 @@
-"""Walks a forward pass without running it, to learn which kernels it will need."""
+"""Walks a forward pass without running it, to learn which kernels it will need.
+
+An encoder is not walked. `GpuEncoderOps` names each of its operations when it comes to it.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode
+from bonsai_mlx.backends.encoder import Activation
+from bonsai_mlx.backends.gpu.activations import ActivationFormat
+from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode, is_flat
 from bonsai_mlx.backends.gpu.weights import GpuWeights
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaSpec, DeltaWeights, Forward
 from bonsai_mlx.backends.state import Precision
@@ -32,6 +37,7 @@ class TracedProduct(NamedTuple):
     columns: int
     epilogue: Epilogue
     feeds: QuantType = QuantType.F32  # Only SwiGLU feeds another product.
+    flat: bool = False  # See `is_flat`.
 
 
 class TracedHadamard(NamedTuple):
@@ -47,9 +53,34 @@ class TracedDeltaNet(NamedTuple):
     feeds: QuantType
 
 
-TracedOp = (
+class TracedLayerNorm(NamedTuple):
+    columns: int
+    epsilon: float
+    fmt: ActivationFormat
+
+
+class TracedLinear(NamedTuple):
+    qtype: QuantType
+    columns: int
+    rows: int  # In a whole piece, which decide the tiling.
+
+
+class TracedActivation(NamedTuple):
+    biased: bool
+    activation: Activation | None
+    adds: bool
+    fmt: ActivationFormat
+
+
+class TracedFullAttention(NamedTuple):
+    heads: int
+    size: int
+
+
+_DecoderOp = (
     TracedEmbedding | TracedNorm | TracedAttention | TracedProduct | TracedHadamard | TracedDeltaNet
 )
+TracedOp = _DecoderOp | TracedLayerNorm | TracedLinear | TracedActivation | TracedFullAttention
 _Input = Callable[[QuantType], TracedOp]  # As with LazyInput, the product completes it.
 
 
@@ -82,7 +113,7 @@ class KernelTrace:
     def linear(self, x: _Input, weight: GpuWeights, *, add: int | None = None) -> int:
         self._read(x, weight)
         epilogue = Epilogue.PLAIN if add is None else Epilogue.RESIDUAL
-        self.ops.append(TracedProduct(weight.qtype, weight.columns, epilogue))
+        self.ops.append(_product(weight, epilogue))
         return weight.rows
 
     def attend(self, qkv: int, spec: AttentionSpec, gains: tuple[Any, Any] | None) -> _Input:
@@ -96,7 +127,7 @@ class KernelTrace:
 
     def swiglu(self, x: _Input, gate_up: GpuWeights) -> _Input:
         self._read(x, gate_up)
-        return lambda qtype: TracedProduct(gate_up.qtype, gate_up.columns, Epilogue.SWIGLU, qtype)
+        return lambda qtype: _product(gate_up, Epilogue.SWIGLU, qtype)
 
     def select_outputs(self, x: int) -> int:
         return x
@@ -114,3 +145,7 @@ class KernelTrace:
             rotate = TracedHadamard(columns, rotation.block, HadamardMode.FORWARD, feeds=qtype)
             self.ops += [producer, rotate]
         self.bytes_read += qtype.size(weight.rows * columns)
+
+
+def _product(w: GpuWeights, epilogue: Epilogue, feeds: QuantType = QuantType.F32) -> TracedProduct:
+    return TracedProduct(w.qtype, w.columns, epilogue, feeds, is_flat(w.qtype, w.rows))

@@ -2,16 +2,23 @@
 
 from collections.abc import Iterable, Iterator
 
+from bonsai_mlx.backends.encoder import Activation
+from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.gpu.device import Device
 from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode
 from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
 from bonsai_mlx.backends.gpu.tuning.fallback import safe_variant
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
+    TracedActivation,
     TracedAttention,
     TracedDeltaNet,
     TracedEmbedding,
+    TracedFullAttention,
     TracedHadamard,
+    TracedLayerNorm,
+    TracedLinear,
     TracedNorm,
+    TracedOp,
     TracedProduct,
 )
 from bonsai_mlx.backends.gpu.tuning.probes import ADVISORY, run_probes
@@ -48,11 +55,23 @@ def hybrid_check(device: Device, precisions: Iterable[Precision] = Precision) ->
     return SelfCheck(device, ops, precisions)
 
 
+def tower_check(device: Device) -> SelfCheck:
+    """The self-check for a vision tower's kernels, with each published head size."""
+    ops: list[TracedOp] = [TracedFullAttention(4, size) for size in (64, 72)]
+    ops += [TracedLinear(qtype, WIDTH, 512) for qtype in (QuantType.INT8, QuantType.F16)]
+    ops += [TracedActivation(True, None, adds, ActivationFormat.FLOATS) for adds in (False, True)]
+    for fmt in (ActivationFormat.FLOATS, ActivationFormat.HALVES, ActivationFormat.BYTES):
+        ops.append(TracedLayerNorm(288, ATTENTION.epsilon, fmt))
+        ops += [TracedActivation(bool(each), each, False, fmt) for each in (None, *Activation)]
+    return SelfCheck(device, ops, ())
+
+
 def subjects(device: Device) -> Iterator[tuple[str, SelfCheck, bool]]:
     """Yield each check, with its label and whether to try every variant on it."""
     for qtype in QuantType:
         yield qtype.label, small_check(device, qtype), qtype.low_bit
     yield "hybrids", hybrid_check(device), True
+    yield "vision towers", tower_check(device), True
 
 
 def checks(name: str, device: Device) -> Iterator[Check]:

@@ -12,17 +12,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bonsai_mlx.backends import arithmetic
+from bonsai_mlx.backends.encoder import Activation, EncoderOps
 from bonsai_mlx.backends.gpu import geometry
 from bonsai_mlx.backends.gpu.activations import ActivationFormat
 from bonsai_mlx.backends.gpu.backend import GpuBackend
 from bonsai_mlx.backends.gpu.device import Buffer, Device, KernelCall, KernelInstance
+from bonsai_mlx.backends.gpu.encoder import GpuEncoderOps
 from bonsai_mlx.backends.gpu.geometry import Epilogue, HadamardMode, Tiling
 from bonsai_mlx.backends.gpu.ops import multiply, rotate
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import (
+    TracedActivation,
     TracedAttention,
     TracedDeltaNet,
     TracedEmbedding,
+    TracedFullAttention,
     TracedHadamard,
+    TracedLayerNorm,
+    TracedLinear,
     TracedNorm,
     TracedOp,
     TracedProduct,
@@ -31,7 +37,12 @@ from bonsai_mlx.backends.gpu.tuning.progress import with_progress
 from bonsai_mlx.backends.gpu.variant import Variant
 from bonsai_mlx.backends.gpu.weights import GpuHadamard, upload
 from bonsai_mlx.backends.protocol import AttentionSpec, DeltaWeights
-from bonsai_mlx.backends.reference import ReferenceBackend, ReferenceOps, product
+from bonsai_mlx.backends.reference import (
+    ReferenceBackend,
+    ReferenceEncoderOps,
+    ReferenceOps,
+    product,
+)
 from bonsai_mlx.backends.state import DELTA_HEAD, TAPS, Precision, Recurrence, StateLayout
 from bonsai_mlx.backends.step import SHORT_SPAN, Span, Step
 from bonsai_mlx.base.arrays import Floats
@@ -40,12 +51,17 @@ from bonsai_mlx.formats.hadamard import Hadamard
 from bonsai_mlx.formats.matrix import Matrix, QuantType, stack
 from bonsai_mlx.formats.synthetic import random_matrix
 
+_ACTIVATIONS = {
+    Activation.GELU_TANH: arithmetic.gelu_tanh,
+    Activation.GELU_ERF: arithmetic.gelu_erf,
+}
 _COUNTS = range(1, 129)  # Larger steps repeat the tilings of these.
 _LONG = _COUNTS[SHORT_SPAN:]
 _ROWS = 77  # Past one threadgroup, and into the middle of a tile.
 _FILL = Span(0, 61, 61, (1,))  # Nearly fills a page.
 _PREFILL = Span(61, 72, 11, (1, 0))  # A tile crosses into the next page.
 _DECODE = Span(2120, 2121, 1, (1, 0) * 17)  # A token merges more than 32 pages.
+_PIECES = (70, 3, 66, 8)  # Of an encoder. The first is past one tile, and the last page is short.
 # Tokens are all pending, and then replayed. One slot is fresh, and a chunk overflows.
 _DELTA_NET_STEPS = (
     [Span(0, 2, 2, (0,), slot=0, pending=2), Span(9, 10, 1, (0,), slot=1)],
@@ -126,11 +142,27 @@ class SelfCheck:
                         calls = tuple(_attention_calls(variant, op, precision))
                         agrees = partial(self._attention, variant, op, precision)
                         yield _Case("attention", calls, agrees)
-                case TracedProduct(qtype, columns, epilogue, _):
+                case TracedProduct():
                     for tiling, fmt in _tilings(variant, op):
-                        call = geometry.product(tiling, qtype, 64, columns, 1, epilogue, fmt)
-                        agrees = partial(self._product, op, tiling, fmt)
-                        yield _Case(tiling.kernel, (call,), agrees)
+                        yield self._product_case(op, tiling, fmt)
+                case TracedLinear(qtype, columns, rows):
+                    plain = TracedProduct(qtype, columns, Epilogue.PLAIN)
+                    tiling = geometry.tiling(variant, qtype, rows)
+                    yield self._product_case(plain, tiling, ActivationFormat.FLOATS)
+                case TracedLayerNorm(columns, epsilon, fmt):
+                    call = geometry.layer_norm(columns, epsilon, 1, fmt)
+                    yield _Case("layer_norm", (call,), partial(self._layer_norm, variant, op))
+                case TracedActivation():
+                    call = geometry.activate(*op, 1, 32)
+                    yield _Case("activate", (call,), partial(self._activate, variant, op))
+                case TracedFullAttention(heads, size):
+                    split, join = geometry.split_heads(*op, 1), geometry.join(1, 2 * heads, size)
+                    calls = split, join, geometry.attend_full(variant, *op, 1)
+                    yield _Case("attend_full", calls, partial(self._attend_full, variant, op))
+
+    def _product_case(self, op: TracedProduct, tiling: Tiling, fmt: ActivationFormat) -> _Case:
+        call = geometry.product(tiling, op.qtype, 64, op.columns, 1, op.epilogue, fmt)
+        return _Case(tiling.kernel, (call,), partial(self._product, op, tiling, fmt))
 
     def _embed(self, op: TracedEmbedding) -> bool:
         matrix, ids = random_matrix(op.qtype, _ROWS, op.columns, self._rng), np.arange(3, 77, 9)
@@ -235,6 +267,48 @@ class SelfCheck:
                 return False
         return True
 
+    def _layer_norm(self, variant: Variant, op: TracedLayerNorm) -> bool:
+        ops, x = self._encoder_ops(variant), self._normal(48, op.columns) ** 3
+        x[0] *= op.epsilon**0.5  # So that the epsilon matters.
+        gain, bias = self._normal(2, op.columns)
+        found = ops.layer_norm(ops.upload(x), ops.upload(gain), ops.upload(bias), op.epsilon)
+        expected = arithmetic.layer_norm(x, gain, bias, op.epsilon)
+        return self._same(found.make(op.fmt), op.fmt.encode(expected))
+
+    def _activate(self, variant: Variant, op: TracedActivation) -> bool:
+        ops, (x, add) = self._encoder_ops(variant), self._normal(2, 24, 160) ** 3
+        x[0] *= arithmetic.HALF_MAX
+        bias = self._normal(160)
+        # Of a quantized group, only the peak keeps its last bits. These peaks lie in GELU's curve.
+        x[1::2] = -np.abs(self._normal(12, 160)) - bias
+        found = ops.activate(
+            ops.upload(x),
+            op.fmt,
+            ops.upload(bias) if op.biased else None,
+            op.activation,
+            ops.upload(add) if op.adds else None,
+        )
+        x = x + bias if op.biased else x
+        x = _ACTIVATIONS[op.activation](x) if op.activation else x
+        return self._same(found, op.fmt.encode(x + add if op.adds else x))
+
+    def _attend_full(self, variant: Variant, op: TracedFullAttention) -> bool:
+        width = 3 * op.heads * op.size
+        inputs = [(self._normal(rows, width), self._normal(rows, op.size)) for rows in _PIECES]
+
+        def split(ops: EncoderOps) -> tuple[Any, Any]:
+            """Return the first piece's heads, and all the keys."""
+            pieces = [ops.split_heads(ops.upload(x), op.heads, ops.upload(t)) for x, t in inputs]
+            return pieces[0], ops.join_keys(pieces)
+
+        ops, reference = self._encoder_ops(variant), ReferenceEncoderOps()
+        found, (first, keys) = ops.download(ops.attend(*split(ops))), split(reference)
+        # The reference would take seconds over all the queries.
+        return _same_bits(found[::3], reference.attend(first[:, :, ::3], keys))
+
+    def _encoder_ops(self, variant: Variant) -> GpuEncoderOps:
+        return GpuEncoderOps(self._device, lambda _: variant)
+
     def _backend(self, state: StateLayout, variant: Variant) -> GpuBackend:
         backend = GpuBackend("check", state, self._device, 2**30)
         backend.variant = replace(variant, replay=False)
@@ -282,7 +356,8 @@ def _formats(variant: Variant, feeds: QuantType, counts: range = _COUNTS) -> lis
 def _tilings(variant: Variant, op: TracedProduct) -> Iterable[tuple[Tiling, ActivationFormat]]:
     """Return each tiling that a product may take, with the format that the next product wants."""
     tiling = partial(geometry.tiling, variant)
-    return dict.fromkeys((tiling(op.qtype, n), tiling(op.feeds, n).input_format) for n in _COUNTS)
+    pairs = ((tiling(op.qtype, n, op.flat), tiling(op.feeds, n).input_format) for n in _COUNTS)
+    return dict.fromkeys(pairs)
 
 
 def _delta_net_calls(variant: Variant, op: TracedDeltaNet) -> Iterator[KernelCall]:
