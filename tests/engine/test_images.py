@@ -1,7 +1,7 @@
 """Images in the engine: the same bits through every cache, batch and draft, and no wasted work."""
 
 import io
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -80,6 +80,12 @@ def start(monkeypatch):
     return started
 
 
+@pytest.fixture(params=["memory", "disk"])
+def load(request, start, tmp_path):
+    """Return an engine that shares one of the two caches with all that were returned before."""
+    return cache(start) if request.param == "memory" else partial(start, prompt_cache=tmp_path)
+
+
 def ask(engine, *prompts, **options):
     parsed = Options.parse(OPTIONS | options)
     replies = engine.all_replies([engine.generation(prompt, parsed) for prompt in prompts])
@@ -123,9 +129,7 @@ def test_no_tier_thread_count_or_split_changes_a_bit(start, cold, backend):
     assert ask(engine, SECOND[70:]).logits_sha256 == cold(SECOND[70:])
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
-def test_another_image_of_the_same_size_is_not_taken_from_a_cache(start, cold, tmp_path, on_disk):
-    load = partial(start, prompt_cache=tmp_path) if on_disk else lambda engine=start(): engine  # noqa: B008
+def test_another_image_of_the_same_size_is_not_taken_from_a_cache(load, cold):
     other = [DOG if part is CAT else part for part in FIRST]
     ask(load(), FIRST)
     reply = ask(load(), other)
@@ -138,12 +142,8 @@ def test_another_tower_s_entries_on_disk_are_not_used(start, tmp_path):
     assert reply.logits_sha256 == ask(start(random_tower(seed=1)), FIRST).logits_sha256
 
 
-@pytest.mark.parametrize("on_disk", [False, True])
-def test_a_later_turn_encodes_and_computes_only_what_is_new(
-    start, cold, encodings, tmp_path, on_disk
-):
+def test_a_later_turn_encodes_and_computes_only_what_is_new(load, cold, encodings):
     expected = cold(SECOND)
-    load = partial(start, prompt_cache=tmp_path) if on_disk else lambda engine=start(): engine  # noqa: B008
     encodings.clear()
     ask(load(), FIRST)
     reply = ask(load(), SECOND)

@@ -77,8 +77,8 @@ def test_the_tower_s_rows_are_those_of_transformers(unrounded):
     ("block", "sizes"),
     [
         (128, [(150, 203)]),
-        pytest.param(None, [(64, 128)], marks=pytest.mark.slow),
-        pytest.param(128, [(96, 96), (96, 96), (30, 305), (1, 1)], marks=pytest.mark.slow),
+        (None, [(64, 128)]),
+        (128, [(96, 96), (96, 96), (30, 305), (1, 1)]),
     ],
 )
 @torch.no_grad()
