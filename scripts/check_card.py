@@ -7,6 +7,7 @@ needs no network. The build stage always runs. Stages go on after a failure, and
 deadline; together they make 590 seconds.
 """
 
+import hashlib
 import os
 import shutil
 import signal
@@ -22,6 +23,8 @@ ROOT = Path(__file__).parents[1]
 FILES = Path(tempfile.gettempdir(), "bonsai-check-card")
 MODELS = [(size, quant) for size in ("1.7b", "8b") for quant in ("q1_0_g128", "q2_0")]
 MODELS += [("2-2b", "q2_0"), ("2-9b", "q2_0")]  # Hybrids, with the least and the largest block.
+TOWERS = {"2B": (24, 1024, 4096, 16, 2048), "27B": (27, 1152, 4304, 16, 5120)}  # As VisionConfig.
+TOWER_SIDES = (16, 32)  # Of the images, in tokens. Only the first is compared with `cpu`.
 _SANITIZERS = ("memcheck", "racecheck")
 # Each step is a list of (sequence, new tokens): prefill, decode, a draft, and batches.
 STEPS = [[(0, 100)], [(0, 1)], [(0, 1)], [(0, 4)], [(n, 3) for n in range(12)], [(0, 1), (1, 1)]]
@@ -100,6 +103,37 @@ def hashes(bench: str) -> None:
             sys.exit("The model had to do without the tensor cores or graphs.")
 
 
+def towers(bench: str) -> None:
+    """Compare vision towers' rows with `cpu`'s, and time them, on random Q8_0 weights."""
+    from bonsai_mlx import registry
+    from bonsai_mlx.backends.state import StateLayout
+    from bonsai_mlx.base.machine import thread_count
+    from bonsai_mlx.models.vision_config import VisionConfig
+    from bonsai_mlx.models.vision_tower import VisionTower
+    from tests.random_vision import encoded, random_pixels, random_tower
+
+    state, resources = StateLayout(1, 1, 64), registry.Resources(thread_count(None))
+    card, cpu = (registry.usable(name).create(state, resources) for name in ("cuda", "cpu"))
+    images = [random_pixels(side, side) for side in TOWER_SIDES]
+    for name, sizes in TOWERS.items():
+        config = VisionConfig(*sizes)
+        one = random_tower(replace(config, blocks=1))  # All blocks share their weights, for speed.
+        tensors = {
+            k.replace("blk.0", f"blk.{n}"): one[k] for n in range(config.blocks) for k in one
+        }
+        rows = [encoded(each.encoder_ops(), tensors, images[0], config) for each in (card, cpu)]
+        ours, expected = (hashlib.sha256(each.tobytes()).hexdigest()[:16] for each in rows)
+        if ours != expected:
+            sys.exit(f"The {name}'s tower: cuda gives {ours}, and cpu gives {expected}.")
+        print(f"The {name}'s tower: the same rows, {ours}", flush=True)
+        tower = VisionTower(config, tensors.__getitem__, card.encoder_ops())
+        list(tower.encode(images[0]))  # This loads the weights.
+        for side, pixels in zip(TOWER_SIDES, images, strict=True):
+            start = time.perf_counter()
+            list(tower.encode(pixels))
+            print(f"{side * side:,} tokens: {time.perf_counter() - start:.3f} s", flush=True)
+
+
 def speed(bench: str) -> None:
     for size, quant in MODELS:
         print(size, quant, flush=True)
@@ -143,12 +177,13 @@ STAGES: dict[str, tuple[Callable[[str], None], int]] = {
     for stage, seconds in [
         (build, 70),
         (kernels, 40),
-        (hashes, 120),
-        (speed, 100),
+        (hashes, 110),
+        (towers, 40),
+        (speed, 90),
         (depth, 50),
-        (sanitizer, 100),
+        (sanitizer, 90),
         (doctor, 60),
-        (threads, 50),
+        (threads, 40),
     ]
 }
 

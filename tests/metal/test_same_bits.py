@@ -195,16 +195,8 @@ def test_verify_includes_metal_on_a_gguf(tmp_path, family, layout):
 def test_doctor_checks_every_kernel():
     report = json.loads(on_metal("doctor", "--json"))
     passed = {check["name"] for check in report["checks"] if check["ok"]}
-    assert (
-        report["ok"]
-        and {
-            "fma",
-            "metal, hybrids",
-            "metal, vision towers",
-            *(f"metal, {qtype.label}" for qtype in QuantType),
-        }
-        <= passed
-    )
+    subjects = ["hybrids", "vision towers", *(qtype.label for qtype in QuantType)]
+    assert report["ok"] and {"fma", *(f"metal, {subject}" for subject in subjects)} <= passed
 
 
 @needs_emulator

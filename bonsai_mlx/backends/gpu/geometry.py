@@ -304,7 +304,7 @@ def split_heads(heads: int, size: int, rows: int) -> KernelCall:
 
 @_cached
 def attend_full(variant: Variant, heads: int, size: int, rows: int) -> KernelCall:
-    """An encoder's attention. A thread has fewer queries where their results take more registers."""
+    """An encoder's attention. Larger heads leave a thread the registers for fewer queries."""
     count = min(variant.prefill_queries // 2, 4 if size <= 80 else 2)
     grid, outputs = (128 * -(-rows // (16 * count)), heads), [_floats(rows, heads * size)]
     return make_call("attend_full", grid, 128, outputs, HEADS=heads, SIZE=size, COUNT=count)

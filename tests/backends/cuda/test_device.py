@@ -175,6 +175,15 @@ def test_the_script_for_a_card_compares_files_that_it_writes(monkeypatch, tmp_pa
     assert sum(seconds for _, seconds in check_card.STAGES.values()) < 600
 
 
+@pytest.mark.slow
+def test_the_script_for_a_card_compares_and_times_a_tower(monkeypatch, capsys):
+    monkeypatch.setattr(check_card, "TOWERS", {"small": (2, 96, 80, 4, 64)})
+    monkeypatch.setattr(check_card, "TOWER_SIDES", (2,))
+    check_card.main(["--within", "towers", ""])
+    said = capsys.readouterr().out
+    assert "the same rows" in said and "4 tokens: " in said
+
+
 @needs_stand_in
 def test_decode_is_one_graph_launch_a_token(driver):
     model = bonsai_mlx.load("demo", draft="off")

@@ -152,6 +152,7 @@ def test_a_fault_with_no_way_around_is_an_error_that_names_its_kernel(old, new, 
 
 
 @needs_emulator
+@pytest.mark.slow
 def test_text_alone_launches_no_kernel_of_a_tower(monkeypatch):
     device, calls = watched()
     monkeypatch.setitem(registry.BACKENDS, "metal", registry.GpuEntry("metal", lambda: device))

@@ -86,6 +86,15 @@ def test_scales_and_activations_are_float16_only_on_a_gpu(monkeypatch, gpu, mode
 
 
 @pytest.mark.parametrize(
+    "qtype", [QuantType.TERNARY, QuantType.BF16], ids=lambda qtype: qtype.label
+)
+def test_an_embedding_that_is_given_as_a_row_changes_no_bit(as_on_a_gpu, qtype):
+    net, spans = network(random_checkpoint("", TINY, qtype)), [Span(0, 3, 3, (0,))]
+    rows = {1: net.embed([2, 0], {1: np.zeros(TINY.hidden)})[0]}
+    assert_same_bits(net.start(spans, [1, 0, 3], (), rows)(), net.run(spans, [1, 2, 3]))
+
+
+@pytest.mark.parametrize(
     ("qtype", "bits"), [(QuantType.TERNARY, 2.25), (QuantType.INT4, 5), (QuantType.INT8, 9)]
 )
 def test_a_weight_takes_what_it_does_in_an_mlx_pack_and_is_budgeted_so(as_on_a_gpu, qtype, bits):

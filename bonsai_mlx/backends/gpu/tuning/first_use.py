@@ -1,4 +1,4 @@
-"""Checks an encoder's kernels as each is first needed, since a tower is loaded after calibration."""
+"""Checks an encoder's kernels at their first use, since a tower is loaded after calibration."""
 
 from bonsai_mlx.backends.gpu.device import Device
 from bonsai_mlx.backends.gpu.tuning.cache import TuningCache
