@@ -3,13 +3,13 @@
     python -m scripts.agents [--claude PATH] [--codex PATH] [--tokenizer FILE] [--template FILE]
 
 A tiny random model does the arithmetic, and its replies are scripted. It is a hybrid if the
-template has calls in XML. A tool returns a picture, and every later turn must find the earlier
-prompt in the cache. The server and the agents run in a network namespace that has only loopback,
-with an empty home and none of the caller's variables.
+template has calls in XML, and has a vision tower if that template shows images, as the default one
+does. A tool returns an image, which the tower must read just once, and every later turn must find
+the earlier prompt in the cache. The server and the agents run in a network namespace that has only
+loopback, with an empty home and none of the caller's variables.
 """
 
 import argparse
-import base64
 import json
 import os
 import re
@@ -24,25 +24,30 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from tokenizers import Tokenizer
 
 from bonsai_mlx.convert.converter import write_gguf
 from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.engine.vision.placement import IMAGE_PAD
 from bonsai_mlx.formats import vocabulary
+from bonsai_mlx.models.vision_tower import VisionTower
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.text.tools.syntax import XmlSyntax, syntax_of
+from tests import checkpoints, seeing
 from tests.checkpoints import ROOT, write_folder
+from tests.image_files import noise, saved
 from tests.random_hybrid import random_hybrid
 from tests.serving import Server, patched
 from tests.text.scripted import xml_call
 
 CONTEXT = 131072
 OPENING = 8  # The most tokens that open a reply. A template may leave them out of its history.
-QUESTIONS = ["What is in picture.png?", "Thanks. Is that all?"]
+QUESTIONS = ["What is in image.png?", "Thanks. Is that all?"]
 LAST_WORDS = "That is all there is."
-PICTURE = base64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGNgaGAAAAEEAIFw9selAAAAAElFTkSuQmCC"
-)
+PIXELS = noise(320, 224)  # Neither the agents nor the server resize this.
+IMAGE_TOKENS = 10 * 7
+TOWER = "model-mmproj-F32.gguf"
 CODEX_CONFIG = """\
 model = "bonsai"
 model_provider = "bonsai"
@@ -80,7 +85,7 @@ def claude(program: str, url: str, home: Path) -> Plan:
     }
     calls = [
         {"name": "ToolSearch", "arguments": {"query": "select:WebFetch", "max_results": 1}},
-        {"name": "Read", "arguments": {"file_path": str(home / "work/picture.png")}},
+        {"name": "Read", "arguments": {"file_path": str(home / "work/image.png")}},
         {"name": "Bash", "arguments": {"command": "ls"}},
     ]
     return Plan([[program, "-p"], [program, "--continue", "-p"]], variables, calls)
@@ -90,7 +95,7 @@ def codex(program: str, url: str, home: Path) -> Plan:
     (home / ".codex").mkdir()
     (home / ".codex/config.toml").write_text(CODEX_CONFIG.format(context=CONTEXT, url=url))
     calls = [
-        {"name": "view_image", "arguments": {"path": str(home / "work/picture.png")}},
+        {"name": "view_image", "arguments": {"path": str(home / "work/image.png")}},
         {"name": "exec_command", "arguments": {"cmd": "ls"}},
     ]
     start = [program, "exec", "--skip-git-repo-check"]
@@ -102,7 +107,12 @@ AGENTS = {"claude": claude, "codex": codex}
 
 def play(folder: Path) -> None:
     """In the server: give the replies that `folder` holds, and keep each request and its counts."""
-    make, parse = Engine.generation, Body.parse
+    make, parse, encode = Engine.generation, Body.parse, VisionTower.encode
+
+    def watched(tower: VisionTower, pixels: Any) -> Any:
+        with (folder / "encodings.jsonl").open("a") as file:
+            print(json.dumps(np.array_equal(pixels, PIXELS)), file=file)
+        return encode(tower, pixels)
 
     def keep(data: bytes, *rest: Any, **named: Any) -> Body:
         with (folder / "requests.jsonl").open("ab") as file:
@@ -117,7 +127,8 @@ def play(folder: Path) -> None:
         def tokens() -> Iterator[int]:
             if options.tools:  # A request with none is on the side, for a title or the like.
                 with (folder / "turns.jsonl").open("a") as file:
-                    print([made.prompt_length, made.cached, len(options.tools)], file=file)
+                    pads = made.tokens.count(engine.tokenizer.markers.get(IMAGE_PAD, -1))
+                    print([made.prompt_length, made.cached, len(options.tools), pads], file=file)
             text = ("</think>" if made._spec.parser.thinking else "") + replies[
                 min(turn, len(replies) - 1)
             ]
@@ -130,6 +141,7 @@ def play(folder: Path) -> None:
 
     reader = Tokenizer.from_file(str(folder.parent / "model/tokenizer.json"))
     Engine.generation, Body.parse = scripted, staticmethod(keep)
+    VisionTower.encode = watched
 
 
 def spelled(call: dict[str, Any], in_xml: bool) -> str:
@@ -142,13 +154,14 @@ def converse(name: str, program: str, model: Path) -> Iterator[str]:
     """Print the turns' counts, and yield whatever went wrong."""
     home = model.parent / name
     (work := home / "work").mkdir(parents=True)
-    (work / "picture.png").write_bytes(PICTURE)
+    (work / "image.png").write_bytes(saved(PIXELS))
+    (home / "encodings.jsonl").touch()
     player = patched(f"import scripts.agents as a; a.play(a.Path({str(home)!r}))")
     flags = ["--backend", "cpu", "--context", CONTEXT, "--draft", "off"]
     with Server(*flags, model=model, command=player) as server:
         plan = AGENTS[name](program, server.url, home)
         replies = [spelled(call, in_xml=model.suffix == ".gguf") for call in plan.calls]
-        replies += ["I cannot see pictures.", LAST_WORDS]
+        replies += ["It is noise.", LAST_WORDS]
         (home / "replies.json").write_text(json.dumps(replies))
         variables = {"PATH": os.environ["PATH"], "HOME": str(home), **plan.variables}
 
@@ -169,32 +182,50 @@ def converse(name: str, program: str, model: Path) -> Iterator[str]:
                 yield f"A request was refused: {line}"
 
     turns = [json.loads(line) for line in (home / "turns.jsonl").read_text().splitlines()]
-    for prompt, cached, tools in turns:
-        print(f"  {prompt:7,} tokens, {cached:7,} cached, {tools} tools")
+    for prompt, cached, tools, pads in turns:
+        print(f"  {prompt:7,} tokens, {cached:7,} cached, {tools} tools, {pads} of images")
     if len(turns) != len(replies):
         yield f"It took {len(turns)} turns, not {len(replies)}."
     if "image/png" not in (home / "requests.jsonl").read_text():
-        yield "No picture reached the server."
-    for turn, ((earlier, _, _), (_, cached, _)) in enumerate(pairwise(turns), 2):
+        yield "No image reached the server."
+    if (model.parent / TOWER).exists():
+        encodings = (home / "encodings.jsonl").read_text().split()
+        print(f"  The tower ran {len(encodings)} time(s).")
+        if encodings != ["true"]:
+            yield "The tower should have run once, on the file's pixels."
+        before = 1 + next(n for n, reply in enumerate(replies) if "image.png" in reply)
+        if [pads for *_, pads in turns] != [0] * before + [IMAGE_TOKENS] * (len(turns) - before):
+            yield "Not every turn after the tool's result held the image."
+    for turn, ((earlier, *_), (_, cached, *_)) in enumerate(pairwise(turns), 2):
+        if turn == len(turns) and _rewrites_earlier_turns(model):
+            earlier = turns[0][0]
         if cached < earlier - OPENING:
             yield f"Turn {turn} reused {cached:,} of the {earlier:,} tokens before it."
+
+
+def _rewrites_earlier_turns(model: Path) -> bool:
+    """Whether a new question removes earlier replies' <think> blocks, as with the small hybrids."""
+    template = (model.parent / "model/chat_template.jinja").read_text()
+    return model.suffix == ".gguf" and "preserve_thinking" not in template
 
 
 def write_model(folder: Path, tokenizer: Path | None, template: Path | None) -> Path:
     """A dense model is that folder, and a hybrid is a GGUF file beside it."""
     shape = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
-    if tokenizer:
-        shape["vocab_size"] = Tokenizer.from_file(str(tokenizer)).get_vocab_size()
+    reader = Tokenizer.from_file(str(tokenizer)) if tokenizer else checkpoints.tokenizer()
+    source = template.read_text() if template else "{%- set large = true %}" + seeing.TEMPLATE
+    reader.add_special_tokens([marker for marker in seeing.MARKERS if marker in source])
+    size = shape["vocab_size"] = reader.get_vocab_size()
     write_folder(folder, max_position_embeddings=CONTEXT, rope_scaling=None, **shape)
-    for source, name in (tokenizer, "tokenizer.json"), (template, "chat_template.jinja"):
-        if source:
-            shutil.copy(source, folder / name)
-    size = json.loads((folder / "config.json").read_text())["vocab_size"]
+    reader.save(str(folder / "tokenizer.json"))
+    (folder / "chat_template.jinja").write_text(source)
     tokens = vocabulary.from_json(folder / "tokenizer.json", size)
     if not isinstance(syntax_of(tokens.chat_template), XmlSyntax):
         return folder
     hybrid = random_hybrid(vocabulary=size, context=CONTEXT, heads=1)
     write_gguf(replace(hybrid, vocabulary=tokens), file := folder.with_suffix(".gguf"), "pq2_0")
+    if IMAGE_PAD in source:
+        seeing.write_tower(folder.parent / TOWER)
     return file
 
 

@@ -15,6 +15,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -29,8 +30,10 @@ from google.protobuf.message import Message
 
 from bonsai_mlx import BonsaiError
 from bonsai_mlx.engine.options import Options
+from bonsai_mlx.formats.images import ImageFile
 from tests.formats.damage import FILES, refused
 from tests.helpers import WEATHER, load_engine, mutated
+from tests.image_files import exif, noise, saved
 from tests.server.bodies import BODIES, assert_refused
 from tests.serving import Server
 
@@ -169,6 +172,21 @@ def replies(folder: Path) -> Iterator[Trial]:
 
 
 @contextmanager
+def images(folder: Path) -> Iterator[Trial]:
+    kinds = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+    files = [saved(noise(9, 7), kind, exif=exif(6)) for kind in kinds]
+
+    def trial(rng: random.Random) -> bool:
+        data = damaged(rng.choice(files), rng, rng.choice([60, 1000]))
+        (folder / "image").write_bytes(data)
+        assert ImageFile(data).pixels(64, 32).shape == (32, 64, 3)
+        return True
+
+    with warnings.catch_warnings(action="ignore"):  # Pillow warns of damaged metadata.
+        yield trial
+
+
+@contextmanager
 def requests(folder: Path) -> Iterator[Trial]:
     def trial(rng: random.Random) -> bool:
         path = rng.choice(list(BODIES))
@@ -204,6 +222,7 @@ TARGETS = {
     "pack": partial(model_file, "pack", damaged_safetensors),
     "pack-settings": partial(model_file, "pack settings", damaged_json),
     "onnx": partial(model_file, "onnx", damaged_onnx),
+    "images": images,
     "replies": replies,
     "requests": requests,
 }

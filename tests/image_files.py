@@ -19,6 +19,12 @@ def saved(image, kind="PNG", **settings):
     return file.getvalue()
 
 
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags.tobytes()
+
+
 def in_base64(data):
     return base64.b64encode(data).decode()
 

@@ -64,5 +64,6 @@ def _start(
         return made, lambda replies: {"response": head | {"body": parsed.response(replies)}}
 
     prompt = fields.pop("prompt" if "prompt" in fields else "messages")
+    fields["images"] = request.images
     options = Options.parse(fields | {"fingerprint": True}).with_defaults(defaults)
     return [engine.generation(prompt, options)], lambda replies: asdict(replies[0])

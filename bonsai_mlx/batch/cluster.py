@@ -94,7 +94,7 @@ def _disable_dashboard(version: str) -> None:
 
 def _with_absolute_paths(loading: LoadSettings) -> LoadSettings:
     """Make the model's paths absolute, since a worker starts in a folder of its own."""
-    sources = {key: getattr(loading, key) for key in ("model", "draft", "tokenizer")}
+    sources = {key: getattr(loading, key) for key in ("model", "draft", "tokenizer", "mmproj")}
     files: dict[str, Any] = {
         key: os.path.abspath(path)
         for key, path in sources.items()
@@ -134,7 +134,10 @@ def answer_on_ray(
         ]
         size = min(CHUNK, math.ceil(len(requests) / count))
         chunks = zip(itertools.cycle(actors), range(0, len(requests), size))
-        tasks = (actor.answer.remote(requests[start : start + size]) for actor, start in chunks)
+        tasks = (
+            actor.answer.remote([request.portable() for request in requests[start : start + size]])
+            for actor, start in chunks
+        )
         pending = deque(itertools.islice(tasks, 2 * count))  # A chunk each, and another that waits.
         while pending:
             pending.extend(itertools.islice(tasks, 1))

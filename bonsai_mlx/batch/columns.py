@@ -32,6 +32,7 @@ _ORDINARY = re.compile(
     r"|top|toolset)s?|ignores|predict(ed|s)?|prompted|resent|see|systemic|thin|tmp|tool"
     r"|.+id|temp(erature)?[cfk]"
 )
+_IMAGE_FILE = re.compile(r"^(?!.*://).*\.(png|jpe?g|webp|gif|bmp)\b", re.IGNORECASE)
 _HOTTEST = 2  # The highest sampling temperature in common use.
 
 
@@ -57,7 +58,10 @@ def near_miss(name: str, value: Any) -> str | None:
     if name.lower() == "temp":  # Our flag's name, but also a thermometer's reading.
         number = cell_value("temperature", str(value))
         return "temperature" if isinstance(number, float) and 0 <= number <= _HOTTEST else None
-    return _nearest(name)
+    meant = _nearest(name)
+    if meant == "images" and not _IMAGE_FILE.search(str(value)):  # Such as a link, or a caption.
+        return None
+    return meant
 
 
 @lru_cache(maxsize=4096)

@@ -39,7 +39,7 @@ def settings_of(flags: Mapping[str, Any], model: Path | None) -> Json:
     if kept.get("kv") == "f16":
         del kept["kv"]
     settings = {
-        name: _sampled_name(str(value)) if name in _SOURCES else _short(value)
+        name: _sampled_name(str(value)) if name in (*_SOURCES, "mmproj") else _short(value)
         for name, value in sorted(kept.items())
     }
     if model:

@@ -9,13 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bonsai_mlx.base.checks import SURROGATE
+from bonsai_mlx.base.checks import SURROGATE, check_path
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.batch.columns import NAMES, OPTIONS, PROMPTS, cell_value, header_name, near_miss
 from bonsai_mlx.batch.tables import Row, read_rows
 from bonsai_mlx.protocols.request import Json
+from bonsai_mlx.text.image_parts import image_file
 
 _OPENAI_FIELDS = ("custom_id", "method", "url", "body")
+_URLS = ("data:", "http://", "https://")
 # Not str.format, which would look up attributes and items, and could not name a column "a.b".
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
 
@@ -31,6 +33,9 @@ class BatchRequest:
     error: str | None = None
     is_openai: bool = False
     line_hash: str | None = None  # Of the row's JSON text: the input_hash of earlier releases.
+    images: tuple[
+        object, ...
+    ] = ()  # Where they are. Among the fields, their hashes stand for them.
 
     @property
     def id(self) -> Any:
@@ -54,6 +59,13 @@ class BatchRequest:
             for name, value in sorted(self.fields.items())
         }
         return _hash(json.dumps([fields, self.error] if self.error else fields))
+
+    def portable(self) -> "BatchRequest":
+        """The request with its images' bytes, for a machine that may not have the files."""
+        try:
+            return replace(self, images=tuple(image_file(image).data for image in self.images))
+        except InputError as error:
+            return replace(self, error=str(error))
 
 
 class PromptTemplate:
@@ -89,7 +101,8 @@ def _cell_text(value: object) -> str:
 
 def read_requests(source: Path, template_text: str | None) -> list[BatchRequest]:
     if template_text is None:
-        return [_request(row) for row in read_rows(source, _check_for_prompt)]
+        rows = read_rows(source, _check_for_prompt)
+        return [_with_images(_request(row), source.parent) for row in rows]
     template = PromptTemplate(template_text)
     rows = read_rows(source, template.check_columns)
     columns = dict.fromkeys(name for row in rows for name in row.values)
@@ -143,6 +156,22 @@ def _request(row: Row) -> BatchRequest:
     error = row.error or (_misplaced(filled) if is_openai else _misspelt(filled))
     own_id = strict_json(filled.get(id_key))
     return BatchRequest(row, own_id, fields, strict_json(carried), error, is_openai, line_hash)
+
+
+def _with_images(request: BatchRequest, folder: Path) -> BatchRequest:
+    """Find a row's images, from the input's folder, and hash them so that a rerun sees a change."""
+    if request.error or "images" not in request.fields:
+        return request
+    given = request.fields["images"]
+    try:
+        images = tuple(
+            name if str(name).startswith(_URLS) else folder / check_path("An image", name)
+            for name in (given if isinstance(given, list) else [given])
+        )
+        hashes = [image_file(image).digest.hex() for image in images]
+    except InputError as error:
+        return replace(request, error=str(error))
+    return replace(request, fields=request.fields | {"images": hashes}, images=images)
 
 
 def _typed(cells: dict[str, str]) -> Json:

@@ -89,11 +89,10 @@ class ImageSelector:
         total = 0
         for age, (n, part) in reversed(list(enumerate(found))):
             try:
-                if not self.template_shows_images:
-                    raise _BlindError("Its chat template has no place for one.")
+                self._check_template()
                 if age < too_old:
                     raise InputError(f"It is too old: a prompt holds at most {MAX_IMAGES} images.")
-                shown[part] = ShownImage(part.file, self._tokens(part.file))
+                shown[part] = ShownImage(part.file, self.tokens(part.file))
             except _BlindError as error:
                 self._report_blindness(error, [n for n, _ in found if n in new])
                 only_text = {part: note("An image", ONLY_TEXT) for _, part in found}
@@ -112,7 +111,9 @@ class ImageSelector:
                 )
         return selection
 
-    def _tokens(self, file: ImageFile) -> int:
+    def tokens(self, file: ImageFile) -> int:
+        """Count an image's tokens. Raises InputError if the model cannot use the image."""
+        self._check_template()
         with self._lock:
             known = self._known.get(file.digest)
         if known is None:
@@ -127,6 +128,10 @@ class ImageSelector:
         if isinstance(known, str):
             raise InputError(known)
         return known
+
+    def _check_template(self) -> None:
+        if not self.template_shows_images:
+            raise _BlindError("The model's chat template has no place for images.")
 
     def _report_blindness(self, reason: _BlindError, asking: Sequence[int]) -> None:
         """Refuse the new question's messages that have images, or else warn, once."""

@@ -8,7 +8,7 @@ from bonsai_mlx.base.files import parse_json
 
 T = TypeVar("T")
 
-MAX_BODY = 32_000_000  # Bytes, as at Anthropic. An agent resends all its screenshots.
+MAX_BODY = 128_000_000  # Bytes. A client sends all of a conversation's images with each turn.
 
 _TYPE_NAMES = {
     str: "a string",

@@ -7,13 +7,15 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 
-from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.base.errors import InputError, ModelError
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.options import Options, Prompt
+from bonsai_mlx.hub.sources import is_on_hub
+from bonsai_mlx.models.loading.vision import own_tower, takes_images
 from bonsai_mlx.protocols.anthropic import Messages
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import PROTOCOLS, options_for
-from bonsai_mlx.protocols.openai import ChatCompletion
+from bonsai_mlx.protocols.openai import ChatCompletion, TextCompletion
 from bonsai_mlx.protocols.request import ApiRequest
 from bonsai_mlx.protocols.store import ResponseStore
 from bonsai_mlx.server.errors import json_response
@@ -38,7 +40,7 @@ def create_app(worker: EngineWorker, settings: Settings) -> Starlette:
     _add_generation(routes, worker, settings, store)
     _add_stored(routes, store)
     tokens.add_routes(routes, worker)
-    status.add_routes(routes, worker)
+    status.add_routes(routes, worker, lambda: _can_see(worker.model, settings))
     page.add_routes(routes, worker, settings)
     routes.post("/v1/embeddings", lambda body: EmbeddingResponse(body, worker, settings))
     routes.post("/v1/images/generations", _refuse_images)
@@ -67,9 +69,9 @@ def _add_generation(
         return {"prompt": worker.model.prompts.render(*prompt(ChatCompletion, body))}
 
     for path, protocol in PROTOCOLS.items():
-        routes.post(path, partial(generate, protocol))
-    routes.post("/v1/messages/count_tokens", count_tokens)
-    routes.post("/apply-template", apply_template)
+        routes.post(path, partial(generate, protocol), media=protocol is not TextCompletion)
+    routes.post("/v1/messages/count_tokens", count_tokens, media=True)
+    routes.post("/apply-template", apply_template, media=True)
 
 
 def _add_stored(routes: Routes, store: ResponseStore) -> None:
@@ -87,6 +89,18 @@ def _add_stored(routes: Routes, store: ResponseStore) -> None:
 
     routes.add("GET", "/v1/responses/{name}", retrieve)
     routes.add("DELETE", "/v1/responses/{name}", delete)
+
+
+def _can_see(engine: Engine, settings: Settings) -> bool | None:
+    """Whether the model takes images, or None if only the Hub could tell."""
+    if not (takes_images(engine.checkpoint) and engine.prompts.images.template_shows_images):
+        return False
+    try:
+        if settings.mmproj or own_tower(settings.model, engine.checkpoint, download=False):
+            return True
+    except ModelError:
+        return False
+    return None if is_on_hub(settings.model) else False
 
 
 def _refuse_images(body: Body) -> Response:

@@ -21,7 +21,11 @@ log = logging.getLogger(__name__)
 Endpoint = Callable[[Request], Awaitable[Response] | Response]
 
 _MAX_IGNORED = 100  # Names of fields to log, since a client can make up any number.
-_MEDIA = re.compile(rb'(?:;base64,|"data": ?")[A-Za-z0-9+/=]{1000,}')
+# Base64 in a data URL, in Anthropic's source, or bare as Ollama has it, where only the start of an
+# image's file tells it from text. Some JSON writers escape slashes, plus signs and line breaks.
+_MEDIA = re.compile(
+    rb'(?:;base64,|"data": ?"|"(?:iVBOR|\\?/9j|UklGR|R0lGOD|Qk))[A-Za-z0-9+/=\\]{1000,}'
+)
 
 
 class Routes:
@@ -56,10 +60,11 @@ class Routes:
 
         self.add("GET", path, endpoint)
 
-    def post(self, path: str, handle: Callable[[Body], object]) -> None:
+    def post(self, path: str, handle: Callable[[Body], object], *, media: bool = False) -> None:
         """Add a POST route whose `handle` takes the body, and returns a response or a JSON value.
 
-        `handle` runs off the event loop, since parsing and tokenizing can take a while.
+        `handle` runs off the event loop, since parsing and tokenizing can take a while. Only a
+        route that takes `media` gets the larger limit on a body's size.
         """
 
         def respond(data: bytes) -> Response:
@@ -73,7 +78,8 @@ class Routes:
             return response
 
         async def endpoint(request: Request) -> Response:
-            data = await _read_body(request, self._settings.timeout or STALL_SECONDS)
+            limit = MAX_BODY if media else MAX_BODY_WITHOUT_MEDIA
+            data = await _read_body(request, limit, self._settings.timeout or STALL_SECONDS)
             return await run_in_threadpool(respond, data)
 
         self.add("POST", path, endpoint)
@@ -86,14 +92,14 @@ class Routes:
                 log.warning("Ignoring the field %r, here and from now on.", name)
 
 
-async def _read_body(request: Request, timeout: float) -> bytes:
+async def _read_body(request: Request, limit: int, timeout: float) -> bytes:
     data = bytearray()
     try:
         async with asyncio.timeout(timeout):
             async for chunk in request.stream():
                 data += chunk
-                if len(data) > MAX_BODY:
-                    raise HTTPException(413, f"The body is over the limit of {MAX_BODY:,} bytes.")
+                if len(data) > limit:
+                    raise HTTPException(413, f"The body is over the limit of {limit:,} bytes.")
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, "The body did not arrive.") from None
     return bytes(data)

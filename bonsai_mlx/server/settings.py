@@ -21,6 +21,7 @@ class Settings:
     max_requests: int
     log_format: str
     model: str  # As the user named it.
+    mmproj: str | None = None  # Likewise.
     timeout: float | None = None  # For a whole request.
     api_key: str | None = field(default=None, repr=False)
     allow_no_key: bool = False

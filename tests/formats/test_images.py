@@ -13,7 +13,7 @@ from PIL import ImageFile as PillowFile
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.formats import images
 from bonsai_mlx.formats.images import ImageFile
-from tests.image_files import noise, saved
+from tests.image_files import exif, noise, saved
 
 # Flat blocks of 16 x 16, which JPEG keeps to within a few levels.
 BLOCKS = noise(3, 2).repeat(16, axis=0).repeat(16, axis=1)
@@ -40,12 +40,6 @@ def pixels(data):
 def assert_near(actual, expected, levels):
     assert actual.shape == expected.shape and actual.dtype == np.uint8
     assert np.abs(actual.astype(int) - expected).max() <= levels
-
-
-def exif(orientation):
-    tags = Image.Exif()
-    tags[0x0112] = orientation
-    return tags.tobytes()
 
 
 def png_claiming(width, height):

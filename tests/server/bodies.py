@@ -1,16 +1,18 @@
 """A request with many fields for each route, for the tests and the fuzzer to damage."""
 
 from tests.helpers import WEATHER
+from tests.image_files import anthropic_part, chat_part, noise, responses_part, saved
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HI = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
 CALLED = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}
 USED = [{"type": "tool_use", "name": "f", "input": {}}, {"type": "thinking", "thinking": "x"}]
+PNG = saved(noise(1, 1))
 FLAT = {"type": "function", **WEATHER}
 SAMPLED = {"temperature": 1, "top_p": 0.9, "seed": 1, "stream": False, "model": "m"}
 BODIES = {
     CHAT: {
-        "messages": [*HI, CALLED, {"role": "tool", "content": "x"}],
+        "messages": [*HI, CALLED, {"role": "tool", "content": [chat_part(PNG, detail="low")]}],
         "tools": [{"type": "function", "function": WEATHER}],
         "tool_choice": {"function": {"name": "get_weather"}},
         "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}},
@@ -25,6 +27,7 @@ BODIES = {
         "input": [
             *HI,
             {"type": "function_call", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "output": [responses_part(PNG)]},
             {"type": "reasoning", "content": [{"text": "x"}]},
         ],
         "tools": [FLAT, {"type": "namespace", "name": "n", "tools": [FLAT]}],
@@ -38,7 +41,10 @@ BODIES = {
         "system": HI[0]["content"],
         "messages": [
             {"role": "assistant", "content": USED},
-            {"role": "user", "content": [{"type": "tool_result", "content": "x"}]},
+            {
+                "role": "user",
+                "content": [{"type": "tool_result", "content": [anthropic_part(PNG)]}],
+            },
         ],
         "tools": [{"name": "f", "input_schema": WEATHER["parameters"]}],
         "tool_choice": {"type": "tool", "name": "f"},

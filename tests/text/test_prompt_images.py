@@ -1,6 +1,5 @@
 """Which images reach the model, where, and at what cost. No tower runs here."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -8,26 +7,19 @@ import pytest
 from bonsai_mlx.base.errors import ContextLengthError, InputError
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.prompts import PromptBuilder
-from bonsai_mlx.formats.vocabulary import CONTROL
 from bonsai_mlx.models.vision_config import Grid
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import PROTOCOLS
 from bonsai_mlx.text.tokenizer import Tokenizer
+from tests import seeing
 from tests.checkpoints import ROOT
 from tests.image_files import anthropic_part, chat_part, in_base64, noise, responses_part, saved
-from tests.random_hybrid import tokens
 from tests.server.test_history import CHAT, HELLO, HI, MESSAGES, RESPONSES, exchange, user
 
 PAD = "<|image_pad|>"
 SEEN = f"<|vision_start|>{PAD}<|vision_end|>"
-MARKERS = ["<|vision_start|>", PAD, "<|vision_end|>"]
 TEXT_ONLY = "{% for m in messages %}<{{ m.role }}>{{ m.content + '' }}{% endfor %}{# tools #}"
-SHOWN = (
-    "{% macro shown(content) %}{% if content is string %}{{ content }}{% else %}"
-    "{% for part in content %}{{ 'SEEN' if part.type == 'image' else part.text }}{% endfor %}"
-    "{% endif %}{% endmacro %}"
-).replace("SEEN", SEEN)
-PLAIN = SHOWN + TEXT_ONLY.replace("m.content + ''", "shown(m.content)")
+PLAIN = seeing.SPELL_PARTS + TEXT_ONLY
 PARTS = {CHAT: chat_part, RESPONSES: responses_part, MESSAGES: anthropic_part}
 each_protocol = pytest.mark.parametrize("path", PARTS)
 
@@ -49,13 +41,7 @@ class Prompts:
     """A prompt builder, and a record of the widths of the images that it has had decoded."""
 
     def __init__(self, template=PLAIN, context=100_000, tower=True):
-        plain = tokens()
-        vocabulary = replace(
-            plain,
-            tokens=[*plain.tokens, *MARKERS],
-            types=[*plain.types, *[CONTROL] * 3],
-            chat_template=template,
-        )
+        vocabulary = seeing.vocabulary(template)
         self.tokenizer = Tokenizer(vocabulary, len(vocabulary.tokens))
         self.builder = PromptBuilder(self.tokenizer, context, self._read)
         self.decoded, self._tower = [], tower
@@ -121,12 +107,12 @@ def test_images_follow_their_results_when_those_are_sorted():
 
 
 def test_images_follow_a_template_that_reorders_messages():
-    backwards = Prompts(PLAIN.replace("in messages", "in messages | reverse"))
+    backwards = Prompts(PLAIN.replace("m in messages", "m in messages | reverse"))
     assert backwards([user(image(1), image(2)), HELLO, user(image(3))])[1] == [3, 1, 2]
 
 
 def test_images_survive_the_fallbacks_for_a_template_that_skips_results():
-    skipping = Prompts(PLAIN.replace("in messages", "in messages if m.role != 'tool'"))
+    skipping = Prompts(PLAIN.replace("m in messages", "m in messages if m.role != 'tool'"))
     found = skipping([user(image(1)), *exchange(CHAT, [image(2)]), user(image(3), text("So?"))])
     assert found == (f"<user>{SEEN}<assistant><user>{SEEN}\n\n{SEEN}So?", [1, 2, 3])
 

@@ -1,5 +1,7 @@
 """`bonsai-mlx chat`: converse in the terminal."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import click
@@ -17,10 +19,15 @@ def command(name: str | None, **given: Any) -> None:
     converse(with_model(name, given))
 
 
-def converse(given: dict[str, Any]) -> None:
+def converse(given: dict[str, Any], images: Sequence[Path] = ()) -> None:
+    """Run a chat, whose first message gets the `images`."""
     from bonsai_mlx.cli.terminal.chat_session import ChatSession
     from bonsai_mlx.engine.loading.startup import load_engine
+    from bonsai_mlx.text.image_parts import image_file
 
     sampling = options.reply_options(options.sampling.pick(given))
+    files = [image_file(path) for path in images]
     engine = load_engine(options.load_settings(options.model.pick(given)))
-    ChatSession(engine, sampling.given()).run()
+    session = ChatSession(engine, sampling.given())
+    session.attach(files)
+    session.run()

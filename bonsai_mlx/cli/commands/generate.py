@@ -13,7 +13,7 @@ from bonsai_mlx.cli.flags.settings import Group, on_command_line
 from bonsai_mlx.cli.terminal import console
 from bonsai_mlx.cli.terminal.replies import PlainView, report_cut, statistics
 
-REPLY_FLAGS = Group(options.sampling, options.flag("raw"), options.flag("logprobs"))
+REPLY_FLAGS = Group(options.images, options.sampling, options.flag("raw"), options.flag("logprobs"))
 
 
 @click.command("generate")

@@ -49,4 +49,4 @@ def command(
     elif as_json or on_command_line("raw") or on_command_line("logprobs"):
         raise click.UsageError("--json, --raw and --logprobs need a prompt.")
     else:
-        converse(given)
+        converse(given, given["images"])

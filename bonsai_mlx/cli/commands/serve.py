@@ -116,4 +116,4 @@ def _serve_text(given: dict[str, Any], settings: "Settings") -> None:
     loading = options.load_settings(options.model.pick(given))
     defaults = options.reply_options(options.choosing.pick(given))
     settings = replace(settings, defaults=defaults, allow_token_ids=bool(given["allow_token_ids"]))
-    serve(lambda: load_engine(loading), settings)
+    serve(lambda: load_engine(loading), replace(settings, mmproj=loading.mmproj))

@@ -66,6 +66,7 @@ _BY_NAME: dict[str, dict[str, Any]] = {
     "draft": {"shell_complete": completion.drafts},
     "grammar": {"type": _text_file, "shell_complete": PATH.shell_complete},
     "layout": {"shell_complete": completion.layouts},
+    "mmproj": {"shell_complete": PATH.shell_complete},
     "prompt_cache": {"type": click.Path(file_okay=False, readable=False, path_type=Path)},
     "schema": {"type": _json_file, "shell_complete": PATH.shell_complete},
     "stop": {"multiple": True},
@@ -91,6 +92,14 @@ def _flags(names: Iterable[str]) -> Group:
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 prompt = click.option(
     "-p", "--prompt", help="The prompt; - reads standard input, as does a pipe alone."
+)
+images = Flag(
+    "--image",
+    "images",
+    type=PATH,
+    multiple=True,
+    metavar="FILE",
+    help="Show the model this image, before the prompt. Repeatable.",
 )
 threads, context, kv = flag("threads"), flag("context"), flag("kv")
 

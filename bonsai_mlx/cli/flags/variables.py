@@ -17,7 +17,9 @@ log = logging.getLogger(__name__)
 PREFIX = "BONSAI_"
 API_KEY = "BONSAI_API_KEY"  # Only `serve` reads it from a .env, by the rules of api_key.py.
 _PATHS = ("BONSAI_JSON_SCHEMA", "BONSAI_GRAMMAR", "BONSAI_PROMPT_CACHE")
-_NAMES_OR_PATHS = ("BONSAI_MODEL", "BONSAI_IMAGE_MODEL", "BONSAI_DRAFT", "BONSAI_TOKENIZER")
+_NAMES_OR_PATHS = (
+    "BONSAI_MODEL", "BONSAI_IMAGE_MODEL", "BONSAI_DRAFT", "BONSAI_TOKENIZER", "BONSAI_MMPROJ",
+)  # fmt: skip
 _KEYWORDS = ("demo", "lookup", "mtp", "off")  # Never paths, though a pack has a folder named mtp.
 _MAX_SIZE = 1_000_000
 _COMMENT = re.compile(r"(^|\s)#.*")

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -11,12 +11,14 @@ from bonsai_mlx.api.chat import Chat, Turn
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.cli.terminal import console, ollama
 from bonsai_mlx.cli.terminal.chat_files import ChatFiles
+from bonsai_mlx.cli.terminal.dropped_files import dropped_paths
 from bonsai_mlx.cli.terminal.editor import line_reader, run_loop
 from bonsai_mlx.cli.terminal.markdown import ReplyView
 from bonsai_mlx.cli.terminal.replies import report_cut, statistics
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.option_declarations import PRESETS
 from bonsai_mlx.engine.options import Options
+from bonsai_mlx.formats.images import ImageFile
 
 _KEYS = """
 Enter sends, and Alt-Enter starts a new line. Or put several lines between triple quotes.
@@ -38,8 +40,10 @@ class ChatSession:
         self._status = self._title = f"{engine.checkpoint.name} on {engine.network.backend.name}"
         self._files = ChatFiles(self._chat)
         self._verbose = False
+        self._attached: list[ImageFile] = []  # For the next message.
         self._commands: dict[str, tuple[Callable[[str], None], str]] = {
             "/clear": (self._clear, "Forget the conversation, but not the system message"),
+            "/image": (self._image, "FILE: show an image with the next message"),
             "/think": (self._think, "on|off: reason before answering"),
             "/system": (self._system, "[TEXT|off]: show, set or remove the system message"),
             "/set": (self._set, "[NAME VALUE]: show or change a sampling option"),
@@ -63,6 +67,14 @@ class ChatSession:
             self._think("on")
         run_loop(self._turn)
 
+    def attach(self, files: Sequence[ImageFile]) -> None:
+        """Keep images for the next message, if the model can use them all."""
+        counts = [self._engine.prompts.images.tokens(file) for file in files]
+        self._attached += files
+        for file, tokens in zip(files, counts, strict=True):
+            size = f"{file.width:,} x {file.height:,} pixels, {tokens:,} tokens"
+            console.note(f"The next message gets an image ({size}).", dim=True)
+
     def _turn(self) -> None:
         try:
             self._handle(self._read("> "))
@@ -80,10 +92,12 @@ class ChatSession:
             return
         text = line[1:] if line.startswith("//") else ollama.read_quoted(line, read_more)
         if text.strip():
-            self._reply(text)
+            images, self._attached = self._attached, []  # A message that fails takes them along.
+            self._reply(text, images)
 
-    def _reply(self, turn: Turn) -> None:
-        with closing(self._chat.stream(turn)) as pieces, closing(ReplyView()) as view:
+    def _reply(self, turn: Turn, images: Sequence[ImageFile] = ()) -> None:
+        stream = self._chat.stream(turn, images=[file.data for file in images])
+        with closing(stream) as pieces, closing(ReplyView()) as view:
             for piece in pieces:
                 view.add(piece)
         if reply := piece.reply:
@@ -97,8 +111,14 @@ class ChatSession:
     def _clear(self, _: str) -> None:
         self._chat.messages = self._system_messages()
         self._files.forget()
+        self._attached = []
         self._status = self._title
         console.note("Cleared.", dim=True)
+
+    def _image(self, text: str) -> None:
+        if not text:
+            raise InputError("Use /image FILE.")
+        self.attach([ImageFile.from_path(path) for path in dropped_paths(text)])
 
     def _think(self, switch: str) -> None:
         wanted, able = _is_on("/think", switch), self._engine.prompts.template.can_think

@@ -1,21 +1,28 @@
 """The routes that say what is served, and how it fares: /v1/models, /health and /metrics."""
 
+import asyncio
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.requests import Request
 from starlette.responses import Response
 
 from bonsai_mlx.protocols.request import Json
+from bonsai_mlx.server.errors import json_response
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.worker import Worker
 
 
-def add_routes(routes: Routes, worker: Worker[Any]) -> None:
+def add_routes(
+    routes: Routes, worker: Worker[Any], can_see: Callable[[], bool | None] = lambda: None
+) -> None:
+    """`can_see` tells whether the model takes images, if that is known. It may read files."""
     started = int(time.time())
 
-    def model() -> Json:
+    async def model() -> Json:
         """The model's description, with both OpenAI's fields and Anthropic's."""
         name, _, context = worker.describe()
         openai = {"id": name, "object": "model", "created": started, "owned_by": "bonsai-mlx"}
@@ -26,12 +33,22 @@ def add_routes(routes: Routes, worker: Worker[Any]) -> None:
             "lifecycle": "active",
             "max_input_tokens": context,
         }
-        return {**openai, **anthropic, "context_length": context} if context else openai
+        described = {**openai, **anthropic, "context_length": context} if context else openai
+        if (sees := await asyncio.to_thread(can_see)) is None:
+            return described
+        inputs = ["text", "image"] if sees else ["text"]
+        return described | {"architecture": {"input_modalities": inputs}}  # As at OpenRouter.
+
+    async def retrieve(_: Request) -> Response:
+        return json_response(await model())
+
+    async def listing(_: Request) -> Response:
+        return json_response({"object": "list", "data": [await model()], "has_more": False})
 
     def metrics() -> Response:
         return Response(generate_latest(worker.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    routes.get("/v1/models/{name:path}", model)
-    routes.get("/v1/models", lambda: {"object": "list", "data": [model()], "has_more": False})
+    routes.add("GET", "/v1/models/{name:path}", retrieve)
+    routes.add("GET", "/v1/models", listing)
     routes.get("/health", lambda: {"status": "ok", "backend": worker.describe().backend})
     routes.get("/metrics", metrics)
