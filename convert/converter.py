@@ -1,9 +1,11 @@
 """Converts a Checkpoint to a GGUF, one tensor at a time."""
 
+import logging
 import os
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +13,10 @@ import numpy as np
 from bonsai_mlx.base.checks import check_choice, check_path
 from bonsai_mlx.base.errors import BonsaiError, InputError, ModelError
 from bonsai_mlx.base.files import atomic_write, format_size
+from bonsai_mlx.convert import mmproj
 from bonsai_mlx.convert.targets import TARGETS, engines
 from bonsai_mlx.convert.writer import GgufWriter
-from bonsai_mlx.formats import hadamard, pooling, quantize, vocabulary
+from bonsai_mlx.formats import hadamard, pooling, quantize, tower_names, vocabulary
 from bonsai_mlx.formats.gguf import blocks, type42
 from bonsai_mlx.formats.gguf.blocks import BlockLayout
 from bonsai_mlx.formats.gguf.header import MAGIC
@@ -24,7 +27,10 @@ from bonsai_mlx.models.config import ROPE_DIVISORS
 from bonsai_mlx.models.loading.approximation import Approximation, ApproximationTally
 from bonsai_mlx.models.loading.checkpoint import HEADLESS_KEY, SAMPLING_KEYS, Checkpoint
 from bonsai_mlx.models.loading.opening import open_checkpoint
+from bonsai_mlx.models.loading.vision import VisionCheckpoint, own_tower
 from bonsai_mlx.models.published_shapes import published_yarn
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -41,6 +47,7 @@ class Report:
     kept: list[str] = field(default_factory=list)  # Matrices that were left in their own type.
     rounded: dict[str, float] = field(default_factory=dict)  # Relative RMS error, by matrix.
     approximated: Approximation | None = None  # What reading the source had rounded already.
+    mmproj: Path | None = None  # The vision tower, which lies beside the model.
 
 
 def convert(
@@ -54,14 +61,47 @@ def convert(
     layout: str | None = None,
     progress: Callable[[int, int], None] | None = None,
 ) -> Report:
-    """Write `source` to `out`, whole or not at all. `progress` gets (weights done, total)."""
+    """Write `source` to `out`, whole or not at all. `progress` gets (weights done, total).
+
+    A vision tower goes into an mmproj file beside `out`.
+    """
     path = check_path("out", out)
     check_choice("quant", quant, TARGETS)
     _check_absent(path, force)
     checkpoint = open_checkpoint(source, tokenizer=tokenizer, layout=layout)
-    if _is_part_of(checkpoint, path):
+    tower = _tower_of(source, checkpoint)
+    _check_apart(path, checkpoint, tower)
+    write_model = partial(write_gguf, checkpoint, path, quant, lossy, progress, force=force)
+    beside = path.parent / tower_names.name_beside(path.name, mmproj.LAYOUT.name)
+    if not tower:
+        if os.path.isfile(beside):
+            log.warning("%s is not from this model, but will be taken for its tower.", beside)
+        return write_model()
+    if os.path.isfile(beside) and beside.samefile(tower.path):  # It is in its place already.
+        return replace(write_model(), mmproj=beside)
+
+    _check_absent(beside, force)
+    _check_apart(beside, checkpoint, tower)
+    with atomic_write(beside, wait=False) as file:  # It appears only once the model has.
+        mmproj.write_mmproj(tower, file, checkpoint.title or checkpoint.name)
+        file.flush()
+        report = write_model()
+        _check_absent(beside, force)
+    return replace(report, mmproj=beside)
+
+
+def _tower_of(source: Source, checkpoint: Checkpoint) -> VisionCheckpoint | None:
+    """The source's vision tower, if this machine has it. The model is of use without one."""
+    try:
+        return own_tower(source, checkpoint, download=False)
+    except ModelError as error:
+        log.warning("No vision tower is written. %s", error)
+        return None
+
+
+def _check_apart(path: Path, checkpoint: Checkpoint, tower: VisionCheckpoint | None) -> None:
+    if _is_part_of(checkpoint, path) or (tower and path.is_file() and path.samefile(tower.path)):
         raise InputError(f"{path} is the source, or a part of it. Write to another file.")
-    return write_gguf(checkpoint, path, quant, lossy, progress, force=force)
 
 
 def write_gguf(

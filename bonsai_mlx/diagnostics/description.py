@@ -1,5 +1,6 @@
 """What `info` tells of a model."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from bonsai_mlx.backends.state import PAGE
+from bonsai_mlx.base.errors import ModelError, blame
 from bonsai_mlx.convert.targets import engines
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.loading.startup import expected_budget, open_model
@@ -18,13 +20,26 @@ from bonsai_mlx.models.architecture import Role
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.synthetic import published_checkpoint
+from bonsai_mlx.models.loading.vision import open_vision, own_tower
 from bonsai_mlx.registry import cpu_tiers
+
+log = logging.getLogger(__name__)
 
 # The members of Config that `info --json` gives. The others are not public.
 _CONFIG_KEYS = [
     "architecture", "layers", "hidden", "feed_forward", "heads", "kv_heads", "head_dim",
     "vocabulary", "context", "tied", "draft_layer",
 ]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class TowerDescription:
+    """A vision tower. Each field is a documented key of the JSON."""
+
+    path: Path
+    size: int
+    blocks: int
+    width: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +67,7 @@ class Description:
     fits: bool
     longest_context: int
     cpu_tiers: list[str]
+    vision: TowerDescription | None  # If this machine has the tower.
 
     def as_json(self) -> dict[str, object]:
         return vars(self) | {"config": {key: getattr(self.config, key) for key in _CONFIG_KEYS}}
@@ -100,7 +116,24 @@ def describe(settings: LoadSettings) -> Description:
         fits=context <= budget.longest_context,
         longest_context=budget.longest_context,
         cpu_tiers=[f"cpu:{tier}" for tier in cpu_tiers()],
+        vision=None if published else _tower(settings, checkpoint),
     )
+
+
+def _tower(settings: LoadSettings, checkpoint: Checkpoint) -> TowerDescription | None:
+    """Describe the tower that --mmproj names, or else the model's own, which is not downloaded."""
+    tower = None
+    if settings.mmproj:
+        with blame("mmproj"):
+            tower = open_vision(settings.model, checkpoint, settings.mmproj)
+    else:
+        try:
+            tower = own_tower(settings.model, checkpoint, download=False)
+        except ModelError as error:
+            log.warning("%s", error)
+    if not tower:
+        return None
+    return TowerDescription(tower.path, tower.size, tower.config.blocks, tower.config.width)
 
 
 def _yet_to_download(model: str) -> Published | None:

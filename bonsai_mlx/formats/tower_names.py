@@ -67,14 +67,18 @@ def _within_reach(model: str, files: Iterable[str]) -> list[str]:
 
 
 def _ranked(model: str, towers: Iterable[str]) -> list[str]:
-    """Put first a tower that was converted with this very file, then the nearest, then by type."""
-    converted = name_beside(model, "").removesuffix(".gguf")
+    """Sort towers, the best first.
+
+    A tower that was converted with this very file leads, and one that was converted with another
+    quantization trails. Among the rest, the nearest wins, and then the preferred type.
+    """
 
     def rank(tower: str) -> tuple[object, ...]:
-        lacks = (
-            not re.search(rf"(?<![a-z]){name}\.gguf$", tower, re.I) for name in _PREFERRED_TYPES
-        )
-        return not tower.startswith(converted), -tower.count("/"), *lacks, tower
+        made_for, _, ending = tower.lower().rpartition("mmproj")
+        is_ours = made_for == f"{model.lower().removesuffix('.gguf')}-"
+        is_another_s = bool(_NOT_FAMILY.search(PurePosixPath(made_for).name))
+        lacks = (name not in re.split(r"[-.]", ending) for name in _PREFERRED_TYPES)
+        return not is_ours, is_another_s, -tower.count("/"), *lacks, tower
 
     return sorted(towers, key=rank)
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bonsai_mlx.formats.names import shard_name
-from bonsai_mlx.hub import cache, repo_files, repos
+from bonsai_mlx.formats.tower_names import is_tower
+from bonsai_mlx.hub import cache, repo_files, repos, towers
 from bonsai_mlx.hub.address import MAIN, Address, address_of
 from bonsai_mlx.hub.catalog import PACKS, PUBLISHED
 
@@ -21,6 +22,7 @@ class LibraryEntry:
     downloaded: bool
     path: Path | None = None
     ours: bool = False  # Whether the download record says that bonsai-mlx fetched it.
+    mmproj: Path | None = None  # Its vision tower, if that is downloaded. `size` includes it.
 
 
 class Removal(NamedTuple):
@@ -32,7 +34,10 @@ class Removal(NamedTuple):
 
 
 def entries() -> list[LibraryEntry]:
-    """Each short name, and then the other models that we fetched or that PrismML published."""
+    """Each short name, and then the other models that we fetched or that PrismML published.
+
+    A vision tower has an entry of its own only if we fetched it and it belongs to none of these.
+    """
     found = [
         _entry(name, address_of(name))
         or LibraryEntry(name, listed.repo, listed.size, downloaded=False)
@@ -44,9 +49,9 @@ def entries() -> list[LibraryEntry]:
         if is_published or cache.DownloadRecord(repo):
             for address in _addresses_in(repo):
                 entry = _entry(str(address), address)
-                if not entry or any(entry.path == other.path for other in found):
+                if not entry or any(entry.path in (other.path, other.mmproj) for other in found):
                     continue
-                if is_published or entry.ours:
+                if entry.ours or (is_published and not is_tower(address.file or "")):
                     found.append(entry)
     return found
 
@@ -56,6 +61,8 @@ def _addresses_in(repo: str) -> Iterator[Address]:
         names = {name for _, files in cache.snapshots(repo, revision) for name in files}
         for main in repo_files.main_files(names):
             yield Address(repo, None if repo_files.is_folder(main) else main, revision=revision)
+        for tower in sorted(filter(is_tower, names)):
+            yield Address(repo, tower, revision=revision)
 
 
 def _entry(name: str, address: Address | None) -> LibraryEntry | None:
@@ -63,7 +70,9 @@ def _entry(name: str, address: Address | None) -> LibraryEntry | None:
         return None
     largest = max(model.files.values(), key=lambda path: path.stat().st_size)
     ours = cache.DownloadRecord(address.repo).has_link(largest)
-    return LibraryEntry(name, address.repo, _size_of(model.files.values()), True, model.path, ours)
+    tower = towers.find_own(towers.Place(address.repo, model.commit, model.main))
+    size = _size_of([*model.files.values(), *([tower] if tower else [])])
+    return LibraryEntry(name, address.repo, size, True, model.path, ours, tower)
 
 
 def interrupted() -> dict[str, int]:
@@ -77,29 +86,34 @@ def _size_of(paths: Iterable[Path]) -> int:
 
 
 def remove(address: Address, *, force: bool = False) -> Removal:
-    """Delete a model, or all of a repo's. Only `force` deletes files that we did not download."""
+    """Delete a model, or all of a repo's. Only `force` deletes files that we did not download.
+
+    A vision tower goes with the last model that uses it.
+    """
     record, links = cache.DownloadRecord(address.repo), set[Path]()
-    for _, files in cache.snapshots(address.repo, address.revision):
+    for commit, files in cache.snapshots(address.repo, address.revision):
         mains = (
             repo_files.main_files(files)
             if address.is_whole_repo
             else repos.matching_mains(address, files)
         )
-        links.update(repos.own_links(files, mains))
+        links.update(repos.own_links(files, mains), towers.own_links(address.repo, commit, mains))
         # If no other model stays, also take what an unfinished pull has left.
-        if set(repo_files.main_files(files)) <= set(mains):
+        if set(repo_files.main_files(files)) <= set(mains) and not is_tower(address.file or ""):
             links.update(filter(record.has_link, files.values()))
     deleted = sorted(link for link in links if force or record.has_link(link))
-    partials = _partials_of(address, record)
-    freed = cache.delete_links(address.repo, deleted) + cache.delete_partials(partials)
+    freed = cache.delete_links(address.repo, deleted)
+    is_last = bool(deleted) and not any(_addresses_in(address.repo))
+    freed += cache.delete_partials(_partials_of(address, record, is_last))
     cache.delete_if_empty(address.repo)
     return Removal(deleted, freed, sorted(links.difference(deleted)))
 
 
-def _partials_of(address: Address, record: cache.DownloadRecord) -> list[Path]:
+def _partials_of(address: Address, record: cache.DownloadRecord, is_last: bool) -> list[Path]:
     partials = cache.partials(address.repo)
     if address.is_whole_repo:
         return partials
     begun = [(shard_name(file), path) for path in partials for file in record.files_begun_in(path)]
     mains = repos.matching_mains(address, {main for main, _ in begun})
-    return [path for main, path in begun if main in mains]
+    # A tower's download goes with the last model, since until then another may want it.
+    return [path for main, path in begun if main in mains or (is_tower(main) and is_last)]

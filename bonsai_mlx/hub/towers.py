@@ -1,6 +1,6 @@
 """Finds the mmproj file of a model from the Hub in the cache, or else downloads it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -30,12 +30,23 @@ class Place(NamedTuple):
 
 def cached_towers(place: Place) -> list[Path]:
     """The links of a model's towers that the cache holds, the best first."""
-    if not place.main.endswith(".gguf"):  # Other models hold their towers among their weights.
+    # Other models than GGUFs hold their towers among their weights.
+    if not place.main.endswith(".gguf") or tower_names.is_tower(place.main):
         return []
     snapshot = cache.snapshot(place.repo, place.commit)
     listing = cache.DownloadRecord(place.repo).listing(place.commit)
     names = tower_names.own_towers(place.main, listing or snapshot, complete=bool(listing))
     return [snapshot[name] for name in names if name in snapshot]
+
+
+def own_links(repo: str, commit: str, mains: Collection[str]) -> set[Path]:
+    """The links of some models' towers, but not those that the commit's other models use too."""
+
+    def used_by(chosen: Iterable[str]) -> set[Path]:
+        return {link for main in chosen for link in cached_towers(Place(repo, commit, main))}
+
+    others = set(repo_files.main_files(cache.snapshot(repo, commit))).difference(mains)
+    return used_by(mains) - used_by(others)
 
 
 def find_own(place: Place) -> Path | None:

@@ -5,17 +5,19 @@ from functools import partial
 from pathlib import Path
 
 from bonsai_mlx.base.errors import BonsaiError, ModelError
-from bonsai_mlx.hub import cache, download, repo_files, repos
+from bonsai_mlx.hub import cache, download, repo_files, repos, towers
 from bonsai_mlx.hub.address import Address
 
 Check = Callable[[Path], object]
+Trial = Callable[[Path, Path | None], object]  # Gets a model, and its mmproj if it has one.
 
 
-def update_model(address: Address, check_settings: Check, trial: Check) -> tuple[Path, bool]:
+def update_model(address: Address, check_settings: Check, trial: Trial) -> tuple[Path, bool]:
     """Fetch what has changed on the Hub. Return the model's path, and whether anything had.
 
     Earlier versions are deleted only once the new one has passed `trial`, which raises if a model
-    does not run. After any failure or interruption, the earlier version stays in use.
+    does not run. After any failure or interruption, the earlier version stays in use. A vision
+    tower is fetched only if the earlier version had its tower downloaded.
     """
     if not (old := repos.find_cached(address)):
         return repos.download_model(address, check_settings), True
@@ -24,6 +26,8 @@ def update_model(address: Address, check_settings: Check, trial: Check) -> tuple
     known = {version.commit for version in repos.cached_versions(successor)}
     point_at = partial(cache.write_ref, address.repo, address.revision)
     commit = cache.refs(address.repo).get(address.revision, old.commit)
+    old_tower = towers.find_own(towers.Place(address.repo, old.commit, old.main))
+    old_blobs = old.blobs, old_tower and old_tower.resolve()
     outcome = "The earlier version stays in use."
     try:
         try:
@@ -31,10 +35,13 @@ def update_model(address: Address, check_settings: Check, trial: Check) -> tuple
             new = next(repos.cached_versions(successor))
         finally:
             point_at(commit)  # Keep the old version in use, in case the trial is killed.
-        if others := [version for version in earlier if version.blobs != new.blobs]:
-            if new.blobs == old.blobs:
-                outcome = f"This version was in the cache. The one before it is {others[0].path}"
-            trial(new.path)
+        tower = old_tower and towers.fetch_own(towers.Place(address.repo, new.commit, new.main))
+        changed = old_blobs != (new.blobs, tower and tower.resolve())
+        others = [version for version in earlier if version.blobs != new.blobs]
+        if others and not changed:
+            outcome = f"This version was in the cache. The one before it is {others[0].path}"
+        if others or changed:
+            trial(new.path, tower)
     except BaseException as error:
         _delete_ours(
             address.repo, (v for v in repos.cached_versions(successor) if v.commit not in known)
@@ -47,7 +54,7 @@ def update_model(address: Address, check_settings: Check, trial: Check) -> tuple
     kept = cache.refs(address.repo).values()
     replaced = (version for version in earlier if repo_files.same_model(version.main, new.main))
     _delete_ours(address.repo, (version for version in replaced if version.commit not in kept))
-    return new.path, old.blobs != new.blobs
+    return new.path, changed
 
 
 def _successor(address: Address, old: repos.CachedModel) -> str:
@@ -68,5 +75,8 @@ def _successor(address: Address, old: repos.CachedModel) -> str:
 def _delete_ours(repo: str, versions: Iterable[repos.CachedModel]) -> None:
     """Delete those files of these versions that bonsai-mlx downloaded."""
     record = cache.DownloadRecord(repo)
-    links = [link for v in versions for link in repos.own_links(v.snapshot, [v.main])]
+    links = set[Path]()
+    for version in versions:
+        links.update(repos.own_links(version.snapshot, [version.main]))
+        links.update(towers.own_links(repo, version.commit, [version.main]))
     cache.delete_links(repo, [link for link in links if record.has_link(link)])

@@ -21,7 +21,9 @@ def main(out: Path, steps: int) -> None:
     rng = random.Random(0)
     torch.manual_seed(0)
     texts = [text for _ in range(5000) for text in texts_of(conversation(rng))]
-    tokenizer = train_tokenizer(texts, "qwen2", Path(__file__).with_name("template.jinja"))
+    tokenizer = train_tokenizer(
+        texts, "qwen2", Path(__file__).with_name("template.jinja").read_text()
+    )
 
     def draw() -> tuple[str, str]:
         exchange, think = conversation(rng), rng.random() < 0.25

@@ -151,7 +151,7 @@ def main(out: Path, steps: int) -> None:
     texts = [text for _ in range(5000) for text in texts_of(conversation(rng))]
     texts += [json.dumps(tool(rng, "get_weather")) for _ in range(300)]
     texts += ["Tools:\n<function=get_weather>\n<parameter=city>\n</parameter>\n</function>\n"] * 300
-    tokenizer = train_tokenizer(texts, "qwen35", TEMPLATE)
+    tokenizer = train_tokenizer(texts, "qwen35", TEMPLATE.read_text())
 
     def draw() -> tuple[str, str]:
         exchange, think = conversation(rng), rng.random() < 0.7

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     is_flag=True,
     help="Round weights that are not 1-bit or ternary, and drop a pooling that GGUF lacks.",
 )
-@click.option("-f", "--force", is_flag=True, help="Replace OUT if it exists.")
+@click.option("-f", "--force", is_flag=True, help="Replace OUT and its mmproj if they exist.")
 @options.repairs
 @options.as_json
 def command(
@@ -64,6 +64,8 @@ def command(
     ptq1_0      ternary, in PrismML's smallest layout: 1.75 bits
     q2_0        ternary, in llama.cpp's layout
     q8_0, q4_0  rounded, for ordinary models
+
+    A vision tower goes into a second file, OUT-mmproj-Q8_0.gguf.
     """
     ends = [end for end in (source, *paths, out) if end is not None]
     if len(ends) != 2:
@@ -98,4 +100,6 @@ def _rows(report: "Report") -> Iterator[tuple[str, str]]:
     yield "Weights", weights
     if kept:
         yield "Left as stored", kept
+    if report.mmproj:
+        yield "Vision tower", f"{report.mmproj} ({format_size(report.mmproj.stat().st_size)})"
     yield "Opens in", ", ".join(report.engines)

@@ -14,7 +14,7 @@ from bonsai_mlx.cli.terminal import console
 if TYPE_CHECKING:
     from bonsai_mlx.diagnostics.description import Description
 
-_OPTIONS = Group(options.source, options.context, options.kv)
+_OPTIONS = Group(options.source, options.context, options.kv, options.flag("mmproj"))
 
 
 @click.command("info")
@@ -62,6 +62,11 @@ def _shape_rows(model: "Description") -> Iterator[tuple[str, str]]:
 
 def _use_rows(model: "Description") -> Iterator[tuple[str, str]]:
     yield "Template", model.template
+    if tower := model.vision:
+        shape = f"{tower.blocks} blocks, {tower.width} wide"
+        yield "Vision", f"{shape}, {format_size(tower.size)} from the first image on: {tower.path}"
+    elif model.config.state.recurrence:
+        yield "Vision", "no tower on this machine"
     yield "Opens in", ", ".join(model.engines)
     yield "Memory", f"{format_size(model.memory)} with a full context of {model.context:,}"
     longest = f"the longest context is {model.longest_context:,}"

@@ -11,17 +11,21 @@ from bonsai_mlx.cli.terminal import console
 @click.command("pull")
 @click.argument("model", shell_complete=completion.any_models)
 @click.option("--update", is_flag=True, help="Fetch what has changed since it was downloaded.")
+@click.option("--vision", is_flag=True, help="Fetch its vision tower now, not at the first image.")
 @options.as_json
-def command(model: str, update: bool, as_json: bool) -> None:
+def command(model: str, update: bool, vision: bool, as_json: bool) -> None:
     """Download a model, and print where it is.
 
     MODEL is a short name that `list` shows, OWNER/REPO, OWNER/REPO:Q2_0, OWNER/REPO/FILE.gguf or
     a URL on the Hub.
     """
+    from bonsai_mlx.formats.tower_names import is_tower
     from bonsai_mlx.hub import repos, sources
     from bonsai_mlx.hub.address import address_of
 
     address = None if sources.on_disk(model) else address_of(model)
+    if address and is_tower(address.file or ""):
+        raise click.UsageError(f"{model} is a vision tower. Pull its model with --vision.")
     updated = False
     if address and update:
         from bonsai_mlx.diagnostics.trial import try_model
@@ -34,9 +38,12 @@ def command(model: str, update: bool, as_json: bool) -> None:
         raise click.UsageError(f"--update is for a model on the Hub, which {model} is not.")
     else:
         path = _opened(repos.fetch_model(address, _check_supported) if address else model)
+    mmproj = _tower(model, path) if vision else None
     if as_json:
-        console.write_json({"model": model, "path": path, "updated": updated})
+        console.write_json({"model": model, "path": path, "updated": updated, "mmproj": mmproj})
     else:
+        if mmproj:
+            console.note(f"Its vision tower is in {mmproj}.")
         console.write(str(path))
 
 
@@ -47,6 +54,14 @@ def _check_supported(folder: Path) -> None:
 
     if not is_image(folder):
         check_supported(folder)
+
+
+def _tower(model: str, path: Path) -> Path:
+    """Fetch and open the vision tower of a model that is now at `path`, and return its own path."""
+    from bonsai_mlx.models.loading.opening import open_checkpoint
+    from bonsai_mlx.models.loading.vision import open_vision
+
+    return open_vision(model, open_checkpoint(path), None).path
 
 
 def _opened(model: Path | str) -> Path:

@@ -42,6 +42,8 @@ def takes_images(checkpoint: Checkpoint) -> bool:
 
 def own_tower(model: Source, checkpoint: Checkpoint, *, download: bool) -> VisionCheckpoint | None:
     """Open the tower in the model's folder, beside its GGUF or in its repo, if there is one."""
+    if not takes_images(checkpoint):
+        return None
     tower = None
     if checkpoint.path.is_dir():
         tower = vision_formats.from_folder(checkpoint.path)
