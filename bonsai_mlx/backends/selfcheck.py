@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bonsai_mlx.backends.encoder import Activation, EncoderOps
 from bonsai_mlx.backends.protocol import AttentionSpec, Backend, Ops
 from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.state import StateLayout
@@ -78,3 +79,20 @@ def _results(make: MakeBackend, qtype: QuantType) -> Iterator[tuple[str, Floats]
         ids = rng.integers(_VOCABULARY, size=span.outputs, dtype=np.int32)
         for stage, name in enumerate(_STAGES):
             yield f"{name} in {phase}", backend.prepare(step, partial(forward, stage))(ids)()
+    yield from _encoder_results(backend.encoder_ops(), qtype)
+
+
+def _encoder_results(ops: EncoderOps, qtype: QuantType) -> Iterator[tuple[str, Floats]]:
+    """Run an encoder's attention, with four heads of 8, and each of its activations."""
+    rng = np.random.default_rng(0)
+    x, gain, bias, rope_table = (
+        ops.upload(rng.random(shape, np.float32)) for shape in [(67, 128), 128, 128, (67, 8)]
+    )
+    weight = ops.weight(random_matrix(qtype, 96, 128, rng), rng.random(96, np.float32))
+    x = ops.layer_norm(x, gain, bias, _EPSILON)
+    yield "an encoder's norm", ops.download(x)
+    for activation in Activation:
+        qkv = ops.linear(x, weight, activation)
+        yield "an encoder's matrix product", ops.download(qkv)
+    heads = ops.split_heads(qkv, 4, rope_table)
+    yield "an encoder's attention", ops.download(ops.attend(heads, ops.join_keys([heads])))

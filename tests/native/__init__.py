@@ -64,8 +64,8 @@ class Remote:
         rows, columns = len(codes), codes.shape[1] * list(QTYPES)[qtype].group
         self._call(device, [0, qtype, rows, columns, codes.copy(), scales.copy(), panels])
 
-    def run(self, device, ops, ids, positions, first_pages, outputs, rope_table, *state):
-        pages, given, spans, slots = state
+    def run(self, device, ops, ids, positions, first_pages, outputs, rope_table, pages, *rest):
+        given, spans, slots = rest or (None, None, ())
         job = [1, next(self._costs), len(ids), len(outputs)]
         job += [ids, positions, first_pages, outputs, rope_table]
         job += [len(pages), *pages, given, spans, len(slots), *slots, len(ops)]

@@ -9,7 +9,7 @@ import pytest
 from bonsai_mlx.backends.cpu.backend import CpuBackend
 from bonsai_mlx.backends.encoder import HEAD_SIZES, Activation
 from bonsai_mlx.backends.reference import ReferenceEncoderOps
-from bonsai_mlx.backends.state import StateLayout
+from bonsai_mlx.backends.state import PAGE, StateLayout
 from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.synthetic import random_matrix
 from tests.helpers import TIERS, assert_same_bits
@@ -69,7 +69,7 @@ def attended(ops, heads, size, count):
         return [ops.split_heads(ops.upload(values[p]), heads, ops.upload(table[p])) for p in parts]
 
     held = ops.split_heads(ops.upload(qkv[:1].reshape(1, -1)), heads, ops.upload(table[:1]))
-    stale = np.full((ops.rows, 3 * heads * size), np.nan, np.float32)
+    stale = np.full((2 * PAGE, 3 * heads * size), np.nan, np.float32)
     ops.split_heads(ops.upload(stale), heads, ops.upload(stale[:, :size]))
     pieces = split(qkv.reshape(count, -1))
     keys = ops.join_keys(pieces)
@@ -81,7 +81,7 @@ def tower(ops, qtype):
     return encoded(ops, random_tower(qtype=qtype), random_pixels(1, 3))
 
 
-def check_each_op(tier):
+def check_encoder_ops(tier):
     """A short check of every kernel, for the tiers that run outside this process."""
     ops = cpu_ops(tier)
     check(ops, normalized, 288)
@@ -99,7 +99,7 @@ def test_layer_norm_matches_the_reference(tier):
 @pytest.mark.parametrize("tier", TIERS)
 @pytest.mark.parametrize("qtype", QuantType)
 def test_a_linear_layer_matches_the_reference_for_any_count_of_rows(tier, qtype):
-    for threads, count in [(1, 1), (3, 7), (1, 35), (3, 35), (2, 141)]:
+    for threads, count in [(1, 1), (3, 7), (1, 35), (3, 35), (2, 137)]:
         check(cpu_ops(tier, threads), projected, qtype, count)
 
 

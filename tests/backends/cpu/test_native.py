@@ -10,9 +10,10 @@ import pytest
 
 import bonsai_mlx
 from bonsai_mlx.backends.cpu import _native
-from bonsai_mlx.backends.cpu.recorder import OPS, Op, Recorder
+from bonsai_mlx.backends.cpu.recorder import OPS, QTYPES, Op, Recorder
 from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
+from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.network import Network
 from tests import scenarios
 from tests.helpers import create_backend
@@ -30,8 +31,24 @@ def recorded(root):
     return [Op(OPS["SOFTMAX"], scores, scores, columns=5), *recorder.ops], network.config
 
 
+def encoder_ops():
+    """An encoder's ops for four tokens and two heads of 72, with buffers of the least size."""
+
+    def rows(count, width):
+        return np.zeros(count * width * 4, np.uint8)
+
+    x, vector, heads = rows(4, 192), rows(1, 160), {"heads": 2, "head_dim": 72}
+    matrix = {"qtype": QTYPES[QuantType.F32], "rows": 160, "columns": 160}
+    return [
+        Op(OPS["LAYER_NORM"], x, x, vector, constants=vector, columns=160),
+        Op(OPS["MATMUL"], x, x, rows(192, 160), constants=rows(1, 192), **matrix),
+        Op(OPS["SPLIT_HEADS"], x, rows(4, 448), extra=rows(4, 128), rope_dims=72, **heads),
+        Op(OPS["FULL_ATTEND"], x, x, **heads),
+    ]
+
+
 def test_every_buffer_that_is_a_byte_short_is_refused(recorded):
-    ops, _ = recorded
+    ops = recorded[0] + encoder_ops()
     assert {op.type for op in ops} == set(OPS.values())
     for op in ops:
         _native.program((op,), 4)
@@ -48,6 +65,29 @@ def test_a_senseless_op_is_refused(fields):
     op = Op(OPS["MATMUL"], np.zeros(8, np.uint8), rows=64, columns=128)._replace(**fields)
     with pytest.raises(ValueError, match="unusable"):
         _native.program((op,), 1)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"heads": 0}, {"head_dim": 73}, {"head_dim": 264}, {"rope_dims": 74}, {"activation": 3}],
+)
+def test_a_senseless_op_of_an_encoder_is_refused(fields):
+    with pytest.raises(ValueError, match="unusable"):
+        _native.program((encoder_ops()[2]._replace(**fields),), 4)
+
+
+@pytest.mark.parametrize("op", encoder_ops()[2:], ids=["SPLIT_HEADS", "FULL_ATTEND"])
+def test_an_encoder_stays_within_its_pages(op):
+    device, program = _native.device("scalar", 1), _native.program((op,), 4)
+    zero, page = np.zeros(1, np.int32), np.zeros(2 * 2 * 64 * 72, np.float32)
+
+    def run(position, page):
+        _native.run(device, program, zero, zero + position, zero, zero, zero, (page,))
+
+    run(63, page)
+    for wrong in [(64, page), (-1, page), (63, page[:-1])]:
+        with pytest.raises(ValueError):
+            run(*wrong)
 
 
 @pytest.mark.parametrize(

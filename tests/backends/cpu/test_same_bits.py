@@ -14,7 +14,7 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx.backends.arithmetic import into_basis
 from bonsai_mlx.backends.cpu import backend as cpu
-from bonsai_mlx.backends.cpu import recorder
+from bonsai_mlx.backends.cpu import encoder, recorder
 from bonsai_mlx.backends.protocol import AttentionSpec, StepLimits
 from bonsai_mlx.backends.reference import ReferenceBackend, product
 from bonsai_mlx.backends.state import Precision, StateLayout
@@ -24,6 +24,7 @@ from bonsai_mlx.formats.matrix import Matrix, QuantType
 from bonsai_mlx.formats.synthetic import random_matrix
 from bonsai_mlx.models.network import Network
 from tests import checkpoints, native, scenarios
+from tests.backends.cpu.test_encoder import check_encoder_ops
 from tests.helpers import TIERS, assert_same_bits, create_backend, logits, need, token_ids
 from tests.random_hybrid import random_hybrid
 
@@ -103,6 +104,8 @@ def check_extremes(tier, precision):
 
 def check_remote(monkeypatch, root, remote, tier):
     monkeypatch.setattr(cpu, "_native", remote)
+    monkeypatch.setattr(encoder, "_native", remote)
+    check_encoder_ops(tier)
     monkeypatch.setattr(recorder, "PARTIALS", 30)
     check_long(lambda model: cpu.CpuBackend(model.config.state, tier, 3), Precision.Q4)
     check_extremes(tier, Precision.Q8)

@@ -198,7 +198,8 @@ static size_t rope_items(const op *o, const step *s) {
     return o->kv_heads * s->tokens;
 }
 
-// An encoder's attention: each query sees all the keys up to the first token's position.
+// An encoder's attention. Every query sees the same keys: those that the first token would see in
+// causal attention.
 static extents full_extents(const op *o, size_t tokens) {
     size_t floats = float_rows(o->heads * o->head_dim, tokens);
     return (extents){floats, .output = floats,

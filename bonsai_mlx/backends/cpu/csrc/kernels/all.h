@@ -11,6 +11,7 @@
 #include "matmul/pairs.h"
 #include "matmul/dots.h"
 #include "matmul/batch.h"
+#include "matmul/unpacked.h"
 #include "matmul/patterns.h"
 #include "matmul/strips.h"
 #ifdef HAS_TILES

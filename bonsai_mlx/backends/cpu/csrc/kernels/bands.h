@@ -1,4 +1,7 @@
-// The inner loop of a large float product, whose sums fill three quarters of the registers.
+// Bands, and the inner loop of a large float product.
+//
+// A band is a few vectors side by side. BAND_ROWS bands of sums fill three quarters of the
+// registers.
 #pragma once
 
 enum { BAND_ROWS = 6, BAND_VECTORS = REGISTERS / 8, BAND = BAND_VECTORS * LANES };
@@ -12,9 +15,18 @@ typedef struct {
     size_t down, along;
 } scalars;
 
+// An initializer would cost a call of memset, even for sums that never leave their registers.
+INLINE void clear_bands(int rows, band *sums) {
+    UNROLL
+    for (int r = 0; r < rows; r++) {
+        UNROLL
+        for (int v = 0; v < BAND_VECTORS; v++) sums[r][v] = (vfloat){0};
+    }
+}
+
 // Extends each row's chains of fma: sums[r] += value i of row r * bands[i], for i below `count`.
 INLINE void multiply_bands(int rows, scalars x, band *bands, size_t count, band *sums) {
-    UNROLL_BY_4
+    NO_UNROLL // If it unrolls this for NEON, Clang copies every sum.
     for (size_t i = 0; i < count; i++) {
         UNROLL
         for (int r = 0; r < rows; r++) {

@@ -23,6 +23,7 @@ enum { LANES = WIDTH / 4 };
 
 typedef float vfloat __attribute__((vector_size(WIDTH)));
 typedef int32_t vint __attribute__((vector_size(WIDTH)));
+typedef uint32_t vuint __attribute__((vector_size(WIDTH)));
 typedef uint16_t vshort __attribute__((vector_size(WIDTH)));
 typedef uint8_t vbyte __attribute__((vector_size(WIDTH)));
 

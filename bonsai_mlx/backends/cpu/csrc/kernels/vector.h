@@ -79,15 +79,13 @@ INLINE vfloat floored(vfloat x) {
 // e^x for x <= 0, the same in every backend. The result is 0 below -40, so it is never subnormal.
 INLINE vfloat exponential(vfloat x) {
     vint live = x >= -40.0f;
-    x = (vfloat)((vint)x & live);
     vfloat shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     vfloat r = fused(n, splat(2.12194440e-4f), fused(n, splat(-0.693359375f), x));
     const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 1.0f / 2, 1, 1};
     vfloat sum = splat(1.0f / 720);
     UNROLL
     for (int i = 0; i < 6; i++) sum = fused(sum, r, splat(taylor[i]));
-    vfloat power = (vfloat)((((vint)shifted + 127) & 255) << 23);
-    return (vfloat)((vint)(sum * power) & live);
+    return (vfloat)((vint)((vuint)sum + ((vuint)shifted << 23)) & live); // Adds n to the exponent.
 }
 
 INLINE vfloat times_sigmoid(vfloat value, vfloat gate) {
@@ -121,6 +119,21 @@ INLINE float tree_sum(vfloat *v, int vectors) {
     for (int bit = 3; bit >= 0; bit--)
         if (1 << bit < LANES) v[0] += partners(v[0], 1 << bit);
     return v[0][0];
+}
+
+// How many calls of dot_word take a word of four bytes. Two take its even bytes, then its odd ones.
+#ifdef CODE_OFFSET
+enum { PARTS = 1 };
+#else
+enum { PARTS = 2 };
+#define CODE_OFFSET(row_is_signed) 0
+#endif
+
+INLINE vint part_of(vbyte bytes, int part, bool is_signed) {
+    typedef int16_t shorts __attribute__((vector_size(WIDTH)));
+    if (PARTS == 1) return (vint)bytes;
+    if (!is_signed) return (vint)(part ? (vshort)bytes >> 8 : (vshort)bytes & 255);
+    return (vint)((shorts)(part ? (vshort)bytes : (vshort)bytes << 8) >> 8);
 }
 
 // Prefetches part `part` of `parts` of a range of bytes. The address is an integer because it may

@@ -68,6 +68,8 @@ INLINE vint dot_bytes(vint sum, vbyte weights, const group *x, int word) {
            dot_small_total((vint)_mm256_maddubs_epi16(_mm256_abs_epi8((raw)weights), signed_x));
 }
 
+// On AMD's cores this takes two thirds of the time of dot_bytes, whose signs use the multipliers.
+#define PREFERS_DOT_WORD
 INLINE vint dot_word(vint sum, vint codes, int32_t word, bool row_is_signed) {
     return sum + (vint)_mm256_madd_epi16((raw)codes, _mm256_set1_epi32(word));
 }

@@ -6,13 +6,6 @@
 //         bytes saturates. It takes a word in two parts: the even bytes, then the odd ones.
 #pragma once
 
-#ifdef CODE_OFFSET
-enum { PARTS = 1 };
-#else
-enum { PARTS = 2 };
-#define CODE_OFFSET(row_is_signed) 0
-#endif
-
 // A block of sums stays in registers. Fewer rows leave room for more vectors of columns.
 enum { MAX_ROWS = 6 };
 
@@ -33,13 +26,6 @@ typedef struct {
 } byte_matrix;
 
 typedef int32_t dot_row[MAX_HEAD];
-
-INLINE vint part_of(vbyte bytes, int part, bool is_signed) {
-    typedef int16_t shorts __attribute__((vector_size(WIDTH)));
-    if (PARTS == 1) return (vint)bytes;
-    if (!is_signed) return (vint)(part ? (vshort)bytes >> 8 : (vshort)bytes & 255);
-    return (vint)((shorts)(part ? (vshort)bytes : (vshort)bytes << 8) >> 8);
-}
 
 // Fills a row from `count` bytes, after which there is room to read a whole vector.
 INLINE void fill_row(const uint8_t *bytes, size_t count, bool is_signed, byte_row *row) {

@@ -35,10 +35,10 @@ typedef struct {
 typedef struct {
     const float *keys, *values;
     size_t size, visible;
-    uintptr_t next; // The same head in the next page, to prefetch.
+    uintptr_t next; // The same head in the next page, to prefetch, or 0.
 } encoder_page;
 
-// Prefetches as many bytes as `rows` keys have.
+// Prefetches `rows` rows of `row_floats` floats, from row `first` on.
 INLINE void prefetch_rows(int rows, uintptr_t from, size_t row_floats, size_t first) {
     const size_t bytes = row_floats * sizeof(float);
     for (size_t at = first * bytes; at < (first + rows) * bytes; at += 64)
@@ -46,7 +46,8 @@ INLINE void prefetch_rows(int rows, uintptr_t from, size_t row_floats, size_t fi
 }
 
 INLINE void score_keys(int rows, query_band *q, const encoder_page *p, size_t key, band *scores) {
-    band sums[BAND_ROWS] = {0};
+    band sums[BAND_ROWS];
+    clear_bands(rows, sums);
     if (p->next) prefetch_rows(rows, p->next, p->size, key);
     multiply_bands(rows, (scalars){p->keys + key * p->size, p->size, 1}, q->queries, p->size, sums);
     UNROLL
@@ -93,7 +94,8 @@ KERNEL void weigh_band(query_band *q, band scores[PAGE], shares share[BAND_VECTO
 // Merges `rows` dimensions of the page's weighted values, from `first` on, into the results.
 INLINE void gather_values(int rows, query_band *q, const encoder_page *p, size_t first,
                           band *weights, const shares *share) {
-    band sums[BAND_ROWS] = {0}, *results = q->results + first;
+    band sums[BAND_ROWS], *results = q->results + first;
+    clear_bands(rows, sums);
     if (p->next) prefetch_rows(rows, p->next, PAGE, p->size + first);
     multiply_bands(rows, (scalars){p->values + first, 1, p->size}, weights, p->visible, sums);
     UNROLL
@@ -113,7 +115,7 @@ KERNEL void gather_band(query_band *q, const encoder_page *p, band weights[PAGE]
     for (; i < p->size; i += 2) gather_values(2, q, p, i, weights, share);
 }
 
-// Starts a band with `count` queries that lie `stride` apart.
+// Starts a band's softmax with `count` queries that lie `stride` apart.
 INLINE void start_band(query_band *q, const float *x, size_t stride, size_t count, size_t size) {
     const float scale = 1 / __builtin_sqrtf((float)size);
     memset(q->queries, 0, size * sizeof(band));

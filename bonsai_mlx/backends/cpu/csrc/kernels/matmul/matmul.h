@@ -2,7 +2,7 @@
 //
 // A row's total is the sum of its runs, in order. For packed weights, a run is a chain over its
 // groups: sum = fma(weight scale * I, group scale, sum). The integer dot product I is exact, so
-// lookup.h, pairs.h, dots.h, tiles.h and strips.h may each find it in their own way.
+// each kernel in this folder may find it in its own way.
 //
 // Unless they go to strips.h, weights stream from memory once, in the order in which they lie.
 // Each run of them stays in L1 while the tokens pass.
@@ -171,6 +171,10 @@ KERNEL void multiply(const batch *b, method m) {
         return;
     }
 #endif
+    if (suits_unpacking(b)) {
+        multiply_unpacked(b);
+        return;
+    }
     _Alignas(64) sweep_totals totals[BATCH];
     for (size_t t = 0; t < b->tokens; t++)
         for (size_t row = 0; row < b->panels * PANEL; row += PANEL)
