@@ -12,6 +12,5 @@ def test_a_notebook_runs_offline_on_the_demo(path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     beside = {"metadata": {"path": path.parent}}  # As Jupyter runs it.
     notebook = NotebookClient(nbformat.read(path, 4), timeout=300, resources=beside).execute()
-    assert ("toy_hybrid" if "hybrid" in path.stem else "demo") in notebook.cells[1].outputs[
-        -1
-    ].data["text/html"]
+    model = {"7-hybrid": "toy_hybrid", "8-images": "toy_vision"}.get(path.stem, "demo")
+    assert model in notebook.cells[1].outputs[-1].data["text/html"]

@@ -1,4 +1,4 @@
-"""An endless, seeded supply of images for the toy that sees: one coloured shape on a pale ground."""
+"""Seeded images for the toy that sees: one coloured shape on a pale ground."""
 
 import random
 from typing import NamedTuple

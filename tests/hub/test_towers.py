@@ -72,7 +72,7 @@ def test_the_hub_is_asked_only_once_about_a_model_with_no_tower_of_its_own(hub, 
 
 def test_offline_only_a_cached_tower_opens_whoever_downloaded_it(hub, monkeypatch):
     hub.pulled(MODEL)
-    with monkeypatch.context() as patch, pytest.raises(ModelError, match="OFFLINE.*pull --vision"):
+    with monkeypatch.context() as patch, pytest.raises(ModelError, match=r"OFFLINE.*pull --vision"):
         patch.setattr(constants, "HF_HUB_OFFLINE", True)
         tower_of(MODEL)
     hf_hub_download(*TOWER.rsplit("/", 1))
