@@ -20,7 +20,7 @@ _KEPT_ROWS = 128 << 20
 class _Job(NamedTuple):
     """An image that is partly encoded."""
 
-    image: PromptImage
+    digest: bytes
     steps: Generator[None, None, Floats]
 
 
@@ -39,35 +39,35 @@ class ImageEncoder:
 
     def advance(self, requests: Sequence[Request]) -> bool:
         """Take one step of encoding, if any request awaits an image. Return whether any did."""
+        reach = self._network.backend.step_limits.tokens
+        waiting = {r: placed for r in requests if (placed := r.awaited_image(reach))}
         # An interrupt would end the job's generator, so the job is put back only after its step.
         job, self._job = self._job, None
-        awaited = {image.image.digest: image.image for r in requests if (image := self._next(r))}
-        if not awaited:
-            return False
-        if known := next((digest for digest in awaited if digest in self._recent), None):
-            self._deliver(requests, known, self._recent[known])
-            self._job = job
-            return True
-        image = job.image if job and job.image.digest in awaited else next(iter(awaited.values()))
-        try:
-            if not job or job.image is not image:
-                job = _Job(image, self._encode(image))
-            next(job.steps)
-            self._job = job
-        except StopIteration as end:
-            self._deliver(requests, image.digest, end.value)
-        except Exception as error:  # This fails only the requests with that image.
-            for request in requests:
-                if (placed := self._next(request)) and placed.image.digest == image.digest:
-                    request.fail(error)
-        return True
+        if job and not any(placed.image.digest == job.digest for placed in waiting.values()):
+            job = None
+        for placed in waiting.values():
+            placed.rows = self._recent.get(placed.image.digest)
+            if not job and placed.rows is None:
+                job = _Job(placed.image.digest, self._encode(placed.image))
+        if job:
+            self._continue(job, {r: p for r, p in waiting.items() if p.image.digest == job.digest})
+        return bool(waiting)
 
     def close(self) -> None:
         self._tower = self._job = None
         self._recent.clear()
 
-    def _next(self, request: Request) -> PlacedImage | None:
-        return request.awaited_image(self._network.backend.step_limits.tokens)
+    def _continue(self, job: _Job, waiting: dict[Request, PlacedImage]) -> None:
+        """Take a job's next step. Its result or its error goes to the requests that await it."""
+        try:
+            next(job.steps)
+            self._job = job
+        except StopIteration as end:
+            for placed in waiting.values():
+                placed.rows = end.value
+        except Exception as error:
+            for request in waiting:
+                request.fail(error)
 
     def _encode(self, image: PromptImage) -> Generator[None, None, Floats]:
         if not self._tower:
@@ -80,8 +80,3 @@ class ImageEncoder:
         if rows.nbytes <= _KEPT_ROWS:
             self._recent[image.digest] = rows
         return rows
-
-    def _deliver(self, requests: Sequence[Request], digest: bytes, rows: Floats) -> None:
-        for request in requests:
-            if (placed := self._next(request)) and placed.image.digest == digest:
-                placed.rows = rows
