@@ -171,7 +171,7 @@ def _orientation(image: "Image") -> int:
 
     with suppress(Exception):
         # A PNG's own method would decode the pixels, to look for metadata after them.
-        if (value := Image.getexif(image).get(_ORIENTATION)) in range(1, 9):
+        if (value := Image.getexif(image).get(_ORIENTATION, 1)) in range(1, 9):
             return int(value)
     return 1
 

@@ -99,7 +99,7 @@ def test_what_cannot_be_enforced_or_rendered_gets_400(server):
     form = {"type": "json_schema", "schema": {"type": "array", "uniqueItems": True}}
     for word, body in {
         "uniqueItems": {"messages": [HI], "response_format": form},
-        "image_url": {"messages": [HI | {"content": [{"type": "image_url"}]}]},
+        "has an image": {"messages": [HI | {"content": [{"type": "image_url"}]}]},
         "wizard": {"messages": [HI | {"role": "wizard"}]},
     }.items():
         status, answer, _ = server.ask(CHAT, body | {"stream": True})

@@ -155,5 +155,5 @@ def test_the_store_keeps_within_its_size_and_gives_everything_back():
 def test_references_cannot_make_an_input_larger_than_a_body():
     store = ResponseStore()
     store.add({"id": "r", "output": [{"id": "big", "text": "x" * 10**6}]}, [])
-    with pytest.raises(InputError, match="over 32,000,000 bytes"):
+    with pytest.raises(InputError, match="over 128,000,000 bytes"):
         store.conversation("", [{"id": "big"}] * 100_000)

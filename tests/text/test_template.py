@@ -100,7 +100,7 @@ def test_no_form_of_message_is_dropped_in_silence(engine):
         system | {"content": [{"type": "text", "text": "Be brief."}]},
     ]
     assert len({tuple(ids(engine, [form, user])) for form in forms}) == 1
-    with pytest.raises(InputError, match="image_url"):
+    with pytest.raises(InputError, match="has an image"):
         ids(engine, [user | {"content": [{"type": "image_url"}]}])
 
 
