@@ -24,7 +24,7 @@ from bonsai_mlx.backends.cpu.recorder import (
     Panels,
     matrix_fields,
     padded,
-    run_count,
+    quantized_bytes,
 )
 from bonsai_mlx.backends.step import Indexes
 from bonsai_mlx.base.arrays import Floats
@@ -124,7 +124,7 @@ class CpuArrayOps(ReferenceArrayOps):
         if weight.qtype.dense:
             ops = [_matmul(x, weight, result)]
         else:
-            groups = _scratch(len(x) * run_count(weight.columns) * _native.QUANTIZED_RUN_BYTES)
+            groups = _scratch(quantized_bytes(len(x), weight.columns))
             quantize = Op(
                 OPS["QUANTIZE"], groups, x, qtype=QTYPES[weight.qtype], columns=weight.columns
             )

@@ -17,7 +17,7 @@ from bonsai_mlx.backends.cpu.recorder import (
     Panels,
     matrix_fields,
     padded,
-    run_count,
+    quantized_bytes,
 )
 from bonsai_mlx.backends.encoder import Activation
 from bonsai_mlx.backends.state import PAGE
@@ -154,7 +154,7 @@ class CpuEncoderOps:
         return y
 
     def _quantized(self, x: Piece, panels: Panels) -> Buffer:
-        groups = self._lend(x.count * run_count(x.width) * _native.QUANTIZED_RUN_BYTES)
+        groups = self._lend(quantized_bytes(x.count, x.width))
         op = Op(OPS["QUANTIZE"], groups, x.buffer, qtype=QTYPES[panels.qtype], columns=x.width)
         self._run(op, x.count)
         return groups

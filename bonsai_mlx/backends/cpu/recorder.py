@@ -163,7 +163,7 @@ class Recorder:
         """Append an op whose input is `x`, and return its result."""
         size = self._capacity * 4 * padded(width)
         if op == "QUANTIZE":
-            size = self._capacity * run_count(width) * _native.QUANTIZED_RUN_BYTES
+            size = quantized_bytes(self._capacity, width)
         elif op == "SPLIT_ATTEND":
             size = PARTIALS * 4 * (width + 16)  # As partial_floats in csrc/ops.h.
         spare = self._scratch.setdefault(size, [])
@@ -177,6 +177,11 @@ class Recorder:
 def run_count(columns: int) -> int:
     """How many runs a row of this many columns has."""
     return -(-columns // RUN)
+
+
+def quantized_bytes(tokens: int, columns: int) -> int:
+    """The size of a quantize op's result."""
+    return tokens * run_count(columns) * _native.QUANTIZED_RUN_BYTES
 
 
 def matrix_fields(m: Panels) -> dict[str, Any]:
