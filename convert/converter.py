@@ -27,7 +27,8 @@ from bonsai_mlx.models.config import ROPE_DIVISORS
 from bonsai_mlx.models.loading.approximation import Approximation, ApproximationTally
 from bonsai_mlx.models.loading.checkpoint import HEADLESS_KEY, SAMPLING_KEYS, Checkpoint
 from bonsai_mlx.models.loading.opening import open_checkpoint
-from bonsai_mlx.models.loading.vision import VisionCheckpoint, own_tower
+from bonsai_mlx.models.loading.vision import own_tower
+from bonsai_mlx.models.loading.vision_checkpoint import VisionCheckpoint
 from bonsai_mlx.models.published_shapes import published_yarn
 
 log = logging.getLogger(__name__)

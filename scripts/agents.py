@@ -29,8 +29,8 @@ from tokenizers import Tokenizer
 
 from bonsai_mlx.convert.converter import write_gguf
 from bonsai_mlx.engine.engine import Engine
-from bonsai_mlx.engine.vision.placement import IMAGE_PAD
 from bonsai_mlx.formats import vocabulary
+from bonsai_mlx.models.loading.vision import IMAGE_PAD
 from bonsai_mlx.models.vision_tower import VisionTower
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.text.tools.syntax import XmlSyntax, syntax_of

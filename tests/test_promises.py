@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 from click.shell_completion import ShellComplete
 from huggingface_hub import constants
+from PIL import Image
 
 import bonsai_mlx
 import bonsai_mlx.convert
@@ -258,6 +259,20 @@ def test_a_prompt_cache_still_serves_and_its_model_keeps_its_bits(name, key, sou
     digest = json.loads((STORED / f"{name}.json").read_text())[key]
     for folder in (None, shutil.copytree(STORED / name, tmp_path / "cache")):
         reply = ask_stored_question(source, kv, folder)
+        assert reply.logits_sha256 == digest
+        assert reply.cached_tokens == (reply.prompt_tokens - 1 if folder else 0)
+
+
+def ask_about_an_image(folder, backend="cpu"):
+    model = bonsai_mlx.load(ROOT / "tests/toy_vision.gguf", backend=backend, prompt_cache=folder)
+    image = Image.fromarray(np.resize(np.arange(251, dtype=np.uint8), (64, 128, 3)))
+    return model.generate("What is it?", images=[image], max_tokens=3, seed=0, fingerprint=True)
+
+
+def test_a_prompt_cache_with_an_image_still_serves_and_its_tower_keeps_its_bits(tmp_path):
+    digest = json.loads((STORED / "prompt-cache-image.json").read_text())["toy"]
+    for folder in (None, shutil.copytree(STORED / "prompt-cache-image", tmp_path / "cache")):
+        reply = ask_about_an_image(folder)
         assert reply.logits_sha256 == digest
         assert reply.cached_tokens == (reply.prompt_tokens - 1 if folder else 0)
 

@@ -16,10 +16,11 @@ from bonsai_mlx.engine.speculative.draft_model import ModelDrafter
 from bonsai_mlx.engine.speculative.drafter import DraftCost
 from bonsai_mlx.engine.speculative.mtp import MtpDrafter
 from bonsai_mlx.engine.speculative.ngram import NgramDrafter
-from bonsai_mlx.engine.vision.placement import IMAGE_PAD, place
+from bonsai_mlx.engine.vision.placement import place
 from bonsai_mlx.engine.vision.reader import ImageReader
 from bonsai_mlx.models.draft_network import DraftNetwork
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
+from bonsai_mlx.models.loading.vision import IMAGE_PAD
 from bonsai_mlx.text.thinking import THINK, THINK_END
 from bonsai_mlx.text.tokenizer import Tokenizer
 

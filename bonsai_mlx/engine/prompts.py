@@ -11,10 +11,10 @@ from bonsai_mlx.base.checks import check_text
 from bonsai_mlx.base.errors import ContextLengthError, InputError, blame
 from bonsai_mlx.engine.option_declarations import OUTPUT_FORMS
 from bonsai_mlx.engine.options import Options, Prompt
-from bonsai_mlx.engine.prompt_images import ImageSelector, ShownImage
 from bonsai_mlx.engine.sampling.constraint import Constraint
 from bonsai_mlx.engine.sampling.guided_sampler import ReplySpec
 from bonsai_mlx.engine.vision.placement import PromptImage
+from bonsai_mlx.engine.vision.selection import ImageSelector, ShownImage
 from bonsai_mlx.formats.images import ImageFile
 from bonsai_mlx.text import messages
 from bonsai_mlx.text.chat_template import ChatTemplate

@@ -1,43 +1,23 @@
 """Images in the engine: the same bits through every cache, batch and draft, and no wasted work."""
 
-import io
 from functools import cache, partial
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from PIL import Image
 
 from bonsai_mlx.backends.protocol import StepLimits
 from bonsai_mlx.backends.step import ImageTokens, Span
 from bonsai_mlx.base.errors import ContextLengthError, ModelError
-from bonsai_mlx.engine import engine as engine_module
-from bonsai_mlx.engine.loading import startup
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.speculative.drafter import StepCosts
 from bonsai_mlx.engine.speculative.ngram import NgramDrafter
-from bonsai_mlx.formats.images import ImageFile
 from bonsai_mlx.formats.matrix import Matrix
 from bonsai_mlx.models.rope import multimodal_positions
 from bonsai_mlx.models.vision_tower import VisionTower
-from tests.helpers import TIERS, assert_same_bits, engine_of, in_memory, token_ids
-from tests.random_hybrid import random_hybrid
-from tests.random_vision import CONFIG, random_pixels, random_tower
-
-MODEL = random_hybrid(block=128, draft_layer=True)
-MARKER = "<tool_call>"  # This vocabulary has no pad for images, so another marker stands in.
-PAD = MODEL.vocabulary.tokens.index(MARKER)
-OPTIONS = {"max_tokens": 12, "seed": 1, "ignore_eos": True, "fingerprint": True}
-
-
-def image(rows, columns, seed=0):
-    Image.fromarray(random_pixels(rows, columns, seed)).save(data := io.BytesIO(), "BMP")
-    return ImageFile(data.getvalue())
-
-
-def text(count, seed=0):
-    return token_ids(count, seed, vocabulary=256)
-
+from tests.helpers import TIERS, assert_same_bits
+from tests.image_prompts import OPTIONS, PAD, ask, image, text
+from tests.image_prompts import start as start
+from tests.random_vision import CONFIG, random_tower
 
 CAT, DOG, SMALL = image(8, 10), image(8, 10, seed=1), image(2, 4)
 FIRST = [*text(70), CAT, *text(20, seed=1)]
@@ -57,39 +37,10 @@ def encodings(monkeypatch):
     return sizes
 
 
-@pytest.fixture
-def start(monkeypatch):
-    """Start an engine with a random tower, whose prompts are lists of token ids and images."""
-    monkeypatch.setattr(engine_module, "IMAGE_PAD", MARKER)
-
-    def started(tower=None, name=b"tower", **options):
-        read = (tower or random_tower()).__getitem__
-        opened = SimpleNamespace(config=CONFIG, read=read, size=10**6, digest=lambda: name, path="")
-        monkeypatch.setattr(startup, "open_vision", lambda *_: opened)
-        engine = engine_of(in_memory(MODEL, **{"draft": "off", "threads": 1} | options))
-        build, read_image = engine.prompts.build, engine.prompts._read_image
-
-        def with_images(parts, options):
-            ids = [i for p in parts for i in ([1, PAD, 2] if isinstance(p, ImageFile) else [p])]
-            images = [read_image(part) for part in parts if isinstance(part, ImageFile)]
-            return *build(ids, options)[:2], images
-
-        engine.prompts.build = with_images
-        return engine
-
-    return started
-
-
 @pytest.fixture(params=["memory", "disk"])
 def load(request, start, tmp_path):
     """Return an engine that shares one of the two caches with all that were returned before."""
     return cache(start) if request.param == "memory" else partial(start, prompt_cache=tmp_path)
-
-
-def ask(engine, *prompts, **options):
-    parsed = Options.parse(OPTIONS | options)
-    replies = engine.all_replies([engine.generation(prompt, parsed) for prompt in prompts])
-    return replies[0] if len(prompts) == 1 else replies
 
 
 _COLD = {}

@@ -14,10 +14,9 @@ import numpy as np
 from bonsai_mlx.backends.step import ImageTokens
 from bonsai_mlx.base.arrays import Bytes, Floats
 from bonsai_mlx.base.errors import ModelError
-from bonsai_mlx.models.loading.vision import VisionCheckpoint
+from bonsai_mlx.models.loading.vision import IMAGE_PAD
+from bonsai_mlx.models.loading.vision_checkpoint import VisionCheckpoint
 from bonsai_mlx.models.vision_config import Grid
-
-IMAGE_PAD = "<|image_pad|>"
 
 
 @dataclass(frozen=True, eq=False)

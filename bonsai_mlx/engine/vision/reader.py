@@ -10,7 +10,7 @@ from cachetools import LRUCache
 from bonsai_mlx.base.errors import InputError, ModelError
 from bonsai_mlx.engine.vision.placement import PromptImage
 from bonsai_mlx.formats.images import ImageFile
-from bonsai_mlx.models.loading.vision import VisionCheckpoint
+from bonsai_mlx.models.loading.vision_checkpoint import VisionCheckpoint
 
 _KEPT_PIXELS = 256 << 20  # Bytes. Clients send every image again with each turn.
 

@@ -13,8 +13,6 @@ from bonsai_mlx.models.loading.opening import check_supported
 from bonsai_mlx.models.loading.vision_checkpoint import VisionCheckpoint
 from bonsai_mlx.models.qwen35 import Qwen35Config
 
-__all__ = ["IMAGE_PAD", "VisionCheckpoint", "open_vision", "own_tower", "takes_images"]
-
 IMAGE_PAD = "<|image_pad|>"
 
 

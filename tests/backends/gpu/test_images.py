@@ -8,9 +8,10 @@ import pytest
 from bonsai_mlx import registry
 from bonsai_mlx.backends.gpu.tuning import fallback
 from bonsai_mlx.backends.step import ImageTokens, Span
-from tests.engine.test_images import PAD, SMALL, ask, start, text  # noqa: F401
 from tests.gpus import EMULATED, make_device, needs_gpu
 from tests.helpers import assert_same_bits, relative_errors
+from tests.image_prompts import PAD, ask, image, text
+from tests.image_prompts import start as start
 
 pytestmark = [needs_gpu, pytest.mark.slow]
 
@@ -51,16 +52,19 @@ def predicted_states(engine):
     return np.concatenate([first, second])
 
 
-def test_a_gpu_gives_the_cpu_s_hash_and_drafts(start, gpu):  # noqa: F811
-    prompt, engines = [*text(3), SMALL, 7], [start(backend=b, draft="mtp") for b in (gpu, "cpu")]
+def test_a_gpu_gives_the_cpu_s_hash_and_drafts(start, gpu):
+    prompt, engines = (
+        [*text(3), image(2, 4), 7],
+        [start(backend=b, draft="mtp") for b in (gpu, "cpu")],
+    )
     found, expected = (ask(engine, prompt, max_tokens=3).logits_sha256 for engine in engines)
     assert engines[0].network.backend.name == gpu and found == expected
     assert_same_bits(*map(predicted_states, engines))
 
 
 @pytest.mark.parametrize("half", [False, True], ids=["float32", "float16"])
-def test_mlx_agrees_within_the_rounding_of_the_activations(start, monkeypatch, half):  # noqa: F811
+def test_mlx_agrees_within_the_rounding_of_the_activations(start, monkeypatch, half):
     monkeypatch.setattr("bonsai_mlx.backends.mlx.backend.on_gpu", lambda: half)
     engines = [start(backend=backend, draft="mtp", kv="f16") for backend in ("mlx", "cpu")]
-    assert ask(engines[0], [*text(3), SMALL, 7], max_tokens=3).prompt_tokens == 14
+    assert ask(engines[0], [*text(3), image(2, 4), 7], max_tokens=3).prompt_tokens == 14
     assert relative_errors(*map(predicted_states, engines)).max() < 0.05

@@ -12,8 +12,9 @@ from typing import NamedTuple
 from cachetools import LRUCache
 
 from bonsai_mlx.base.errors import ContextLengthError, InputError
-from bonsai_mlx.engine.vision.placement import IMAGE_PAD, PromptImage
+from bonsai_mlx.engine.vision.placement import PromptImage
 from bonsai_mlx.formats.images import ImageFile
+from bonsai_mlx.models.loading.vision import IMAGE_PAD
 from bonsai_mlx.text.chat_template import ChatTemplate
 from bonsai_mlx.text.image_parts import ImagePart
 from bonsai_mlx.text.messages import IMAGE, ONLY_TEXT, Message, Parts, new_question, note
