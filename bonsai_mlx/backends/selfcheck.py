@@ -86,7 +86,7 @@ def _encoder_results(ops: EncoderOps, qtype: QuantType) -> Iterator[tuple[str, F
     """Run an encoder's attention, with four heads of 8, and each of its activations."""
     rng = np.random.default_rng(0)
     x, gain, bias, rope_table = (
-        ops.upload(rng.random(shape, np.float32)) for shape in [(67, 128), 128, 128, (67, 8)]
+        ops.upload(rng.random(shape, np.float32)) for shape in [(67, 128), (128,), (128,), (67, 8)]
     )
     weight = ops.weight(random_matrix(qtype, 96, 128, rng), rng.random(96, np.float32))
     x = ops.layer_norm(x, gain, bias, _EPSILON)

@@ -124,7 +124,8 @@ class CpuEncoderOps:
         panels = weight.panels
         source = x.buffer if panels.qtype.dense else self._quantized(x, panels)
         y = self._result(x.count, panels.rows)
-        fields = matrix_fields(panels) | {
+        fields: dict[str, Any] = {
+            **matrix_fields(panels),
             "constants": weight.bias.buffer,
             "activation": _ACTIVATIONS.index(activation.name if activation else "IDENTITY"),
             "extra": add.buffer if add else None,
