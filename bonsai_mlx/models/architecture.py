@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol
 
-from bonsai_mlx.backends.protocol import AttentionSpec, Forward, Ops, Passes
+from bonsai_mlx.backends.protocol import AttentionSpec, Forward, Passes
 from bonsai_mlx.base.arrays import Floats
 
 
@@ -110,12 +110,6 @@ class DraftPasses(NamedTuple):
 
 class LoadedModel(Passes, Protocol):
     """What an architecture's `load` returns: its passes, with the weights on a backend."""
-
-    def embed(self, ops: Ops[Any, Any, Any]) -> Any:
-        """The pass that ends with the tokens' embeddings."""
-
-    def on_given_rows(self, width: int) -> Passes:
-        """Return the same model, but taking `Step.given` in place of the tokens' embeddings."""
 
     def attention_inputs(self) -> Sequence[AttentionInputs]:
         """List the layers whose attention `model.trace` can show."""

@@ -148,6 +148,7 @@ class Decoder(Generic[Array, Weight]):
         return ops.given(self.given_width) if self.given_width else ops.embed(self.embedding)
 
     def on_given_rows(self, width: int) -> Self:
+        """Return the same decoder, but taking `Step.given` in place of the tokens' embeddings."""
         return replace(self, given_width=width)
 
     def forward(self, ops: Ops[Array, Input, Weight]) -> Array:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from bonsai_mlx.backends.step import Span, Step, needs_stages
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ClosedError
 from bonsai_mlx.models.architecture import Role
+from bonsai_mlx.models.decoder import Decoder
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.models.loading.loader import BackendLoader, Identity
 from bonsai_mlx.models.mtp import DraftingDecoder
@@ -21,6 +23,14 @@ from bonsai_mlx.models.mtp import DraftingDecoder
 # The vision tower's rows that replace some of a step's embeddings, by their index in the step.
 ImageRows = Mapping[int, Floats]
 NO_ROWS: ImageRows = MappingProxyType({})
+
+
+class _ImagePasses(NamedTuple):
+    """The passes of a step that has an image's tokens. The last two start from given rows."""
+
+    embed: Forward[Any, Any, Any]
+    logits: Forward[Any, Any, Any]
+    states: Forward[Any, Any, Any]
 
 
 class Network:
@@ -35,8 +45,11 @@ class Network:
         self.model = config.load(BackendLoader(checkpoint, backend, identity))
         self._backend: AnyBackend | None = backend
         self._states_pass = self.model.first_layers(config.layers)
-        on_rows = self.model.on_given_rows(config.hidden)
-        self._passes_on_rows = on_rows.forward, on_rows.first_layers(config.layers)
+        self._image_passes: _ImagePasses | None = None
+        if isinstance(self.model, Decoder):
+            on_rows = self.model.on_given_rows(config.hidden)
+            states = on_rows.first_layers(config.layers)
+            self._image_passes = _ImagePasses(self.model.embed, on_rows.forward, states)
         if isinstance(self.model, DraftingDecoder):
             self.draft_passes = self.model.draft_passes()
         last = (s for s in config.tensors() if s.role is Role.VECTOR and s.layer is None)
@@ -59,8 +72,8 @@ class Network:
 
     def close(self) -> None:
         """Let go of the weights and the backend, which frees their memory and threads."""
-        self._prepared_ahead = self._backend = None
-        del self.model, self._states_pass, self._passes_on_rows
+        self._prepared_ahead = self._backend = self._image_passes = None
+        del self.model, self._states_pass
         if self.config.draft_layer:
             del self.draft_passes
 
@@ -82,8 +95,9 @@ class Network:
         so nothing is prepared ahead during such a step.
         """
         if rows:
+            assert self._image_passes
             step = self.step(spans, self.embed(ids, rows))
-            return lambda: self.run_pass(self._passes_on_rows[0], step, ids)
+            return partial(self.run_pass, self._image_passes.logits, step, ids)
         wait = self._prepared(spans)(np.array(ids, np.int32))
         if coming and self.backend.asynchronous and not needs_stages(spans):
             self._prepared_ahead = tuple(coming), self._prepared(coming)
@@ -94,14 +108,16 @@ class Network:
     ) -> Floats:
         """As `run`, but return the last layer's hidden states in place of the logits."""
         if rows:
+            assert self._image_passes
             step = self.step(spans, self.embed(ids, rows))
-            return self.run_pass(self._passes_on_rows[1], step, ids)
+            return self.run_pass(self._image_passes.states, step, ids)
         return self.run_pass(self._states_pass, self.step(spans), ids)
 
     def embed(self, ids: Sequence[int], rows: ImageRows) -> Floats:
         """Return the tokens' embeddings, with an image's rows in place of its tokens'."""
+        assert self._image_passes
         no_input = Step.of_rows(np.empty((len(ids), 0), np.float32))
-        embeddings = self.run_pass(self.model.embed, no_input, ids).astype(np.float32)
+        embeddings = self.run_pass(self._image_passes.embed, no_input, ids).astype(np.float32)
         embeddings[list(rows)] = list(rows.values())
         return embeddings
 
