@@ -68,7 +68,9 @@ template <int HEADS, int KV_HEADS, int SIZE, int BITS, int GATED, int FORMAT>
     threadgroup uint4 weights[128];        // [query][64 bytes]
     threadgroup float dots[32 * DOTS_APART];
     threadgroup float query_scales[32];
-    threadgroup float4 factors[32]; // A query's two shares of a merge, and its weights' scale.
+    // A query's peak and total for a page, which become its two shares of the merge. Third is its
+    // weights' scale. With heads of 256, registers have no room for these.
+    threadgroup float4 factors[32];
     uint tid = thread_index_in_threadgroup, lane = tid % 32, own = tid / 32 * 8;
     uint place = place_of(lane), first_row = tid / 32 * 16 + 2 * line_of(lane);
     threadgroup float *first_sum = dots + 2 * place * DOTS_APART + first_row;
@@ -112,8 +114,6 @@ template <int HEADS, int KV_HEADS, int SIZE, int BITS, int GATED, int FORMAT>
         pass_on(sums, first_sum);
         threadgroup_barrier(mem_flags::mem_threadgroup);
 
-        Softmax latest = {-INFINITY, 0.0f};
-        float weight_scale = 0.0f;
         NO_UNROLL
         for (uint q = own; q < own + 8; q++) {
             uint position = last_position - (last / SHARED - min(first + q, last) / SHARED);
@@ -121,13 +121,14 @@ template <int HEADS, int KV_HEADS, int SIZE, int BITS, int GATED, int FORMAT>
             Softmax softmax;
             float scale = weigh_dots(both, scales, query_scales[q], visible_keys(position, start),
                                      lane, (threadgroup uchar *)weights + 64 * q, &softmax);
-            if (own + lane != q) continue;
-            latest.peak = softmax.peak;
-            latest.total = softmax.total;
-            weight_scale = scale;
+            if (lane == 0) factors[q] = float4(softmax.peak, softmax.total, scale, 0.0f);
         }
-        float2 share = absorb(&all, latest);
-        if (lane < 8) factors[own + lane] = float4(share, float2(weight_scale));
+        threadgroup_barrier(mem_flags::mem_threadgroup);
+        if (lane < 8) {
+            float4 found = factors[own + lane];
+            Softmax latest = {found[0], found[1]};
+            factors[own + lane] = float4(absorb(&all, latest), float2(found[2]));
+        }
 
         UNROLL
         for (uint slice = 0; slice < SLICES; slice++) {
