@@ -10,9 +10,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from glob import glob
 from importlib import metadata
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
+from bonsai_mlx.backends import vulkan
 from bonsai_mlx.backends.protocol import AnyBackend, Passes
 from bonsai_mlx.backends.reference import ReferenceBackend
 from bonsai_mlx.backends.selfcheck import Check, first_difference
@@ -260,6 +263,17 @@ class GpuEntry(BackendEntry):
         yield from report.checks(self.name, self.device)
 
 
+class VulkanEntry(GpuEntry):
+    """Our GPU kernels through Vulkan, whose device may be a weak GPU, or only a program."""
+
+    def checks(self) -> Iterator[Check]:
+        """A software driver would take many minutes, so it is checked only if it was chosen."""
+        if self.device.virtual and not os.environ.get(vulkan.CHOICE):
+            yield Check(self.name, None, f"only a software driver; set {vulkan.CHOICE} to check it")
+        else:
+            yield from super().checks()
+
+
 def _open_metal() -> "Device":
     if machine.under_rosetta():
         raise BackendError(ROSETTA)
@@ -291,6 +305,32 @@ def _open_cuda() -> "Device":
         raise BackendError(f"NVIDIA cards need the extra `cuda`. {hint}") from None
 
 
+def _may_have_vulkan() -> bool:
+    """Whether the extra is installed, and there is a GPU or the user has chosen a driver."""
+    nodes = glob("/dev/dri/renderD*") or _has_nvidia_driver() or os.path.exists("/dev/dxg")
+    return bool(nodes or os.environ.get(vulkan.CHOICE)) and _has_vulkan_extra()
+
+
+def _has_vulkan_extra() -> bool:
+    return all(map(find_spec, ("vulkan", "ziglang")))
+
+
+def _open_vulkan() -> "Device":
+    if not machine.is_linux():
+        raise BackendError("Vulkan needs Linux.")
+    try:
+        from bonsai_mlx.backends.vulkan.device import VulkanDevice
+    except ImportError:
+        hint = machine.install_hint(*vulkan.PACKAGES)
+        raise BackendError(f"AMD and Intel GPUs need the extra `vulkan`. {hint}") from None
+    except OSError:  # The bindings open the loader as they are imported.
+        raise BackendError(
+            "Vulkan's loader was not found. Install libvulkan1 on Debian and Ubuntu, vulkan-loader "
+            "on Fedora, or vulkan-icd-loader on Arch."
+        ) from None
+    return VulkanDevice(KERNELS)
+
+
 _METAL_VALIDATION = {
     "MTL_DEBUG_LAYER": "1",
     "MTL_SHADER_VALIDATION": "1",
@@ -303,6 +343,7 @@ _METAL_VALIDATION = {
 BACKENDS: dict[str, BackendEntry] = {
     "metal": GpuEntry("metal", _open_metal, machine.is_apple_silicon, _METAL_VALIDATION),
     "cuda": GpuEntry("cuda", _open_cuda, _has_nvidia_driver),
+    "vulkan": VulkanEntry("vulkan", _open_vulkan, _may_have_vulkan),
     "cpu": CpuEntry(),
     "mlx": MlxEntry(),
     "reference": ReferenceEntry(),

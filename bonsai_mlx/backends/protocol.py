@@ -108,6 +108,7 @@ class AvailableMemory(NamedTuple):
 
     size: int
     shared: bool  # Whether this is unified memory, to which the host's budget applies too.
+    largest_buffer: int = sys.maxsize
 
 
 class StateStore(Protocol):

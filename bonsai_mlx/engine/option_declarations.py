@@ -166,7 +166,7 @@ class LoadOptions(TypedDict, total=False):
         str | None,
         Option(
             checks.backend,
-            "auto (the default), metal, cuda, cpu, cpu:TIER, mlx or reference.",
+            "auto (the default), metal, cuda, vulkan, cpu, cpu:TIER, mlx or reference.",
             "NAME",
             default="auto",
         ),

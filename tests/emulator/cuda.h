@@ -10,7 +10,6 @@ struct uint3 { unsigned x, y, z; };
 extern "C" struct Place { uint3 group, grid; unsigned threads, index; } here;
 
 #define threadIdx (uint3{here.index, 0, 0})
-#define blockDim (uint3{here.threads, 1, 1})
 #define blockIdx here.group
 
 // Every lane must take part.

@@ -8,7 +8,7 @@ from tests.emulator.generated import STAND_IN, Generated
 from tests.emulator.kernel import Kernel
 from tests.emulator.lint import lint
 
-_CUDA_HEADER = HERE.parents[1] / "bonsai_mlx/backends/cuda/kernels/metal.cuh"
+_BACKENDS = HERE.parents[1] / "bonsai_mlx/backends"
 _ATTRIBUTES = {
     "thread_position_in_grid": "uint3{p[0] * p[6] + p[7], p[1], p[2]}",
     "threadgroup_position_in_grid": "uint3{p[0], p[1], p[2]}",
@@ -56,10 +56,12 @@ def cuda_kernel(source, chip):
         else:
             star = "*" if declared.endswith("&") else ""
             arguments.append(f"{star}*({declared.replace('&', '*')} *)buffers[{n}]")
-    header = _CUDA_HEADER.read_text().replace("#include <ptx.cuh>", "")
+    types = (_BACKENDS / "gpu/kernels/metal.cuh").read_text()
+    header = (_BACKENDS / "cuda/kernels/cuda.cuh").read_text()
+    header = header.replace("#include <ptx.cuh>", "").replace("#include <metal.cuh>", types)
     named = re.sub(r"\) bonsai_\w+\(", ") kernel(", source)
     whole = f"""
         {(HERE / "cuda.h").read_text()}
-        {named.replace("#include <metal.cuh>", header)}
+        {named.replace("#include <cuda.cuh>", header)}
         extern "C" void entry(void **buffers, const uint *) {{ kernel({", ".join(arguments)}); }}"""
     return Kernel(whole, (f"-D__CUDA_ARCH__={chip}0",))

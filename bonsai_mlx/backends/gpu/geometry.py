@@ -102,7 +102,7 @@ def tiling(variant: Variant, qtype: QuantType, tokens: int, flat: bool = False) 
         return Tiling("gemv", ActivationFormat.HALVES, together, variant.gemv_rows)
     width = _tile_width(tokens, 8, variant.gemm_tokens)
     if variant.int8:
-        return Tiling("mma", _BYTE_FORMATS[qtype.bits], width, 64)
+        return Tiling("mma" if variant.mma else "dp4a_gemm", _BYTE_FORMATS[qtype.bits], width, 64)
     paired = variant.paired and qtype.low_bit and width > 8
     return Tiling("gemm", ActivationFormat.HALVES, width, 64, paired)
 
@@ -271,9 +271,11 @@ def attend_prefill(
 
 def _prefill_unit(variant: Variant) -> str:
     """The unit for integer attention in long spans: the same as for their matrix products."""
+    if variant.attention_units and not variant.matrix_unit:
+        return "dp4a"
     if not (variant.attention_units and (variant.tensor or variant.gemm)):
         return "plain"
-    return "tensor" if variant.tensor else "mma" if variant.int8 else "matrix"
+    return "tensor" if variant.tensor else "mma" if variant.mma else "matrix"
 
 
 @_cached

@@ -1,6 +1,7 @@
 """The memory budget: how much context fits beside a model's weights."""
 
 import logging
+import sys
 from dataclasses import dataclass, replace
 
 from bonsai_mlx.backends.protocol import AvailableMemory
@@ -32,7 +33,8 @@ class MemoryBudget:
     def on_device(self, available: AvailableMemory | None) -> "MemoryBudget":
         """Return this budget for weights and pages that a GPU holds."""
         # MLX counts an array's elements, and a kernel a pool's 16-bit words, in 32 bits.
-        largest = max(self.config.state.kv_layers, 1) * 2 * (2**31 - 1)
+        pool = min(2 * (2**31 - 1), available.largest_buffer if available else sys.maxsize)
+        largest = max(self.config.state.kv_layers, 1) * pool
         limit = largest if self.kv_limit is None else min(self.kv_limit, largest)
         if not available or (available.shared and available.size >= _host_share()):
             return replace(self, kv_limit=limit)

@@ -85,7 +85,7 @@ def hybrid_instances(size, variants, precisions):
 
 
 def text_of(instance):
-    return compiler.translate(source.read((compiler.FOLDER, KERNELS), instance.kernel), instance)
+    return compiler.translate(source.read((*compiler.FOLDERS, KERNELS), instance.kernel), instance)
 
 
 def spills(nvrtc, instance):

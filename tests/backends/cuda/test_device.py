@@ -123,7 +123,7 @@ def test_each_choice_and_the_mac_s_own_matrix_kernels_pass_the_self_check(qtype)
 
 
 @needs_stand_in
-@pytest.mark.parametrize("unsigned", ["ptx::mma<UNSIGNED>", "UNSIGNED ? ptx::dp4a_unsigned"])
+@pytest.mark.parametrize("unsigned", ["ptx::mma<UNSIGNED>", "dot4<UNSIGNED>"])
 @pytest.mark.slow
 def test_int8_instructions_that_take_attention_s_weights_as_signed_are_left_out(unsigned):
     from tests.emulator.driver import EmulatedCard

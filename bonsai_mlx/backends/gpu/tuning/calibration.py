@@ -43,7 +43,7 @@ def calibrate(backend: GpuBackend, model: Passes, precisions: Sequence[Precision
         log.info("Checking and tuning the kernels for this model on %s, once.", device.name)
         _check_and_tune(backend, model, check)
         tuning_cache.save_variant(backend.variant)
-    if not (backend.variant.gemm or backend.variant.tensor):
+    if backend.variant.matrix_unit and not (backend.variant.gemm or backend.variant.tensor):
         log.warning("This GPU's matrix unit failed its check, so long prompts will be slower.")
     if not backend.variant.gemv_tokens:
         log.warning("This GPU's kernel for few tokens failed its check, so replies will be slower.")

@@ -49,6 +49,8 @@ _TUNABLES = {
     "paired": _Tunable((True, False), (PREFILL,), lambda v: not (v.int8 or v.tensor)),
     # Fewer registers, or less decoding.
     "gemm_tokens": _Tunable((32, 64), (PREFILL,), lambda v: not v.tensor),
+    # With no matrix unit, tiles do gemv's multiplications. They save loads, and cost barriers.
+    "gemm": _Tunable((False,), (PREFILL,), lambda v: not v.matrix_unit),
     # More threads, or fewer loads.
     "heads_together": _Tunable((1, 4), (DECODE, SERVING)),
     # Fewer registers, or fewer loads.
@@ -109,7 +111,7 @@ def could_be_chosen(setting: str, value: Any, default: Variant) -> bool:
     initial = getattr(default, setting)
     if type(value) is not type(initial):
         return False
-    if setting in ("tensor", "int8"):  # Only a device that has the unit may use it.
+    if setting in ("tensor", "int8", "mma"):  # Only a device that has the unit may use it.
         return value in (False, initial)
     if isinstance(value, bool):
         return True

@@ -10,7 +10,7 @@ inline Four unpacked(uint word) {
 }
 
 template <bool UNSIGNED> inline Dot add_dot(Four a, Four b, Dot sum) {
-    return UNSIGNED ? ptx::dp4a_unsigned(a, b, sum) : __dp4a(int(a), int(b), sum);
+    return dot4<UNSIGNED>(a, b, sum);
 }
 
 } // namespace bonsai

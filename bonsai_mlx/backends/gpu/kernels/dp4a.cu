@@ -29,7 +29,7 @@ inline void add_run(const Quad<QTYPE, COLUMNS> &quad, const Group<FORMAT> *x, co
                 for (uint i = 0; i < 8; i++) {
                     uint k = 2 * pair + i / 4, r = i % 4;
                     uint weights = operand<QTYPE>(own[k / EACH][r], own[BITS - 1][r], k % EACH);
-                    dots[r] = __dp4a(int(weights), int(values[k % 2]), dots[r]);
+                    dots[r] = dot4<false>(weights, values[k % 2], dots[r]);
                 }
             }
             UNROLL
