@@ -1,8 +1,8 @@
-"""Build, check and time the `cuda` backend on a machine with a card, in under ten minutes.
+"""Build, check and time `cuda` or `vulkan` on a machine with a card, in under ten minutes.
 
-python -m scripts.check_card [PATH/TO/llama-bench] [STAGE ...]
+python -m scripts.check_card [--vulkan] [PATH/TO/llama-bench] [STAGE ...]
 
-The script uses this Python, which must have the project's dependencies and the extra `cuda`, and
+The script uses this Python, which must have the project's dependencies and the backend's extra, and
 needs no network. The build stage always runs. Stages go on after a failure, and each has a
 deadline; together they make 590 seconds.
 """
@@ -25,6 +25,7 @@ MODELS = [(size, quant) for size in ("1.7b", "8b") for quant in ("q1_0_g128", "q
 MODELS += [("2-2b", "q2_0"), ("2-9b", "q2_0")]  # Hybrids, with the least and the largest block.
 TOWERS = {"2B": (24, 1024, 4096, 16, 2048), "27B": (27, 1152, 4304, 16, 5120)}  # As VisionConfig.
 TOWER_SIDES = (16, 32)  # Of the images, in tokens. Only the first is compared with `cpu`.
+_ONLY_WITH_CUDA = ("sanitizer", "threads")
 _SANITIZERS = ("memcheck", "racecheck")
 # Each step is a list of (sequence, new tokens): prefill, decode, a draft, and batches.
 STEPS = [[(0, 100)], [(0, 1)], [(0, 1)], [(0, 4)], [(n, 3) for n in range(12)], [(0, 1), (1, 1)]]
@@ -34,23 +35,23 @@ def python(*arguments: object) -> None:
     subprocess.run([sys.executable, *map(str, arguments)], cwd=ROOT, check=True)
 
 
-def build(bench: str) -> None:
+def build(bench: str, gpu: str) -> None:
     python("-m", "pip", "install", "--quiet", "--no-build-isolation", "--no-deps", "-e", ".")
     python("-c", "import bonsai_mlx.backends.cpu._native")  # The install passes without it.
 
 
-def doctor(bench: str) -> None:
+def doctor(bench: str, gpu: str) -> None:
     python("-m", "bonsai_mlx", "doctor")
 
 
-def kernels(bench: str) -> None:
-    """Check CUDA's own kernels and the Mac's, in every variant."""
+def kernels(bench: str, gpu: str) -> None:
+    """Check the backend's own kernels and the Mac's, in every variant."""
     from bonsai_mlx import registry
     from bonsai_mlx.backends.gpu.tuning.choices import variants_to_check
     from bonsai_mlx.backends.gpu.tuning.report import subjects
     from bonsai_mlx.backends.gpu.variant import Variant
 
-    entry = registry.usable("cuda")
+    entry = registry.usable(gpu)
     assert isinstance(entry, registry.GpuEntry)
     faults = []
     for label, check, varied in subjects(entry.device):
@@ -58,21 +59,21 @@ def kernels(bench: str) -> None:
             for variant in variants_to_check(default, varied):
                 if fault := check.first_fault(variant):
                     faults.append(f"{label}: {fault.reason} in {variant}")
-    python("-m", "bonsai_mlx", "verify", "-m", "demo", "--backend", "cuda,cpu")  # Runs graphs.
+    python("-m", "bonsai_mlx", "verify", "-m", "demo", "--backend", f"{gpu},cpu")  # Replays steps.
     sys.exit("\n".join(faults[:12]) or 0)
 
 
-def sanitizer(bench: str) -> None:
+def sanitizer(bench: str, gpu: str) -> None:
     program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
     if not os.path.exists(program):
         sys.exit("This stage needs compute-sanitizer, from NVIDIA's CUDA Toolkit.")
     flags = ["--error-exitcode=1", "--print-limit=5", "--report-api-errors=no"]
-    stage = [sys.executable, "-m", "scripts.check_card", "--within", "kernels", bench]
+    stage = [sys.executable, "-m", "scripts.check_card", "--within", "kernels", bench, gpu]
     tools = [subprocess.Popen([program, f"--tool={t}", *flags, *stage]) for t in _SANITIZERS]
     sys.exit(max(abs(tool.wait()) for tool in tools))
 
 
-def hashes(bench: str) -> None:
+def hashes(bench: str, gpu: str) -> None:
     from bonsai_mlx.backends.state import Precision, pages_for
     from bonsai_mlx.backends.step import Span
     from bonsai_mlx.base.machine import thread_count
@@ -83,7 +84,7 @@ def hashes(bench: str) -> None:
     resources = Resources(thread_count(None), tuple(Precision))
     for size, quant in MODELS:
         checkpoint = open_checkpoint(_file(size, quant))
-        pair = [load_network(checkpoint, name, resources) for name in ("cuda", "cpu")]
+        pair = [load_network(checkpoint, name, resources) for name in (gpu, "cpu")]
         for precision in Precision:
             lengths = [0] * 12
             for step in STEPS:
@@ -95,15 +96,16 @@ def hashes(bench: str) -> None:
                 ids = [(7 * at + 1) % 333 for span in spans for at in range(span.start, span.stop)]
                 if len({network.run(spans, ids).tobytes() for network in pair}) > 1:
                     sys.exit(
-                        f"{size} {quant}: cuda differs from cpu in {precision.label} in {step}"
+                        f"{size} {quant}: {gpu} differs from cpu in {precision.label} in {step}"
                     )
         variant = vars(pair[0].backend)["variant"]
         print(f"{size} {quant}: the same logits in each precision, with {variant}", flush=True)
-        if not (variant.gemm and variant.attention_units and variant.replay):
-            sys.exit("The model had to do without the tensor cores or graphs.")
+        tiles = variant.gemm or not variant.matrix_unit  # The tuner may refuse Vulkan's.
+        if not (tiles and variant.attention_units and variant.replay):
+            sys.exit("The model had to do without int8 instructions or replay.")
 
 
-def towers(bench: str) -> None:
+def towers(bench: str, gpu: str) -> None:
     """Compare vision towers' rows with `cpu`'s, and time them, on random Q8_0 weights."""
     from bonsai_mlx import registry
     from bonsai_mlx.backends.state import StateLayout
@@ -113,7 +115,7 @@ def towers(bench: str) -> None:
     from tests.random_vision import encoded, random_pixels, random_tower
 
     state, resources = StateLayout(1, 1, 64), registry.Resources(thread_count(None))
-    card, cpu = (registry.usable(name).create(state, resources) for name in ("cuda", "cpu"))
+    card, cpu = (registry.usable(name).create(state, resources) for name in (gpu, "cpu"))
     images = [random_pixels(side, side) for side in TOWER_SIDES]
     for name, sizes in TOWERS.items():
         config = VisionConfig(*sizes)
@@ -124,7 +126,7 @@ def towers(bench: str) -> None:
         rows = [encoded(each.encoder_ops(), tensors, images[0], config) for each in (card, cpu)]
         ours, expected = (hashlib.sha256(each.tobytes()).hexdigest()[:16] for each in rows)
         if ours != expected:
-            sys.exit(f"The {name}'s tower: cuda gives {ours}, and cpu gives {expected}.")
+            sys.exit(f"The {name}'s tower: {gpu} gives {ours}, and cpu gives {expected}.")
         print(f"The {name}'s tower: the same rows, {ours}", flush=True)
         tower = VisionTower(config, tensors.__getitem__, card.encoder_ops())
         list(tower.encode(images[0]))  # This loads the weights.
@@ -134,20 +136,20 @@ def towers(bench: str) -> None:
             print(f"{side * side:,} tokens: {time.perf_counter() - start:.3f} s", flush=True)
 
 
-def speed(bench: str) -> None:
+def speed(bench: str, gpu: str) -> None:
     for size, quant in MODELS:
         print(size, quant, flush=True)
-        _compare(_file(size, quant), bench, "--backend", "cuda", "--rounds", 2)
+        _compare(_file(size, quant), bench, "--backend", gpu, "--rounds", 2)
 
 
-def depth(bench: str) -> None:
+def depth(bench: str, gpu: str) -> None:
     """Time q8 and q4 against f16 through a long prompt, with heads of 128 and of 256."""
     for size, quant in (MODELS[0], MODELS[-2]):
         print(size, quant, flush=True)
-        python("-m", "scripts.kv_speed", _file(size, quant), "--backend", "cuda")
+        python("-m", "scripts.kv_speed", _file(size, quant), "--backend", gpu)
 
 
-def threads(bench: str) -> None:
+def threads(bench: str, gpu: str) -> None:
     for count in (n for n in (1, 2, 4, 8, 16) if n <= len(os.sched_getaffinity(0))):
         print(f"{count} threads", flush=True)
         sizes = ("--prefill", 64, "--decode", 16, "--rounds", 1)
@@ -172,7 +174,7 @@ def _file(size: str, quant: str) -> Path:
     return path
 
 
-STAGES: dict[str, tuple[Callable[[str], None], int]] = {
+STAGES: dict[str, tuple[Callable[[str, str], None], int]] = {
     stage.__name__: (stage, seconds)
     for stage, seconds in [
         (build, 70),
@@ -188,8 +190,8 @@ STAGES: dict[str, tuple[Callable[[str], None], int]] = {
 }
 
 
-def _passes(name: str, bench: str) -> bool:
-    command = [sys.executable, "-m", "scripts.check_card", "--within", name, bench]
+def _passes(name: str, bench: str, gpu: str) -> bool:
+    command = [sys.executable, "-m", "scripts.check_card", "--within", name, bench, gpu]
     with subprocess.Popen(command, cwd=ROOT, start_new_session=True) as process:
         try:
             return process.wait(STAGES[name][1]) == 0
@@ -203,14 +205,17 @@ def _passes(name: str, bench: str) -> bool:
 
 def main(arguments: list[str]) -> None:
     if arguments[:1] == ["--within"]:
-        return STAGES[arguments[1]][0](arguments[2])
+        return STAGES[arguments[1]][0](*arguments[2:])
+    gpu = "vulkan" if "--vulkan" in arguments else "cuda"
+    arguments = [word for word in arguments if word != "--vulkan"]
+    stages = [name for name in STAGES if gpu == "cuda" or name not in _ONLY_WITH_CUDA]
     bench = next((os.path.abspath(word) for word in arguments if word not in STAGES), "")
     if bench and not os.access(bench, os.X_OK):
         sys.exit(f"{bench} is neither a program nor one of the stages: {', '.join(STAGES)}.")
     failed = []
-    for name in dict.fromkeys(["build", *([w for w in arguments if w in STAGES] or STAGES)]):
+    for name in dict.fromkeys(["build", *([w for w in arguments if w in STAGES] or stages)]):
         print(f"\n== {name}", flush=True)
-        start, passed = time.perf_counter(), _passes(name, bench)
+        start, passed = time.perf_counter(), _passes(name, bench, gpu)
         print(f"== {name}: {'ok' if passed else 'FAILED'} in {time.perf_counter() - start:.0f} s")
         if not passed:
             failed.append(name)

@@ -9,7 +9,7 @@ import pytest
 import bonsai_mlx
 from bonsai_mlx.backends import arithmetic
 from bonsai_mlx.backends.state import StateLayout
-from tests import checkpoints
+from tests import checkpoints, mesa
 
 
 def pytest_addoption(parser):
@@ -30,6 +30,8 @@ def isolated(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("BONSAI_")]:
             patch.delenv(name)
         patch.setenv("BONSAI_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name, value in mesa.LAVAPIPE.items():  # A process reads these only once.
+            patch.setenv(name, value)
         patch.chdir(tmp_path_factory.mktemp("cwd"))
         yield
 

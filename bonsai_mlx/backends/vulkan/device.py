@@ -44,11 +44,12 @@ class VulkanDevice(QueuedDevice[Allocation]):
             self._pipelines = Pipelines(gpu, device)
             self._queue = Queue(gpu, device, family, self._pipelines.layout)
             self._heap = Heap(gpu, device, self._queue.wait)
-            self.target = compiler.Target(gpu.lanes, fused=True)
+            self.target = compiler.Target(gpu.lanes, fused=True)  # For the probe itself.
             self.target = compiler.Target(gpu.lanes, self._fma_is_fused())
+        fma = "native" if self.target.fused else "software"
+        version = source.version(*self._folders, Path(__file__).parent)
         self.software = (
-            f"{gpu.driver}, {gpu.lanes} lanes, fma in {'hard' if self.target.fused else 'soft'}ware, "
-            f"{compiler.version()}, kernels {source.version(*self._folders, Path(__file__).parent)}"
+            f"{gpu.driver}, {gpu.lanes} lanes, {fma} fma, {compiler.version()}, kernels {version}"
         )
 
     def session(self) -> AbstractContextManager[None]:

@@ -69,7 +69,9 @@ class Chunk:
             device, vk.VkBufferCreateInfo(size=size, usage=_USAGE), None
         )
         needs = vk.vkGetBufferMemoryRequirements(device, self.buffer)
-        addressable = vk.VkMemoryAllocateFlagsInfo(flags=vk.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        addressable = vk.VkMemoryAllocateFlagsInfo(
+            flags=vk.lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT
+        )
         index, _ = _memory_type(gpu, wanted, needs.memoryTypeBits)
         info = vk.VkMemoryAllocateInfo(
             pNext=addressable, allocationSize=needs.size, memoryTypeIndex=index

@@ -1,4 +1,4 @@
-"""Has the driver compile SPIR-V modules for its GPU. Drivers keep their own caches of the results."""
+"""Has the driver compile SPIR-V modules for its GPU. A driver keeps its own cache of them."""
 
 from typing import Any
 

@@ -1,12 +1,16 @@
 """The choice of a model's backend."""
 
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from bonsai_mlx import registry
+from bonsai_mlx.backends.state import Precision, pages_for
+from bonsai_mlx.backends.step import Span
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BackendError, DeviceMemoryError
 from bonsai_mlx.models.architecture import Role
@@ -18,6 +22,7 @@ from bonsai_mlx.registry import GpuEntry, Resources
 log = logging.getLogger(__name__)
 
 _MLX_HINT = " To stay on the GPU, though not with the CPU's bits, use --backend mlx."
+_RACE_PROMPT, _RACE_REPLY = 128, 32  # The tokens of the request that `vulkan` and `cpu` both run.
 
 Started = TypeVar("Started")
 
@@ -50,11 +55,16 @@ def first_that_works(
     if machine.under_rosetta():
         log.warning(registry.ROSETTA)
     names = _backends_to_try(checkpoint, resources) if backend == "auto" else [backend]
+    # Asked late and once, so that nothing is timed unless the backends before it fail.
+    passed_over = cache(lambda name: name == "vulkan" and _cpu_is_better(checkpoint, resources))
     for tried, name in enumerate(names[:-1], 1):
+        if passed_over(name):
+            continue
         try:
             return start(name)
         except BackendError as reason:
-            rest = [other for other in names[tried:] if not registry.BACKENDS[other].why_not()]
+            usable = (other for other in names[tried:] if not registry.BACKENDS[other].why_not())
+            rest = [other for other in usable if not passed_over(other)]
             hint = _MLX_HINT if "mlx" in rest[1:] and _mlx_may_help(name, reason, resources) else ""
             log.warning("Using %s instead of %s. %s%s", rest[0], name, str(reason), hint)
     return start(names[-1])
@@ -120,10 +130,8 @@ def _beats_mlx(metal: GpuEntry, checkpoint: Checkpoint, resources: Resources) ->
         return verdict
 
     log.info("Timing metal against mlx for this model, once.")
-    layers = min(config.layers, 1 + timing.MIN_BYTES // checkpoint.layer_size())
-    while not (shape := replace(config, layers=layers, draft_layer=False)).state.kv_layers:
-        layers += 1  # A hybrid's first layers have no attention.
-    short = replace(checkpoint, config=shape)
+    short = _shortened(checkpoint)
+    layers = short.config.layers
     timers, workloads = [], (timing.DECODE, timing.SERVING, timing.PREFILL)
     for name in ("metal", "mlx"):
         try:
@@ -140,3 +148,59 @@ def _beats_mlx(metal: GpuEntry, checkpoint: Checkpoint, resources: Resources) ->
     verdict = decode >= MARGIN and min(serving, prefill) >= 1
     tuning_cache.save(verdict)
     return verdict
+
+
+def _cpu_is_better(checkpoint: Checkpoint, resources: Resources) -> bool:
+    """Whether `auto` should pass over Vulkan, whose GPU may be a weak one or only a program.
+
+    Both backends run a request on the first few layers, and the verdict is cached.
+    """
+    from bonsai_mlx.backends.gpu.tuning import timing
+    from bonsai_mlx.backends.gpu.tuning.cache import TuningCache
+    from bonsai_mlx.backends.gpu.tuning.choices import MARGIN
+
+    vulkan = registry.BACKENDS["vulkan"]
+    assert isinstance(vulkan, GpuEntry)
+    if not vulkan.why_not() and vulkan.device.virtual:
+        return True
+    if not _can_run(vulkan, checkpoint) or registry.BACKENDS["cpu"].why_not():
+        return False  # There is no race, and a failed start will say what is wrong.
+    qtypes = [tensor.qtype for tensor in checkpoint.tensors.values()]
+    subject = "against cpu", checkpoint.config, qtypes, resources.threads, resources.precisions
+    tuning_cache = TuningCache("vulkan", vulkan.device, *subject)
+    if isinstance(verdict := tuning_cache.load(), bool):
+        return verdict
+
+    log.info("Timing vulkan against cpu for this model, once.")
+    short, precision = _shortened(checkpoint), resources.precisions[0]
+    try:
+        networks = [load_network(short, name, resources) for name in ("vulkan", "cpu")]
+        speedup = timing.speedup(*(partial(_request_seconds, net, precision) for net in networks))
+    except BackendError as reason:
+        log.warning("Not using vulkan. %s", str(reason))
+        return True
+    log.info("%s is %.2f times as fast as the CPU.", vulkan.device.name, speedup)
+    verdict = speedup < MARGIN
+    tuning_cache.save(verdict)
+    return verdict
+
+
+def _request_seconds(network: Network, precision: Precision) -> float:
+    """The time to read a short prompt and then decode a short reply."""
+    stops = range(_RACE_PROMPT, _RACE_PROMPT + _RACE_REPLY + 1)
+    began = time.perf_counter()
+    for start, stop in pairwise([0, *stops]):
+        span = Span(start, stop, 1, tuple(range(pages_for(stop))), precision)
+        network.run([span], [0] * (stop - start))
+    return time.perf_counter() - began
+
+
+def _shortened(checkpoint: Checkpoint) -> Checkpoint:
+    """Return the model with just enough of its first layers to time."""
+    from bonsai_mlx.backends.gpu.tuning import timing
+
+    config = checkpoint.config
+    layers = min(config.layers, 1 + timing.MIN_BYTES // checkpoint.layer_size())
+    while not (shape := replace(config, layers=layers, draft_layer=False)).state.kv_layers:
+        layers += 1  # A hybrid's first layers have no attention.
+    return replace(checkpoint, config=shape)

@@ -170,7 +170,7 @@ def test_the_script_for_a_card_compares_files_that_it_writes(monkeypatch, tmp_pa
     narrow = {"hidden": 512, "feed_forward": 512, "heads": 2, "kv_heads": 1, "key_heads": 1}
     layers = {"layers": 2, "recurrent": (True, False), "value_heads": 4, "vocabulary": 1000}
     monkeypatch.setitem(HYBRID_SHAPES, "2-2b", replace(HYBRID_SHAPES["2-2b"], **narrow, **layers))
-    check_card.main(["--within", "hashes", ""])
+    check_card.main(["--within", "hashes", "", "cuda"])
     assert capsys.readouterr().out.count("the same logits") == 3
     assert sum(seconds for _, seconds in check_card.STAGES.values()) < 600
 
@@ -179,7 +179,7 @@ def test_the_script_for_a_card_compares_files_that_it_writes(monkeypatch, tmp_pa
 def test_the_script_for_a_card_compares_and_times_a_tower(monkeypatch, capsys):
     monkeypatch.setattr(check_card, "TOWERS", {"small": (2, 96, 80, 4, 64)})
     monkeypatch.setattr(check_card, "TOWER_SIDES", (2,))
-    check_card.main(["--within", "towers", ""])
+    check_card.main(["--within", "towers", "", "cuda"])
     said = capsys.readouterr().out
     assert "the same rows" in said and "4 tokens: " in said
 

@@ -207,8 +207,9 @@ def _lift_rendezvous(statements: list[Statement]) -> list[Statement]:
 
 def _guarded(condition: Register, body: list[Statement]) -> Iterator[Statement]:
     """Put a body under an if, which is cut in two at each statement that is for all threads."""
-    for for_all, statements in groupby(body, _is_for_all_threads):
-        yield from statements if for_all else [If(condition, list(statements))]
+    for for_all, group in groupby(body, _is_for_all_threads):
+        statements = list(group)
+        yield from statements if for_all else [If(condition, statements)]
 
 
 def _is_for_all_threads(statement: Statement) -> bool:

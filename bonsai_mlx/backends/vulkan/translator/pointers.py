@@ -62,7 +62,8 @@ def find_spaces(function: Function) -> dict[str, Space]:
     while known < len(spaces):  # A loop's pointers are made from each other, so go round again.
         known = len(spaces)
         for name, others in sources.items():
-            spaces |= {name: spaces[other] for other in others if other in spaces}
+            if traced := [spaces[other] for other in others if other in spaces]:
+                spaces[name] = traced[0]
     for name, others in sources.items():
         if name not in spaces or {spaces.get(other) for other in others} != {spaces[name]}:
             raise Unsupported(f"a pointer, {name}, that is not always in the same kind of memory")
