@@ -53,7 +53,7 @@ def module(text: KernelSource, instance: KernelInstance, target: Target) -> byte
 
 def llvm_ir(code: str, target: Target) -> str:
     """Compile C++ to optimized LLVM IR."""
-    macros = f"-DLANES={target.lanes}", f"-DFUSED={int(target.fused)}"
+    macros = f"-DGPU_LANES={target.lanes}", f"-DGPU_FUSES={int(target.fused)}"
     includes = [f"-I{folder}" for folder in FOLDERS]
     command = [*_CLANG, *" ".join(_OPTIONS).split(), *macros, *includes, "-o", "-", "-"]
     try:

@@ -152,7 +152,8 @@ def _describe(handle: Any) -> Gpu:
     name, kind, limits = basics.deviceName, basics.deviceType, basics.limits
     memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
     heaps = memory.memoryHeaps[0 : memory.memoryHeapCount]
-    size = max(heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+    own = [heap.size for heap in heaps if heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT]
+    size = max(own, default=0)
     if basics.apiVersion < _API_VERSION:
         return Gpu(handle, name, kind, size, ["Vulkan 1.3"])
 

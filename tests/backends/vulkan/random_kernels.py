@@ -121,7 +121,8 @@ class RandomKernel:
             return f"if ({chance} % 3) {then}" + rng.choice(["", f"else {otherwise}"])
         if kind == "switch":
             first, second = (self._block(inner, depth // 2, exits) for _ in range(2))
-            return f"switch ({chance} % 5) {{ case 0: case 3: {first} case 1: {second} break; default: b++; }}"
+            cases = f"case 0: case 3: {first} case 1: {second} break; default: b++;"
+            return f"switch ({chance} % 5) {{ {cases} }}"
         if kind == "loop":
             self._loops = n = self._loops + 1
             body = self._block(inner, depth - 1, [*exits, (n, inner)])

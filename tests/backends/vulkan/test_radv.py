@@ -16,7 +16,8 @@ from bonsai_mlx.metal import KERNELS
 from tests import mesa
 from tests.backends.vulkan.devices import VulkanDevice, compiler, driver, in_new_process
 
-DRIVERS = Path("/usr/share/vulkan/icd.d")
+BACKPORTS = mesa.PREFIX / "backports/usr"  # On Debian 12. See scripts/mesa.
+DRIVERS = (BACKPORTS if BACKPORTS.exists() else Path("/usr")) / "share/vulkan/icd.d"
 RADV = next(DRIVERS.glob("radeon_icd*.json"), DRIVERS / "radeon_icd.json")
 
 
@@ -49,12 +50,13 @@ def build_hot_kernels():
         pipelines.create(spirv)
 
 
-@pytest.mark.parametrize("family", ["navi21", "gfx1100"], ids=["RDNA 2", "RDNA 3"])
+@pytest.mark.parametrize("family", ["navi21", "navi31"], ids=["RDNA 2", "RDNA 3"])
 @pytest.mark.slow
 def test_the_hot_kernels_have_fused_and_int8_instructions_and_no_spills(family):
     mesa.need(RADV, "mesa-vulkan-drivers")
     variables = {
         "VK_DRIVER_FILES": str(RADV),
+        "LD_LIBRARY_PATH": str(BACKPORTS / "lib/x86_64-linux-gnu"),
         "RADV_FORCE_FAMILY": family,
         "RADV_DEBUG": "shaders,shaderstats,nocache",
     }

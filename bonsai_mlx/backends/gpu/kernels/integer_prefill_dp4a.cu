@@ -18,6 +18,7 @@ inline void add_products(const uint4 *rows, const uint4 *queries, uint lane, Dot
     uint place = place_of(lane);
     NO_UNROLL
     for (uint turn = 0; turn < 4; turn++) {
+        const uint4 *own = queries + 8 * place + (place ^ turn); // This turn's depth.
         uint4 passed[2];
         UNROLL
         for (uint i = 0; i < 8; i++)
@@ -25,7 +26,7 @@ inline void add_products(const uint4 *rows, const uint4 *queries, uint lane, Dot
         UNROLL
         for (uint i = 0; i < 16; i++) {
             uint j = i / 4, r = i / 2 % 2, e = i % 2;
-            uint4 query = queries[4 * (8 * j + 2 * place + e) + (place ^ turn)];
+            uint4 query = own[4 * (8 * j + e)];
             UNROLL
             for (uint k = 0; k < 4; k++) sums[i] = dot4<UNSIGNED>(query[k], passed[r][k], sums[i]);
         }

@@ -1,8 +1,8 @@
 // Metal's functions, as far as the kernels use them, for Clang and the translator.
 //
-// LANES   The lanes in the GPU's subgroups: 32, 16 or 8, or 1 to use no subgroups. The kernels
-//         need SIMD groups of 32, so several narrower subgroups make one, through memory.
-// FUSED   Whether the GPU's own fma rounds only once.
+// GPU_LANES  The lanes in the GPU's subgroups, up to 32, or 1 to use no subgroups. The kernels need
+//            SIMD groups of 32, so several narrower subgroups make one, through memory.
+// GPU_FUSES  Whether the GPU's own fma rounds only once.
 #define memcpy __builtin_memcpy
 inline float fma(float a, float b, float c);
 
@@ -20,7 +20,8 @@ struct uint3 {
 
 // Vulkan does not say which local indexes share a subgroup, so threads are numbered by subgroup.
 inline uint thread_index() {
-    return LANES == 1 ? gpu_local_index() : gpu_subgroup_index() * LANES + gpu_subgroup_lane();
+    return GPU_LANES == 1 ? gpu_local_index()
+                          : gpu_subgroup_index() * GPU_LANES + gpu_subgroup_lane();
 }
 
 inline uint3 threadgroup_position() {
@@ -32,7 +33,7 @@ inline void threadgroup_barrier(mem_flags) {
 }
 
 inline float fma(float a, float b, float c) {
-    return FUSED ? __builtin_fmaf(a, b, c) : exact::fma(a, b, c);
+    return GPU_FUSES ? __builtin_fmaf(a, b, c) : exact::fma(a, b, c);
 }
 
 namespace precise {
@@ -76,22 +77,23 @@ template <typename T, typename Read> inline T through_memory(T x, Read read) {
 
 // Combines the results of a SIMD group's subgroups, given that of this lane's subgroup.
 template <typename T, typename Combine> inline T across_subgroups(T own, Combine combine) {
-    if (LANES == 32) return own;
+    if (GPU_LANES == 32) return own;
     return through_memory(own, [&](const T *posted) {
         T result = posted[0];
         UNROLL
-        for (uint lane = LANES; lane < 32; lane += LANES) result = combine(result, posted[lane]);
+        for (uint lane = GPU_LANES; lane < 32; lane += GPU_LANES)
+            result = combine(result, posted[lane]);
         return result;
     });
 }
 
 template <typename T> inline T simd_shuffle(T x, ushort lane) {
-    if (LANES == 32) return as_type<T>(gpu_subgroup_shuffle(as_type<uint>(x), lane));
+    if (GPU_LANES == 32) return as_type<T>(gpu_subgroup_shuffle(as_type<uint>(x), lane));
     return through_memory(x, [&](const T *posted) { return posted[lane]; });
 }
 
 template <typename T> inline T simd_shuffle_xor(T x, ushort mask) {
-    if (LANES == 32 || (LANES > 1 && mask < LANES))
+    if (GPU_LANES == 32 || (GPU_LANES > 1 && mask < GPU_LANES))
         return as_type<T>(gpu_subgroup_shuffle_xor(as_type<uint>(x), mask));
     return simd_shuffle(x, thread_index() % 32 ^ mask);
 }
@@ -102,17 +104,17 @@ template <typename T> inline T simd_shuffle_up(T x, ushort delta) {
 }
 
 inline uint simd_ballot(bool x) {
-    uint votes = LANES == 1 ? x : gpu_subgroup_ballot(x);
-    uint first_lane = thread_index() % 32 / LANES * LANES;
+    uint votes = GPU_LANES == 1 ? x : gpu_subgroup_ballot(x);
+    uint first_lane = thread_index() % 32 / GPU_LANES * GPU_LANES;
     return across_subgroups(votes << first_lane, [](uint a, uint b) { return a | b; });
 }
 
 inline int simd_sum(int x) {
-    int own = LANES == 1 ? x : gpu_subgroup_sum(x);
+    int own = GPU_LANES == 1 ? x : gpu_subgroup_sum(x);
     return across_subgroups(own, [](int a, int b) { return a + b; });
 }
 
 inline float simd_max(float x) {
-    float own = LANES == 1 ? x : gpu_subgroup_max(x);
+    float own = GPU_LANES == 1 ? x : gpu_subgroup_max(x);
     return across_subgroups(own, [](float a, float b) { return fmax(a, b); });
 }

@@ -145,8 +145,29 @@ class _Nesting:
         if label not in self._graph.loops:
             return region
         repeat = _repeat_flag(label)
-        loop = Loop(repeat, [_assign(repeat, FALSE), *region.statements])
+        loop = Loop(repeat, [self._forget(label), _assign(repeat, FALSE), *region.statements])
         return self._followed_by(_Region([loop], region.exits - {label}), self._after_loop[label])
+
+    def _forget(self, header: str) -> Instruction:
+        """Say which values a loop's next round cannot need from the last: all but its phis'.
+
+        Behind the flags a driver cannot see that, and would keep a GPU register for each.
+        """
+        dead = []
+        for label in sorted(self._graph.loops[header]):
+            dead += [each.result for each in self._blocks[label].instructions if each.result]
+            for successor in self._blocks[label].successors:
+                if successor != header:
+                    dead += [_incoming(phi) for phi in self._phis(successor)]
+        return Instruction(None, "forget", tuple(dead))
+
+    def _phis(self, label: str) -> dict[Register, dict[str, Value]]:
+        """Return a block's phis, each with its value for each predecessor."""
+        return {
+            each.result: dict(zip(each.origins, each.operands, strict=True))
+            for each in self._blocks[label].instructions
+            if each.result and each.operation == "phi"
+        }
 
     def _followed_by(self, first: _Region, labels: list[str]) -> _Region:
         statements, exits = first
@@ -172,9 +193,8 @@ class _Nesting:
             else:
                 yield instruction
         for successor, condition in block.successors.items():
-            for result, operation, values, origins, *_ in self._blocks[successor].instructions:
-                if result and operation == "phi":
-                    yield _assign(_incoming(result), values[origins.index(label)])
+            for phi, values in self._phis(successor).items():
+                yield _assign(_incoming(phi), values[label])
             repeats = self._graph.goes_back(label, successor)
             yield _assign((_repeat_flag if repeats else _entry_flag)(successor), condition)
 

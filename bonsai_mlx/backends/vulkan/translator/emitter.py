@@ -64,7 +64,7 @@ def find_variables(statements: list[Statement]) -> list[Register]:
             elif isinstance(statement, Loop):
                 visit(statement.body)
                 use(statement.condition)
-            else:
+            elif statement.operation != "forget":
                 use(*statement.operands)
                 if result := statement.result:
                     if result in assigned:
@@ -92,6 +92,8 @@ class _Emitter:
                 self._if(statement)
             elif isinstance(statement, Loop):
                 self._loop(statement)
+            elif statement.operation == "forget":
+                self._forget(statement.operands)
             else:
                 self._instruction(statement)
 
@@ -123,13 +125,13 @@ class _Emitter:
         self._module.write(Op.Label, label)
 
     def _instruction(self, instruction: Instruction) -> None:
-        module, (result, operation, values, _, alignment, space) = self._module, instruction
+        module, (result, operation, values, *_, space) = self._module, instruction
         operands = [Operand(self._read(value), value.type) for value in values]
         match operation, operands:
             case "load", [address] if result and space is Space.DEVICE:
-                self._assign(result, self._load_from_buffer(address.id, result.type, alignment))
+                self._assign(result, self._load_from_buffer(address.id, result.type))
             case "store", [address, value] if space is Space.DEVICE:
-                self._store_to_buffer(address.id, value, alignment)
+                self._store_to_buffer(address.id, value)
             case "load", [index] if result and space:
                 word = module.compute(Op.Load, module.type(I32), self._word_at(space, index.id))
                 self._assign(result, word)
@@ -158,6 +160,11 @@ class _Emitter:
         else:
             self._results[register] = value
 
+    def _forget(self, values: tuple[Value, ...]) -> None:
+        for value in values:
+            if isinstance(value, Register) and value in self._variables:
+                self._assign(value, self._module.compute(Op.Undef, self._module.type(value.type)))
+
     def _variable(self, type: Type) -> Id:
         initial = [self._module.constant(FALSE)] if type == BOOL else []  # For the flags.
         return self._module.variable(StorageClass.Function, self._module.type(type), *initial)
@@ -175,17 +182,17 @@ class _Emitter:
         pointer_type = module.pointer_type(_STORAGE[space], module.type(I32))
         return module.compute(Op.AccessChain, pointer_type, self._arrays[space], *path)
 
-    def _load_from_buffer(self, address: Id, type: Type, alignment: int) -> Id:
+    def _load_from_buffer(self, address: Id, type: Type) -> Id:
         module, (stored, pointer) = self._module, self._in_buffer(address, type)
-        value = module.compute(Op.Load, stored, pointer, _ALIGNED, alignment)
+        value = module.compute(Op.Load, stored, pointer, _ALIGNED, type.bits // 8)
         return module.compute(Op.UConvert, module.type(I32), value) if type.bits < 32 else value
 
-    def _store_to_buffer(self, address: Id, operand: Operand, alignment: int) -> None:
+    def _store_to_buffer(self, address: Id, operand: Operand) -> None:
         module, (value, type) = self._module, operand
         stored, pointer = self._in_buffer(address, type)
         if type.bits < 32:
             value = module.compute(Op.UConvert, stored, value)
-        module.write(Op.Store, pointer, value, _ALIGNED, alignment)
+        module.write(Op.Store, pointer, value, _ALIGNED, type.bits // 8)
 
     def _in_buffer(self, address: Id, type: Type) -> tuple[Id, Id]:
         """Return a type as a buffer stores it, and a pointer to one at this address."""

@@ -38,6 +38,12 @@ class Constant(NamedTuple):
     bits: int
     type: Type
 
+    @property
+    def signed(self) -> int:
+        """An integer's value in two's complement."""
+        sign_bit = 1 << self.type.bits - 1
+        return (self.bits ^ sign_bit) - sign_bit
+
 
 class GlobalAddress(NamedTuple):
     """A constant pointer, some bytes into a global array."""
@@ -73,7 +79,7 @@ class Instruction(NamedTuple):
     operation: str
     operands: tuple[Value, ...] = ()
     origins: tuple[str, ...] = ()  # Of a phi: the block that each operand comes from.
-    alignment: int = 0  # Of a load or a store, in bytes.
+    alignment: int = 0  # Of the memory that it reads or writes, in bytes.
     space: Space | None = None  # Of a load or a store, once `pointers` has found it.
 
 

@@ -6,6 +6,7 @@ from enum import IntEnum
 class Op(IntEnum):
     """An instruction."""
 
+    Undef = 1
     ExtInstImport = 11
     ExtInst = 12
     MemoryModel = 14

@@ -168,10 +168,14 @@ class Operations:
         """Write an instruction of LLVM's that SPIR-V lacks, or has only in another form."""
 
         def do(operation: str, *operands: Operand) -> Operand:
-            return Operand(self.compute(operation, type, list(operands)), type)
+            result_type = operands[0].type
+            return Operand(self.compute(operation, result_type, list(operands)), result_type)
 
-        def number(value: int) -> Operand:
+        def number(value: int, type: Type = type) -> Operand:
             return Operand(self._module.constant(integer(value, type)), type)
+
+        def bits_of(x: Operand, mask: int) -> Operand:
+            return do("and", Operand(self._op(Op.Bitcast, I32, x.id), I32), number(mask, I32))
 
         match name, operands:
             case "srem", [a, b]:  # Vulkan leaves its own undefined for negative operands.
@@ -191,6 +195,9 @@ class Operations:
                 # In two shifts, since one by the whole width is undefined.
                 carried = do("lshr", do("lshr", low, number(1)), right)
                 return do("or", do("shl", high, left), carried).id
+            case "llvm.copysign", [magnitude, sign]:
+                bits = do("or", bits_of(magnitude, 0x7FFFFFFF), bits_of(sign, 0x80000000))
+                return self._op(Op.Bitcast, FLOAT, bits.id)
         return None
 
     def _gpu_intrinsic(self, name: str, type: Type, ids: list[Id]) -> Id | None:

@@ -274,11 +274,7 @@ def _instruction(line: _Line) -> Instruction:
             values, origins = zip(*line.separated(lambda: _incoming(line, result)), strict=True)
             return Instruction(result, operation, values, origins)
         case "call":
-            returned = None if line.accept("void") else Register(name, line.type())
-            function = line.token().removeprefix("@")
-            return Instruction(
-                returned, function, tuple(line.bracketed("(", line.typed_value, ")"))
-            )
+            return _call(line, name)
         case "alloca":
             size = integer(line.layout().size)
             return Instruction(Register(name, POINTER), operation, (size,), (), line.alignment())
@@ -293,6 +289,21 @@ def _instruction(line: _Line) -> Instruction:
             line.expect(",")
             return Instruction(None, operation, (line.typed_value(), value), (), line.alignment())
     raise line.unsupported()
+
+
+def _call(line: _Line, name: str) -> Instruction:
+    """Read a call. Its alignment is the least that its pointers are said to have."""
+    result = None if line.accept("void") else Register(name, line.type())
+    function, alignments = line.token().removeprefix("@"), []
+
+    def argument() -> Value:
+        type = line.type()
+        if type == POINTER:
+            alignments.append(int(line.token()) if line.accept("align") else 1)
+        return line.value(type)
+
+    arguments = tuple(line.bracketed("(", argument, ")"))
+    return Instruction(result, function, arguments, alignment=min(alignments, default=0))
 
 
 def _incoming(line: _Line, phi: Register) -> tuple[Value, str]:

@@ -8,6 +8,7 @@ words, and a pointer becomes its offset in bytes there. What remains of memory i
 """
 
 from itertools import count
+from typing import NamedTuple
 
 from bonsai_mlx.backends.vulkan.translator.ir import (
     FLOAT,
@@ -70,6 +71,18 @@ def find_spaces(function: Function) -> dict[str, Space]:
     return spaces
 
 
+class _Place(NamedTuple):
+    """A lowered pointer.
+
+    A driver joins the four loads of a float4 only if it sees that their indexes are aligned and in
+    a row. Dividing an offset by four would hide that, so whole words are also counted apart.
+    """
+
+    space: Space
+    address: Value  # In an array of words, the offset in bytes.
+    word: Value | None = None  # The index there, if the pointer has only moved by whole words.
+
+
 class _Lowering:
     """Rewrites a function's blocks, which it must be given in order."""
 
@@ -77,18 +90,16 @@ class _Lowering:
         self.sizes: Sizes = {Space.ARGUMENTS: 0, Space.THREADGROUP: 0, Space.THREAD: 0}
         self._spaces, self._numbers = find_spaces(function), count()
         self._written: list[Instruction] = []  # For the block under way.
-        self._global_offsets = {
+        self._words: dict[str, Value | None] = {}  # Each pointer's `word`, by its name.
+        self._globals = {
             name: self._reserve(Space.THREADGROUP, size) for name, size in function.globals.items()
         }
-        # The pointers that are a fixed number of bytes past another.
-        self._displaced: dict[Value, tuple[Value, int]] = {}
         for register, structure_bytes in function.parameters:
-            offset = integer(self._reserve(Space.ARGUMENTS, structure_bytes or 8, alignment=8))
-            if structure_bytes:
-                self._copy(self._register(register), offset)
-            else:
-                address = self._load(I64, Space.ARGUMENTS, offset, 0, alignment=8)
-                self._copy(self._register(register), address)
+            offset = self._reserve(Space.ARGUMENTS, structure_bytes or 8, alignment=8)
+            place = _fixed_place(Space.ARGUMENTS, offset)
+            self._define(
+                register, place if structure_bytes else _Place(Space.DEVICE, self._load(I64, place))
+            )
 
     def block(self, block: Block) -> Block:
         for instruction in block.instructions:
@@ -99,15 +110,21 @@ class _Lowering:
     def _instruction(self, instruction: Instruction) -> None:
         match instruction:
             case Instruction(Register() as result, "alloca", (Constant(size),)):
-                self._copy(self._register(result), integer(self._reserve(Space.THREAD, size)))
+                self._define(result, _fixed_place(Space.THREAD, self._reserve(Space.THREAD, size)))
             case Instruction(Register() as result, "getelementptr", (pointer, *terms)):
-                self._element_address(result, pointer, terms)
+                place = self._place(pointer)
+                for index, stride in zip(terms[::2], terms[1::2], strict=True):
+                    assert isinstance(stride, Constant)
+                    place = self._indexed(place, index, stride.bits)
+                self._define(result, place)
             case Instruction(Register() as result, "load", (pointer,), alignment=alignment):
                 _check_access(result.type, alignment)
-                self._copy(result, self._load(result.type, *self._place(pointer), alignment))
+                self._copy(result, self._load(result.type, self._place(pointer)))
             case Instruction(None, "store", (pointer, value), alignment=alignment):
                 _check_access(value.type, alignment)
-                self._store(value, *self._place(pointer), alignment)
+                self._store(value, self._place(pointer))
+            case Instruction(None, "llvm.memcpy.p0.p0.i64", (target, source, Constant(size), _)):
+                self._copy_memory(target, source, size, instruction.alignment)
             case Instruction(result, _, operands):
                 result = result and self._register(result)
                 operands = tuple(map(self._value, operands))
@@ -126,95 +143,102 @@ class _Lowering:
 
     def _value(self, value: Value) -> Value:
         if isinstance(value, GlobalAddress):
-            return integer(self._global_offsets[value.name] + value.offset)
+            return self._place(value).address
         return self._register(value) if isinstance(value, Register) else value
 
-    def _element_address(self, result: Register, pointer: Value, terms: list[Value]) -> None:
-        """Add each index times its stride to a pointer."""
-        address, fixed = self._value(pointer), 0
-        for index, stride in zip(terms[::2], terms[1::2], strict=True):
-            assert isinstance(stride, Constant)
-            if isinstance(index, Constant):
-                sign_bit = 1 << index.type.bits - 1
-                fixed += ((index.bits ^ sign_bit) - sign_bit) * stride.bits
-            else:
-                cast = "trunc" if index.type.bits > address.type.bits else "sext"
-                step = self._compute("mul", self._convert(cast, index, address.type), stride.bits)
-                address = self._compute("add", address, step)
-        if all(isinstance(term, Constant) for term in terms):
-            self._displaced[result] = pointer, fixed
-        self._copy(self._register(result), self._compute("add", address, fixed))
+    def _define(self, pointer: Register, place: _Place) -> None:
+        self._copy(self._register(pointer), place.address)
+        self._words[pointer.name] = place.word
 
-    def _place(self, pointer: Value) -> tuple[Space, Value, int]:
-        """Return a pointer as its space, a base and a fixed offset.
+    def _place(self, pointer: Value) -> _Place:
+        match pointer:
+            case GlobalAddress(name, offset):
+                return _fixed_place(Space.THREADGROUP, self._globals[name] + offset)
+            case Register(name):
+                return _Place(self._spaces[name], self._register(pointer), self._words.get(name))
+        raise Unsupported("an undefined pointer")
 
-        Drivers join the loads of a float4 into one only if they see that the base is the same.
-        """
-        base, offset = self._displaced.get(pointer, (pointer, 0))
-        if isinstance(base, Constant):
-            raise Unsupported("an undefined pointer")
-        return self._spaces[base.name], self._value(base), offset
+    def _indexed(self, place: _Place, index: Value, stride: int) -> _Place:
+        """Move a place by a signed index times a stride in bytes."""
+        if isinstance(index, Constant):
+            return self._moved(place, index.signed * stride)
+        type = place.address.type
+        steps = self._convert("trunc" if index.type.bits > type.bits else "sext", index, type)
+        address = self._compute("add", place.address, self._compute("mul", steps, stride))
+        if not place.word or stride % 4:
+            return _Place(place.space, address)
+        word = self._compute("add", place.word, self._compute("mul", steps, stride // 4))
+        return _Place(place.space, address, word)
 
-    def _load(self, type: Type, space: Space, base: Value, offset: int, alignment: int) -> Value:
+    def _moved(self, place: _Place, distance: int) -> _Place:
+        """Move a place by a fixed number of bytes."""
+        address = self._compute("add", place.address, distance)
+        if not place.word or distance % 4:
+            return _Place(place.space, address)
+        return _Place(place.space, address, self._compute("add", place.word, distance // 4))
+
+    def _load(self, type: Type, place: _Place) -> Value:
         if type == I64:
-            low = self._load(I32, space, base, offset, alignment)
-            high = self._load(I32, space, base, offset + 4, alignment=4)
-            low, high = (self._convert("zext", half, I64) for half in (low, high))
+            halves = (self._load(I32, self._moved(place, at)) for at in (0, 4))
+            low, high = (self._convert("zext", half, I64) for half in halves)
             return self._compute("or", low, self._compute("shl", high, 32))
-        if space is Space.DEVICE:
-            loaded, address = self._temporary(type), self._compute("add", base, offset)
-            self._written.append(Instruction(loaded, "load", (address,), (), alignment, space))
-            return loaded
-        word = self._load_word(space, self._word_index(base, offset))
+        if place.space is Space.DEVICE:
+            return self._read(type, place.space, place.address)
+        word = self._read(I32, place.space, self._word_index(place))
         if type.bits == 32:
             return self._convert("bitcast", word, type)
-        shifted = self._compute("lshr", word, self._bit_in_word(base, offset))
-        return self._convert("trunc", shifted, type)
+        return self._convert("trunc", self._compute("lshr", word, self._bit_in_word(place)), type)
 
-    def _store(self, value: Value, space: Space, base: Value, offset: int, alignment: int) -> None:
-        if space is Space.ARGUMENTS:
+    def _store(self, value: Value, place: _Place) -> None:
+        if place.space is Space.ARGUMENTS:
             raise Unsupported("a store to a parameter")
         if value.type == I64:
-            low, high = value, self._compute("lshr", value, 32)
-            self._store(self._convert("trunc", low, I32), space, base, offset, alignment)
-            self._store(self._convert("trunc", high, I32), space, base, offset + 4, alignment=4)
-        elif space is Space.DEVICE:
-            operands = self._compute("add", base, offset), value
-            self._written.append(Instruction(None, "store", operands, (), alignment, space))
+            high = self._compute("lshr", value, 32)
+            self._store(self._convert("trunc", value, I32), place)
+            self._store(self._convert("trunc", high, I32), self._moved(place, 4))
+        elif place.space is Space.DEVICE:
+            self._write("store", place.space, place.address, value)
         elif value.type.bits == 32:
             word = self._convert("bitcast", value, I32)
-            self._change_word("store", space, self._word_index(base, offset), word)
+            self._write("store", place.space, self._word_index(place), word)
         else:
-            self._store_in_word(value, space, base, offset)
+            self._store_in_word(value, place)
 
-    def _store_in_word(self, value: Value, space: Space, base: Value, offset: int) -> None:
+    def _copy_memory(self, target: Value, source: Value, size: int, alignment: int) -> None:
+        """Copy a structure. All the loads come first, so that a driver can join them."""
+        if size % 4 or alignment < 4:
+            raise Unsupported("a copy of memory that is not in whole words")
+        origin, destination = self._place(source), self._place(target)
+        words = {at: self._load(I32, self._moved(origin, at)) for at in range(0, size, 4)}
+        for at, word in words.items():
+            self._store(word, self._moved(destination, at))
+
+    def _store_in_word(self, value: Value, place: _Place) -> None:
         """Store one or two bytes, and leave the rest of their word as it is."""
-        index, shift = self._word_index(base, offset), self._bit_in_word(base, offset)
+        space, index, shift = place.space, self._word_index(place), self._bit_in_word(place)
         own_bits = self._compute("shl", integer(2**value.type.bits - 1), shift)
         other_bits = self._compute("xor", own_bits, -1)
         placed = self._compute("shl", self._convert("zext", value, I32), shift)
         if space is Space.THREADGROUP:  # Other threads may be storing the word's other bytes.
-            self._change_word("atomic and", space, index, other_bits)
-            self._change_word("atomic or", space, index, placed)
+            self._write("atomic and", space, index, other_bits)
+            self._write("atomic or", space, index, placed)
         else:
-            kept = self._compute("and", self._load_word(space, index), other_bits)
-            self._change_word("store", space, index, self._compute("or", kept, placed))
+            kept = self._compute("and", self._read(I32, space, index), other_bits)
+            self._write("store", space, index, self._compute("or", kept, placed))
 
-    def _word_index(self, base: Value, offset: int) -> Value:
-        words, rest = divmod(offset, 4)
-        base_word = self._compute("ashr", self._compute("add", base, rest), 2)
-        return self._compute("add", base_word, words)
+    def _word_index(self, place: _Place) -> Value:
+        return place.word or self._compute("lshr", place.address, 2)
 
-    def _bit_in_word(self, base: Value, offset: int) -> Value:
-        return self._compute("mul", self._compute("and", self._compute("add", base, offset), 3), 8)
+    def _bit_in_word(self, place: _Place) -> Value:
+        return self._compute("mul", self._compute("and", place.address, 3), 8)
 
-    def _load_word(self, space: Space, index: Value) -> Value:
-        word = self._temporary(I32)
-        self._written.append(Instruction(word, "load", (index,), space=space))
-        return word
+    def _read(self, type: Type, space: Space, where: Value) -> Value:
+        result = self._temporary(type)
+        self._written.append(Instruction(result, "load", (where,), space=space))
+        return result
 
-    def _change_word(self, operation: str, space: Space, index: Value, word: Value) -> None:
-        self._written.append(Instruction(None, operation, (index, word), space=space))
+    def _write(self, operation: str, space: Space, where: Value, value: Value) -> None:
+        self._written.append(Instruction(None, operation, (where, value), space=space))
 
     def _compute(self, operation: str, left: Value, right: Value | int) -> Value:
         if operation == "add" and right == 0:
@@ -236,6 +260,10 @@ class _Lowering:
 
     def _temporary(self, type: Type) -> Register:
         return Register(f"%memory.{next(self._numbers)}", type)
+
+
+def _fixed_place(space: Space, offset: int) -> _Place:
+    return _Place(space, integer(offset), None if offset % 4 else integer(offset // 4))
 
 
 def _check_access(type: Type, alignment: int) -> None:
