@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from glob import glob
 from importlib import metadata
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from bonsai_mlx.backends import vulkan
 from bonsai_mlx.backends.protocol import AnyBackend, Passes
@@ -28,6 +28,7 @@ from bonsai_mlx.metal import KERNELS
 if TYPE_CHECKING:
     from bonsai_mlx.backends.arrays.protocol import ArrayOps
     from bonsai_mlx.backends.gpu.device import Device, Memory
+    from bonsai_mlx.backends.vulkan.device import VulkanDevice
 
 ROSETTA = (
     "This Python is an x86 program running under Rosetta, which is many times slower and cannot "
@@ -235,6 +236,10 @@ class GpuEntry(BackendEntry):
     def describe(self) -> str:
         return f"{self.device.name}; {self.device.software}"
 
+    def known_to_be_slow(self) -> bool:
+        """Whether the GPU works, but so slowly that it is used only when the user names it."""
+        return False
+
     def memory(self) -> "Memory":
         return self.device
 
@@ -266,10 +271,16 @@ class GpuEntry(BackendEntry):
 class VulkanEntry(GpuEntry):
     """Our GPU kernels through Vulkan, whose device may be a weak GPU, or only a program."""
 
+    def known_to_be_slow(self) -> bool:
+        """Whether the driver runs on the CPU, or the GPU's fma has to be done in integers."""
+        if self.why_not():
+            return False
+        return self.device.virtual or not cast("VulkanDevice", self.device).target.fused
+
     def checks(self) -> Iterator[Check]:
-        """A software driver would take many minutes, so it is checked only if it was chosen."""
-        if self.device.virtual and not os.environ.get(vulkan.CHOICE):
-            yield Check(self.name, None, f"only a software driver; set {vulkan.CHOICE} to check it")
+        """A slow device would take many minutes, so it is checked only if it was chosen."""
+        if self.known_to_be_slow() and not os.environ.get(vulkan.CHOICE):
+            yield Check(self.name, None, f"slower than the CPU; set {vulkan.CHOICE} to check it")
         else:
             yield from super().checks()
 
@@ -306,13 +317,9 @@ def _open_cuda() -> "Device":
 
 
 def _may_have_vulkan() -> bool:
-    """Whether the extra is installed, and there is a GPU or the user has chosen a driver."""
-    nodes = glob("/dev/dri/renderD*") or _has_nvidia_driver() or os.path.exists("/dev/dxg")
-    return bool(nodes or os.environ.get(vulkan.CHOICE)) and _has_vulkan_extra()
-
-
-def _has_vulkan_extra() -> bool:
-    return all(map(find_spec, ("vulkan", "ziglang")))
+    """Whether the extra is installed, and there is a GPU or the user has chosen one."""
+    has_gpu = glob("/dev/dri/renderD*") or _has_nvidia_driver()
+    return bool(has_gpu or os.environ.get(vulkan.CHOICE)) and bool(find_spec("vulkan"))
 
 
 def _open_vulkan() -> "Device":

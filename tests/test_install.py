@@ -104,6 +104,7 @@ def test_a_run_on_the_cpu_loads_no_gpu_code():
     command = [COMMAND[0], "-X", "importtime", *COMMAND[1:], *arguments]
     imported = subprocess.run(command, capture_output=True, text=True, check=True).stderr
     assert "backends.cpu" in imported and "cuda" not in imported and "backends.gpu" not in imported
+    assert not {"vulkan", "ziglang", "cffi"} & set(imported.split())
 
 
 def test_shell_completion_offers_commands_and_flags():

@@ -34,7 +34,7 @@ from tests.cli.inline import call
 STORED = ROOT / "tests/stored"
 SURFACE = (STORED / "surface.txt").read_text().splitlines()
 JSON_KEYS = json.loads((STORED / "json-keys.json").read_text())
-MAINTAINERS_PAGES = ("architecture.md", "internals.md", "cpu.md", "gpu.md")
+MAINTAINERS_PAGES = ("architecture.md", "internals.md", "cpu.md", "gpu.md", "vulkan-internals.md")
 SHARED_FLAGS = {"model flags": options.model, "sampling flags": options.sampling}
 TAKE_A_WORD = [
     "pull",

@@ -58,7 +58,7 @@ def checks() -> Iterator[Check]:
         if isinstance(entry, registry.GpuEntry) and entry.validation:
             yield _shader_validation(entry)
     gpus = [gpu for gpu in registry.expected_gpus() if gpu.name in usable]
-    if timed := [gpu.name for gpu in gpus if not gpu.device.virtual]:
+    if timed := [gpu.name for gpu in gpus if not (gpu.device.virtual or gpu.known_to_be_slow())]:
         rivals = ["mlx", "cpu"] if "metal" in timed else ["cpu"]
         timed += [name for name in rivals if name in usable]
         for qtype in (QuantType.BINARY, QuantType.TERNARY):

@@ -29,8 +29,9 @@ Started = TypeVar("Started")
 
 def same_bits_backends(checkpoint: Checkpoint) -> list[str]:
     """Return the fast backends here that promise the reference's logits for this model."""
-    gpus = [gpu.name for gpu in registry.expected_gpus() if _can_run(gpu, checkpoint)]
-    return gpus + [f"cpu:{tier}" for tier in registry.cpu_tiers()]
+    gpus = [gpu for gpu in registry.expected_gpus() if not gpu.known_to_be_slow()]
+    names = [gpu.name for gpu in gpus if _can_run(gpu, checkpoint)]
+    return names + [f"cpu:{tier}" for tier in registry.cpu_tiers()]
 
 
 def backend_names() -> list[str]:
@@ -161,7 +162,7 @@ def _cpu_is_better(checkpoint: Checkpoint, resources: Resources) -> bool:
 
     vulkan = registry.BACKENDS["vulkan"]
     assert isinstance(vulkan, GpuEntry)
-    if not vulkan.why_not() and vulkan.device.virtual:
+    if vulkan.known_to_be_slow():
         return True
     if not _can_run(vulkan, checkpoint) or registry.BACKENDS["cpu"].why_not():
         return False  # There is no race, and a failed start will say what is wrong.

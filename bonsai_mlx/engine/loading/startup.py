@@ -85,7 +85,7 @@ def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> MemoryBud
     """Return the budget that `auto` will have: a GPU's if the model fits, or else the host's."""
     host = budget_for(checkpoint, settings)
     for gpu in expected_gpus():
-        if not gpu.why_not():
+        if not (gpu.why_not() or gpu.known_to_be_slow()):
             budget = host.on_device(gpu.device.available_memory())
             if budget.longest_context >= (settings.context or PAGE):
                 return budget

@@ -116,9 +116,9 @@ def test_extreme_activations_match_the_cpu(tmp_path, gain):
 
 @LOW_BIT
 @pytest.mark.slow
-def test_each_choice_and_the_mac_s_own_matrix_kernels_pass_the_self_check(qtype):
+def test_each_choice_and_the_other_gpus_matrix_kernels_pass_the_self_check(qtype):
     check, default = small_check(card(), qtype), card().default
-    variants = [Variant(), *variants_to_check(default)]
+    variants = [Variant(), replace(default, mma=False), *variants_to_check(default)]
     assert {check.first_fault(variant) for variant in variants} == {None}
 
 

@@ -13,7 +13,9 @@ from tests.checkpoints import ROOT
 
 mesa.need()
 
-from bonsai_mlx.backends.vulkan import compiler, driver  # noqa: E402
+import vulkan as vk  # noqa: E402, F401
+
+from bonsai_mlx.backends.vulkan import compiler, driver, memory, queue  # noqa: E402, F401
 from bonsai_mlx.backends.vulkan.device import VulkanDevice  # noqa: E402
 
 
