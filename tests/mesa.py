@@ -18,6 +18,8 @@ LAVAPIPE = {
 }
 # Those that turn on the validation layers, which write their complaints to stdout.
 VALIDATION = {
+    # With an older C++ library the layers fail to load, and the loader goes on without a word.
+    "LD_PRELOAD": str(PREFIX / "lib/libstdc++.so.6"),
     "VK_LAYER_PATH": str(PREFIX / "share/vulkan/explicit_layer.d"),
     "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
     "VK_KHRONOS_VALIDATION_VALIDATE_SYNC": "true",

@@ -72,7 +72,7 @@ def test_each_kv_precision_gives_the_cpu_s_logits_and_the_validation_layers_are_
 ):
     variables = mesa.VALIDATION | {"LP_NATIVE_VECTOR_WIDTH": str(32 * lanes)}
     done = in_new_process(compare_with_cpu, lanes, *names, variables=variables)
-    assert (done.stdout, done.stderr) == ("", "")
+    assert (done.stdout + done.stderr).strip() == ""  # Training a tokenizer prints blank lines.
     ran("vulkan (software driver)")
 
 
