@@ -95,6 +95,7 @@ def test_free_ranges_never_overlap_and_join_up_again():
     assert free.all_free
 
 
+@pytest.mark.slow
 def test_arrays_of_any_size_pass_through_the_staging_buffer(device):
     rng = np.random.default_rng(0)
     sizes = [0, 3, queue.STAGING_BYTES - 1000, 2000, queue.STAGING_BYTES + 5]
@@ -213,6 +214,7 @@ def test_an_fma_that_rounds_twice_is_replaced_by_ours(monkeypatch, tmp_path):
     assert "software fma" in entry.describe() and entry.known_to_be_slow()
 
 
+@pytest.mark.slow
 def test_without_a_driver_the_flag_names_the_remedy():
     variables = {"VK_DRIVER_FILES": "/dev/null/none.json"}
     done = run("generate", "-m", "demo", "Hi", "--backend", "vulkan", variables=variables)

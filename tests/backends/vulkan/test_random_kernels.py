@@ -18,9 +18,8 @@ def devices(kernels):
     return CheckedDevice(kernels), CheckedDevice(kernels, lanes=1, sets_lanes=False)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 24))]
-)
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.slow
 def test_a_random_kernel_gives_the_host_s_results(seed, kernels, devices):
     kernel, device = RandomKernel(seed), devices[seed % 4 == 3]
     (kernels / f"random{seed}.cu").write_text(kernel.for_vulkan())

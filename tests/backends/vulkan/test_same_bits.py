@@ -3,10 +3,12 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
+from bonsai_mlx import registry
 from bonsai_mlx.backends.gpu.geometry import Epilogue
-from bonsai_mlx.backends.gpu.tuning import fallback
+from bonsai_mlx.backends.gpu.tuning import calibration, fallback
 from bonsai_mlx.backends.gpu.tuning.kernel_trace import TracedEmbedding, TracedProduct
 from bonsai_mlx.backends.gpu.tuning.probes import run_probes
 from bonsai_mlx.backends.gpu.tuning.selfcheck import SelfCheck
@@ -17,7 +19,9 @@ from bonsai_mlx.formats.matrix import QuantType
 from bonsai_mlx.models.loading.synthetic import random_checkpoint
 from bonsai_mlx.models.published_shapes import SHAPES
 from tests import mesa, scenarios
-from tests.backends.vulkan.devices import CheckedDevice, backend_for, in_new_process
+from tests.backends.vulkan.devices import CheckedDevice, backend_for, in_new_process, queue
+from tests.engine import test_images
+from tests.engine.test_images import start  # noqa: F401
 from tests.helpers import assert_same_bits, create_backend, run
 from tests.random_hybrid import random_hybrid
 from tests.random_vision import CONFIG, encoded, random_pixels, random_tower
@@ -77,12 +81,8 @@ def test_each_kv_precision_gives_the_cpu_s_logits_and_the_validation_layers_are_
 
 
 def write_without_barriers():
-    import numpy as np
-
-    from bonsai_mlx.backends.vulkan.queue import Commands
-
     device = CheckedDevice()
-    Commands.barrier = lambda *_: None
+    queue.Commands.barrier = lambda *_: None
     device.read(device.upload(np.ones(4)))
 
 
@@ -126,6 +126,16 @@ def test_a_vision_tower_matches_the_reference(device, qtype, monkeypatch):
         encoded(each, tensors, pixels, config) for each in (ops, ReferenceEncoderOps())
     )
     assert_same_bits(found, expected)
+
+
+@pytest.mark.slow
+def test_a_prompt_with_an_image_and_mtp_drafts_gives_the_cpu_s_hash(start, device, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(calibration, "_check_and_tune", lambda *_: None)  # It compiles far more.
+    monkeypatch.setitem(registry.BACKENDS, "vulkan", registry.VulkanEntry("vulkan", lambda: device))
+    prompt = [*test_images.text(3), test_images.SMALL, 7]
+    engines = [start(backend=name, draft="mtp") for name in ("vulkan", "cpu")]
+    found, expected = (test_images.ask(each, prompt, max_tokens=3) for each in engines)
+    assert (found.backend, found.logits_sha256) == ("vulkan", expected.logits_sha256)
 
 
 @pytest.mark.slow

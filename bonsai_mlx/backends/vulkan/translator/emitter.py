@@ -56,7 +56,7 @@ def find_variables(statements: list[Statement]) -> list[Register]:
         variables.update({v: None for v in values if isinstance(v, Register) and v not in visible})
 
     def visit(body: list[Statement]) -> None:
-        own = set()
+        own = set[Register]()
         for statement in body:
             if isinstance(statement, If):
                 use(statement.condition)
@@ -69,8 +69,9 @@ def find_variables(statements: list[Statement]) -> list[Register]:
                 if result := statement.result:
                     if result in assigned:
                         variables[result] = None
-                    for registers in (assigned, visible, own):
-                        registers.add(result)
+                    assigned.add(result)
+                    visible.add(result)
+                    own.add(result)
         visible.difference_update(own)
 
     visit(statements)

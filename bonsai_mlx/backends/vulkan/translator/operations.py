@@ -137,14 +137,14 @@ class Operations:
             return self._op(_UNSIGNED_COMPARISONS[name], BOOL, *map(self._unsigned, operands))
         if name in _SIGNED_COMPARISONS:
             return self._op(_SIGNED_COMPARISONS[name], BOOL, *map(self._signed, operands))
-        result = (
+        special = (
             self._cast(name, type, operands)
             or self._composite(name, type, operands)
             or self._gpu_intrinsic(name, type, ids)
         )
-        if not result:
+        if not special:
             raise Unsupported(f"the instruction `{operation}`")
-        return result
+        return special
 
     def _cast(self, name: str, type: Type, operands: list[Operand]) -> Id | None:
         match name, operands:

@@ -91,7 +91,7 @@ class _Line:
 
     def __init__(self, text: str, structures: dict[str, str]) -> None:
         self._text, self._structures = text, structures
-        self._tokens = deque(token for token in _TOKEN.findall(text) if token not in _PROMISES)
+        self._tokens = deque[str](token for token in _TOKEN.findall(text) if token not in _PROMISES)
 
     def unsupported(self) -> Unsupported:
         return Unsupported(f"`{' '.join(self._text.split())[:200]}`")

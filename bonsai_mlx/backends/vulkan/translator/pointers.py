@@ -97,9 +97,9 @@ class _Lowering:
         for register, structure_bytes in function.parameters:
             offset = self._reserve(Space.ARGUMENTS, structure_bytes or 8, alignment=8)
             place = _fixed_place(Space.ARGUMENTS, offset)
-            self._define(
-                register, place if structure_bytes else _Place(Space.DEVICE, self._load(I64, place))
-            )
+            if not structure_bytes:  # The argument is a buffer's address.
+                place = _Place(Space.DEVICE, self._load(I64, place))
+            self._define(register, place)
 
     def block(self, block: Block) -> Block:
         for instruction in block.instructions:
