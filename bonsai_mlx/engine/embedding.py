@@ -42,12 +42,19 @@ class Embeddings:
     The scheduler gets a batch of texts at a time, so that other requests need not wait for all.
     """
 
-    def __init__(self, engine: Engine, texts: Iterable[Text], dimensions: object = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        texts: Iterable[Text],
+        dimensions: object = None,
+        truncate: bool = False,
+    ) -> None:
+        """With `truncate`, a text that exceeds the context loses its end, and is not refused."""
         self._core, hidden = engine.core, engine.checkpoint.config.hidden
         wanted = hidden if dimensions is None else dimensions
         self.width = check_number("dimensions", wanted, int, 1, hidden)
         pooling = _pooling_of(engine)
-        ids = [_ids(engine, text, f"Text {n + 1:,}") for n, text in enumerate(texts)]
+        ids = [_ids(engine, text, f"Text {n + 1:,}", truncate) for n, text in enumerate(texts)]
         self.tokens = sum(map(len, ids))
         self.error: Exception | None = None
         self.notify: Callable[[], None] = lambda: None  # Called once the job is done.
@@ -134,13 +141,15 @@ def _pooling_of(engine: Engine) -> _Pooling:
     return _POOLINGS[name]
 
 
-def _ids(engine: Engine, text: Text, what: str) -> list[int]:
+def _ids(engine: Engine, text: Text, what: str, truncate: bool) -> list[int]:
     """Tokenize a text, and add the tokenizer's start and end tokens if they are missing."""
     tokenizer, room = engine.tokenizer, engine.context
     too_long = f"the context holds ({room:,}). Split it into shorter texts."
     if isinstance(text, str):
         text = tokenizer.shield(check_text(text, what))
-        if tokenizer.far_exceeds(text, room):
+        while truncate and tokenizer.far_exceeds(half := text[: len(text) // 2], room):
+            text = half
+        if not truncate and tokenizer.far_exceeds(text, room):
             raise ContextLengthError(f"{what} has more tokens than {too_long}")
         ids = tokenizer.encode_shielded(text)
     elif isinstance(text, Iterable) and not isinstance(text, Mapping | bytes):
@@ -152,6 +161,8 @@ def _ids(engine: Engine, text: Text, what: str) -> list[int]:
     ids, ending = tokenizer.with_bos(ids), tokenizer.vocabulary.end_ids[:1]
     if tokenizer.vocabulary.add_eos and ids[-1:] != ending:
         ids += ending
+    if len(ids) > room and truncate:
+        return ids[: room - 1] + ending if tokenizer.vocabulary.add_eos and ending else ids[:room]
     if len(ids) > room:
         raise ContextLengthError(f"{what} has {len(ids):,} tokens, more than {too_long}")
     return ids

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 
 from bonsai_mlx.base.errors import ContextLengthError, InputError
-from bonsai_mlx.engine.cache.snapshots import turn_boundaries
+from bonsai_mlx.engine.cache.snapshots import cursor_boundaries, turn_boundaries
 from bonsai_mlx.engine.core import EngineCore
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options, Prompt
@@ -55,6 +55,8 @@ class Engine:
         self.check_lm_head()
         ids, spec, images = self.prompts.build(prompt, options)
         pad = self.tokenizer.markers.get(IMAGE_PAD, -1)
+        if options.preceding_ids:  # Their images are gone, so their pad tokens go too.
+            ids = [t for t in self.tokenizer.check_ids(options.preceding_ids) if t != pad] + ids
         ids, placed = place(ids, images, pad) if images else (ids, [])
         defaults = sampling_defaults(self.checkpoint, self.tokenizer, ids)
         params = options.sampling(defaults, self.tokenizer.size)
@@ -64,6 +66,7 @@ class Engine:
         if markers := self.checkpoint.config.turn_markers:
             known = self.tokenizer.markers
             request.boundaries = turn_boundaries(markers, self.tokenizer, ids)
+            request.boundaries += cursor_boundaries(self.tokenizer, ids)
             request.snapshot_tokens = {known[t] for t in markers.before_rewritten if t in known}
         if placed:
             request.set_images(placed)

@@ -32,6 +32,8 @@ class Generation(Request):
         super().__init__(list(prompt), len(prompt) - 1, limit)
         self.pieces: deque[Piece] = deque()
         self.notify: Callable[[], None] = lambda: None  # Called for each piece, and on failure.
+        # Called with the reply's text after each token. If true, it ends the reply.
+        self.is_long_enough: Callable[[str], bool] = lambda _: False
         self.sampler = Sampler(params, len(prompt), tokenizer.spare_ids)
         self.prompt_length = len(prompt)
         self.prompt_logprobs: list[TokenLogprob] | None = None
@@ -76,9 +78,10 @@ class Generation(Request):
             self._logprobs.append(logprob)
 
         calls, reply = self._so_far.tool_calls, None
+        is_long_enough = self.is_long_enough(self._so_far.text)
         if ended or self._spec.parser.stop is not None or (calls and self._spec.single_call):
             reply = self._reply("tool_calls" if calls else "stop", ended)
-        elif full:
+        elif full or is_long_enough:
             reply = self._reply("length", ended)
         self.pieces.append(
             Piece(**vars(new), token_id=None if ended else token, logprob=logprob, reply=reply)

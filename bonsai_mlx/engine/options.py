@@ -14,13 +14,20 @@ from bonsai_mlx.engine.option_declarations import (
     Option,
 )
 from bonsai_mlx.engine.sampling.sampler import SamplingParams
+from bonsai_mlx.text.fim import Infill
 
-# Text, messages, or token ids.
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+# Text, messages, token ids, or the code around a cursor.
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Infill
 
 # Only the server's clients send these, and their protocol checks them.
 _SERVER_OPTIONS = dict.fromkeys(
-    ["template_variables", "repeat_last_n", "presence_context_size", "frequency_context_size"],
+    [
+        "template_variables",
+        "preceding_ids",  # Tokens that go before the prompt's own: Ollama's `context`.
+        "repeat_last_n",
+        "presence_context_size",
+        "frequency_context_size",
+    ],
     Option(),
 )
 

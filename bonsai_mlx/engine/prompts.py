@@ -16,7 +16,7 @@ from bonsai_mlx.engine.sampling.guided_sampler import ReplySpec
 from bonsai_mlx.engine.vision.placement import PromptImage
 from bonsai_mlx.engine.vision.selection import ImageSelector, ShownImage
 from bonsai_mlx.formats.images import ImageFile
-from bonsai_mlx.text import messages
+from bonsai_mlx.text import fim, messages
 from bonsai_mlx.text.chat_template import ChatTemplate
 from bonsai_mlx.text.parser import ReplyParser
 from bonsai_mlx.text.thinking import EFFORTS, THINK, THINK_END
@@ -90,6 +90,8 @@ class PromptBuilder:
     def _prepared(
         self, prompt: Prompt, options: Options, tools: Tools, context: float = math.inf
     ) -> _Prepared:
+        if isinstance(prompt, fim.Infill):
+            return _Prepared(fim.render(prompt, self._tokenizer))
         if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping | bytes):
             raise InputError("A prompt must be text, a list of messages or a list of token ids.")
         items: Sequence[Any] = prompt if isinstance(prompt, str) else list(prompt)

@@ -42,6 +42,10 @@ class Body:
         """Take a value whose type the engine will check."""
         return self._values.pop(key, default)
 
+    def peek(self, key: str) -> Any:
+        """Look at a value without taking it."""
+        return self._values.get(key)
+
     def has_object(self, key: str) -> bool:
         return isinstance(self._values.get(key), dict)
 

@@ -7,6 +7,8 @@ from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.truncation import Truncator
 from bonsai_mlx.protocols.anthropic import Messages
+from bonsai_mlx.protocols.llama_server import Completion, InfillCompletion
+from bonsai_mlx.protocols.ollama import OllamaRequest
 from bonsai_mlx.protocols.openai import ChatCompletion, TextCompletion
 from bonsai_mlx.protocols.request import ApiRequest
 from bonsai_mlx.protocols.responses import Responses
@@ -17,6 +19,14 @@ PROTOCOLS: dict[str, type[ApiRequest]] = {
     "/v1/responses": Responses,
     "/v1/messages": Messages,
 }
+COMPLETIONS: dict[str, type[ApiRequest]] = {"/completion": Completion, "/infill": InfillCompletion}
+
+
+def protocol_for_errors(path: str) -> type[ApiRequest]:
+    """The protocol in whose shape a path's errors are sent, even if there is no such route."""
+    if path.startswith("/api/"):
+        return OllamaRequest
+    return Messages if path.startswith("/v1/messages") else COMPLETIONS.get(path, ApiRequest)
 
 
 def options_for(request: ApiRequest, engine: Engine, defaults: Options) -> Options:

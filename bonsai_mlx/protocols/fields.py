@@ -9,6 +9,7 @@ from bonsai_mlx.base.checks import check_choice, check_number
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import parse_json
 from bonsai_mlx.engine.option_checks import MAX_BIAS
+from bonsai_mlx.engine.reply import TokenLogprob
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.request import Json
 from bonsai_mlx.text.thinking import EFFORTS
@@ -35,8 +36,8 @@ _BOOKKEEPING = (
     "prompt_cache_retention", "cache_prompt", "timings_per_token", "keep_alive",
     "return_progress", "id_slot",
 )  # fmt: skip
-# How Ollama should load a model. Ours is loaded already, and a prompt that is too long gets 400.
-_LOADING = (
+# How Ollama should load a model. Ours load by the server's flags.
+LOADING = (
     "num_ctx", "num_keep", "num_batch", "num_gpu", "num_thread", "main_gpu", "low_vram", "numa",
     "use_mmap", "use_mlock", "f16_kv",
 )  # fmt: skip
@@ -89,6 +90,24 @@ def read_logit_bias(body: Body, tokenizer: Tokenizer) -> Json:
             tokens = [check_number("A logit_bias id", target, int, 0, tokenizer.size - 1)]
         biases |= dict.fromkeys(tokens, -MAX_BIAS if bias is False else bias)
     return {"logit_bias": biases} if biases else {}
+
+
+def read_logprobs(body: Body) -> Json:
+    """Read the `logprobs` switch, and the number of alternatives in `top_logprobs`."""
+    alternatives = body.take("top_logprobs", int, 0)
+    if body.take("logprobs", bool, False):
+        return {"logprobs": alternatives}
+    if alternatives:
+        raise InputError("top_logprobs needs logprobs to be true.")
+    return {}
+
+
+def logprobs_as_json(entries: list[TokenLogprob], tokenizer: Tokenizer) -> list[Json]:
+    def as_json(entry: TokenLogprob) -> Json:
+        data = list(tokenizer.token_bytes(entry.token_id))
+        return {"token": entry.text, "logprob": entry.logprob, "bytes": data}
+
+    return [as_json(e) | {"top_logprobs": list(map(as_json, e.top))} for e in entries]
 
 
 def read_constraint(body: Body, response_format: Body) -> Json:
@@ -187,4 +206,4 @@ def accept_verbosity(body: Body) -> None:
 def finish_openai(body: Body, *harmless: str) -> None:
     """Accept the bookkeeping that any of OpenAI's routes may carry, and refuse the rest."""
     body.child("prompt_cache_options", "mode", "ttl").accept_only("prewarm", False)
-    body.finish(*_BOOKKEEPING, *_LOADING, *harmless)
+    body.finish(*_BOOKKEEPING, *LOADING, *harmless)

@@ -3,8 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from bonsai_mlx.base.checks import check_number
 from bonsai_mlx.base.errors import InputError
@@ -14,7 +13,9 @@ from bonsai_mlx.protocols import fields
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.completion_choice import TextChoice, score_prompts
 from bonsai_mlx.protocols.reasoning import ChatReasoning
-from bonsai_mlx.protocols.request import ApiRequest, Json, event, new_id
+from bonsai_mlx.protocols.request import ApiRequest, Json, event, new_id, withheld
+from bonsai_mlx.protocols.timings import timings
+from bonsai_mlx.text.fim import Infill
 from bonsai_mlx.text.messages import assistant_message, normalize, openai_call
 
 MAX_N, MAX_CHOICES = 16, 256  # For each prompt, and for a whole request.
@@ -47,21 +48,28 @@ class _Completion(ApiRequest):
             {"index": n, "finish_reason": reply.finish_reason, **self._choice(n, reply)}
             for n, reply in enumerate(replies)
         ]
-        return self._envelope(self._object, choices) | {"usage": self._usage(replies)}
+        return self._envelope(self._object, choices) | self._totals(replies)
 
     def end_events(self, replies: list[Reply]) -> Iterator[str]:
         if self._with_usage:
-            yield event(self._envelope(self._chunk_object, []) | {"usage": self._usage(replies)})
+            yield event(self._envelope(self._chunk_object, []) | self._totals(replies))
         yield "data: [DONE]\n\n"
 
-    def _chunk(self, index: int, finish: str | None = None, **content: Any) -> str:
+    def _chunk(self, index: int, reply: Reply | None = None, **content: Any) -> str:
+        """A chunk of the choice `index`. Its last chunk has the `reply`."""
+        finish = reply.finish_reason if reply else None
         choice = {"index": index, "logprobs": None, "finish_reason": finish, **content}
-        usage = {"usage": None} if self._with_usage else {}
-        return event(self._envelope(self._chunk_object, [choice]) | usage)
+        extras: Json = {"usage": None} if self._with_usage else {}
+        if reply:
+            extras["timings"] = timings(reply)
+        return event(self._envelope(self._chunk_object, [choice]) | extras)
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         head = {"id": self._id, "object": kind, "created": self.created, "model": self.model}
         return head | {"choices": choices}
+
+    def _totals(self, replies: list[Reply]) -> Json:
+        return {"usage": self._usage(replies), "timings": timings(replies[0])}
 
     def _usage(self, replies: list[Reply]) -> Json:
         firsts = replies[:: self.num_choices]  # A prompt counts once, however many choices.
@@ -90,11 +98,7 @@ class ChatCompletion(_Completion):
         self._reasoning = ChatReasoning(body)
         self.options |= self._reasoning.options
         self.extra_options["template_variables"] = self._reasoning.variables or None
-        alternatives = body.take("top_logprobs", int, 0)
-        if body.take("logprobs", bool, False):
-            self.options["logprobs"] = alternatives
-        elif alternatives:
-            raise InputError("top_logprobs needs logprobs to be true.")
+        self.options |= fields.read_logprobs(body)
         body.accept_only("modalities", ["text"])
         fields.accept_verbosity(body)
         fields.finish_openai(body, "prediction")
@@ -124,17 +128,12 @@ class ChatCompletion(_Completion):
             logprobs = self._logprobs([piece.logprob] if piece.logprob else None)
             yield self._chunk(index, delta={k: v for k, v in delta.items() if v}, logprobs=logprobs)
         if piece.reply:
-            yield self._chunk(index, piece.reply.finish_reason, delta={})
+            yield self._chunk(index, piece.reply, delta={})
 
     def _logprobs(self, entries: list[TokenLogprob] | None) -> Json | None:
-        def as_json(entry: TokenLogprob) -> Json:
-            data = list(self.tokenizer.token_bytes(entry.token_id))
-            return {"token": entry.text, "logprob": entry.logprob, "bytes": data}
-
         if entries is None:
             return None
-        content = [as_json(e) | {"top_logprobs": list(map(as_json, e.top))} for e in entries]
-        return {"content": content, "refusal": None}
+        return {"content": fields.logprobs_as_json(entries, self.tokenizer), "refusal": None}
 
 
 class TextCompletion(_Completion):
@@ -149,12 +148,13 @@ class TextCompletion(_Completion):
             raise InputError(f"A request may ask for at most {MAX_CHOICES} completions.")
         self.options |= body.options("logprobs") | {"raw": True}
         self._echo = body.take("echo", bool, False)
-        # The engine generates at least one token, which prefill gives at no cost. With
-        # max_tokens=0, that token is withheld from the client.
         self._withholding = self.options.get("max_tokens") == 0
         if self._withholding:
             self.options["max_tokens"] = 1
-        body.accept_only("suffix", "")
+        if suffix := body.take("suffix", str, ""):
+            if self._echo:
+                raise InputError("echo cannot go with a suffix.")
+            self.prompts = [Infill(cast(str, prompt), suffix) for prompt in self.prompts]
         fields.finish_openai(body)
 
     def prepare(self, generations: list[Generation]) -> None:
@@ -186,14 +186,11 @@ class TextCompletion(_Completion):
             text, entries = reply.text, reply.logprobs
         if text or entries or reply:
             part = self._choices[index].part(text, entries)
-            yield self._chunk(index, reply.finish_reason if reply else None, **part)
+            yield self._chunk(index, reply, **part)
 
     def end_events(self, replies: list[Reply]) -> Iterator[str]:
         return super().end_events(list(map(self._visible, replies)))
 
     def _visible(self, reply: Reply) -> Reply:
         """The reply as the client sees it, which is empty if max_tokens was 0."""
-        if not self._withholding:
-            return reply
-        empty = replace(reply, text="", generated_tokens=0, finish_reason="length")
-        return empty if reply.logprobs is None else replace(empty, logprobs=[])
+        return withheld(reply) if self._withholding else reply

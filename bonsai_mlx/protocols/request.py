@@ -6,6 +6,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from bonsai_mlx.base.checks import check_number
@@ -41,6 +42,12 @@ def event(data: Json) -> str:
     return f"{name}data: {json.dumps(data)}\n\n"
 
 
+def withheld(reply: Reply) -> Reply:
+    """The reply to a request for no tokens. The engine generates one, which prefill gives free."""
+    empty = replace(reply, text="", token_ids=[], generated_tokens=0, finish_reason="length")
+    return empty if reply.logprobs is None else replace(empty, logprobs=[])
+
+
 def segments(part: Piece | Reply) -> Iterator[tuple[str, Any]]:
     """A piece's or a reply's contents, in order, as (reasoning | text | call, value)."""
     if part.reasoning:
@@ -60,6 +67,7 @@ class ApiRequest(ABC):
 
     prompts: list[Prompt]
     options: Json
+    streams_by_default, stream_type = False, "text/event-stream; charset=utf-8"
     length_field = "max_tokens"
     num_choices = 1  # For each prompt: OpenAI's n.
     truncatable: list[Message] | None = None  # The prompt, if its old turns may be dropped.
@@ -70,7 +78,7 @@ class ApiRequest(ABC):
     ) -> None:
         self.model, self.tokenizer, self.created = model, tokenizer, int(time.time())
         self.store = store or ResponseStore()
-        self.stream = body.take("stream", bool, False)
+        self.stream = body.take("stream", bool, self.streams_by_default)
         body.take("model", str, "")  # Any name will do: clients often insist on their own.
         body.merge("options", num_predict=self.length_field)  # Ollama's clients put sampling there.
         self.extra_options: Json = {}  # Fields of `Options` that are not keywords of `generate`.

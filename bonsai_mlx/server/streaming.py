@@ -26,10 +26,10 @@ KEEP_ALIVE_SECONDS = 10.0
 
 W = TypeVar("W", bound=Worker[Any])
 
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-]
+
+async def start_stream(send: Send, media_type: str) -> None:
+    headers = [(b"content-type", media_type.encode()), (b"cache-control", b"no-cache")]
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
 
 
 class QueuedResponse(Response, ABC, Generic[W]):
@@ -132,7 +132,7 @@ class GenerationResponse(QueuedResponse[EngineWorker]):
         replies: dict[int, Reply] = {}
         running = await run_in_threadpool(generations, request, worker.model, defaults)
         if request.stream:
-            await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+            await start_stream(send, request.stream_type)
             self._streaming = True
             await self._write(send, request.start_events(running[0].prompt_length))
         waiting, logged_at = dict(enumerate(running)), time.monotonic()

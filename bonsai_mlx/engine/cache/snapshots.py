@@ -10,6 +10,7 @@ snapshot is large, so we take few, where a later prompt is likely to diverge fro
       model's markers              respells a tool call
     After the system prompt      Another chat with that system prompt
     After the last question      A new question after a loop of tool calls
+    At an editor's cursor        The next keystroke
     Ever closer to the end       A new question on the same document
     Every 4,096 tokens           An edit far back
     Where this prompt diverged   The next prompt that diverges there
@@ -18,8 +19,8 @@ snapshot is large, so we take few, where a later prompt is likely to diverge fro
 A snapshot within a prompt keeps its last MAX_PENDING tokens pending: recorded, but not yet folded
 into the state. It can therefore resume after any of them, and its position need not be exact.
 
-The snapshots at the prompt's end, the system prompt, the last question and the forks are
-*anchors*, from which a next prompt is expected to resume. The others are *guesses*, which the
+The snapshots at the prompt's end, the system prompt, the last question, the cursor and the forks
+are *anchors*, from which a next prompt is expected to resume. The others are *guesses*, which the
 prefix cache evicts sooner.
 """
 
@@ -30,11 +31,13 @@ from typing import TypeVar
 
 from bonsai_mlx.backends.state import MAX_PENDING, Precision
 from bonsai_mlx.models.config import TurnMarkers
+from bonsai_mlx.text import fim
 from bonsai_mlx.text.tokenizer import Tokenizer
 
 _INTERVAL = 4096  # Tokens between the regular snapshots of a long prompt.
 _TAIL_FRACTIONS = (3, 5, 10, 40)  # Snapshots with a third, a fifth... of the prompt left.
 _EARLIEST = 32  # Fewer tokens are computed again about as fast as a snapshot is taken.
+_DELETED = 64  # Tokens before an editor's cursor that can be deleted at little cost.
 _SHORT_PROMPT = 96  # A shorter prompt is not worth the memory of snapshots at its turns and tail.
 
 Snapshot = TypeVar("Snapshot")
@@ -112,3 +115,18 @@ def turn_boundaries(markers: TurnMarkers, tokenizer: Tokenizer, ids: list[int]) 
     first = [following for at, following in pairwise(turns[:2]) if is_from(b"system", at)]
     answers = [following for at, following in pairwise(turns) if is_from(b"user", at)]
     return [at + MAX_PENDING for at in first + answers[-1:]]
+
+
+def cursor_boundaries(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """Return the positions at which an editor's next prompt is likely to diverge from this one.
+
+    A keystroke changes the tokens at the cursor. A deleted line changes some before it. A move to
+    another place may change all but the other files, which come first.
+    """
+    if not (markers := fim.markers_in(tokenizer.markers)):
+        return []
+    opening, closing = tokenizer.markers[markers.prefix], tokenizer.markers[markers.suffix]
+    if opening not in ids or closing not in ids:
+        return []
+    start, cursor = ids.index(opening), ids.index(closing)
+    return [start, max(cursor - _DELETED, start), cursor]
