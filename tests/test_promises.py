@@ -27,7 +27,8 @@ from bonsai_mlx.cli.group import ALIASES, cli
 from bonsai_mlx.diagnostics import doctor, known_answer
 from bonsai_mlx.engine.option_declarations import GenerateOptions, LoadOptions
 from bonsai_mlx.server.app import create_app
-from bonsai_mlx.server.worker import EngineWorker
+from bonsai_mlx.server.pool import Pool
+from bonsai_mlx.server.settings import Settings
 from tests.checkpoints import ROOT, tokenizer
 from tests.cli.inline import call
 
@@ -126,7 +127,8 @@ def command_surface():
 
 def server_surface():
     """The docs promise every route but the chat page's own, some by a rule about `/v1`."""
-    for route in create_app(EngineWorker(1), None).routes:
+    settings = Settings("127.0.0.1", 0, 1, "text", ["demo"])
+    for route in create_app(Pool(settings), settings).routes:
         for method in route.methods - {"HEAD"}:
             yield f"{method} {route.path}", not route.path.startswith("/page/")
 

@@ -214,6 +214,9 @@ class LoadOptions(TypedDict, total=False):
         int | None,
         Option(integer(8, 16_384), "The most tokens for one image.  [default: 1024]", default=1024),
     ]
+    models_dir: Annotated[
+        _Source | None, Option(check_path, "Also find models by name in this folder.", "DIR")
+    ]
     quant: Annotated[
         str | None, Option(QUANTS, "Round float weights while loading: q8_0 or q4_0.", "TYPE")
     ]

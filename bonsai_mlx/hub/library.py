@@ -1,6 +1,7 @@
 """Lists and deletes downloaded models, for `list` and `rm`."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -79,6 +80,16 @@ def interrupted() -> dict[str, int]:
     """The bytes of unfinished downloads, by repo."""
     sizes = {repo: _size_of(cache.partials(repo)) for repo in cache.repos()}
     return {repo: size for repo, size in sizes.items() if size}
+
+
+def bytes_fetched(short_name: str) -> int:
+    """How much of a published model the cache holds, with what is being downloaded."""
+    repo = (PUBLISHED | PACKS)[short_name].repo
+    # A pack has its repo to itself. A GGUF is one file, whose repo may hold others.
+    whole = cache.linked_blobs(repo) if short_name in PACKS else ()
+    with suppress(FileNotFoundError):  # A file has just been completed.
+        return _size_of([*whole, *cache.partials(repo)])
+    return 0
 
 
 def _size_of(paths: Iterable[Path]) -> int:

@@ -7,12 +7,27 @@ from pathlib import Path
 
 from bonsai_mlx.base.errors import InputError, ModelError
 from bonsai_mlx.formats import lora
+from bonsai_mlx.hub import local
 from bonsai_mlx.hub.address import Address, address_of
 from bonsai_mlx.hub.catalog import PACK_INDEX, PACKS, PUBLISHED, WITH_DRAFT_LAYER
 
 DEMO = Path(__file__).parent.parent / "demo.gguf"
 
 Source = str | os.PathLike[str]
+
+
+def resolve(model: Source, models_dir: Source | None = None) -> Source:
+    """Return the local model that a name stands for, or else the name or path as it is.
+
+    A path wins, and so does a download of ours. A local model wins over a new download.
+    """
+    if on_disk(model) or not (found := local.find(str(model), models_dir)):
+        return model
+    if not (address := address_of(model)):
+        return found
+    from bonsai_mlx.hub.repos import find_cached  # huggingface_hub is slow to import.
+
+    return model if find_cached(address) else found
 
 
 def locate(model: Source, check_settings: Callable[[Path], object]) -> Path:
@@ -23,7 +38,7 @@ def locate(model: Source, check_settings: Callable[[Path], object]) -> Path:
     """
     if is_image(model):
         raise ModelError(f"{model} makes pictures, not text. Use `bonsai-mlx image -m {model}`.")
-    if path := on_disk(model):
+    if path := on_disk(resolve(model)):
         return path
     if address := address_of(model):
         return _fetch(address, check_settings)
@@ -32,7 +47,7 @@ def locate(model: Source, check_settings: Callable[[Path], object]) -> Path:
 
 def locate_pack(model: Source) -> Path:
     """Return an image model's folder, downloading it if necessary."""
-    if path := on_disk(model):
+    if path := on_disk(resolve(model)):
         lora.refuse_files(path, (file.name for file in path.glob("*")))
         return path
     address = address_of(model)
@@ -55,7 +70,7 @@ def is_on_hub(model: Source) -> bool:
 
 def is_image(model: Source) -> bool:
     """Whether the model makes pictures, as far as can be told without a download."""
-    if path := on_disk(model):
+    if path := on_disk(resolve(model)):
         return os.path.exists(path / PACK_INDEX)
     return address_of(model) in map(address_of, PACKS)
 

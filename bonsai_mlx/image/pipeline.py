@@ -26,7 +26,7 @@ from bonsai_mlx.image.decoder import VaeDecoder
 from bonsai_mlx.image.demo import demo_pack
 from bonsai_mlx.image.pack import ImagePack, Part, open_pack
 from bonsai_mlx.image.picture import Picture
-from bonsai_mlx.image.request import SIDE, STEPS, ImageRequest
+from bonsai_mlx.image.request import CELL, SIDE, STEPS, ImageRequest
 from bonsai_mlx.models.flux2 import FEATURES, Flux2
 
 log = logging.getLogger(__name__)
@@ -65,6 +65,20 @@ def check_prompt(model: "ImageModel", prompt: str) -> None:
     encoder.prompt_ids(model._pack.tokenizer, prompt)
 
 
+def limit_memory(model: "ImageModel", limit: int | None) -> None:
+    """Keep a model within this many bytes, since others need the rest. None lifts the limit."""
+    model._limit = limit
+
+
+def memory_needed(pack: ImagePack, width: int, height: int) -> int:
+    """The bytes that a picture takes to make, if no stage is kept."""
+    tokens = encoder.ROWS + (width // CELL) * (height // CELL)
+    return max(
+        pack.transformer.size + pack.transformer.config.working_bytes(tokens),
+        pack.decoder.size + pack.decoder.config.working_bytes(width * height),
+    )
+
+
 class ImageModel:
     """An image model, made by `load`. Threads may share it, and take turns to make pictures."""
 
@@ -79,6 +93,7 @@ class ImageModel:
     ) -> None:
         self._pack, self._backends, self._threads = pack, backends, threads
         self._encoder_ops, self._exact, self._keep = encoder_ops, exact, keep
+        self._limit: int | None = None
         self._lock = threading.Lock()
         self._stages: dict[Part[Any], Any] = {}  # The stages to keep. None until one is loaded.
         self._encodings: LRUCache[str, Floats] = LRUCache(_ENCODINGS)
@@ -172,13 +187,9 @@ class ImageModel:
                     self._fall_back(reason)
 
     def _plan(self, request: ImageRequest) -> None:
-        """Refuse a picture that cannot fit, and keep the stages that leave half of memory free."""
-        pack, pixels, memory = self._pack, request.width * request.height, machine.memory()
-        tokens = encoder.ROWS + request.grid[0] * request.grid[1]
-        needed = max(
-            pack.transformer.size + pack.transformer.config.working_bytes(tokens),
-            pack.decoder.size + pack.decoder.config.working_bytes(pixels),
-        )
+        """Refuse a picture that cannot fit. Keep stages within the limit, or half of memory."""
+        pack, memory = self._pack, self._limit or machine.memory()
+        needed = memory_needed(pack, request.width, request.height)
         if needed > memory:
             raise ModelError(
                 f"A picture of {request.width}x{request.height} needs {format_size(needed)} of "
@@ -186,7 +197,7 @@ class ImageModel:
             )
         stages = {}
         for part in (pack.transformer, pack.decoder, pack.encoder):
-            if self._keep and needed + part.size <= memory / 2:
+            if self._keep and needed + part.size <= (self._limit or memory / 2):
                 stages[part], needed = self._stages.get(part), needed + part.size
         self._stages = stages
 

@@ -22,6 +22,10 @@ _OTHERS = {
 }
 
 
+def is_supported(name: str) -> bool:
+    return _MODEL_TYPES.get(name, name) in ARCHITECTURES
+
+
 def find_architecture(name: str, source: Path) -> type[Config]:
     """Return the config class for an architecture, or raise ModelError naming `source`."""
     if found := ARCHITECTURES.get(_MODEL_TYPES.get(name, name)):

@@ -1,17 +1,13 @@
-"""A language model's server, with its table of routes."""
+"""The server, with its table of routes."""
 
-from collections.abc import Callable
 from functools import partial
 
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 
-from bonsai_mlx.base.errors import InputError, ModelError
-from bonsai_mlx.engine.engine import Engine
+from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.options import Options, Prompt
-from bonsai_mlx.hub.sources import is_on_hub
-from bonsai_mlx.models.loading.vision import own_tower, takes_images
 from bonsai_mlx.protocols.anthropic import Messages
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import PROTOCOLS, options_for
@@ -19,9 +15,12 @@ from bonsai_mlx.protocols.openai import ChatCompletion, TextCompletion
 from bonsai_mlx.protocols.request import ApiRequest
 from bonsai_mlx.protocols.store import ResponseStore
 from bonsai_mlx.server.errors import json_response
+from bonsai_mlx.server.holding import PICTURES_ROUTE
 from bonsai_mlx.server.page import routes as page
-from bonsai_mlx.server.routes import status, tokens
+from bonsai_mlx.server.pool import Pool
+from bonsai_mlx.server.routes import models, status, tokens
 from bonsai_mlx.server.routes.embeddings import EmbeddingResponse
+from bonsai_mlx.server.routes.images import ImageResponse
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.run import serve_app
 from bonsai_mlx.server.settings import Settings
@@ -29,49 +28,52 @@ from bonsai_mlx.server.streaming import GenerationResponse
 from bonsai_mlx.server.worker import EngineWorker
 
 
-def serve(load: Callable[[], Engine], settings: Settings) -> None:
-    worker = EngineWorker(settings.max_requests)
-    serve_app(create_app(worker, settings), worker, load, settings)
+def serve(settings: Settings) -> None:
+    pool = Pool(settings)
+    serve_app(create_app(pool, settings), pool, settings)
 
 
-def create_app(worker: EngineWorker, settings: Settings) -> Starlette:
-    routes = Routes(settings, [*PROTOCOLS, "/v1/embeddings", "/v1/models", "/health"])
-    store = ResponseStore()
-    _add_generation(routes, worker, settings, store)
+def create_app(pool: Pool, settings: Settings) -> Starlette:
+    main = [*PROTOCOLS, "/v1/embeddings", PICTURES_ROUTE, "/v1/models", "/health"]
+    routes, store = Routes(pool, settings, main), ResponseStore()
+    _add_generation(routes, settings, store)
     _add_stored(routes, store)
-    tokens.add_routes(routes, worker)
-    status.add_routes(routes, worker, lambda: _can_see(worker.model, settings))
-    page.add_routes(routes, worker, settings)
-    routes.post("/v1/embeddings", lambda body: EmbeddingResponse(body, worker, settings))
-    routes.post("/v1/images/generations", _refuse_images)
+    tokens.add_routes(routes)
+    models.add_routes(routes, pool)
+    status.add_routes(routes, pool)
+    page.add_routes(routes, settings)
+    embed = partial(EmbeddingResponse, settings=settings)
+    # Two models' vectors cannot be compared, so ours must not pass for another's.
+    routes.post_to_model("/v1/embeddings", embed, any_name=False)
+    routes.post_to_model(PICTURES_ROUTE, partial(ImageResponse, settings=settings), pictures=True)
     return routes.app
 
 
-def _add_generation(
-    routes: Routes, worker: EngineWorker, settings: Settings, store: ResponseStore
-) -> None:
+def _add_generation(routes: Routes, settings: Settings, store: ResponseStore) -> None:
     """Add the routes that generate text, and those that show the prompt for such a request."""
 
-    def parse(protocol: type[ApiRequest], body: Body) -> ApiRequest:
-        return protocol(body, worker.model.checkpoint.name, worker.model.tokenizer, store)
+    def parse(protocol: type[ApiRequest], body: Body, worker: EngineWorker) -> ApiRequest:
+        return protocol(body, worker.name, worker.model.tokenizer, store)
 
-    def generate(protocol: type[ApiRequest], body: Body) -> Response:
-        return GenerationResponse(parse(protocol, body), worker, settings)
+    def generate(protocol: type[ApiRequest], body: Body, worker: EngineWorker) -> Response:
+        return GenerationResponse(parse(protocol, body, worker), worker, settings)
 
-    def prompt(protocol: type[ApiRequest], body: Body) -> tuple[Prompt, Options]:
-        request = parse(protocol, body)
+    def prompt(request: ApiRequest, worker: EngineWorker) -> tuple[Prompt, Options]:
         return request.prompts[0], options_for(request, worker.model, settings.defaults)
 
-    def count_tokens(body: Body) -> object:
-        return {"input_tokens": worker.model.prompts.count(*prompt(Messages, body))}
+    def count_tokens(body: Body, worker: EngineWorker) -> object:
+        request = parse(Messages, body, worker)
+        return {"input_tokens": worker.model.prompts.count(*prompt(request, worker))}
 
-    def apply_template(body: Body) -> object:
-        return {"prompt": worker.model.prompts.render(*prompt(ChatCompletion, body))}
+    def apply_template(body: Body, worker: EngineWorker) -> object:
+        request = parse(ChatCompletion, body, worker)
+        return {"prompt": worker.model.prompts.render(*prompt(request, worker))}
 
     for path, protocol in PROTOCOLS.items():
-        routes.post(path, partial(generate, protocol), media=protocol is not TextCompletion)
-    routes.post("/v1/messages/count_tokens", count_tokens, media=True)
-    routes.post("/apply-template", apply_template, media=True)
+        media = protocol is not TextCompletion
+        routes.post_to_model(path, partial(generate, protocol), media=media)
+    routes.post_to_model("/v1/messages/count_tokens", count_tokens, media=True)
+    routes.post_to_model("/apply-template", apply_template, media=True)
 
 
 def _add_stored(routes: Routes, store: ResponseStore) -> None:
@@ -89,21 +91,3 @@ def _add_stored(routes: Routes, store: ResponseStore) -> None:
 
     routes.add("GET", "/v1/responses/{name}", retrieve)
     routes.add("DELETE", "/v1/responses/{name}", delete)
-
-
-def _can_see(engine: Engine, settings: Settings) -> bool | None:
-    """Whether the model takes images, or None if only the Hub could tell."""
-    if not (takes_images(engine.checkpoint) and engine.prompts.images.template_shows_images):
-        return False
-    try:
-        if settings.mmproj or own_tower(settings.model, engine.checkpoint, download=False):
-            return True
-    except ModelError:
-        return False
-    return None if is_on_hub(settings.model) else False
-
-
-def _refuse_images(body: Body) -> Response:
-    raise InputError(
-        "This server has a language model. For pictures, run: bonsai-mlx serve image-ternary"
-    )

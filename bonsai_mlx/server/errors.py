@@ -10,12 +10,14 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from bonsai_mlx.base.errors import BonsaiError, ContextLengthError, InputError
-from bonsai_mlx.protocols.anthropic import Messages
-from bonsai_mlx.protocols.request import TOO_LONG, ApiRequest
+from bonsai_mlx.protocols.dispatch import protocol_for_errors
+from bonsai_mlx.protocols.request import TOO_LONG
 from bonsai_mlx.protocols.store import NoPreviousResponseError, NotStoredError
 from bonsai_mlx.server import logs
 
 log = logging.getLogger(__name__)
+
+RETRY = {"Retry-After": "1"}
 
 
 class UnknownModelError(InputError):
@@ -63,6 +65,6 @@ def _status_and_message(error: Exception) -> tuple[int, str]:
 def error_response(scope: Scope, error: Exception) -> Response:
     status, message = explain(scope, error)
     code = next((code for kind, code in _CODES.items() if isinstance(error, kind)), None)
-    protocol = Messages if scope["path"].startswith("/v1/messages") else ApiRequest
+    protocol = protocol_for_errors(scope["path"])
     body = protocol.error_body(status, message, code)
     return json_response(body, status, getattr(error, "headers", None))

@@ -54,7 +54,8 @@ def reply(scope: Scope, made: Reply) -> None:
 
 
 def _log_progress(scope: Scope, message: str, **fields: object) -> None:
-    log.info(message, extra={"fields": {"id": request_fields(scope)["id"], **fields}})
+    request = request_fields(scope)
+    log.info(message, extra={"fields": {"id": request["id"], **fields, "model": request["model"]}})
 
 
 class _LogFormatter(logging.Formatter):

@@ -1,9 +1,11 @@
-"""Builds a Starlette app, for a language model or an image model."""
+"""Builds the Starlette app: reads bodies, and gives each route the model that it needs."""
 
 import asyncio
+import inspect
 import logging
 import re
 from collections.abc import Awaitable, Callable, Iterable
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -14,12 +16,16 @@ from starlette.responses import Response
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.protocols.body import MAX_BODY, Body
 from bonsai_mlx.server.errors import error_response, json_response
+from bonsai_mlx.server.holding import HoldingResponse, Wanted
+from bonsai_mlx.server.keep_alive import parse_keep_alive
+from bonsai_mlx.server.pool import Pool
 from bonsai_mlx.server.settings import MAX_BODY_WITHOUT_MEDIA, STALL_SECONDS, Settings
 
 log = logging.getLogger(__name__)
 
 Endpoint = Callable[[Request], Awaitable[Response] | Response]
 
+_SMALL_BODY = 16_000  # Bytes. These are parsed sooner than they are passed to a thread.
 _MAX_IGNORED = 100  # Names of fields to log, since a client can make up any number.
 # Base64 in a data URL, in Anthropic's source, or bare as Ollama has it, where only the start of an
 # image's file tells it from text. Some JSON writers escape slashes, plus signs and line breaks.
@@ -31,10 +37,10 @@ _MEDIA = re.compile(
 class Routes:
     """Builds an `app` that limits the size of bodies, and formats errors as the APIs do."""
 
-    def __init__(self, settings: Settings, main: Iterable[str]) -> None:
+    def __init__(self, pool: Pool, settings: Settings, main: Iterable[str]) -> None:
         """`main` are the paths that a 404 points to."""
         self.app = Starlette(exception_handlers={HTTPException: _on_error, BonsaiError: _on_error})
-        self._settings, self._ignored = settings, set[str]()
+        self._pool, self._settings, self._ignored = pool, settings, set[str]()
 
         async def not_found(*_: object) -> None:
             paths = ", ".join(main)
@@ -63,26 +69,75 @@ class Routes:
     def post(self, path: str, handle: Callable[[Body], object], *, media: bool = False) -> None:
         """Add a POST route whose `handle` takes the body, and returns a response or a JSON value.
 
-        `handle` runs off the event loop, since parsing and tokenizing can take a while. Only a
-        route that takes `media` gets the larger limit on a body's size.
+        Unless it is async, `handle` runs off the event loop, since its work can take a while. Only
+        a route that takes `media` gets the larger limit on a body's size.
         """
 
-        def respond(data: bytes) -> Response:
-            limit = MAX_BODY_WITHOUT_MEDIA
-            if len(data) > limit and len(_MEDIA.sub(b"", data)) > limit:
-                message = f"The body is over the limit of {limit:,} bytes, media apart."
-                raise HTTPException(413, message)
-            body = Body.parse(data, lenient=self._settings.ignore_unknown_fields)
-            response = _as_response(handle(body))
+        async def endpoint(request: Request) -> Response:
+            body = await self.read(request, media=media)
+            if inspect.iscoroutinefunction(handle):
+                response = _as_response(await handle(body))
+            else:
+                response = await run_in_threadpool(lambda: _as_response(handle(body)))
+            if not isinstance(response, HoldingResponse):  # That has yet to read the body.
+                self._log_ignored(body.unread())
+            return response
+
+        self.add("POST", path, endpoint)
+
+    def post_to_model(
+        self,
+        path: str,
+        handle: Callable[[Body, Any], object],
+        *,
+        media: bool = False,
+        any_name: bool = True,
+        pictures: bool = False,
+    ) -> None:
+        """As `post`, but `handle` also gets the worker of the model that the body names."""
+
+        async def route(body: Body) -> Response:
+            return self.with_model(body, handle, any_name=any_name, pictures=pictures)
+
+        self.post(path, route, media=media)
+
+    def with_model(
+        self,
+        body: Body,
+        handle: Callable[[Body, Any], object],
+        *,
+        any_name: bool = True,
+        pictures: bool = False,
+    ) -> Response:
+        """Return a response that holds the body's `model`, and leaves the rest to `handle`.
+
+        `handle` gets an EngineWorker, or with `pictures` an ImageWorker. It runs off the event
+        loop. With `any_name`, a lone model answers to every name.
+        """
+
+        def respond(worker: object) -> Response:
+            response = _as_response(handle(body, worker))
             self._log_ignored(body.unread())
             return response
 
-        async def endpoint(request: Request) -> Response:
-            limit = MAX_BODY if media else MAX_BODY_WITHOUT_MEDIA
-            data = await _read_body(request, limit, self._settings.timeout or STALL_SECONDS)
-            return await run_in_threadpool(respond, data)
+        given = body.raw("keep_alive")
+        keep_alive = None if given is None else parse_keep_alive(given)
+        wanted = Wanted(body.take("model", str, ""), keep_alive, any_name, pictures)
+        return HoldingResponse(self._pool, wanted, respond, self._settings.timeout)
 
-        self.add("POST", path, endpoint)
+    async def read(self, request: Request, *, media: bool = False) -> Body:
+        """Receive and parse a request's body."""
+        limit = MAX_BODY if media else MAX_BODY_WITHOUT_MEDIA
+        data = await _read_body(request, limit, self._settings.timeout or STALL_SECONDS)
+        if len(data) <= _SMALL_BODY:
+            return self._parse(data)
+        return await run_in_threadpool(self._parse, data)
+
+    def _parse(self, data: bytes) -> Body:
+        limit = MAX_BODY_WITHOUT_MEDIA
+        if len(data) > limit and len(_MEDIA.sub(b"", data)) > limit:
+            raise HTTPException(413, f"The body is over the limit of {limit:,} bytes, media apart.")
+        return Body.parse(data, lenient=self._settings.ignore_unknown_fields)
 
     def _log_ignored(self, names: Iterable[str]) -> None:
         """Warn of each field that had no effect, the first time that a request has it."""

@@ -1,10 +1,9 @@
-"""Runs an app under uvicorn, with the model's worker on a thread beside it."""
+"""Runs an app under uvicorn, with the pool of models on the same event loop."""
 
+import asyncio
 import logging
 import signal
 import socket
-import threading
-from collections.abc import Callable
 
 import uvicorn
 from starlette.applications import Starlette
@@ -12,16 +11,16 @@ from starlette.applications import Starlette
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.guards.middleware import with_guards
+from bonsai_mlx.server.pool import Pool
 from bonsai_mlx.server.settings import Settings
-from bonsai_mlx.server.worker import M, Worker
 
 log = logging.getLogger(__name__)
 
 
-def serve_app(app: Starlette, worker: Worker[M], load: Callable[[], M], settings: Settings) -> None:
-    """Serve until a signal comes or the worker fails.
+def serve_app(app: Starlette, pool: Pool, settings: Settings) -> None:
+    """Serve until a signal comes or the pool fails to start.
 
-    The port opens before the model loads, so that a port in use is reported at once, and /health
+    The port opens before any model loads, so that a port in use is reported at once, and /health
     can say "loading".
     """
     try:
@@ -34,12 +33,11 @@ def serve_app(app: Starlette, worker: Worker[M], load: Callable[[], M], settings
     logs.configure(settings.log_format == "json")
     for path in settings.env_files:
         log.info("Read settings from %s", path)
-    guarded_app = with_guards(app, worker.metrics, settings)
+    guarded_app = with_guards(app, pool.metrics, settings)
     listener = _listen(settings)
     address = f"[{settings.host}]" if ":" in settings.host else settings.host
     log.info("Listening on http://%s:%d", address, listener.getsockname()[1])
 
-    failures = []
     # Shutdown waits a little longer than any request can take. With no timeout it needs no limit,
     # since each request ends by itself or by stalling.
     grace = round(settings.timeout) + 3 if settings.timeout else None
@@ -53,23 +51,27 @@ def serve_app(app: Starlette, worker: Worker[M], load: Callable[[], M], settings
         timeout_graceful_shutdown=grace,
     )
     server = uvicorn.Server(config)
+    # Having drained, uvicorn raises the signal again. A drained SIGTERM is a clean exit.
+    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    asyncio.run(_serve(server, listener, pool))
 
-    def run_worker() -> None:
+
+async def _serve(server: uvicorn.Server, listener: socket.socket, pool: Pool) -> None:
+    failures = []
+
+    async def start_pool() -> None:
         try:
-            worker.run(load)
+            await pool.start()
         except Exception as error:
             failures.append(error)
             server.should_exit = True
 
-    thread = threading.Thread(target=run_worker, daemon=True)
-    thread.start()
-    # Having drained, uvicorn raises the signal again. A drained SIGTERM is a clean exit.
-    signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+    starting = asyncio.create_task(start_pool())
     try:
-        server.run([listener])
+        await server.serve([listener])
     finally:
-        worker.stop()
-        thread.join(5)
+        starting.cancel()
+        pool.close()
     if failures:
         raise failures[0]
 

@@ -63,7 +63,8 @@ class QueuedResponse(Response, ABC, Generic[W]):
         try:
             with self._worker.admit():
                 timeout = self._settings.timeout
-                async with asyncio.timeout(timeout) if timeout else _stall_limit(self._worker):
+                left = timeout and asyncio.timeout(timeout - scope["state"]["waited"])
+                async with left or _stall_limit(self._worker):
                     response = await self._run(scope, send)
         except Exception as error:
             response = await self._failed(scope, send, error)

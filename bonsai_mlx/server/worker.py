@@ -1,70 +1,46 @@
-"""The worker, which loads and runs the model off the event loop, and admits requests to it."""
+"""The workers, each of which loads, runs and frees one model on a thread of its own."""
 
 import asyncio
+import gc
 import logging
 import threading
 import time
+import traceback
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from starlette.exceptions import HTTPException
 
+from bonsai_mlx.base import machine
+from bonsai_mlx.base.errors import ClosedError
 from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.reply import Piece
-from bonsai_mlx.server.metrics import Metrics
+from bonsai_mlx.image import ImageModel
+from bonsai_mlx.server.errors import RETRY
+from bonsai_mlx.server.metrics import ModelMetrics
+from bonsai_mlx.server.threads import threadsafe_setter
 
 log = logging.getLogger(__name__)
 
 M = TypeVar("M")
 
-_RETRY = {"Retry-After": "1"}
 
-
-class ServedModel(NamedTuple):
-    """What /v1/models and /health say of the model."""
-
-    name: str
-    backend: str
-    context: int | None = None  # An image model has none.
-
-
-class Worker(ABC, Generic[M]):
-    """Holds the served model, and limits the requests that run on it or wait for it."""
+class RequestLimit:
+    """Limits the requests that run or wait, on all models together."""
 
     def __init__(self, max_requests: int) -> None:
-        self.metrics, self.progress_at = Metrics(), time.monotonic()
         self._free = self._capacity = max_requests  # Only the event loop counts, so no lock.
-        self._model: M | None = None
-
-    @property
-    def model(self) -> M:
-        if self._model is None:
-            raise HTTPException(503, "The model is still loading.", _RETRY)
-        return self._model
-
-    @abstractmethod
-    def run(self, load: Callable[[], M]) -> None:
-        """Load the model and serve it. This method has a thread of its own."""
-
-    @abstractmethod
-    def stop(self) -> None: ...
-
-    @abstractmethod
-    def describe(self) -> ServedModel: ...
-
-    def note_progress(self) -> None:
-        """Record that the model did some work, which also brings each waiting request nearer."""
-        self.progress_at = time.monotonic()
 
     @contextmanager
     def admit(self) -> Iterator[None]:
         """Hold a place in the queue during the block, or answer 429 if the queue is full."""
         if not self._free:
-            raise HTTPException(429, f"The server is busy with {self._capacity} requests.", _RETRY)
+            raise HTTPException(429, f"The server is busy with {self._capacity} requests.", RETRY)
         self._free -= 1
         try:
             yield
@@ -72,32 +48,122 @@ class Worker(ABC, Generic[M]):
             self._free += 1
 
 
-class EngineWorker(Worker[Engine]):
-    """Steps a language model's engine core, and passes its results to the event loop."""
+class Worker(ABC, Generic[M]):
+    """Holds one model from its load to its unload. `name` is what requests call the model."""
 
-    def __init__(self, max_requests: int) -> None:
-        super().__init__(max_requests)
+    def __init__(self, name: str, limit: RequestLimit, metrics: ModelMetrics) -> None:
+        self.name, self.admit, self.metrics = name, limit.admit, metrics
+        self.progress_at = time.monotonic()
+        self._model: M | None = None
+        self._thread: threading.Thread | None = None
         self._wake, self._stopping = threading.Event(), False
+        self._ended, self._error = asyncio.Event(), list[Exception]()
 
-    def describe(self) -> ServedModel:
-        engine = self.model
-        return ServedModel(engine.checkpoint.name, engine.network.backend.name, engine.context)
+    @property
+    def model(self) -> M:
+        if self._model is None:
+            raise ClosedError
+        return self._model
 
-    def run(self, load: Callable[[], Engine]) -> None:
-        engine = load()
-        log.info("Serving %s on %s", engine.checkpoint.name, engine.network.backend.name)
-        self.metrics.watch(engine)
-        self._model = engine
-        while not self._stopping:
-            self._wake.clear()
-            if engine.core.step():
-                self.note_progress()
-            else:
-                self._wake.wait(1)
+    @property
+    @abstractmethod
+    def backend(self) -> str: ...
+
+    async def load(self, load: Callable[[], M]) -> None:
+        """Start the thread, and wait for the model. A failed load leaves no memory behind."""
+        settled = asyncio.Event()
+        signals = threadsafe_setter(settled), threadsafe_setter(self._ended)
+        self._thread = threading.Thread(target=self._run, args=(load, *signals), daemon=True)
+        self._thread.start()
+        await settled.wait()
+        if self._error:
+            raise self._error.pop()
+
+    async def unload(self) -> None:
+        """Stop the thread, and wait until the model's memory is free."""
+        self.stop()
+        await self._ended.wait()
 
     def stop(self) -> None:
         self._stopping = True
         self._wake.set()
+
+    def join(self, timeout: float) -> None:
+        if self._thread:
+            self._thread.join(timeout)
+
+    def note_progress(self) -> None:
+        """Record that the model did some work, which also brings each waiting request nearer."""
+        self.progress_at = time.monotonic()
+
+    def _run(
+        self, load: Callable[[], M], settled: Callable[[], None], ended: Callable[[], None]
+    ) -> None:
+        try:
+            self._model = load()
+            log.info("Serving %s on %s", self.name, self.backend)
+            self.metrics.count_load()
+            settled()
+            self._serve()
+            log.info("Unloaded %s", self.name)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They hold the weights read so far.
+            self._error.append(error)
+        finally:
+            self._model = None
+            self.metrics.count_unload()
+            gc.collect()
+            machine.trim_heap()
+            settled()
+            ended()
+
+    @abstractmethod
+    def _serve(self) -> None:
+        """Run the model until `stop`, and then close it."""
+
+
+class ImageWorker(Worker[ImageModel]):
+    """Runs an image model. Its `painter` has one thread, so that requests are served in order."""
+
+    def __init__(self, name: str, limit: RequestLimit, metrics: ModelMetrics) -> None:
+        super().__init__(name, limit, metrics)
+        self.painter = ThreadPoolExecutor(1)
+
+    @property
+    def backend(self) -> str:
+        return self.model.backend
+
+    def _serve(self) -> None:
+        self._wake.wait()
+        self.painter.shutdown(cancel_futures=True)
+
+
+class EngineWorker(Worker[Engine]):
+    """Steps a language model's engine core, and passes its results to the event loop."""
+
+    @property
+    def backend(self) -> str:
+        return self.model.network.backend.name
+
+    def _serve(self) -> None:
+        engine = self.model
+        self.metrics.watch(engine)
+        while True:
+            self._wake.clear()
+            if self._stopping:
+                return engine.close()
+            if self._step(engine):
+                self.note_progress()
+            else:
+                self._wake.wait(1)
+
+    def _step(self, engine: Engine) -> bool:
+        try:
+            return engine.core.step()
+        except Exception as error:  # The core recovers at its next step, and other models go on.
+            for request in engine.core.requests:
+                request.fail(error)
+            return False
 
     async def pieces(
         self, generations: list[Generation], timeout: float
@@ -111,7 +177,7 @@ class EngineWorker(Worker[Engine]):
         start, last, left = time.perf_counter(), dict[int, float](), len(generations)
         try:
             for generation in generations:
-                generation.notify = _threadsafe_setter(ready)
+                generation.notify = threadsafe_setter(ready)
                 core.add(generation)
             while left:
                 self._wake.set()
@@ -136,7 +202,7 @@ class EngineWorker(Worker[Engine]):
     async def embed(self, embeddings: Embeddings) -> None:
         """Compute the embeddings. Cancelling the wait cancels the work."""
         done = asyncio.Event()
-        embeddings.notify = _threadsafe_setter(done)
+        embeddings.notify = threadsafe_setter(done)
         try:
             embeddings.start()
             self._wake.set()
@@ -144,14 +210,3 @@ class EngineWorker(Worker[Engine]):
             self.metrics.count_embedded(embeddings.tokens)
         finally:
             embeddings.cancel()
-
-
-def _threadsafe_setter(event: asyncio.Event) -> Callable[[], None]:
-    """Return a function with which another thread can set the event."""
-    loop = asyncio.get_running_loop()
-
-    def set_event() -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(event.set)
-
-    return set_event

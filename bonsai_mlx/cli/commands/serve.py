@@ -1,17 +1,16 @@
 """`bonsai-mlx serve`: run the HTTP server."""
 
 import math
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from bonsai_mlx.cli.flags import image_options, options
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.cli.flags import completion, image_options, options
 from bonsai_mlx.cli.flags.api_key import find_key
-from bonsai_mlx.cli.flags.arguments import model_argument, with_model
+from bonsai_mlx.cli.flags.arguments import with_model
 from bonsai_mlx.cli.flags.settings import Group, on_command_line, setting
 from bonsai_mlx.cli.flags.variables import Variables
-from bonsai_mlx.cli.terminal import pictures
 
 if TYPE_CHECKING:
     from bonsai_mlx.server.settings import Settings
@@ -61,59 +60,97 @@ _SERVER = Group(
     ),
     setting("--log-format", type=click.Choice(["text", "json"]), default="text"),
 )
+_POOL = Group(
+    setting("--all", "all_models", is_flag=True, help="Offer every model on this machine."),
+    setting(
+        "--keep-alive",
+        metavar="DURATION",
+        help="Unload a model after this long idle, as in 30s or 1h; -1 is never.  "
+        "[default: 5m with several models, never with one]",
+    ),
+    setting(
+        "--max-models",
+        type=click.IntRange(1),
+        metavar="N",
+        help="How many may be loaded at once.  [default: what fits]",
+    ),
+    setting(
+        "--max-memory",
+        type=click.FloatRange(0, 1e9, min_open=True),
+        metavar="MB",
+        help="For all models together.  [default: 75% of memory, or what the GPU has]",
+    ),
+)
+_FOR_IMAGE_MODELS = ("model", "models_dir", "backend", "threads", "exact")
+_FOR_ONE_MODEL = ("mmproj", "tokenizer", "layout", "quant", "draft")
 
 
 @click.command("serve")
-@model_argument
+@click.argument("names", metavar="[MODEL]...", nargs=-1, shell_complete=completion.any_models)
 @options.model
+@_POOL
 @_SERVER
 @setting("--allow-token-ids", is_flag=True, help="Take token ids in /v1/embeddings.")
 @options.choosing
 @image_options.exact
-def command(name: str | None, **given: Any) -> None:
-    """Serve a chat page, and OpenAI's and Anthropic's APIs.
+def command(names: tuple[str, ...], **given: Any) -> None:
+    """Serve a chat page, and OpenAI's, Anthropic's and Ollama's APIs.
 
-    Sampling flags set the defaults for requests. An image model serves pictures instead.
+    With several models, a request's `model` chooses, and each loads when it is needed. They may be
+    language, embedding and image models. Sampling flags set the defaults for requests.
     """
-    given = with_model(name, given)
-    settings = _server_settings(given)
-    from bonsai_mlx.hub.sources import is_image
-
-    if is_image(given["model"]):
-        _serve_pictures(given, settings)
-    else:
-        _serve_text(given, settings)
-
-
-def _server_settings(given: dict[str, Any]) -> "Settings":
-    from bonsai_mlx.server.settings import Settings
-
-    picked = _SERVER.pick(given)
-    if math.isnan(picked.get("timeout", 0)):
-        raise click.UsageError("--timeout must be a number of seconds.")
-    picked["api_key"], key_file = find_key(given["api_key"], allow_no_key=given["allow_no_key"])
-    files = {click.get_current_context().ensure_object(Variables).file, key_file}
-    return Settings(**picked, model=given["model"], env_files=sorted(filter(None, files)))
-
-
-def _serve_pictures(given: dict[str, Any], settings: "Settings") -> None:
-    from bonsai_mlx.server.routes.images import serve
-
-    taken = ("model", "backend", "threads", "exact")
-    for name in given.keys() - {*_SERVER.keywords, *taken}:
-        if on_command_line(name):
-            raise click.UsageError(f"--{name.replace('_', '-')} is for language models.")
-    loading = {name: given[name] for name in taken if given[name] is not None}
-    serve(lambda: pictures.load_model(**loading, keep=True), settings)
-
-
-def _serve_text(given: dict[str, Any], settings: "Settings") -> None:
-    if on_command_line("exact"):
-        raise click.UsageError("--exact is for image models.")
-    from bonsai_mlx.engine.loading.startup import load_engine
     from bonsai_mlx.server.app import serve
 
-    loading = options.load_settings(options.model.pick(given))
-    defaults = options.reply_options(options.choosing.pick(given))
-    settings = replace(settings, defaults=defaults, allow_token_ids=bool(given["allow_token_ids"]))
-    serve(lambda: load_engine(loading), replace(settings, mmproj=loading.mmproj))
+    given = with_model(names[0] if names else None, given)
+    if not names and (on_command_line("model") or not given["all_models"]):
+        names = (given["model"],)
+    settings = _server_settings(names, given)
+    _check_flags_fit(settings, given)
+    serve(settings)
+
+
+def _server_settings(models: tuple[str, ...], given: dict[str, Any]) -> "Settings":
+    from bonsai_mlx.server.keep_alive import parse_keep_alive
+    from bonsai_mlx.server.settings import Settings
+
+    picked = _SERVER.pick(given) | _POOL.pick(given)
+    for name, unit in (("timeout", "seconds"), ("max_memory", "megabytes")):
+        if math.isnan(picked.get(name, 0)):
+            raise click.UsageError(f"{_flag(name)} must be a number of {unit}.")
+    if "keep_alive" in picked:
+        picked["keep_alive"] = parse_keep_alive(picked["keep_alive"])
+    picked["api_key"], key_file = find_key(given["api_key"], allow_no_key=given["allow_no_key"])
+    files = {click.get_current_context().ensure_object(Variables).file, key_file}
+    load_options = options.model.pick(given)
+    del load_options["model"]
+    return Settings(
+        **picked,
+        models=models,
+        load_options=load_options,
+        exact=bool(given["exact"]),
+        allow_token_ids=bool(given["allow_token_ids"]),
+        defaults=options.reply_options(options.choosing.pick(given)),
+        env_files=sorted(filter(None, files)),
+    )
+
+
+def _check_flags_fit(settings: "Settings", given: dict[str, Any]) -> None:
+    """Refuse flags that suit none of the models, or that cannot suit them all."""
+    from bonsai_mlx.hub.sources import is_image, resolve
+
+    paints = [is_image(resolve(model, settings.models_dir)) for model in settings.models]
+    if all(paints) and not settings.all_models:
+        for name in given.keys() - {*_SERVER.keywords, *_POOL.keywords, *_FOR_IMAGE_MODELS}:
+            if on_command_line(name):
+                raise click.UsageError(f"{_flag(name)} is for language models.")
+        return
+    if on_command_line("exact") and not (any(paints) or settings.all_models):
+        raise click.UsageError("--exact is for image models.")
+    options.load_settings(options.model.pick(given))  # A typo is reported before the port opens.
+    for name in _FOR_ONE_MODEL if settings.has_several_models else ():
+        if given[name] not in (None, "lookup", "off"):
+            raise InputError(f"{_flag(name)} is for a server with one model.", options=[name])
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"

@@ -66,6 +66,7 @@ _BY_NAME: dict[str, dict[str, Any]] = {
     "draft": {"shell_complete": completion.drafts},
     "grammar": {"type": _text_file, "shell_complete": PATH.shell_complete},
     "layout": {"shell_complete": completion.layouts},
+    "models_dir": {"type": click.Path(file_okay=False, readable=False, path_type=Path)},
     "mmproj": {"shell_complete": PATH.shell_complete},
     "prompt_cache": {"type": click.Path(file_okay=False, readable=False, path_type=Path)},
     "schema": {"type": _json_file, "shell_complete": PATH.shell_complete},

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 PREFIX = "BONSAI_"
 API_KEY = "BONSAI_API_KEY"  # Only `serve` reads it from a .env, by the rules of api_key.py.
-_PATHS = ("BONSAI_JSON_SCHEMA", "BONSAI_GRAMMAR", "BONSAI_PROMPT_CACHE")
+_PATHS = ("BONSAI_JSON_SCHEMA", "BONSAI_GRAMMAR", "BONSAI_PROMPT_CACHE", "BONSAI_MODELS_DIR")
 _NAMES_OR_PATHS = (
     "BONSAI_MODEL", "BONSAI_IMAGE_MODEL", "BONSAI_DRAFT", "BONSAI_TOKENIZER", "BONSAI_MMPROJ",
 )  # fmt: skip

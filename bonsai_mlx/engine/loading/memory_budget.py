@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 SHARE = 0.75  # Of the machine's memory; the rest is left to the system and to Python.
 
 
-def _host_share() -> int:
+def host_share() -> int:
     return int(SHARE * machine.memory())
 
 
@@ -29,6 +29,7 @@ class MemoryBudget:
     precision: Precision = Precision.F16
     kv_limit: int | None = None
     device: int | None = None  # What a GPU can spare, where that is the limit and not the host.
+    limit: int | None = None  # For weights and KV together, where other models need the rest.
 
     def on_device(self, available: AvailableMemory | None) -> "MemoryBudget":
         """Return this budget for weights and pages that a GPU holds."""
@@ -36,13 +37,14 @@ class MemoryBudget:
         pool = min(2 * (2**31 - 1), available.largest_buffer if available else sys.maxsize)
         largest = max(self.config.state.kv_layers, 1) * pool
         limit = largest if self.kv_limit is None else min(self.kv_limit, largest)
-        if not available or (available.shared and available.size >= _host_share()):
+        if not available or (available.shared and available.size >= host_share()):
             return replace(self, kv_limit=limit)
         return replace(self, kv_limit=limit, device=available.size)
 
     @property
     def usable(self) -> int:
-        spare = _host_share() if self.device is None else self.device
+        spare = host_share() if self.device is None else self.device
+        spare = spare if self.limit is None else min(spare, self.limit)
         return spare if self.kv_limit is None else min(spare, self.weights + self.kv_limit)
 
     @property

@@ -6,7 +6,7 @@ from bonsai_mlx.backends.state import Precision
 from bonsai_mlx.engine.option_declarations import LOAD_OPTIONS, Option
 from bonsai_mlx.engine.options import check_options, dataclass_of
 from bonsai_mlx.hub import DEFAULT_MODEL
-from bonsai_mlx.hub.sources import Source, with_draft_layer
+from bonsai_mlx.hub.sources import Source, resolve, with_draft_layer
 
 _MODEL = {"model": Option(default=DEFAULT_MODEL)}
 
@@ -18,7 +18,8 @@ class LoadSettings(dataclass_of(_MODEL | LOAD_OPTIONS)):  # type: ignore[misc]
     def parse(cls, model: Source = DEFAULT_MODEL, **options: Any) -> "LoadSettings":
         """Check what can be checked without the model, which may be a long download."""
         given = check_options(options, LOAD_OPTIONS)
-        return cls(with_draft_layer(model) if given.get("draft") == "mtp" else model, **given)
+        model = with_draft_layer(model) if given.get("draft") == "mtp" else model
+        return cls(resolve(model, given.get("models_dir")), **given)
 
     @property
     def precisions(self) -> tuple[Precision, ...]:

@@ -14,7 +14,7 @@ from bonsai_mlx.engine.cache.page_pool import PagePool
 from bonsai_mlx.engine.core import EngineCore
 from bonsai_mlx.engine.engine import Engine
 from bonsai_mlx.engine.loading.backend_selection import first_that_works, load_network
-from bonsai_mlx.engine.loading.memory_budget import MemoryBudget
+from bonsai_mlx.engine.loading.memory_budget import MemoryBudget, host_share
 from bonsai_mlx.engine.loading.settings import LoadSettings
 from bonsai_mlx.engine.option_declarations import DRAFTS, QUANTS
 from bonsai_mlx.engine.vision.reader import ImageReader
@@ -26,27 +26,32 @@ from bonsai_mlx.models.loading.loader import Identity
 from bonsai_mlx.models.loading.opening import locate, open_checkpoint
 from bonsai_mlx.models.loading.vision import open_vision
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.registry import Resources, expected_gpus, usable
+from bonsai_mlx.registry import BACKENDS, BackendEntry, Resources, expected_gpus, usable
 from bonsai_mlx.text import sandbox
 
 _SNAPSHOT_ROOM = 15  # Snapshots that the prefix cache has room for by default, beside one context.
 
 
-def load_engine(settings: LoadSettings) -> Engine:
-    """Find or download the model, and start its engine."""
+def load_engine(settings: LoadSettings, limit: int | None = None) -> Engine:
+    """Find or download the model, and start its engine. See `MemoryBudget` for `limit`."""
+    check_before_download(settings)
+    checkpoint = open_model(settings)
+    if source := _draft_source(settings):
+        _locate_draft(source)
+    return start_engine(checkpoint, settings, limit)
+
+
+def check_before_download(settings: LoadSettings) -> None:
+    """Report what is wrong with the backend and the paths, before the model is downloaded."""
     if settings.backend != "auto":
-        usable(settings.backend)  # Before any download.
+        usable(settings.backend)
     sandbox.start()
     if settings.prompt_cache:
         with blame("prompt_cache"):
             make_folder(settings.prompt_cache)
     source = _draft_source(settings)
-    if source and not is_on_hub(source):  # Report a bad path before downloading the main model.
+    if source and not is_on_hub(source):
         _locate_draft(source)
-    checkpoint = open_model(settings)
-    if source:
-        _locate_draft(source)
-    return start_engine(checkpoint, settings)
 
 
 def _draft_source(settings: LoadSettings) -> Source | None:
@@ -71,6 +76,7 @@ def budget_for(
     checkpoint: Checkpoint,
     settings: LoadSettings,
     size_of: Callable[[QuantType, int], int] = QuantType.size,
+    limit: int | None = None,
 ) -> MemoryBudget:
     """Return the budget in host RAM. `size_of` gives the bytes that a backend needs for weights."""
     if settings.precisions != (Precision.F16,) and checkpoint.config.state.head_size % 32:
@@ -78,7 +84,7 @@ def budget_for(
     finest = settings.precisions[0]
     kv_limit = None if settings.kv_memory is None else _bytes(settings.kv_memory)
     weights = checkpoint.loaded_size(size_of) + shortlist_size(checkpoint, size_of)
-    return MemoryBudget(checkpoint.config, weights, finest, kv_limit)
+    return MemoryBudget(checkpoint.config, weights, finest, kv_limit, limit=limit)
 
 
 def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> MemoryBudget:
@@ -92,7 +98,25 @@ def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> MemoryBud
     return host
 
 
-def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
+def expected_backend(name: str) -> BackendEntry:
+    """Return the named backend, or for "auto" the one that most models would get."""
+    if name != "auto":
+        return usable(name)
+    entries = (*expected_gpus(), *(BACKENDS[name] for name in ("cpu", "mlx", "reference")))
+    return next(entry for entry in entries if not entry.why_not())
+
+
+def spare_memory(backend: BackendEntry) -> int:
+    """Return the bytes that models may take on a backend that holds none yet."""
+    memory = backend.memory()
+    if not (available := memory and memory.available_memory()):
+        return host_share()
+    return min(available.size, host_share()) if available.shared else available.size
+
+
+def start_engine(
+    checkpoint: Checkpoint, settings: LoadSettings, limit: int | None = None
+) -> Engine:
     """Start an engine for an opened model, on the first backend that works."""
     if settings.draft == "mtp" and not checkpoint.config.draft_layer:
         raise ModelError(
@@ -102,17 +126,21 @@ def start_engine(checkpoint: Checkpoint, settings: LoadSettings) -> Engine:
         )
     if settings.draft not in (None, "mtp") and checkpoint.config.draft_layer:
         checkpoint = checkpoint.without_draft_layer()
-    room = budget_for(checkpoint, settings).kv_capacity
+    room = budget_for(checkpoint, settings, limit=limit).kv_capacity
     resources = Resources(machine.thread_count(settings.threads), settings.precisions, room)
-    start = partial(_start_on, checkpoint, settings, resources)
+    start = partial(_start_on, checkpoint, settings, resources, limit)
     return first_that_works(checkpoint, settings.backend, resources, start)
 
 
 def _start_on(
-    checkpoint: Checkpoint, settings: LoadSettings, resources: Resources, backend: str
+    checkpoint: Checkpoint,
+    settings: LoadSettings,
+    resources: Resources,
+    limit: int | None,
+    backend: str,
 ) -> Engine:
     entry, images = usable(backend), _image_reader(checkpoint, settings)
-    budget = budget_for(checkpoint, settings, entry.size_of)
+    budget = budget_for(checkpoint, settings, entry.size_of, limit)
     if memory := entry.memory():
         budget = budget.on_device(memory.available_memory())
     context = budget.context(settings.context)
@@ -152,7 +180,8 @@ def _page_pool(
 ) -> PagePool:
     state, store, capacity = network.config.state, network.acquire_store, budget.kv_capacity
     # A vision tower takes its memory from the KV cache, unless the user has set that aside.
-    spare = 0 if settings.kv_memory else capacity - budget.kv_size(context)
+    # A model with a limit has room for its tower beside that.
+    spare = 0 if settings.kv_memory or budget.limit else capacity - budget.kv_size(context)
     if settings.cache_memory is not None:
         return PagePool(state, store, capacity, _bytes(settings.cache_memory), spare=spare)
     # By default the prefix cache keeps one whole conversation, within half of the KV memory. A

@@ -16,6 +16,7 @@ from bonsai_mlx.formats.matrix import Matrix, QuantType, Tensor
 from bonsai_mlx.formats.quantize import detect_low_bit, round_to
 from bonsai_mlx.formats.safetensors.folder import model_name
 from bonsai_mlx.formats.vocabulary import Vocabulary
+from bonsai_mlx.hub.local import LocalModel
 from bonsai_mlx.models.architecture import Role, TensorSpec
 from bonsai_mlx.models.config import Config
 from bonsai_mlx.models.loading.approximation import ApproximationTally
@@ -48,6 +49,7 @@ class Checkpoint:
     headless: bool = field(default=False, kw_only=True)  # No LM head, so it only embeds.
     title: str = field(default="", kw_only=True)  # The name in the model's own metadata.
     shards: Sequence[Path] = field(default=(), kw_only=True)  # A GGUF's files: one, unless split.
+    local: LocalModel | None = field(default=None, kw_only=True)  # If it was found by its name.
 
     def __post_init__(self) -> None:
         if len(self.vocabulary.tokens) > self.config.vocabulary:
@@ -58,7 +60,7 @@ class Checkpoint:
 
     @property
     def name(self) -> str:
-        return model_name(self.path)
+        return self.local.name if self.local else model_name(self.path)
 
     def named(self, role: Role, layer: int | None = None) -> list[str]:
         """The tensors that have a role, in one layer or in all."""

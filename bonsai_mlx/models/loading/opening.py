@@ -1,5 +1,6 @@
 """Opens what a user types after --model as a Checkpoint, whatever its format."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from bonsai_mlx.base.checks import check_choice, check_path
@@ -13,6 +14,7 @@ from bonsai_mlx.formats.safetensors import container as safetensors
 from bonsai_mlx.formats.tower_names import is_tower
 from bonsai_mlx.hub import sources
 from bonsai_mlx.hub.address import address_of
+from bonsai_mlx.hub.local import LocalModel
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models.loading import from_folder, from_gguf
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
@@ -42,11 +44,17 @@ def open_checkpoint(
     """Open a model. `tokenizer` and `layout` supply what some GGUF files leave out."""
     if layout is not None:
         check_choice("layout", layout, type42.LAYOUTS)
+    model = sources.resolve(model)
     path = find_model(locate(model))
     if tokenizer is not None:
         tokenizer = check_path("tokenizer", tokenizer)
         if tokenizer.is_dir():
             tokenizer /= "tokenizer.json"
+    checkpoint = _read(path, tokenizer, layout)
+    return replace(checkpoint, local=model) if isinstance(model, LocalModel) else checkpoint
+
+
+def _read(path: Path, tokenizer: Path | None, layout: str | None) -> Checkpoint:
     if path.is_dir():
         return from_folder.read(path, tokenizer=tokenizer)
     if path.suffix == ".onnx":

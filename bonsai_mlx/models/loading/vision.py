@@ -45,6 +45,8 @@ def own_tower(model: Source, checkpoint: Checkpoint, *, download: bool) -> Visio
     tower = None
     if checkpoint.path.is_dir():
         tower = vision_formats.from_folder(checkpoint.path)
+    elif checkpoint.local and checkpoint.local.mmproj:
+        tower = vision_formats.from_mmproj(checkpoint.local.mmproj)
     elif checkpoint.shards and (path := _own_mmproj(model, checkpoint.shards[0], download)):
         tower = vision_formats.from_mmproj(path)
     return tower and _fitted(tower, checkpoint)

@@ -62,7 +62,7 @@ def with_guards(app: Starlette, metrics: Metrics, settings: Settings) -> ASGIApp
             if fields["status"] == _CLIENT_LEFT:  # Nothing has been sent.
                 await error_response(scope, error)(scope, receive, send_with_id)
         finally:
-            metrics.requests.labels(route, fields["status"]).inc()
+            metrics.count_request(route, fields["status"], fields.get("model", ""))
             fields["ms"] = round(1e3 * (time.perf_counter() - start))
             if fields["status"] in (404, 405):
                 fields |= {"method": scope["method"], "path": scope["path"]}

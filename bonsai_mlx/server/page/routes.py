@@ -66,22 +66,22 @@ class PageCompletion(ChatCompletion):
         yield event({"figures": figures, "ending": reply.finish_reason})
 
 
-def add_routes(routes: Routes, worker: EngineWorker, settings: Settings) -> None:
+def add_routes(routes: Routes, settings: Settings) -> None:
     def file(request: Request) -> Response:
         if not (path := FILES.get(request.scope["path"])):
             raise HTTPException(404, "The chat page has no such file.")
         return Response(path.read_bytes(), headers=_HEADERS, media_type=_TYPES[path.suffix])
 
-    def model(body: Body) -> Json:
+    def model(body: Body, worker: EngineWorker) -> Json:
         switch = Options.parse(body.options("think"))
         body.finish()
         engine, can_think = worker.model, worker.model.prompts.template.can_think
         options = switch.with_defaults(settings.defaults) if can_think else settings.defaults
-        facts = {"name": engine.checkpoint.name, "context": engine.context, "canThink": can_think}
+        facts = {"name": worker.name, "context": engine.context, "canThink": can_think}
         return facts | {"defaults": _defaults(engine, options)}
 
-    def reply(body: Body) -> Response:
-        request = PageCompletion(body, worker.model.checkpoint.name, worker.model.tokenizer)
+    def reply(body: Body, worker: EngineWorker) -> Response:
+        request = PageCompletion(body, worker.name, worker.model.tokenizer)
         return GenerationResponse(request, worker, settings)
 
     def render(body: Body) -> list[Json]:
@@ -91,8 +91,8 @@ def add_routes(routes: Routes, worker: EngineWorker, settings: Settings) -> None
 
     routes.add("GET", "/", file)
     routes.add("GET", "/page/{name:path}", file)
-    routes.post("/page/model", model)
-    routes.post("/page/reply", reply)
+    routes.post_to_model("/page/model", model)
+    routes.post_to_model("/page/reply", reply)
     routes.post("/page/markdown", render)
 
 

@@ -1,1 +1,1 @@
-"""The routes for embeddings, images, tokens and status."""
+"""The routes that are more than a protocol's request for a reply."""

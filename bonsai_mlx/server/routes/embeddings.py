@@ -12,7 +12,7 @@ from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.fields import one_or_many
 from bonsai_mlx.server import logs
-from bonsai_mlx.server.errors import UnknownModelError, json_response
+from bonsai_mlx.server.errors import json_response
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.streaming import QueuedResponse
 from bonsai_mlx.server.worker import EngineWorker
@@ -35,16 +35,9 @@ class EmbeddingResponse(QueuedResponse[EngineWorker]):
                 "text: in LangChain, set check_embedding_ctx_length=False. For ids from this "
                 "model's own tokenizer, start the server with --allow-token-ids."
             )
-        asked, served = body.take("model", str, ""), worker.model.checkpoint.name
-        # Two models' vectors cannot be compared, so ours must not pass for another's.
-        if asked.lower() not in ("", "bonsai", served.lower(), settings.model.lower()):
-            raise UnknownModelError(
-                f"This server has the model {served!r}, not {asked!r:.80}. Ask for {served!r} or "
-                "'bonsai', or serve the model that you want."
-            )
         form = body.raw("encoding_format", "float")
         self._as_base64 = check_choice("encoding_format", form, ["float", "base64"]) == "base64"
-        body.finish("user", "keep_alive")
+        body.finish("user")
 
     async def _run(self, scope: Scope, send: Send) -> Response:
         engine = self._worker.model
@@ -61,6 +54,6 @@ class EmbeddingResponse(QueuedResponse[EngineWorker]):
             else:
                 encoded = vector.tolist()
             data.append({"object": "embedding", "index": index, "embedding": encoded})
-        model = self._worker.model.checkpoint.name
+        model = self._worker.name
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), embeddings.tokens)
         return json_response({"object": "list", "data": data, "model": model, "usage": usage})

@@ -1,64 +1,29 @@
-"""An image model's server: OpenAI's /v1/images/generations, one picture at a time."""
+"""OpenAI's /v1/images/generations, one picture at a time."""
 
 import asyncio
 import base64
-import logging
 import threading
 import time
-from collections.abc import Callable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from concurrent.futures import CancelledError
 from dataclasses import asdict, replace
 
 from starlette.responses import Response
 from starlette.types import Scope, Send
 
 from bonsai_mlx.base.checks import check_choice, check_number
-from bonsai_mlx.image import ImageModel
 from bonsai_mlx.image.pipeline import Progress, check_prompt
 from bonsai_mlx.image.request import MAX_SEED, ImageRequest, parse_size
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.request import Json
 from bonsai_mlx.server.errors import json_response
-from bonsai_mlx.server.routes import status
-from bonsai_mlx.server.routing import Routes
-from bonsai_mlx.server.run import serve_app
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.streaming import QueuedResponse
-from bonsai_mlx.server.worker import ServedModel, Worker
+from bonsai_mlx.server.worker import ImageWorker
 
-log = logging.getLogger(__name__)
-
-ROUTE = "/v1/images/generations"
 MAX_IMAGES = 10  # In a request, as at OpenAI.
 
 
-def serve(load: Callable[[], ImageModel], settings: Settings) -> None:
-    worker = ImageWorker(settings.max_requests)
-    routes = Routes(settings, [ROUTE, "/v1/models", "/health"])
-    routes.post(ROUTE, lambda body: _ImageResponse(body, worker, settings))
-    status.add_routes(routes, worker)
-    serve_app(routes.app, worker, load, settings)
-
-
-class ImageWorker(Worker[ImageModel]):
-    """Runs an image model on a single thread, so that requests are served in order."""
-
-    def __init__(self, max_requests: int) -> None:
-        super().__init__(max_requests)
-        self.thread = ThreadPoolExecutor(1)
-
-    def describe(self) -> ServedModel:
-        return ServedModel(self.model.name, self.model.backend)
-
-    def run(self, load: Callable[[], ImageModel]) -> None:
-        self._model = load()
-        log.info("Serving %s on %s", self._model.name, self._model.backend)
-
-    def stop(self) -> None:
-        self.thread.shutdown(wait=False, cancel_futures=True)
-
-
-class _ImageResponse(QueuedResponse[ImageWorker]):
+class ImageResponse(QueuedResponse[ImageWorker]):
     """Checks a request for images, and generates them when it is sent."""
 
     def __init__(self, body: Body, worker: ImageWorker, settings: Settings) -> None:
@@ -78,7 +43,7 @@ class _ImageResponse(QueuedResponse[ImageWorker]):
         body.accept_only("stream", False)
         body.accept_off("partial_images", 0)
         body.accept_off("background", "auto", "opaque")
-        body.finish("model", "user", "safety_identifier", "quality", "style", "moderation")
+        body.finish("user", "safety_identifier", "quality", "style", "moderation")
         check_prompt(worker.model, self._request.prompt)
 
     def _image(self, index: int, progress: Progress) -> Json:
@@ -104,6 +69,6 @@ class _ImageResponse(QueuedResponse[ImageWorker]):
                 raise CancelledError
 
         try:
-            return await asyncio.wrap_future(worker.thread.submit(self._generate, progress))
+            return await asyncio.wrap_future(worker.painter.submit(self._generate, progress))
         finally:
             abandoned.set()

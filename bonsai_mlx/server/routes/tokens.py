@@ -1,5 +1,8 @@
 """The tokenizer's routes, which suit the clients of both llama-server and vLLM."""
 
+from starlette.requests import Request
+from starlette.responses import Response
+
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.request import Json
 from bonsai_mlx.server.routing import Routes
@@ -7,34 +10,37 @@ from bonsai_mlx.server.worker import EngineWorker
 from bonsai_mlx.text.tokenizer import Tokenizer
 
 
-def add_routes(routes: Routes, worker: EngineWorker) -> None:
-    def tokenize(body: Body) -> Json:
+def add_routes(routes: Routes) -> None:
+    def tokenize(body: Body, worker: EngineWorker) -> Json:
         text = body.raw("content", body.raw("prompt"))
         markers = body.take("parse_special", bool, True)
         with_pieces = body.take("with_pieces", bool, False)
         add_bos = body.take("add_special", bool, body.take("add_special_tokens", bool, False))
-        body.finish("model")
+        body.finish()
         tokenizer = worker.model.tokenizer
         ids = tokenizer.encode(text, markers=markers)
         ids = tokenizer.with_bos(ids) if add_bos else ids
         tokens = [_with_piece(tokenizer, token) for token in ids] if with_pieces else ids
         return {"tokens": tokens, "count": len(ids)}
 
-    def detokenize(body: Body) -> Json:
+    def detokenize(body: Body, worker: EngineWorker) -> Json:
         ids = body.take("tokens", list)
-        body.finish("model")
+        body.finish()
         text = worker.model.tokenizer.decode(ids)
         return {"content": text, "prompt": text}
 
-    def describe() -> Json:
+    def describe(_: Body, worker: EngineWorker) -> Json:
         vocabulary = worker.model.tokenizer.vocabulary
         named = {"bos_token": vocabulary.bos_id, "eos_token": next(iter(vocabulary.end_ids), None)}
         texts = {key: None if n is None else vocabulary.tokens[n] for key, n in named.items()}
         return texts | {"chat_template": vocabulary.chat_template}
 
-    routes.post("/tokenize", tokenize)
-    routes.post("/detokenize", detokenize)
-    routes.get("/tokenizer_info", describe)
+    async def tokenizer_info(request: Request) -> Response:
+        return routes.with_model(Body({"model": request.query_params.get("model")}), describe)
+
+    routes.post_to_model("/tokenize", tokenize)
+    routes.post_to_model("/detokenize", detokenize)
+    routes.add("GET", "/tokenizer_info", tokenizer_info)
 
 
 def _with_piece(tokenizer: Tokenizer, token: int) -> Json:
