@@ -43,10 +43,10 @@ class FimMarkers(NamedTuple):
     file: str
 
 
-_SPELLINGS = (  # Qwen's, and StarCoder's.
-    FimMarkers("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>", "<|repo_name|>", "<|file_sep|>"),
-    FimMarkers("<fim_prefix>", "<fim_suffix>", "<fim_middle>", "<repo_name>", "<file_sep>"),
-)  # fmt: skip
+_NAMES = ("fim_prefix", "fim_suffix", "fim_middle", "repo_name", "file_sep")
+_SPELLINGS = [  # Qwen's, and StarCoder's.
+    FimMarkers(*map(form.format, _NAMES)) for form in ("<|{}|>", "<{}>")
+]
 
 
 def markers_in(tokens: Container[str]) -> FimMarkers | None:
