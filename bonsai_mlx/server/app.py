@@ -18,7 +18,7 @@ from bonsai_mlx.server.errors import json_response
 from bonsai_mlx.server.holding import PICTURES_ROUTE
 from bonsai_mlx.server.page import routes as page
 from bonsai_mlx.server.pool import Pool
-from bonsai_mlx.server.routes import models, status, tokens
+from bonsai_mlx.server.routes import completion, models, ollama, ollama_models, status, tokens
 from bonsai_mlx.server.routes.embeddings import EmbeddingResponse
 from bonsai_mlx.server.routes.images import ImageResponse
 from bonsai_mlx.server.routing import Routes
@@ -38,6 +38,9 @@ def create_app(pool: Pool, settings: Settings) -> Starlette:
     routes, store = Routes(pool, settings, main), ResponseStore()
     _add_generation(routes, settings, store)
     _add_stored(routes, store)
+    ollama.add_routes(routes, pool, settings)
+    ollama_models.add_routes(routes, pool, settings)
+    completion.add_routes(routes, pool, settings)
     tokens.add_routes(routes)
     models.add_routes(routes, pool)
     status.add_routes(routes, pool)

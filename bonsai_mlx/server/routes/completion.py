@@ -10,7 +10,6 @@ from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import COMPLETIONS
 from bonsai_mlx.protocols.request import ApiRequest, Json
 from bonsai_mlx.server.pool import Pool
-from bonsai_mlx.server.routes.tokens import described
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.streaming import GenerationResponse
@@ -27,7 +26,8 @@ def add_routes(routes: Routes, pool: Pool, settings: Settings) -> None:
         sees = (await pool.facts(offer)).sees is not False
 
         def describe(_: Body, worker: EngineWorker) -> Json:
-            return described(worker.model.tokenizer) | {
+            return {
+                "chat_template": worker.model.prompts.template.source or "",
                 "default_generation_settings": {"n_ctx": worker.model.context},
                 "total_slots": MAX_RUNNING,
                 "model_alias": worker.name,

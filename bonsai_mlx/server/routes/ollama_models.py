@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections.abc import AsyncIterator
-from contextlib import aclosing, suppress
+from contextlib import suppress
 from functools import lru_cache
 
 from starlette.concurrency import run_in_threadpool
@@ -93,9 +93,8 @@ async def _pull_lines(pool: Pool, name: str, request: Request) -> AsyncIterator[
     yield line({"status": "pulling manifest"})
     layer = {"status": f"pulling {name}", "digest": f"sha256:{_digest(name)}"}
     try:
-        async with aclosing(pool.offers.pull(name)) as progress:
-            async for done, total in progress:
-                yield line(layer | {"total": total, "completed": done})
+        async for done, total in pool.offers.pull(name):
+            yield line(layer | {"total": total, "completed": done})
     except Exception as error:
         yield line({"error": explain(request.scope, error)[1]})
     else:
