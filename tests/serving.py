@@ -32,7 +32,7 @@ class Server:
     def __init__(self, *flags, model="demo", command=COMMAND, ready=True, **process):
         """`process` holds keywords of `Popen`, such as `cwd` and `env`."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        arguments = ["serve", "-m", model, "--port", 0, *flags]
+        arguments = ["serve", *(["-m", model] if model else []), "--port", 0, *flags]
         self.process = subprocess.Popen(
             [*command, *map(str, arguments)], stderr=self._log, **process
         )
