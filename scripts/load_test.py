@@ -1,23 +1,27 @@
 """Load a server of our own on loopback with clients, a quarter of which hang up at random.
 
 python -m scripts.load_test [--model MODEL] [--clients 64] [--rounds 8] [--kills 0]
+python -m scripts.load_test --pool MODEL MODEL MODEL --max-memory MB [--kv-memory MB] [--tokens 48]
 
 With kills, the servers share a prompt cache, and that many are killed under load before the last.
+With --pool, the clients mix the models and the routes, and none hangs up.
 """
 
 import argparse
+import base64
 import json
 import random
 import tempfile
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from http.client import HTTPException
 from itertools import count, islice
 from typing import Any
 
+from tests.image_files import red_circle
 from tests.serving import Server, eventually
 
 PATH = "/v1/chat/completions"
@@ -94,14 +98,81 @@ def load(server: Server, solo: list[list[str]], clients: int, rounds: int) -> di
     }
 
 
+def mixed_requests(name: str, tokens: int, sees: bool) -> list[tuple[str, dict[str, Any]]]:
+    """One model's requests, each with its route."""
+    reply = {"model": name, "temperature": 0, "max_tokens": tokens, "ignore_eos": True}
+    url = {"url": f"data:image/png;base64,{base64.b64encode(red_circle()).decode()}"}
+    image = [{"type": "image_url", "image_url": url}] if sees else []
+    question = [*image, {"type": "text", "text": "What is this?"}]
+    return [
+        (PATH, reply | {"messages": [{"role": "user", "content": question}]}),
+        ("/v1/messages", reply | {"messages": [{"role": "user", "content": "Hello"}]}),
+        ("/v1/completions", reply | {"prompt": "A bonsai is", "temperature": 1, "seed": 7}),
+        ("/v1/embeddings", {"model": name, "input": "A small tree"}),
+    ]
+
+
+def result_of(server: Server, request: tuple[str, dict[str, Any]]) -> object:
+    status, answer, _ = server.ask(*request)
+    assert status == 200, answer
+    return answer.get("choices") or answer.get("content") or answer["data"]
+
+
+def load_pool(
+    models: list[Any], flags: list[Any], clients: int, rounds: int, tokens: int
+) -> dict[str, Any]:
+    """Each client sends `rounds` requests, one after another, so that no model is ever idle."""
+    requests, solo = [], []
+    for model in models:
+        with Server(model=model) as alone:
+            (listed,) = alone.ask("/v1/models")[1]["data"]
+            sees = "image" in listed.get("architecture", {}).get("input_modalities", [])
+            own = mixed_requests(listed["id"], tokens, sees)
+            requests += own
+            solo += [result_of(alone, request) for request in own]
+
+    with Server(*flags, model=models) as server, ThreadPoolExecutor(clients) as threads:
+
+        def mixed_client(seed: int) -> list[str]:
+            chosen = random.Random(seed).choices(range(len(requests)), k=rounds)
+            same = (result_of(server, requests[n]) == solo[n] for n in chosen)
+            return ["same as solo" if is_same else "DIFFERENT" for is_same in same]
+
+        empty = resident = server.resident()
+        reserved = loaded = 0.0
+        running = [threads.submit(mixed_client, seed) for seed in range(clients)]
+        while wait(running, timeout=0.05).not_done:
+            resident = max(resident, server.resident())
+            reserved = max(reserved, server.metric("bonsai_memory_reserved_bytes"))
+            loaded = max(loaded, sum(server.by_model("bonsai_model_loaded").values()))
+        for name in server.offered():
+            server.ask("/models/unload", {"model": name})
+        return {
+            "outcomes": dict(Counter(each for done in running for each in done.result())),
+            "loads": server.by_model("bonsai_model_loads_total"),
+            "most_loaded": loaded,
+            "budget_mb": server.metric("bonsai_memory_budget_bytes") / 1e6,
+            "most_reserved_mb": reserved / 1e6,
+            "most_above_empty_mb": (resident - empty) / 1e6,
+            "unloaded_above_empty_mb": (server.resident() - empty) / 1e6,
+        }
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Load a server on loopback.")
     parser.add_argument("--model", default="demo")
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=8)
     parser.add_argument("--kills", type=int, default=0)
+    parser.add_argument("--pool", nargs="+", metavar="MODEL")
+    parser.add_argument("--max-memory", default="1000")
+    parser.add_argument("--kv-memory", default="100")
+    parser.add_argument("--tokens", type=int, default=48)
     given = parser.parse_args()
-    if given.kills:
+    if given.pool:
+        limits = ["--max-memory", given.max_memory, "--kv-memory", given.kv_memory]
+        print(load_pool(given.pool, limits, given.clients, given.rounds, given.tokens))
+    elif given.kills:
         print(load_with_kills(given.model, given.clients, given.rounds, given.kills))
     else:
         with Server(model=given.model) as running:

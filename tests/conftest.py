@@ -32,6 +32,7 @@ def isolated(tmp_path_factory):
         patch.setenv("BONSAI_CACHE", str(tmp_path_factory.mktemp("cache")))
         for name, value in mesa.LAVAPIPE.items():  # A process reads these only once.
             patch.setenv(name, value)
+        patch.setenv("OLLAMA_MODELS", str(tmp_path_factory.mktemp("ollama")))
         patch.chdir(tmp_path_factory.mktemp("cwd"))
         yield
 

@@ -30,9 +30,10 @@ def patched(code):
 
 class Server:
     def __init__(self, *flags, model="demo", command=COMMAND, ready=True, **process):
-        """`process` holds keywords of `Popen`, such as `cwd` and `env`."""
+        """`model` may be a list. `process` holds keywords of `Popen`, such as `cwd` and `env`."""
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        arguments = ["serve", *(["-m", model] if model else []), "--port", 0, *flags]
+        models = model if isinstance(model, list) else ["-m", model] if model else []
+        arguments = ["serve", *models, "--port", 0, *flags]
         self.process = subprocess.Popen(
             [*command, *map(str, arguments)], stderr=self._log, **process
         )
@@ -79,6 +80,20 @@ class Server:
 
     def metric(self, name):
         return float(re.search(rf"(?m)^{name} (.*)", self.ask("/metrics")[1])[1])
+
+    def by_model(self, name):
+        """A metric of a server with several models."""
+        lines = re.findall(rf'(?m)^{name}{{model="(.*)"}} (.*)', self.ask("/metrics")[1])
+        return {model: float(value) for model, value in lines}
+
+    def loaded(self):
+        return {model["id"] for model in self._listed() if model["status"]["value"] == "loaded"}
+
+    def offered(self):
+        return [model["id"] for model in self._listed()]
+
+    def _listed(self):
+        return self.ask("/v1/models")[1]["data"]
 
     def resident(self):
         return psutil.Process(self.process.pid).memory_info().rss

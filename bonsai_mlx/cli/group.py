@@ -9,11 +9,11 @@ from bonsai_mlx.cli.flags.variables import Variables
 
 # In the order of --help. Each is the function `command` in commands/NAME.py.
 COMMANDS = [
-    "run", "generate", "chat", "image", "repl", "serve", "batch", "embed",
+    "run", "generate", "chat", "image", "repl", "serve", "ps", "stop", "batch", "embed",
     "convert", "pull", "list", "rm", "info",
     "verify", "doctor", "benchmark", "perplexity",
 ]  # fmt: skip
-ALIASES = {"ls": "list"}
+ALIASES = {"ls": "list", "show": "info"}
 
 
 class _Commands(click.Group):

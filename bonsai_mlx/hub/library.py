@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from bonsai_mlx.formats.names import shard_name
 from bonsai_mlx.formats.tower_names import is_tower
-from bonsai_mlx.hub import cache, repo_files, repos, towers
+from bonsai_mlx.hub import cache, local, repo_files, repos, towers
 from bonsai_mlx.hub.address import MAIN, Address, address_of
 from bonsai_mlx.hub.catalog import PACKS, PUBLISHED
 
@@ -55,6 +55,12 @@ def entries() -> list[LibraryEntry]:
                 if entry.ours or (is_published and not is_tower(address.file or "")):
                     found.append(entry)
     return found
+
+
+def local_entry(model: local.LocalModel) -> LibraryEntry:
+    """The entry of a model that lies outside the cache. Its origin stands in place of a repo."""
+    size = sum(local.size_on_disk(path) for path in (model.path, model.mmproj) if path)
+    return LibraryEntry(model.name, model.origin, size, True, model.path, mmproj=model.mmproj)
 
 
 def _addresses_in(repo: str) -> Iterator[Address]:

@@ -43,7 +43,8 @@ class Offer:
     @classmethod
     def of(cls, name: str, source: Source, path: Path) -> "Offer":
         size, modified = local.size_on_disk(path), path.stat().st_mtime
-        return cls(name, source, path, size, modified, sources.is_image(path), (model_name(path),))
+        aliases = source.aliases if isinstance(source, local.LocalModel) else (model_name(path),)
+        return cls(name, source, path, size, modified, sources.is_image(path), aliases)
 
 
 class Offers:

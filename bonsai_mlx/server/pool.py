@@ -67,6 +67,15 @@ class Tenant:
         return self.keep_alive - (0 if self.holders else time.monotonic() - self.used_at)
 
     @property
+    def memory(self) -> int:
+        """About how many bytes of its share a loaded model uses now."""
+        if not isinstance(self.worker, EngineWorker):
+            return min(self.offer.size, self.share)
+        engine = self.worker.model
+        pages = engine.core.pool
+        return engine.checkpoint.loaded_size() + pages.held_bytes + pages.cache.size
+
+    @property
     def is_leaving(self) -> bool:
         return self.state is State.UNLOADING or (self.state is State.LOADED and self.draining)
 
@@ -133,10 +142,10 @@ class Pool:
     async def choose(self, name: str, *, any_name: bool = False, pictures: bool = False) -> Offer:
         """Return the model that a request names, as `Offers.find` does.
 
-        With no name, that is the first model that can chat, or that makes `pictures`.
+        With `any_name`, no name means the first model that can chat, or that makes `pictures`.
         """
         self.offers.check_open()
-        if name or not self._settings.has_several_models:
+        if name or not (any_name and self._settings.has_several_models):
             return await self.offers.find(name, any_name=any_name)
         for offer in self.offers.known:
             with suppress(BonsaiError):

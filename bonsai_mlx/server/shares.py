@@ -71,10 +71,7 @@ class Planner:
             self.budget = startup.spare_memory(self._backend())
 
     def facts(self, offer: Offer) -> Facts:
-        if offer not in self._known:
-            read = self._image_model_facts if offer.makes_pictures else self._language_model_facts
-            self._known[offer] = read(offer)
-        return self._known[offer]
+        return self._known.get(offer) or self._read_facts(offer)
 
     def describe(self, offer: Offer, engine: Engine) -> Facts:
         """Return the facts of a loaded model, which knows its context and its template."""
@@ -85,7 +82,8 @@ class Planner:
         return facts._replace(sees=sees and facts.sees, context=engine.context)
 
     def plan(self, offer: Offer) -> Plan:
-        facts = Facts(self.budget, "") if self._is_alone else self.facts(offer)
+        """The files are read anew, so that no model is unloaded for one that is now damaged."""
+        facts = Facts(self.budget, "") if self._is_alone else self._read_facts(offer)
         if offer.makes_pictures:
             return Plan(facts.share, partial(self._load_image_model, offer, facts.limit))
         loading = self._load_settings(offer)
@@ -106,6 +104,11 @@ class Planner:
         model = image.load(offer.path, **options, exact=self._settings.exact, keep=True)
         pipeline.limit_memory(model, limit)
         return model
+
+    def _read_facts(self, offer: Offer) -> Facts:
+        read = self._image_model_facts if offer.makes_pictures else self._language_model_facts
+        facts = self._known[offer] = read(offer)
+        return facts
 
     def _language_model_facts(self, offer: Offer, checkpoint: Checkpoint | None = None) -> Facts:
         loading = self._load_settings(offer)

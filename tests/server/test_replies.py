@@ -13,7 +13,8 @@ from bonsai_mlx.protocols.anthropic import Messages
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.openai import ChatCompletion
 from bonsai_mlx.protocols.responses import Responses
-from bonsai_mlx.server.worker import EngineWorker
+from bonsai_mlx.server.metrics import Metrics
+from bonsai_mlx.server.worker import EngineWorker, RequestLimit
 from tests import checkpoints
 from tests.helpers import load_engine, token_ids
 from tests.serving import Server, eventually
@@ -171,9 +172,9 @@ def test_memory_levels_off_over_many_distinct_prompts(server):
 
 
 def test_the_step_after_a_client_leaves_goes_to_the_next_request(folder):
-    engine, worker = load_engine(folder(), backend="cpu"), EngineWorker(2)
-    worker.stop()  # The test takes the steps.
-    worker.run(lambda: engine)
+    engine = load_engine(folder(), backend="cpu")
+    worker = EngineWorker("a", RequestLimit(2), Metrics(by_model=False).of_model("a"))
+    worker._model = engine  # With no thread, so that the test takes the steps.
     left, short = (
         engine.generation(token_ids(n, n), Options.parse({"max_tokens": 1})) for n in (900, 5)
     )

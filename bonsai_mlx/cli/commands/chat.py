@@ -21,13 +21,12 @@ def command(name: str | None, **given: Any) -> None:
 
 def converse(given: dict[str, Any], images: Sequence[Path] = ()) -> None:
     """Run a chat, whose first message gets the `images`."""
+    from bonsai_mlx.cli.terminal.chat_model import ChatModel
     from bonsai_mlx.cli.terminal.chat_session import ChatSession
-    from bonsai_mlx.engine.loading.startup import load_engine
     from bonsai_mlx.text.image_parts import image_file
 
     sampling = options.reply_options(options.sampling.pick(given))
     files = [image_file(path) for path in images]
-    engine = load_engine(options.load_settings(options.model.pick(given)))
-    session = ChatSession(engine, sampling.given())
+    session = ChatSession(ChatModel(options.model.pick(given)), sampling.given())
     session.attach(files)
     session.run()

@@ -22,7 +22,10 @@ _OPTIONS = Group(options.source, options.context, options.kv, options.flag("mmpr
 @_OPTIONS
 @options.as_json
 def command(name: str | None, as_json: bool, **given: Any) -> None:
-    """Describe a model, and say whether it fits this machine. A short name needs no download."""
+    """Describe a model, and say whether it fits this machine. Also `show`.
+
+    A short name needs no download.
+    """
     from bonsai_mlx.diagnostics.description import describe
 
     model = describe(options.load_settings(_OPTIONS.pick(with_model(name, given))))

@@ -12,8 +12,14 @@ from bonsai_mlx.cli.terminal import console
 @click.argument("model", shell_complete=completion.any_models)
 @click.option("--update", is_flag=True, help="Fetch what has changed since it was downloaded.")
 @click.option("--vision", is_flag=True, help="Fetch its vision tower now, not at the first image.")
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, readable=False, path_type=Path),
+    metavar="DIR",
+    help="Also copy it here as plain files, for a machine with no network.",
+)
 @options.as_json
-def command(model: str, update: bool, vision: bool, as_json: bool) -> None:
+def command(model: str, update: bool, vision: bool, out: Path | None, as_json: bool) -> None:
     """Download a model, and print where it is.
 
     MODEL is a short name that `list` shows, OWNER/REPO, OWNER/REPO:Q2_0, OWNER/REPO/FILE.gguf or
@@ -26,6 +32,8 @@ def command(model: str, update: bool, vision: bool, as_json: bool) -> None:
     address = None if sources.on_disk(model) else address_of(model)
     if address and is_tower(address.file or ""):
         raise click.UsageError(f"{model} is a vision tower. Pull its model with --vision.")
+    if out and not address:
+        raise click.UsageError(f"--out is for a model on the Hub, which {model} is not.")
     updated = False
     if address and update:
         from bonsai_mlx.diagnostics.trial import try_model
@@ -39,6 +47,10 @@ def command(model: str, update: bool, vision: bool, as_json: bool) -> None:
     else:
         path = _opened(repos.fetch_model(address, _check_supported) if address else model)
     mmproj = _tower(model, path) if vision else None
+    if address and out:
+        from bonsai_mlx.hub.export import export
+
+        path, mmproj = export(address, mmproj, out.expanduser())
     if as_json:
         console.write_json({"model": model, "path": path, "updated": updated, "mmproj": mmproj})
     else:

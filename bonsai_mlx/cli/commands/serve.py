@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from bonsai_mlx.base.errors import InputError
-from bonsai_mlx.cli.flags import completion, image_options, options
+from bonsai_mlx.cli.flags import completion, image_options, options, server_address
 from bonsai_mlx.cli.flags.api_key import find_key
 from bonsai_mlx.cli.flags.arguments import with_model
 from bonsai_mlx.cli.flags.settings import Group, on_command_line, setting
@@ -16,17 +16,7 @@ if TYPE_CHECKING:
     from bonsai_mlx.server.settings import Settings
 
 _SERVER = Group(
-    setting("--host", default="127.0.0.1", help="The address to listen on."),
-    setting(
-        "--port",
-        type=click.IntRange(0, 65535),
-        default=8080,
-        metavar="N",
-        help="0 picks a free one.",
-    ),
-    setting(
-        "--api-key", metavar="KEY", help="Require this key. BONSAI_API_KEY keeps it out of `ps`."
-    ),
+    server_address.flags,
     setting("--allow-no-key", is_flag=True, help="Listen beyond loopback with no API key."),
     setting(
         "--cors-origin",
@@ -82,7 +72,6 @@ _POOL = Group(
     ),
 )
 _FOR_IMAGE_MODELS = ("model", "models_dir", "backend", "threads", "exact")
-_FOR_ONE_MODEL = ("mmproj", "tokenizer", "layout", "quant", "draft")
 
 
 @click.command("serve")
@@ -119,7 +108,8 @@ def _server_settings(models: tuple[str, ...], given: dict[str, Any]) -> "Setting
             raise click.UsageError(f"{_flag(name)} must be a number of {unit}.")
     if "keep_alive" in picked:
         picked["keep_alive"] = parse_keep_alive(picked["keep_alive"])
-    picked["api_key"], key_file = find_key(given["api_key"], allow_no_key=given["allow_no_key"])
+    key_flags = given["api_key"], picked.pop("api_key_file", None)
+    picked["api_key"], key_file = find_key(*key_flags, allow_no_key=given["allow_no_key"])
     files = {click.get_current_context().ensure_object(Variables).file, key_file}
     load_options = options.model.pick(given)
     del load_options["model"]
@@ -147,9 +137,8 @@ def _check_flags_fit(settings: "Settings", given: dict[str, Any]) -> None:
     if on_command_line("exact") and not (any(paints) or settings.all_models):
         raise click.UsageError("--exact is for image models.")
     options.load_settings(options.model.pick(given))  # A typo is reported before the port opens.
-    for name in _FOR_ONE_MODEL if settings.has_several_models else ():
-        if given[name] not in (None, "lookup", "off"):
-            raise InputError(f"{_flag(name)} is for a server with one model.", options=[name])
+    if settings.has_several_models and (names := options.of_one_model(given)):
+        raise InputError(f"{_flag(names[0])} is for a server with one model.", options=names[:1])
 
 
 def _flag(name: str) -> str:

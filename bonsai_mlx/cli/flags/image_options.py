@@ -38,6 +38,7 @@ loading = Group(
         shell_complete=completion.backends,
         help="auto (the default), metal, mlx, cpu, cpu:TIER or reference.",
     ),
+    options.models_dir,
     options.threads,
     exact,
     Flag("--cpu-te", "cpu_encoder", is_flag=True, help="Encode the prompt on the CPU."),

@@ -27,6 +27,11 @@ def load_settings(picked: dict[str, Any]) -> "LoadSettings":
     return LoadSettings.parse(**picked)
 
 
+def of_one_model(picked: dict[str, Any]) -> list[str]:
+    """Return the names of the picked options that cannot be passed on to another model."""
+    return [name for name in _OF_ONE_MODEL if picked.get(name) not in (None, "lookup", "off")]
+
+
 def reply_options(picked: dict[str, Any]) -> "Options":
     """Check a reply's flags. Call this before a model is fetched, so a typo costs no download."""
     from bonsai_mlx.engine.options import Options
@@ -102,10 +107,11 @@ images = Flag(
     metavar="FILE",
     help="Show the model this image, before the prompt. Repeatable.",
 )
-threads, context, kv = flag("threads"), flag("context"), flag("kv")
+threads, context, kv, models_dir = map(flag, ("threads", "context", "kv", "models_dir"))
 
-_REPAIRS = ("tokenizer", "layout")  # These supply what a model's file lacks.
-repairs = _flags(_REPAIRS)
+repairs = _flags(["tokenizer", "layout"])  # These supply what a model's file lacks.
+# Flags that suit one model and would spoil another. --draft is one unless it is lookup or off.
+_OF_ONE_MODEL = ("mmproj", "tokenizer", "layout", "quant", "draft")
 source = Group(
     setting(
         "-m",
@@ -115,9 +121,10 @@ source = Group(
         default=DEFAULT_MODEL,
         help="A short name, a GGUF or ONNX file, a folder, a Hub repo, or demo.",
     ),
+    models_dir,
     repairs,
 )
-model = Group(source, _flags(name for name in LOAD_OPTIONS if name not in _REPAIRS))
+model = Group(source, _flags(name for name in LOAD_OPTIONS if name not in source.keywords))
 for_comparing = Group(source, threads, kv, flag("quant"))  # For commands that run several backends.
 
 # The flags that choose tokens are also a server's defaults. These others suit only one job.

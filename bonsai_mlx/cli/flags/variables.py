@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 PREFIX = "BONSAI_"
 API_KEY = "BONSAI_API_KEY"  # Only `serve` reads it from a .env, by the rules of api_key.py.
-_PATHS = ("BONSAI_JSON_SCHEMA", "BONSAI_GRAMMAR", "BONSAI_PROMPT_CACHE", "BONSAI_MODELS_DIR")
+_PATHS = (
+    "BONSAI_JSON_SCHEMA", "BONSAI_GRAMMAR", "BONSAI_PROMPT_CACHE", "BONSAI_MODELS_DIR",
+    "BONSAI_API_KEY_FILE",
+)  # fmt: skip
 _NAMES_OR_PATHS = (
     "BONSAI_MODEL", "BONSAI_IMAGE_MODEL", "BONSAI_DRAFT", "BONSAI_TOKENIZER", "BONSAI_MMPROJ",
 )  # fmt: skip

@@ -13,22 +13,21 @@ from bonsai_mlx.base.files import has_content, read_json
 class ChatFiles:
     """Saves and loads a chat. Saving replaces only an earlier state of the same conversation."""
 
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
+    def __init__(self) -> None:
         self._digests: dict[str, bytes | None] = {}  # Of the conversation's files, by real path.
 
-    def save(self, name: str) -> None:
+    def save(self, chat: Chat, name: str) -> None:
         path = check_path("The file", name)
         if has_content(path) and (objection := self._objection(path)):
             raise InputError(
                 f"{name} {objection}, so it was not replaced. "
                 "Choose another name, or delete the file first."
             )
-        self._chat.save(path)
+        chat.save(path)
         self._record(path)
 
-    def load(self, name: str) -> None:
-        self._chat.load(name)
+    def load(self, chat: Chat, name: str) -> None:
+        chat.load(name)
         self.forget()
         self._record(check_path("The file", name))
 

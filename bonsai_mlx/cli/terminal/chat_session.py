@@ -11,6 +11,7 @@ from bonsai_mlx.api.chat import Chat, Turn
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.cli.terminal import console, ollama
 from bonsai_mlx.cli.terminal.chat_files import ChatFiles
+from bonsai_mlx.cli.terminal.chat_model import ChatModel
 from bonsai_mlx.cli.terminal.dropped_files import dropped_paths
 from bonsai_mlx.cli.terminal.editor import line_reader, run_loop
 from bonsai_mlx.cli.terminal.markdown import ReplyView
@@ -34,16 +35,17 @@ _SETTINGS = [
 class ChatSession:
     """Sends each line to the model, unless the line is a command such as /save."""
 
-    def __init__(self, engine: Engine, options: dict[str, Any]) -> None:
-        self._engine = engine
-        self._chat = Chat(engine, [], options)
-        self._status = self._title = f"{engine.checkpoint.name} on {engine.network.backend.name}"
-        self._files = ChatFiles(self._chat)
+    def __init__(self, model: ChatModel, options: dict[str, Any]) -> None:
+        self._model = model
+        self._chat = Chat(self._engine, [], options)
+        self._status = self._title
+        self._files = ChatFiles()
         self._verbose = False
         self._attached: list[ImageFile] = []  # For the next message.
         self._commands: dict[str, tuple[Callable[[str], None], str]] = {
             "/clear": (self._clear, "Forget the conversation, but not the system message"),
             "/image": (self._image, "FILE: show an image with the next message"),
+            "/model": (self._change_model, "[MODEL]: go on with another model"),
             "/think": (self._think, "on|off: reason before answering"),
             "/system": (self._system, "[TEXT|off]: show, set or remove the system message"),
             "/set": (self._set, "[NAME VALUE]: show or change a sampling option"),
@@ -60,6 +62,14 @@ class ChatSession:
         completions += [f"/set {name}" for name in _SETTINGS]
         completions += [f"/set preset {name}" for name in PRESETS]
         self._read = line_reader(completions, lambda: self._status)
+
+    @property
+    def _engine(self) -> Engine:
+        return self._model.engine
+
+    @property
+    def _title(self) -> str:
+        return f"{self._engine.checkpoint.name} on {self._engine.network.backend.name}"
 
     def run(self) -> None:
         console.note(f"{self._title}. Type /help for the commands.", dim=True)
@@ -119,6 +129,17 @@ class ChatSession:
         if not text:
             raise InputError("Use /image FILE.")
         self.attach([ImageFile.from_path(path) for path in dropped_paths(text)])
+
+    def _change_model(self, name: str) -> None:
+        if name:
+            try:
+                self._model.change(name.strip("'\""))
+            finally:  # Even after a failure, the engine may be a new one.
+                self._chat = Chat(self._engine, self._chat.messages, self._chat.options)
+                self._status = self._title
+            if self._chat.options.get("think"):
+                self._think("on")
+        console.note(f"The model is {self._title}.", dim=True)
 
     def _think(self, switch: str) -> None:
         wanted, able = _is_on("/think", switch), self._engine.prompts.template.can_think
@@ -183,11 +204,14 @@ class ChatSession:
                 self._chat.messages = before
 
     def _save(self, path: str) -> None:
-        self._files.save(_file("/save", path))
+        self._files.save(self._chat, _file("/save", path))
         console.note(f"Saved {len(self._chat.messages)} messages to {path}.", dim=True)
 
     def _load(self, path: str) -> None:
-        self._files.load(_file("/load", path))
+        if self._model.is_model(name := _file("/load", path)):
+            self._change_model(name)
+            return
+        self._files.load(self._chat, name)
         console.note(f"Loaded {len(self._chat.messages)} messages.", dim=True)
 
     def _help(self, _: str) -> None:

@@ -21,10 +21,11 @@ _KITTY_CHUNK = 4096
 
 
 @blame("model")
-def load_model(**keywords: Any) -> "ImageModel":
+def load_model(model: str, models_dir: Path | None = None, **keywords: Any) -> "ImageModel":
+    from bonsai_mlx.hub.sources import resolve
     from bonsai_mlx.image import load
 
-    return load(**keywords)
+    return load(resolve(model, models_dir), **keywords)
 
 
 def generate(model: "ImageModel", **request: Any) -> tuple["Picture", dict[str, float]]:

@@ -135,8 +135,8 @@ def _details(offer: Offer, facts: Facts) -> Json:
 def _loaded(tenant: Tenant, facts: Facts) -> Json:
     is_on_cpu = tenant.worker.backend.startswith(("cpu", "reference"))
     return _entry(tenant.offer, facts) | {
-        "size": tenant.share,
-        "size_vram": 0 if is_on_cpu else tenant.share,
+        "size": tenant.memory,
+        "size_vram": 0 if is_on_cpu else tenant.memory,
         "expires_at": timestamp(time.time() + min(tenant.seconds_left, _NEVER)),
         "context_length": facts.context or 0,
     }

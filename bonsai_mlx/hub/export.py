@@ -1,0 +1,53 @@
+"""Copies a downloaded model out of the cache as plain files, for `pull --out`."""
+
+import filecmp
+import os
+import shutil
+from pathlib import Path, PurePosixPath
+
+from bonsai_mlx.base.errors import InputError
+from bonsai_mlx.base.files import atomic_write, format_size
+from bonsai_mlx.hub import repo_files, repos
+from bonsai_mlx.hub.address import Address
+
+
+def export(address: Address, tower: Path | None, out: Path) -> tuple[Path, Path | None]:
+    """Copy a cached model and its tower into `out`, and return the paths of the two copies.
+
+    A GGUF keeps its name. A model of several files gets a folder with its repo's name.
+    """
+    if not (model := repos.find_cached(address)):
+        raise InputError(f"{address} is not downloaded.")
+    if model.main.endswith(".gguf"):
+        copies = {out / link.name: link for link in model.files.values()}
+        main = out / model.path.name
+    else:
+        folder = out / address.repo.partition("/")[2]
+        copies = {folder / name: link for name, link in model.files.items()}
+        inner = PurePosixPath(model.main)
+        main = folder / (inner.parent if repo_files.is_folder(model.main) else inner)
+    if tower and tower.is_file():
+        copies[out / tower.name] = tower
+    _copy_all(copies, out)
+    return main, tower and (out / tower.name if tower.is_file() else main)
+
+
+def _copy_all(copies: dict[Path, Path], out: Path) -> None:
+    """Copy each source to its target, once it is clear that all fit and that none replaces."""
+    missing = {target: source for target, source in copies.items() if not os.path.lexists(target)}
+    for target in copies.keys() - missing.keys():
+        if not (target.is_file() and filecmp.cmp(target, copies[target], shallow=False)):
+            raise InputError(f"{target} exists, and differs. Delete it, or choose another --out.")
+    out.mkdir(parents=True, exist_ok=True)
+    needed, free = (
+        sum(link.stat().st_size for link in missing.values()),
+        shutil.disk_usage(out).free,
+    )
+    if needed > free:
+        raise InputError(
+            f"The copy needs {format_size(needed)}, but {out} has {format_size(free)}."
+        )
+    for target, source in missing.items():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with source.open("rb") as original, atomic_write(target) as copy:
+            shutil.copyfileobj(original, copy)
