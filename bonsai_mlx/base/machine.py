@@ -15,6 +15,7 @@ from pathlib import Path
 from bonsai_mlx.base.checks import check_number
 
 _MAX_THREADS = 1024
+_M_ARENA_MAX = -8  # From glibc's malloc.h.
 _CPUS, _CGROUP = Path("/sys/devices/system/cpu"), Path("/sys/fs/cgroup")
 
 
@@ -120,6 +121,12 @@ def trim_heap() -> None:
     """Have glibc give freed memory back. Loading a large model leaves it tens of megabytes."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def use_one_heap() -> None:
+    """Have glibc give new threads no heaps of their own, whose free ends `trim_heap` would miss."""
+    if is_linux() and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        set_option(_M_ARENA_MAX, 1)
 
 
 def processor() -> str:

@@ -6,7 +6,6 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
@@ -55,7 +54,7 @@ class HoldingResponse(Response):
                     hold = pool.hold(offer, self._wanted.keep_alive)
                     worker = await held.enter_async_context(hold)
                 scope["state"]["waited"] = time.monotonic() - start
-                response = await run_in_threadpool(self._respond, worker)
+                response = await asyncio.to_thread(self._respond, worker)
             except ClientDisconnect:
                 return
             except Exception as error:

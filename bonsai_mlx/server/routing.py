@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
 
 from starlette.applications import Starlette
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
@@ -78,7 +77,7 @@ class Routes:
             if inspect.iscoroutinefunction(handle):
                 response = _as_response(await handle(body))
             else:
-                response = await run_in_threadpool(lambda: _as_response(handle(body)))
+                response = await asyncio.to_thread(lambda: _as_response(handle(body)))
             if not isinstance(response, HoldingResponse):  # That has yet to read the body.
                 self._log_ignored(body.unread())
             return response
@@ -131,7 +130,7 @@ class Routes:
         data = await _read_body(request, limit, self._settings.timeout or STALL_SECONDS)
         if len(data) <= _SMALL_BODY:
             return self._parse(data)
-        return await run_in_threadpool(self._parse, data)
+        return await asyncio.to_thread(self._parse, data)
 
     def _parse(self, data: bytes) -> Body:
         limit = MAX_BODY_WITHOUT_MEDIA

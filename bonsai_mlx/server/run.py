@@ -8,11 +8,13 @@ import socket
 import uvicorn
 from starlette.applications import Starlette
 
+from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.guards.middleware import with_guards
 from bonsai_mlx.server.pool import Pool
 from bonsai_mlx.server.settings import Settings
+from bonsai_mlx.server.threads import start_request_threads
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ def serve_app(app: Starlette, pool: Pool, settings: Settings) -> None:
             f"The server cannot run on uvicorn {uvicorn.__version__}: {error}. "
             "Install bonsai-mlx again, which brings a version that fits."
         ) from None
+    machine.use_one_heap()
     logs.configure(settings.log_format == "json")
     for path in settings.env_files:
         log.info("Read settings from %s", path)
@@ -66,6 +69,7 @@ async def _serve(server: uvicorn.Server, listener: socket.socket, pool: Pool) ->
             failures.append(error)
             server.should_exit = True
 
+    start_request_threads()
     starting = asyncio.create_task(start_pool())
     try:
         await server.serve([listener])

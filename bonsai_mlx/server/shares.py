@@ -1,8 +1,8 @@
 """Each model's share of the memory budget, and what else can be known before it is loaded.
 
-A share covers the weights, the vision tower and the whole KV cache, and the model is then loaded
-with that share as its limit. A share depends only on the model, the flags and the budget. So a
-model has the same context whatever else is loaded.
+A share has two parts: a *limit* for the weights and the KV cache, which the engine keeps to, and
+the *extras*, which are the vision tower and the tokenizer's tables. A share depends only on the
+model, the flags and the budget. So a model has the same context whatever else is loaded.
 """
 
 from collections.abc import Callable
@@ -31,6 +31,9 @@ from bonsai_mlx.server.settings import Settings
 # models fit together if their weights take half of the budget. It needs no more than four contexts.
 _KV_DIVISOR, _CONTEXTS = 3, 4
 _UNFETCHED_TOWER = 1_000_000_000  # Bytes. The largest published tower takes 0.93 GB in BF16.
+# For each token of the vocabulary: the tokenizer, the grammars' tables and the logits. With Qwen's
+# two vocabularies, these were measured at up to 1,500 bytes.
+_BYTES_PER_TOKEN = 1_600
 _PICTURE_SIDE = 1024  # An image model's share has room for a picture of this size.
 
 
@@ -116,12 +119,13 @@ class Planner:
         if loading.context and self._settings.has_several_models:
             loading = replace(loading, context=min(loading.context, checkpoint.config.context))
         sees, tower = _find_tower(checkpoint, loading)
+        extras = tower + _BYTES_PER_TOKEN * checkpoint.config.vocabulary
         memory = startup.budget_for(checkpoint, loading, self._backend().size_of)
-        limit = None if self._is_alone else self._limit(offer, memory, loading, tower)
+        limit = None if self._is_alone else self._limit(offer, memory, loading, extras)
         if limit is None:
             share, memory = self.budget, startup.expected_budget(checkpoint, loading)
         else:
-            share, memory = limit + tower, replace(memory, limit=limit)
+            share, memory = limit + extras, replace(memory, limit=limit)
         return Facts(
             share,
             checkpoint.config.architecture,
@@ -134,14 +138,14 @@ class Planner:
         )
 
     def _limit(
-        self, offer: Offer, memory: MemoryBudget, loading: LoadSettings, tower: int
+        self, offer: Offer, memory: MemoryBudget, loading: LoadSettings, extras: int
     ) -> int | None:
         """The bytes for the weights and the KV cache, or None for a model beyond the budget."""
-        left, least = self.budget - memory.weights - tower, memory.kv_size(loading.context or PAGE)
+        left, least = self.budget - memory.weights - extras, memory.kv_size(loading.context or PAGE)
         if left >= least:
             return memory.weights + min(left, self._kv_size(memory, loading, left, least))
         if self._settings.max_memory:
-            raise self._too_large(offer, memory.weights + tower + least)
+            raise self._too_large(offer, memory.weights + extras + least)
         return None  # It runs alone, as a model that is too large for the GPU may on the CPU.
 
     def _kv_size(self, memory: MemoryBudget, loading: LoadSettings, left: int, least: int) -> int:

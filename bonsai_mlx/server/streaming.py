@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 
-from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -131,7 +130,7 @@ class GenerationResponse(QueuedResponse[EngineWorker]):
     async def _run(self, scope: Scope, send: Send) -> Response | None:
         request, worker, defaults = self._request, self._worker, self._settings.defaults
         replies: dict[int, Reply] = {}
-        running = await run_in_threadpool(generations, request, worker.model, defaults)
+        running = await asyncio.to_thread(generations, request, worker.model, defaults)
         if request.stream:
             await start_stream(send, request.stream_type)
             self._streaming = True
@@ -154,7 +153,7 @@ class GenerationResponse(QueuedResponse[EngineWorker]):
                         await self._write(send, [request.keep_alive_event()])
         ordered = [replies[index] for index in range(len(running))]
         if not request.stream:
-            return await run_in_threadpool(lambda: json_response(request.response(ordered)))
+            return await asyncio.to_thread(lambda: json_response(request.response(ordered)))
         await self._write(send, request.end_events(ordered))
         return None
 

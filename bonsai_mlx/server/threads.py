@@ -3,11 +3,26 @@
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
 Result = TypeVar("Result")
+
+_REQUEST_THREADS = 40  # As many as Starlette would start.
+
+
+def start_request_threads() -> None:
+    """Start the threads of `asyncio.to_thread` now, before any model is loaded.
+
+    The objects of a thread that started later would lie among those of a model's vocabulary, and
+    keep about a megabyte each of Python's memory from being freed with the model.
+    """
+    executor, all_started = ThreadPoolExecutor(_REQUEST_THREADS), threading.Event()
+    for _ in range(_REQUEST_THREADS):
+        executor.submit(all_started.wait)
+    all_started.set()
+    asyncio.get_running_loop().set_default_executor(executor)
 
 
 def in_daemon_thread(job: Callable[[], Result]) -> asyncio.Future[Result]:

@@ -1,8 +1,8 @@
 """OpenAI's /v1/embeddings."""
 
+import asyncio
 import base64
 
-from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Scope, Send
 
@@ -41,10 +41,10 @@ class EmbeddingResponse(QueuedResponse[EngineWorker]):
 
     async def _run(self, scope: Scope, send: Send) -> Response:
         engine = self._worker.model
-        embeddings = await run_in_threadpool(Embeddings, engine, self._texts, self._dimensions)
+        embeddings = await asyncio.to_thread(Embeddings, engine, self._texts, self._dimensions)
         await self._worker.embed(embeddings)
         logs.request_fields(scope).update(texts=len(self._texts), prompt_tokens=embeddings.tokens)
-        return await run_in_threadpool(self._response, embeddings)
+        return await asyncio.to_thread(self._response, embeddings)
 
     def _response(self, embeddings: Embeddings) -> Response:
         data = []

@@ -1,8 +1,8 @@
 """Ollama's routes that run a model: chat, generate and the two for embeddings."""
 
+import asyncio
 from functools import partial
 
-from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import Scope, Send
 
@@ -71,10 +71,10 @@ class _EmbedResponse(QueuedResponse[EngineWorker]):
 
     async def _run(self, scope: Scope, send: Send) -> Response:
         request = self._request
-        job = await run_in_threadpool(
+        job = await asyncio.to_thread(
             Embeddings, self._worker.model, request.texts, request.dimensions, request.truncate
         )
         if request.texts:
             await self._worker.embed(job)
         logs.request_fields(scope).update(texts=len(request.texts), prompt_tokens=job.tokens)
-        return await run_in_threadpool(lambda: json_response(request.response(job)))
+        return await asyncio.to_thread(lambda: json_response(request.response(job)))

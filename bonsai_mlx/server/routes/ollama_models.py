@@ -1,12 +1,12 @@
 """Ollama's routes that describe and manage models: tags, ps, show, pull, delete and version."""
 
+import asyncio
 import hashlib
 import time
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import lru_cache
 
-from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
@@ -60,7 +60,7 @@ def add_routes(routes: Routes, pool: Pool, settings: Settings) -> None:
     async def show(body: Body) -> Json:
         offer = await pool.choose(_name_in(body), any_name=True)
         body.ignore("verbose")
-        return await run_in_threadpool(described, offer, await pool.facts(offer))
+        return await asyncio.to_thread(described, offer, await pool.facts(offer))
 
     async def pull(request: Request) -> Response:
         body = await routes.read(request)
