@@ -16,6 +16,8 @@ from bonsai_mlx.text.thinking import EFFORTS
 from bonsai_mlx.text.tokenizer import Tokenizer
 from bonsai_mlx.text.tools.definitions import Schema
 
+MAX_INPUTS = 2048  # Texts to embed in one request, as at OpenAI.
+
 _SAMPLING = (
     "temperature", "top_p", "top_k", "min_p", "seed", "repetition_penalty", "presence_penalty",
     "frequency_penalty", "ignore_eos",

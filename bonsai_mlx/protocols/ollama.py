@@ -131,8 +131,11 @@ class OllamaChat(OllamaRequest):
         self.prompts = [messages]
         if body.take("truncate", bool, True):
             self.truncatable = messages
-        self.options["tools"] = fields.functions_in(body.take("tools", list, []))
-        last, is_free = messages[-1], "schema" not in self.options
+        functions = fields.functions_in(body.take("tools", list, []))
+        self.options |= fields.tool_options(functions, body.raw("tool_choice", "auto"))
+        # As in Ollama, a final assistant message is continued. A grammar cannot start there.
+        is_free = "schema" not in self.options and self.options["tool_choice"] in ("auto", "none")
+        last = messages[-1]
         is_unfinished = last["role"] == "assistant" and "tool_calls" not in last
         self.options["continue_final_message"] = is_unfinished and is_free
 

@@ -3,10 +3,9 @@
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.protocols.body import Body
+from bonsai_mlx.protocols.fields import MAX_INPUTS
 from bonsai_mlx.protocols.ollama import Stopwatch
 from bonsai_mlx.protocols.request import Json
-
-MAX_INPUTS = 2048
 
 
 class OllamaEmbed:

@@ -10,14 +10,12 @@ from bonsai_mlx.base.checks import check_choice
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.embedding import Embeddings
 from bonsai_mlx.protocols.body import Body
-from bonsai_mlx.protocols.fields import one_or_many
+from bonsai_mlx.protocols.fields import MAX_INPUTS, one_or_many
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.errors import json_response
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.streaming import QueuedResponse
 from bonsai_mlx.server.worker import EngineWorker
-
-MAX_INPUTS = 2048  # As at OpenAI.
 
 
 class EmbeddingResponse(QueuedResponse[EngineWorker]):
