@@ -229,13 +229,20 @@ def write_model(folder: Path, tokenizer: Path | None, template: Path | None) -> 
     return file
 
 
-def isolate(folder: str) -> int:
-    """Run this script again, with no network, and no view of other processes or our variables."""
+def isolate(folder: str, script: str = "scripts.agents") -> int:
+    """Run the script again, with no network, and no view of other processes or our variables."""
     unshare = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
     unshare += ["--map-root-user"] if os.getuid() else []
-    again = [sys.executable, "-m", "scripts.agents", *sys.argv[1:], "--inside", folder]
+    again = [sys.executable, "-m", script, *sys.argv[1:], "--inside", folder]
     variables = {"PATH": os.environ["PATH"], "HOME": folder, "PYTHONPATH": str(ROOT)}
     return subprocess.run([*unshare, *again], env=variables).returncode
+
+
+def start_loopback() -> None:
+    """Check that `isolate` has taken the network away, and bring loopback up."""
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("Clients run only where loopback is the one network interface.")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def main() -> int:
@@ -261,9 +268,7 @@ def main() -> int:
         with tempfile.TemporaryDirectory() as folder:
             return isolate(folder)
 
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        parser.error("The agents run only where loopback is the one network interface.")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    start_loopback()
     model = write_model(given.inside / "model", given.tokenizer, given.template)
     os.chdir(given.inside)  # Away from any .env.
     failed = False

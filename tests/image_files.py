@@ -4,7 +4,7 @@ import base64
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 
 def noise(width, height, seed=0):
@@ -17,6 +17,13 @@ def saved(image, kind="PNG", **settings):
     image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
     image.save(file, kind, **settings)
     return file.getvalue()
+
+
+def red_circle():
+    """A PNG that tests/toy_vision.gguf recognises."""
+    image = Image.new("RGB", (128, 128), "white")
+    ImageDraw.Draw(image).ellipse((19, 19, 109, 109), "red")
+    return saved(image)
 
 
 def exif(orientation):

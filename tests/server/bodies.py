@@ -54,6 +54,22 @@ BODIES = {
     "/v1/messages/count_tokens": {"messages": HI},
     "/v1/embeddings": {"input": ["Hi", "Ho"], "dimensions": 8, "encoding_format": "base64"},
     "/apply-template": {"messages": HI, "structured_outputs": {"choice": ["a"]}},
+    "/api/chat": {
+        "messages": [
+            {"role": "user", "content": "Hi", "images": []},
+            CALLED | {"thinking": "x"},
+            {"role": "tool", "tool_name": "f", "content": "x"},
+        ],
+        "tools": [{"type": "function", "function": WEATHER}],
+        "format": {"type": "object"},
+        "think": "low",
+        "options": {"top_k": 1, "stop": ["x"]},
+        "truncate": True,
+        **SAMPLED,
+    },
+    "/api/generate": {"prompt": "Hi", "system": "x", "context": [1], "logprobs": True, **SAMPLED},
+    "/api/embed": {"input": ["Hi", "Ho"], "dimensions": 8, "truncate": True},
+    "/completion": {"prompt": [1, 2], "n_indent": 1, "response_fields": ["content"], **SAMPLED},
     "/tokenize": {"content": "Hi"},
     "/detokenize": {"tokens": [1, 2]},
 }
@@ -61,5 +77,8 @@ BODIES = {
 
 def assert_refused(path, status, answer):
     assert 400 <= status < 500, answer
-    assert answer["error"]["message"] and answer["error"]["type"]
+    if path.startswith("/api/"):
+        assert answer["error"] and isinstance(answer["error"], str)
+    else:
+        assert answer["error"]["message"] and answer["error"]["type"]
     assert set(answer) == ({"type", "error"} if "messages" in path else {"error"})

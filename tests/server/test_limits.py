@@ -37,7 +37,13 @@ def test_screenshots_in_a_history_do_not_count_as_text_does(server):
     assert status(*[{"type": "text", "text": data}] * 2) == 413
 
 
-@pytest.mark.parametrize("path", BODIES)
+SLOW_PATHS = ("/api/", "/completion")
+
+
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(p, marks=[pytest.mark.slow] if p.startswith(SLOW_PATHS) else []) for p in BODIES],
+)
 def test_a_malformed_body_gets_a_4xx_in_the_protocol_s_shape(server, path):
     rng, statuses = random.Random(path), set()
     assert server.ask(path, BODIES[path])[0] == 200
@@ -104,7 +110,7 @@ def test_a_named_host_is_let_in_and_a_page_can_read_its_401(server):
 
 
 def test_a_wrong_route_is_told_the_right_ones(server):
-    status, body, _ = server.ask("/api/chat", {})
+    status, body, _ = server.ask("/api/create", {})
     assert status == 404 and CHAT in str(body)
 
 
@@ -144,9 +150,9 @@ def test_the_log_gives_the_reason_for_a_refusal(server, path, body, headers):
 
 
 def test_the_log_gives_the_path_that_was_not_found(server):
-    (line,) = logged(server, server.ask("/api/tags?key=secret")[2]["x-request-id"])
-    assert (line["status"], line["method"], line["path"]) == (404, "GET", "/api/tags")
-    assert "/api/tags" not in server.ask("/metrics")[1]
+    (line,) = logged(server, server.ask("/api/blobs?key=secret")[2]["x-request-id"])
+    assert (line["status"], line["method"], line["path"]) == (404, "GET", "/api/blobs")
+    assert "/api/blobs" not in server.ask("/metrics")[1]
 
 
 @pytest.mark.slow
