@@ -117,15 +117,20 @@ def has_unread_bytes(descriptor: int) -> bool:
     return any(fcntl.ioctl(descriptor, termios.FIONREAD, bytes(4)))
 
 
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def trim_heap() -> None:
     """Have glibc give freed memory back. Loading a large model leaves it tens of megabytes."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+    if trim := getattr(_libc(), "malloc_trim", None):
         trim(0)
 
 
 def use_one_heap() -> None:
     """Have glibc give new threads no heaps of their own, whose free ends `trim_heap` would miss."""
-    if is_linux() and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+    if is_linux() and (set_option := getattr(_libc(), "mallopt", None)):
         set_option(_M_ARENA_MAX, 1)
 
 

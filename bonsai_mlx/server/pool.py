@@ -27,6 +27,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.server.metrics import Metrics
 from bonsai_mlx.server.offers import Offer, Offers
@@ -105,6 +106,7 @@ class Pool:
         else:
             async with self.hold(named[0]):
                 pass
+        machine.trim_heap()  # Of the vocabularies that were read.
         self.offers.is_open = True
 
     def close(self) -> None:

@@ -103,6 +103,12 @@ async def _stall_limit(worker: Worker[Any]) -> AsyncIterator[None]:
         raise HTTPException(504, message) from None
 
 
+def _is_short(replies: list[Reply]) -> bool:
+    """Whether the replies' JSON is made sooner than the work is passed to a thread."""
+    tokens = sum(reply.prompt_tokens + reply.generated_tokens for reply in replies)
+    return tokens < 1000 and not any(reply.logprobs for reply in replies)
+
+
 class GenerationResponse(QueuedResponse[EngineWorker]):
     """Runs an API request's generations, and sends the replies whole or as a stream.
 
@@ -153,6 +159,8 @@ class GenerationResponse(QueuedResponse[EngineWorker]):
                         await self._write(send, [request.keep_alive_event()])
         ordered = [replies[index] for index in range(len(running))]
         if not request.stream:
+            if _is_short(ordered):
+                return json_response(request.response(ordered))
             return await asyncio.to_thread(lambda: json_response(request.response(ordered)))
         await self._write(send, request.end_events(ordered))
         return None
