@@ -50,7 +50,7 @@ class LocalModel:
 
 def models(models_dir: str | os.PathLike[str] | None = None) -> list[LocalModel]:
     """Every model in these places, under a name that no earlier one has."""
-    found = []
+    found: list[LocalModel] = []
     if models_dir is not None:
         folder = _folder(models_dir)
         if not os.path.isdir(folder):

@@ -44,7 +44,6 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         labels = ["model"] if by_model else []
         ours: dict[str, Any] = {"namespace": "bonsai", "registry": self.registry}
-        self._gauge = partial(Gauge, **ours)
         self._requests = Counter("requests", "HTTP requests", ["route", "status", *labels], **ours)
         gauges = {name: text for name, (text, _) in _ENGINE_GAUGES.items()}
         gauges["model_loaded"] = "1 while the model is loaded"
@@ -61,8 +60,9 @@ class Metrics:
         return ModelMetrics({name: each.labels(model) for name, each in self._of_models.items()})
 
     def watch_memory(self, budget: int, reserved: Callable[[], int]) -> None:
-        self._gauge("memory_budget_bytes", "The most that all models may take").set(budget)
-        self._gauge("memory_reserved_bytes", "The shares of loaded models").set_function(reserved)
+        gauge = partial(Gauge, namespace="bonsai", registry=self.registry)
+        gauge("memory_budget_bytes", "The most that all models may take").set(budget)
+        gauge("memory_reserved_bytes", "The shares of loaded models").set_function(reserved)
 
     def count_request(self, route: str, status: object, model: object) -> None:
         self._requests.labels(route, status, *([model] if self._by_model else [])).inc()

@@ -86,6 +86,7 @@ def test_lm_studio_s_copy_spares_a_download_but_a_download_of_ours_wins(home, hu
     assert str(hub.pulled("ternary-1.7b")) == path_of("ternary-1.7b") != str(theirs)
 
 
+@pytest.mark.slow
 def test_pull_out_writes_plain_files_that_work_by_name_with_no_hub(home, hub, tmp_path, folder):
     out = tmp_path / "stick"
     hub.publish("a/Folder", folder())
