@@ -290,8 +290,9 @@ def test_the_intel_half_of_a_universal_build_calls_nothing_too_new():
 @on_x86_linux
 @pytest.mark.parametrize(("processor", "tier"), [("Nehalem", "scalar"), ("Haswell", "avx2")])
 @pytest.mark.slow
-def test_an_older_processor_gets_a_tier_that_it_can_run(processor, tier, demo):
+def test_an_older_processor_gets_a_tier_that_it_can_run(processor, tier, demo, monkeypatch):
     need("qemu-x86_64")
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It would hold NumPy to this processor.
     arguments = ["generate", "-m", "demo", "Hi", "--temp", "0", "-n", "3", "--json"]
     command = ["qemu-x86_64", "-cpu", processor, sys.executable, "-m", "bonsai_mlx", *arguments]
     reply = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)

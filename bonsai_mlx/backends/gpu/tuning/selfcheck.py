@@ -244,6 +244,8 @@ class SelfCheck:
         state = StateLayout(1, spec.kv_heads, spec.size)
         backend, pages = self._backend(state, variant), ReferenceBackend(state).pages
         gains = (self._normal(spec.size), self._normal(spec.size)) if op.norms else None
+        if gains:
+            gains[0][0] = gains[1][0] = 1  # So that `_saturate`'s keys get most of the weight.
         on_device = (device.upload(gains[0]), device.upload(gains[1])) if gains else None
 
         def attend(qkv: Floats, fmt: ActivationFormat, ops: Any) -> Buffer:
