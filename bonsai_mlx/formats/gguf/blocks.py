@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -113,13 +114,19 @@ def _has_code_three(layout: BlockLayout, blocks: Bytes, runs: list[slice]) -> bo
     return bool((layout.split(pairs)[0] & 0b1010_1010).any())
 
 
+@cache
+def _repacking_threads() -> int:
+    """Counted once, since counting cores takes as long as repacking a small tensor."""
+    return machine.performance_cores()
+
+
 def _from_base_three(blocks: Bytes, runs: list[slice]) -> Bytes:
     codes = np.empty((*blocks.shape[:2], 32), np.uint8)
 
     def repack(run: slice) -> None:
         base_three.to_two_bits(blocks[run].reshape(-1, 28), codes[run].reshape(-1, 32))
 
-    with ThreadPoolExecutor(machine.performance_cores()) as pool:
+    with ThreadPoolExecutor(_repacking_threads()) as pool:
         list(pool.map(repack, runs))
     return codes
 
