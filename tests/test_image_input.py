@@ -6,6 +6,7 @@ Equal logits show that two ways of giving an image brought the same pixels to th
 import asyncio
 import io
 import json
+import re
 import shlex
 import shutil
 from pathlib import Path
@@ -137,6 +138,46 @@ def test_a_saved_chat_holds_its_images(model, bits, cat, tmp_path):
     cat.unlink()
     resumed.load(tmp_path / "chat.json")
     assert resumed.send("And?").logits_sha256 == expected
+
+
+FORMS = [
+    lambda image: user({"type": "image", "image": image}, TEXT),
+    lambda image: user({"type": "image_url", "image_url": {"url": image}}, TEXT),
+    lambda image: user({"type": "image", "source": {"data": image}}, TEXT),
+    lambda image: HI | {"images": [image]},
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("way", ["start", "send", "append and send", "append and save"])
+def test_a_chat_keeps_an_image_as_it_first_was(model, cat, tmp_path, form, way):
+    buffer, drawn = bytearray(CAT), Image.fromarray(PIXELS).copy()
+    given = [form(image) for image in (cat, buffer, memoryview(buffer), drawn)]
+    chat = model.chat(given if way == "start" else [], **BRIEF)
+    if way.startswith("append"):
+        chat.messages += given
+    if way.endswith("send"):
+        chat.send(given if way == "send" else "Hi")
+    if way.endswith("save"):
+        chat.save(tmp_path / "chat.json")
+    cat.unlink()
+    buffer[:] = bytes(len(buffer))
+    drawn.paste("black", (0, 0, *drawn.size))
+    chat.save(tmp_path / "chat.json")
+    urls = re.findall(r"data:[^\"]+", (tmp_path / "chat.json").read_text())
+    kept = [ImageFile.from_base64(url).pixels(128, 64) for url in urls]
+    assert np.array_equal(kept, [PIXELS] * 4)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_chat_refuses_a_missing_image_in_a_question_and_keeps_a_note_elsewhere(model, cat, form):
+    cat.unlink()
+    history = [form(cat), HELLO]
+    chat, expected = model.chat(history, **BRIEF), model.render([*history, HI])
+    with pytest.raises(InputError, match=r"Message 3 has an image that cannot.*Cannot read"):
+        chat.send([form(cat)])
+    cat.write_bytes(CAT)
+    assert model.render([*chat.messages, HI]) == expected and "cannot read" in expected
 
 
 def test_a_stored_chat_with_an_image_opens_whole(model):

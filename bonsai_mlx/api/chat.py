@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any, Unpack
 
+from bonsai_mlx.api.chat_images import with_image_data
 from bonsai_mlx.base import display
 from bonsai_mlx.base.checks import check_names, check_path
 from bonsai_mlx.base.errors import InputError
@@ -17,7 +18,6 @@ from bonsai_mlx.engine.option_declarations import GENERATE_OPTIONS, GenerateOpti
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.reply import Piece, Reply, final_reply
 from bonsai_mlx.engine.truncation import Truncator
-from bonsai_mlx.text.image_parts import image_file
 from bonsai_mlx.text.messages import (
     Message,
     Parts,
@@ -48,7 +48,7 @@ class Chat:
             raise InputError("images go with one turn, as in chat.send(text, images=[...]).")
         if messages:
             normalize(messages)
-        self.messages: list[Message] = [dict(message) for message in messages]
+        self.messages: list[Message] = with_image_data(messages)
         if "system" in self.options:
             self.messages.insert(0, {"role": "system", "content": self.options.pop("system")})
 
@@ -69,7 +69,7 @@ class Chat:
         """Add a turn, and yield the reply's pieces. A reply that is cut short is kept too.
 
         With `continue_final_message`, the reply extends the assistant's message that ends the turn.
-        `images` become parts of the user's message, as data URLs.
+        `images` become parts of the user's message. Every image is kept as a data URL.
         """
         new = [{"role": "user", "content": turn}] if isinstance(turn, str) else turn
         normalize(new)
@@ -78,8 +78,10 @@ class Chat:
             urls = [{"url": file.data_url()} for file in parsed.images]
             new = with_images(new, [{"type": "image_url", "image_url": url} for url in urls])
             parsed = replace(parsed, images=None)
-        generation = self._truncator.generation([*self.messages, *new], parsed)
-        added = [dict(message) for message in new]
+        messages = with_image_data([*self.messages, *new], following=())
+        generation = self._truncator.generation(messages, parsed)
+        history, added = messages[: len(self.messages)], messages[len(self.messages) :]
+        self._keep(history)
         begun: Message = {}
         if parsed.continue_final_message:
             begun, _ = broken_off(normalize([added.pop()])[0])
@@ -88,10 +90,12 @@ class Chat:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the messages to a JSON file, which holds their images too."""
+        messages = with_image_data(self.messages)
         try:
-            text = json.dumps(self.messages, indent=2, ensure_ascii=False, default=_as_data_url)
+            text = json.dumps(messages, indent=2, ensure_ascii=False)
         except (TypeError, ValueError) as cause:
             raise InputError(f"The messages are not JSON: {cause}.") from None
+        self._keep(messages)
         with atomic_write(check_path("The file", path)) as file:
             # A loaded field that we do not read may hold a lone surrogate, which JSON can escape.
             file.write(f"{text}\n".encode(errors="backslashreplace"))
@@ -105,6 +109,12 @@ class Chat:
         if messages:
             normalize(messages)
         self.messages = messages
+
+    def _keep(self, copies: Sequence[Message]) -> None:
+        """Keep the image data of what a program has put into `messages` itself."""
+        for n, copy in enumerate(copies):
+            if copy != self.messages[n]:
+                self.messages[n] = copy
 
     def _recorded(
         self, new: list[Message], start: Piece, generation: Generation
@@ -133,15 +143,6 @@ def _as_text(content: str | Parts) -> str:
     if isinstance(content, str):
         return content
     return content.joined({}, dict.fromkeys(content.images, "[image]"))
-
-
-def _as_data_url(value: object) -> str:
-    """Write out an image that a message holds as a path object, as bytes or as a Pillow image."""
-    from PIL.Image import Image
-
-    if not isinstance(value, os.PathLike | bytes | Image):
-        raise TypeError(f"Object of type {type(value).__name__} is not JSON serializable")
-    return image_file(value).data_url()
 
 
 def _message(pieces: list[Piece]) -> Message:

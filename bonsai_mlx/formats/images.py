@@ -27,6 +27,7 @@ MAX_BYTES = 64_000_000
 MAX_PIXELS = 80_000_000  # The most that are decoded. Pillow holds each in four bytes.
 MAX_JPEG_PIXELS = 250_000_000  # A JPEG can be decoded at half its size. Phones reach 200 million.
 MAX_RATIO = 200  # Of the long side to the short one.
+_STRIP_PIXELS = 1 << 18  # Converted at a time, so that only the result is held at its full size.
 
 # How a file begins. The formats that we read are spelled as in the names of Pillow's plugins.
 _READABLE = {
@@ -53,6 +54,7 @@ class ImageFile:
 
     width: int  # Once the image is upright.
     height: int
+    source_pixels: int  # In the file, however far the image is scaled down.
     digest: bytes  # Of the file.
 
     def __init__(self, data: bytes, name: str = "The image") -> None:
@@ -65,6 +67,7 @@ class ImageFile:
             _check_size(image.width, image.height, limit, name)
             self._orientation = _orientation(image)
             self.width, self.height = image.size[::-1] if self._orientation > 4 else image.size
+        self.source_pixels = self.width * self.height
         self.digest = hashlib.sha256(data).digest()
 
     @classmethod
@@ -180,12 +183,17 @@ def _upright_rgb(image: "Image", orientation: int) -> "Image":
     """A copy in 8-bit RGB, with any transparency laid over white."""
     from PIL import Image, ImageOps
 
-    if image.mode.startswith("I"):
-        image = _with_8_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    rgb = image.convert("RGB")
-    rgb.info = {}  # Pillow would write the other EXIF tags again, and fails on some cameras' tags.
+    image.load()
+    rgb, rows = Image.new("RGB", image.size, "white"), max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        if strip.mode.startswith("I"):
+            strip = _with_8_bits(strip)
+        if strip.has_transparency_data:
+            strip = strip.convert("RGBA")
+            rgb.paste(strip, (0, top), mask=strip)
+        else:
+            rgb.paste(strip.convert("RGB"), (0, top))
     rgb.getexif()[_ORIENTATION] = orientation
     ImageOps.exif_transpose(rgb, in_place=True)
     return rgb

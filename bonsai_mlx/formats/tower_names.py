@@ -26,6 +26,11 @@ def name_beside(model: str, type_name: str) -> str:
     return f"{model.removesuffix('.gguf')}-mmproj-{type_name}.gguf"
 
 
+def name_to_pair(model: str, tower: str) -> str:
+    """A name for a GGUF's own tower that still pairs with it among other models."""
+    return tower if _family(tower) else f"{unsplit_name(model).removesuffix('.gguf')}-{tower}"
+
+
 def own_towers(model: str, files: Collection[str], *, complete: bool = True) -> list[str]:
     """The towers that surely belong to a GGUF, the best first.
 

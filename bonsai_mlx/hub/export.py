@@ -7,14 +7,16 @@ from pathlib import Path, PurePosixPath
 
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.base.files import atomic_write, format_size
-from bonsai_mlx.hub import repo_files, repos
+from bonsai_mlx.formats import tower_names
+from bonsai_mlx.hub import repo_files, repos, towers
 from bonsai_mlx.hub.address import Address
 
 
 def export(address: Address, tower: Path | None, out: Path) -> tuple[Path, Path | None]:
     """Copy a cached model and its tower into `out`, and return the paths of the two copies.
 
-    A GGUF keeps its name. A model of several files gets a folder with its repo's name.
+    A GGUF keeps its name. A model of several files gets a folder with its repo's name. With no
+    `tower`, the model's own is copied if it is downloaded.
     """
     if not (model := repos.find_cached(address)):
         raise InputError(f"{address} is not downloaded.")
@@ -26,10 +28,13 @@ def export(address: Address, tower: Path | None, out: Path) -> tuple[Path, Path 
         copies = {folder / name: link for name, link in model.files.items()}
         inner = PurePosixPath(model.main)
         main = folder / (inner.parent if repo_files.is_folder(model.main) else inner)
+    tower = tower or towers.find_own(towers.Place(address.repo, model.commit, model.main))
+    tower_copy = main if tower else None  # A folder holds its tower among its weights.
     if tower and tower.is_file():
-        copies[out / tower.name] = tower
+        tower_copy = out / tower_names.name_to_pair(main.name, tower.name)
+        copies[tower_copy] = tower
     _copy_all(copies, out)
-    return main, tower and (out / tower.name if tower.is_file() else main)
+    return main, tower_copy
 
 
 def _copy_all(copies: dict[Path, Path], out: Path) -> None:

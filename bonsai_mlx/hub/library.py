@@ -108,6 +108,7 @@ def remove(address: Address, *, force: bool = False) -> Removal:
     A vision tower goes with the last model that uses it.
     """
     record, links = cache.DownloadRecord(address.repo), set[Path]()
+    is_begun = bool(_partials_of(address, record, is_last=False))
     for commit, files in cache.snapshots(address.repo, address.revision):
         mains = (
             repo_files.main_files(files)
@@ -115,9 +116,13 @@ def remove(address: Address, *, force: bool = False) -> Removal:
             else repos.matching_mains(address, files)
         )
         links.update(repos.own_links(files, mains), towers.own_links(address.repo, commit, mains))
-        # If no other model stays, also take what an unfinished pull has left.
-        if set(repo_files.main_files(files)) <= set(mains) and not is_tower(address.file or ""):
+        is_only_model = (mains or is_begun) and set(repo_files.main_files(files)) <= set(mains)
+        if address.is_whole_repo:
             links.update(filter(record.has_link, files.values()))
+        elif is_only_model and not is_tower(address.file or ""):
+            # Take what an unfinished pull has left. A tower that remains was fetched for itself.
+            rest = (link for name, link in files.items() if not is_tower(name))
+            links.update(filter(record.has_link, rest))
     deleted = sorted(link for link in links if force or record.has_link(link))
     freed = cache.delete_links(address.repo, deleted)
     is_last = bool(deleted) and not any(_addresses_in(address.repo))

@@ -193,6 +193,12 @@ def test_save_keeps_a_file_that_is_not_this_conversation_s(tmp_path, stored, lin
     assert json.loads((tmp_path / "a").read_text()) == stored
 
 
+@pytest.mark.parametrize("name", ["demo", "ternary-1.7b", "chat.gguf"])
+def test_a_saved_chat_wins_over_a_model_of_its_name(tmp_path, name):
+    done = converse(tmp_path, "Hi", f"/save {name}", "/clear", f"/load {name}", "/save after")
+    assert "Loaded 2 messages" in done.stderr and contents(tmp_path / "after")[0] == "Hi"
+
+
 def test_save_replaces_what_this_chat_loaded_or_saved_by_any_name(tmp_path):
     (tmp_path / "a").write_text(json.dumps(OLD))
     (tmp_path / "link").symlink_to("a")

@@ -106,7 +106,9 @@ def test_grey_of_any_depth_keeps_its_shades():
     assert_near(pixels(saved(grey > 127)), np.where(expected > 127, 255, 0), 0)
 
 
-def test_transparency_lies_over_white():
+@pytest.mark.parametrize("strip", [48 * 5, 48 * 32])
+def test_transparency_lies_over_white(monkeypatch, strip):
+    monkeypatch.setattr(images, "_STRIP_PIXELS", strip)
     alpha, grey = noise(48, 32, seed=1)[..., :1], NOISE[..., :1]
 
     def on_white(colours, alpha):
@@ -133,6 +135,22 @@ def test_transparency_lies_over_white():
     assert_near(pixels(deep), on_white(grey, opaque), 0)
     keyed = saved(np.dstack([grey] * 3), transparency=(key,) * 3)
     assert_near(pixels(keyed), on_white(grey, opaque), 0)
+
+
+def test_every_shade_and_opacity_blends_as_in_pillow_s_compositing():
+    image = Image.fromarray(np.dstack(np.indices((256, 256), np.uint8))).convert("RGBA")
+    expected = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
+    assert_near(pixels(saved(image)), np.asarray(expected), 0)
+
+
+def test_a_transparent_image_is_never_whole_in_rgba(monkeypatch):
+    data, heights, convert = saved(NOISE[..., 0] > 127, transparency=0), [], Image.Image.convert
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 48 * 5)
+    monkeypatch.setattr(
+        Image.Image, "convert", lambda *a: heights.append(a[0].height) or convert(*a)
+    )
+    pixels(data)
+    assert max(heights) == 5
 
 
 @pytest.mark.slow

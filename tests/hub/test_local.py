@@ -94,7 +94,7 @@ def test_pull_out_writes_plain_files_that_work_by_name_with_no_hub(home, hub, tm
     assert hub.pulled("ternary-1.7b", "--out", out) == out / "Ternary-Bonsai-1.7B-PQ2_0.gguf"
     assert hub.pulled("a/Folder", "--out", out) == out / "Folder"
     hub.pulled("a/b", "--vision", "--out", tmp_path / "eyes")
-    assert (tmp_path / "eyes/mmproj.gguf").read_bytes() == TOWER.read_bytes()
+    assert (tmp_path / "eyes/Toy-Q8_0-mmproj.gguf").read_bytes() == TOWER.read_bytes()
     assert not any(path.is_symlink() for path in out.rglob("*"))
 
     hub.pulled("a/b", "--out", tmp_path / "eyes")  # The same bytes may be there already.

@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, hf_hub_download
 
 import bonsai_mlx
-from bonsai_mlx.base.errors import ModelError
+from bonsai_mlx.base.errors import BonsaiError, ModelError
 from bonsai_mlx.models.loading.opening import open_checkpoint
 from bonsai_mlx.models.loading.vision import open_vision
 from tests.hub.test_library import downloaded, freed
@@ -115,6 +115,29 @@ def test_a_tower_is_listed_with_its_models_and_removed_with_the_last(hub, comman
     hub.pulled(SIBLING, "--vision")
     assert freed(command, SIBLING) == sizes[SIBLING] + sizes[TOWER]
     assert not list(hub.cache.glob("models--*"))
+
+
+def test_rm_of_another_model_keeps_a_tower_that_was_fetched_for_itself(hub, command):
+    hub.files["a/b/Other.gguf"] = SEEING.read_bytes()
+    tower_of(SEEING, "a/b")
+    for absent in ("a/b/typo.gguf", "a/b:Q2_0", MODEL):
+        with pytest.raises(BonsaiError, match="not downloaded"):
+            command(f"rm {absent}")
+    hub.pulled("a/b/Other.gguf")
+    assert freed(command, "a/b/Other.gguf") == SEEING.stat().st_size
+    assert list(downloaded(command)) == [TOWER]
+    assert freed(command, "a/b") == len(hub.files[TOWER])
+
+
+@pytest.mark.parametrize("name", ["mmproj-F16.gguf", "mmproj.gguf", "Toy-mmproj-F16.gguf"])
+def test_a_copy_takes_its_downloaded_tower_and_finds_it_among_other_models(hub, tmp_path, name):
+    tower, out = hub.files[TOWER], tmp_path / "stick"
+    hub.files = {MODEL: hub.files[MODEL], f"a/b/{name}": tower}
+    hub.pulled(MODEL, "--vision")
+    copy = hub.pulled(MODEL, "--out", out)
+    (out / "Other.gguf").touch()
+    assert tower_of(copy) == tower
+    assert hub.pulled(MODEL, "--vision", "--out", out) == copy and len(list(out.iterdir())) == 3
 
 
 def test_rm_takes_a_tower_s_unfinished_download_along(hub, command):

@@ -7,12 +7,14 @@ import pytest
 from bonsai_mlx.base.errors import ContextLengthError, InputError
 from bonsai_mlx.engine.options import Options
 from bonsai_mlx.engine.prompts import PromptBuilder
+from bonsai_mlx.formats.images import ImageFile
 from bonsai_mlx.models.vision_config import Grid
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import PROTOCOLS
 from bonsai_mlx.text.tokenizer import Tokenizer
 from tests import seeing
 from tests.checkpoints import ROOT
+from tests.formats.test_images import jpeg_claiming
 from tests.image_files import anthropic_part, chat_part, in_base64, noise, responses_part, saved
 from tests.server.test_history import CHAT, HELLO, HI, MESSAGES, RESPONSES, exchange, user
 
@@ -212,3 +214,33 @@ def test_a_new_question_keeps_all_its_images_or_is_refused():
     with pytest.raises(InputError, match="has 65 images, and the limit is 64"):
         prompts([user(*[image(3)] * 65)])
     assert 3 not in prompts.decoded
+
+
+def photo(width, height, **settings):
+    """A part whose header claims that size. Only `without_pixels` lets it be read."""
+    return chat_part(jpeg_claiming(width, height), **settings)
+
+
+@pytest.fixture
+def without_pixels(monkeypatch):
+    monkeypatch.setattr(ImageFile, "pixels", lambda *_: None)
+
+
+def test_a_question_s_pixels_are_limited_before_any_is_decoded(without_pixels):
+    prompts = Prompts(context=10**6)
+    with pytest.raises(InputError, match="2,080,000,000 pixels, and the limit is 2,000,000,000"):
+        prompts([user(*[photo(10_000, 8000, detail="low")] * 26)])
+    assert not prompts.decoded
+    assert len(prompts([user(*[photo(5712, 4284)] * 64)])[1]) == 64  # A phone's 24 megapixels.
+    huge = [photo(20_000, 10_000)] * 10
+    assert len(prompts([user(*huge[:2]), HELLO, user(*huge)])[1]) == 10
+
+
+def test_a_session_of_huge_images_loses_its_oldest_in_rare_steps(without_pixels):
+    prompts, history, left_out = Prompts(context=10**6), [HI], []
+    for count in range(1, 18):
+        history += exchange(CHAT, [photo(19_000 + count, 10_500)])  # Just under 200 megapixels.
+        shown, widths = prompts(history)
+        left_out.append(shown.count("it is too old"))
+        assert widths == list(range(19_001 + left_out[-1], 19_001 + count))
+    assert left_out == [0] * 10 + [6] * 6 + [12]

@@ -1,8 +1,11 @@
 """The model of a chat in the terminal, which /model replaces."""
 
+import codecs
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from bonsai_mlx.base.checks import check_path
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.cli.flags import options
 from bonsai_mlx.engine.loading.startup import load_engine, open_model
@@ -20,6 +23,8 @@ class ChatModel:
 
     def is_model(self, name: str) -> bool:
         """Whether the argument of /load means a model, as in Ollama, rather than a saved chat."""
+        if _may_be_a_chat(check_path("The file", name)):
+            return False
         if name in SHORT_NAMES or name.endswith(".gguf"):
             return True
         source = resolve(name, self._settings.models_dir)
@@ -40,3 +45,14 @@ class ChatModel:
         except (BonsaiError, MemoryError, KeyboardInterrupt):
             self.engine = load_engine(self._settings)
             raise
+
+
+def _may_be_a_chat(path: Path) -> bool:
+    """Whether the path is a file that begins as a JSON list or object does."""
+    try:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            return file.read(1024).lstrip(codecs.BOM_UTF8 + b" \t\r\n").startswith((b"[", b"{"))
+    except OSError:
+        return False

@@ -24,6 +24,8 @@ log = logging.getLogger(__name__)
 MAX_IMAGES = 64  # In one prompt.
 # Leaving out an old image changes the cached prefix, so this many are left out at a time.
 _LEFT_OUT_TOGETHER = MAX_IMAGES // 2
+MAX_SOURCE_PIXELS = 2_000_000_000  # In the files of one prompt, which bounds the time to decode.
+_TOO_OLD = f"It is too old: a prompt holds at most {MAX_IMAGES} images, and fewer huge ones."
 _REMEMBERED = 4096  # Files whose count of tokens is kept.
 
 
@@ -85,14 +87,14 @@ class ImageSelector:
         """
         found = [(n, part) for n, m in enumerate(conversation) for part in _images_in(m)]
         new = new_question(conversation)
-        too_old = _too_old(len(found), asked=sum(n in new for n, _ in found))
+        too_old = _too_old([part for _, part in found], asked=sum(n in new for n, _ in found))
         selection = ImageSelection(conversation, shown := {}, notes := {})
         total = 0
         for age, (n, part) in reversed(list(enumerate(found))):
             try:
                 self._check_template()
                 if age < too_old:
-                    raise InputError(f"It is too old: a prompt holds at most {MAX_IMAGES} images.")
+                    raise InputError(_TOO_OLD)
                 shown[part] = ShownImage(part.file, self.tokens(part.file))
             except _BlindError as error:
                 self._report_blindness(error, [n for n, _ in found if n in new])
@@ -150,9 +152,38 @@ def _images_in(message: Message) -> list[ImagePart]:
     return message["content"].images if isinstance(message["content"], Parts) else []
 
 
-def _too_old(count: int, asked: int) -> int:
-    """How many of `count` images to leave out. The last `asked` belong to the new question."""
+def _too_old(images: Sequence[ImagePart], asked: int) -> int:
+    """How many of the images to leave out. The last `asked` belong to the new question."""
+    too_many = _beyond_count(len(images), asked)
+    return too_many + _beyond_pixels([_source_pixels(part) for part in images[too_many:]], asked)
+
+
+def _beyond_count(count: int, asked: int) -> int:
     if asked > MAX_IMAGES:
         raise InputError(f"The question has {asked:,} images, and the limit is {MAX_IMAGES}.")
     groups = math.ceil(max(count - MAX_IMAGES, 0) / _LEFT_OUT_TOGETHER)
     return min(groups * _LEFT_OUT_TOGETHER, count - asked)
+
+
+def _beyond_pixels(sizes: Sequence[int], asked: int) -> int:
+    """Leave out half of the limit at a time, from the oldest on, so that the cut seldom moves."""
+    earlier = len(sizes) - asked
+    if (pixels := sum(sizes[earlier:])) > MAX_SOURCE_PIXELS:
+        raise InputError(
+            f"The question's images have {pixels:,} pixels, and the limit is "
+            f"{MAX_SOURCE_PIXELS:,} in all. Send fewer, or scale them down."
+        )
+    start = cut = 0
+    while cut < earlier and sum(sizes[start:]) > MAX_SOURCE_PIXELS:
+        cut += 1
+        if sum(sizes[start:cut]) >= MAX_SOURCE_PIXELS // 2:
+            start = cut
+    return cut
+
+
+def _source_pixels(part: ImagePart) -> int:
+    """The pixels that an image's header claims. An image with a bad header is never decoded."""
+    try:
+        return part.file.source_pixels
+    except InputError:
+        return 0
