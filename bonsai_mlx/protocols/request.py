@@ -6,16 +6,18 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from bonsai_mlx.base.checks import check_number
+from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.engine.generation import Generation
 from bonsai_mlx.engine.options import Prompt
 from bonsai_mlx.engine.reply import Piece, Reply
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.store import ResponseStore
-from bonsai_mlx.text.messages import Message
+from bonsai_mlx.text.messages import Message, Parts, normalize
 from bonsai_mlx.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -86,6 +88,13 @@ class ApiRequest(ABC):
             option = "repeat_last_n" if name == "repetition_context_size" else name
             self.extra_options[option] = check_number(name, window, int, -1, math.inf)
         self.read(body)
+
+    def has_images(self) -> bool:
+        """Whether building the prompts may read an image. Nothing is decoded to find out."""
+        chats = [p for p in self.prompts if isinstance(p, list) and p and isinstance(p[0], dict)]
+        with suppress(InputError):  # Building the prompt reports it, before any image is read.
+            return any(isinstance(m["content"], Parts) for chat in chats for m in normalize(chat))
+        return False
 
     @abstractmethod
     def read(self, body: Body) -> None:

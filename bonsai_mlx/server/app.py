@@ -24,7 +24,7 @@ from bonsai_mlx.server.routes.images import ImageResponse
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.run import serve_app
 from bonsai_mlx.server.settings import Settings
-from bonsai_mlx.server.streaming import GenerationResponse
+from bonsai_mlx.server.streaming import GenerationResponse, PromptResponse
 from bonsai_mlx.server.worker import EngineWorker
 
 
@@ -39,9 +39,9 @@ def create_app(pool: Pool, settings: Settings) -> Starlette:
     _add_generation(routes, settings, store)
     _add_stored(routes, store)
     ollama.add_routes(routes, pool, settings)
-    ollama_models.add_routes(routes, pool, settings)
+    ollama_models.add_routes(routes, pool)
     completion.add_routes(routes, pool, settings)
-    tokens.add_routes(routes)
+    tokens.add_routes(routes, pool)
     models.add_routes(routes, pool)
     status.add_routes(routes, pool)
     page.add_routes(routes, settings)
@@ -64,13 +64,19 @@ def _add_generation(routes: Routes, settings: Settings, store: ResponseStore) ->
     def prompt(request: ApiRequest, worker: EngineWorker) -> tuple[Prompt, Options]:
         return request.prompts[0], options_for(request, worker.model, settings.defaults)
 
-    def count_tokens(body: Body, worker: EngineWorker) -> object:
-        request = parse(Messages, body, worker)
-        return {"input_tokens": worker.model.prompts.count(*prompt(request, worker))}
+    def count_tokens(body: Body, worker: EngineWorker) -> Response:
+        def count() -> object:
+            return {"input_tokens": worker.model.prompts.count(*prompt(request, worker))}
 
-    def apply_template(body: Body, worker: EngineWorker) -> object:
+        request = parse(Messages, body, worker)
+        return PromptResponse(request, count, worker, settings)
+
+    def apply_template(body: Body, worker: EngineWorker) -> Response:
+        def render() -> object:
+            return {"prompt": worker.model.prompts.render(*prompt(request, worker))}
+
         request = parse(ChatCompletion, body, worker)
-        return {"prompt": worker.model.prompts.render(*prompt(request, worker))}
+        return PromptResponse(request, render, worker, settings)
 
     for path, protocol in PROTOCOLS.items():
         media = protocol is not TextCompletion

@@ -14,15 +14,11 @@ from bonsai_mlx.protocols.dispatch import protocol_for_errors
 from bonsai_mlx.protocols.request import TOO_LONG
 from bonsai_mlx.protocols.store import NoPreviousResponseError, NotStoredError
 from bonsai_mlx.server import logs
+from bonsai_mlx.server.faults import ServerFaultError, UnknownModelError, public_message
 
 log = logging.getLogger(__name__)
 
 RETRY = {"Retry-After": "1"}
-
-
-class UnknownModelError(InputError):
-    """A request names a model that is not served."""
-
 
 _CODES = {
     ContextLengthError: TOO_LONG,
@@ -37,25 +33,32 @@ def json_response(content: object, status: int = 200, headers: Any = None) -> Re
 
 def explain(scope: Scope, error: Exception) -> tuple[int, str]:
     """Return the status and the message for the client, and add the message to the log line."""
-    status, message = _status_and_message(error)
-    logs.request_fields(scope)["reason"] = message
+    fields = logs.request_fields(scope)
+    status, message = _status_and_message(error, str(fields.get("model", "The model")))
+    if isinstance(error, BonsaiError) and message != str(error):
+        log.error("%s", error, extra={"fields": {"id": fields.get("id")}})
+    fields["reason"] = message
     return status, message
 
 
-def _status_and_message(error: Exception) -> tuple[int, str]:
+def _status_and_message(error: Exception, model: str) -> tuple[int, str]:
     match error:
         case HTTPException():
             return error.status_code, error.detail
         case NotStoredError() | UnknownModelError():
             return 404, str(error)
+        case InputError() if "mmproj" in error.options:  # It may quote the search for a tower.
+            return 400, public_message(error, model)
         case InputError():
             return 400, str(error)
         case TimeoutError():
             return 504, "The request ran past the server's --timeout."
         case MemoryError():
             return 503, "The server is out of memory."
+        case ServerFaultError():
+            return 500, error.public
         case BonsaiError():
-            return 500, str(error)
+            return 500, public_message(error, model)
     # The exception's own text is left out, since it might quote a prompt.
     place = traceback.extract_tb(error.__traceback__)[-1]
     log.error("Internal error: %s at %s:%s", type(error).__name__, place.filename, place.lineno)

@@ -25,9 +25,9 @@ class Wanted(NamedTuple):
     """The model that a request asks for. See `Pool.choose` and `Pool.hold`."""
 
     name: str
-    keep_alive: float | None
-    any_name: bool
-    pictures: bool
+    keep_alive: float | None = None
+    any_name: bool = True
+    pictures: bool = False
 
 
 class HoldingResponse(Response):
@@ -47,7 +47,7 @@ class HoldingResponse(Response):
         pool, start = self._pool, time.monotonic()
         async with AsyncExitStack() as held:
             try:
-                offer = await self._offer()
+                offer = await wanted_offer(pool, self._wanted)
                 logs.request_fields(scope)["model"] = offer.name
                 is_ready = pool.is_ready(offer)
                 async with nullcontext() if is_ready else _while_wanted(receive, self._timeout):
@@ -61,19 +61,18 @@ class HoldingResponse(Response):
                 response = error_response(scope, error)
             await response(scope, receive, send)
 
-    async def _offer(self) -> Offer:
-        name, _, any_name, pictures = self._wanted
-        offer = await self._pool.choose(name, any_name=any_name, pictures=pictures)
-        if pictures and not offer.makes_pictures:
-            raise InputError(
-                f"{offer.name} is a language model. "
-                "For pictures, ask for an image model, as in: bonsai-mlx serve image-ternary"
-            )
-        if offer.makes_pictures and not pictures:
-            raise HTTPException(
-                404, f"{offer.name} makes pictures, not text: see {PICTURES_ROUTE}."
-            )
-        return offer
+
+async def wanted_offer(pool: Pool, wanted: Wanted) -> Offer:
+    """Return the model that a request asks for, and refuse one of the wrong kind."""
+    offer = await pool.choose(wanted.name, any_name=wanted.any_name, pictures=wanted.pictures)
+    if wanted.pictures and not offer.makes_pictures:
+        raise InputError(
+            f"{offer.name} is a language model. "
+            "For pictures, ask for an image model, as in: bonsai-mlx serve image-ternary"
+        )
+    if offer.makes_pictures and not wanted.pictures:
+        raise HTTPException(404, f"{offer.name} makes pictures, not text: see {PICTURES_ROUTE}.")
+    return offer
 
 
 @asynccontextmanager

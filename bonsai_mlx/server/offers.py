@@ -1,6 +1,7 @@
 """The models that a server offers, by name. A request can reach no other file or repo."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -20,7 +21,8 @@ from bonsai_mlx.hub.catalog import PACKS, PUBLISHED
 from bonsai_mlx.hub.sources import Source
 from bonsai_mlx.models.loading.opening import find_model, locate, open_checkpoint
 from bonsai_mlx.models.registry import is_supported
-from bonsai_mlx.server.errors import RETRY, UnknownModelError
+from bonsai_mlx.server.errors import RETRY
+from bonsai_mlx.server.faults import UnknownModelError, server_fault
 from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.threads import in_daemon_thread
 
@@ -33,7 +35,7 @@ class Offer:
     """A model on this machine that requests may name."""
 
     name: str
-    source: Source  # What the model is loaded by.
+    source: Source  # As the user named it. Opening this could download it, so see `files`.
     path: Path
     size: int  # Bytes on disk.
     modified: float  # As `time.time()` counts.
@@ -45,6 +47,26 @@ class Offer:
         size, modified = local.size_on_disk(path), path.stat().st_mtime
         aliases = source.aliases if isinstance(source, local.LocalModel) else (model_name(path),)
         return cls(name, source, path, size, modified, sources.is_image(path), aliases)
+
+    def files(self) -> Source:
+        """What to open the model by. This blocks, but never downloads."""
+        if found := self._find_files():
+            return found
+        raise UnknownModelError(f"The files of {self.name} have been deleted from the server.")
+
+    def exists(self) -> bool:
+        return self._find_files() is not None
+
+    def _find_files(self) -> Source | None:
+        address = None if sources.on_disk(self.source) else address_of(self.source)
+        # In the Hub's cache, a folder may outlast its model, and an update moves a model.
+        if address and not os.path.isfile(self.path):
+            from bonsai_mlx.hub.repos import find_cached  # huggingface_hub is slow to import.
+
+            return cached.path if (cached := find_cached(address)) else None
+        if not os.path.exists(self.path):
+            return None
+        return self.source if isinstance(self.source, local.LocalModel) else self.path
 
 
 class Offers:
@@ -65,14 +87,15 @@ class Offers:
                     "Rename one, or leave it out."
                 )
             self._named.append(offer)
-        self.known = self._on_this_machine() if self._settings.all_models else self._named
+        self.known = self._on_this_machine()
         return self._named
 
     async def scan(self) -> list[Offer]:
-        """List the offers. With --all, this looks at the disk again."""
+        """List the offers. With several models, this looks at the disk again."""
         self.check_open()
-        if self._settings.all_models:
-            self.known = await in_daemon_thread(self._on_this_machine)
+        if self._settings.has_several_models:
+            with server_fault("the models", summary="The models could not be listed."):
+                self.known = await in_daemon_thread(self._on_this_machine)
         return self.known
 
     async def find(self, name: str, *, any_name: bool = False) -> Offer:
@@ -83,7 +106,9 @@ class Offers:
         self.check_open()
         if not self._settings.has_several_models and (any_name or name.lower() in ("", "bonsai")):
             return self.known[0]
-        if offer := _called(name, self.known) or _called(name, await self.scan()):
+        if (offer := _called(name, self.known)) and await asyncio.to_thread(offer.exists):
+            return offer
+        if offer := _called(name, await self.scan()):
             return offer
         names = [repr(offer.name) for offer in self.known[:_MAX_NAMES_SHOWN]]
         if not self._settings.has_several_models:
@@ -126,7 +151,8 @@ class Offers:
                 yield min(done, listed.size), listed.size
         finally:
             download.cancel()
-        download.result()
+        with server_fault(short, summary=f"{short} could not be downloaded."):
+            download.result()
         await self.scan()
         yield listed.size, listed.size
 
@@ -136,7 +162,8 @@ class Offers:
 
         short = self.check_managed(name)
         address = address_of(short)
-        removal = await asyncio.to_thread(library.remove, address) if address else None
+        with server_fault(short, summary=f"{short} could not be deleted."):
+            removal = await asyncio.to_thread(library.remove, address) if address else None
         await self.scan()
         if not (removal and removal.deleted):
             raise InputError(f"Nothing of {short} was deleted, since another program put it here.")
@@ -157,10 +184,14 @@ class Offers:
         return Offer.of(stem if is_path else model, source, path)
 
     def _on_this_machine(self) -> list[Offer]:
-        """The named models, then the default model, and then the rest in the order of `list`."""
+        """The named models that still exist, and with --all the others, the default one first."""
+        if not self._settings.has_several_models:  # It answers for as long as it stays loaded.
+            return self._named
+        offers = [offer for offer in self._named if offer.exists()]
+        if not self._settings.all_models:
+            return offers
         from bonsai_mlx.hub import library
 
-        offers = list(self._named)
         downloaded = [(e.name, e.name, e.path) for e in library.entries() if e.path]
         found = local.runnable(local.models(self._settings.models_dir), is_supported)
         candidates: list[tuple[str, Source, Path]] = [

@@ -14,21 +14,27 @@ Invariants
 4. No request starves. Newcomers get their shares in the order of their arrival. The tenants in the
    first newcomer's way are *draining*: they take no new requests, and so must fall idle. A request
    that was held off then makes a newcomer of its own, and by 3 is served by that load.
+5. A model's files are deleted only while no request holds it or waits for it, and requests that
+   arrive meanwhile wait for the outcome.
 """
 
 import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
 from typing import Any
 
+from starlette.exceptions import HTTPException
+
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
+from bonsai_mlx.server.errors import RETRY
+from bonsai_mlx.server.faults import server_fault
 from bonsai_mlx.server.metrics import Metrics
 from bonsai_mlx.server.offers import Offer, Offers
 from bonsai_mlx.server.settings import Settings
@@ -90,6 +96,8 @@ class Pool:
         self.backend: str | None = None  # That of the model that was loaded last.
         self._settings, self._limit = settings, RequestLimit(settings.max_requests)
         self._tenants: dict[str, Tenant] = {}
+        self._wanted: list[Offer] = []  # Once for each request that waits to hold it.
+        self._deleting: list[Offer] = []
         self._hosts: set[asyncio.Task[None]] = set()  # The loop keeps only weak references.
         self._newcomers = asyncio.Lock()  # A queue, since a lock wakes its waiters in order.
         self._changed = asyncio.Event()
@@ -130,16 +138,20 @@ class Pool:
     def is_ready(self, offer: Offer) -> bool:
         """Whether `hold` would give the model at once."""
         tenant = self.tenant(offer)
-        return tenant is not None and tenant.state is State.LOADED and not tenant.draining
+        return tenant is not None and tenant.state is State.LOADED and self._takes_requests(offer)
 
     async def facts(self, offer: Offer) -> Facts:
         """Describe a model without loading it. Raises BonsaiError if it cannot be run."""
         tenant = self.tenant(offer)
-        if tenant and tenant.state is State.LOADED and not offer.makes_pictures:
-            return await in_daemon_thread(
-                partial(self.planner.describe, offer, tenant.worker.model)
-            )
-        return await in_daemon_thread(partial(self.planner.facts, offer))
+        loaded = tenant if tenant and tenant.state is State.LOADED else None
+        if loaded and not offer.makes_pictures:
+            read = partial(self.planner.describe, offer, loaded.worker.model)
+        else:
+            read = partial(self.planner.facts, offer)
+        with server_fault(offer.name, offer.path):
+            if not loaded:
+                await asyncio.to_thread(offer.files)  # The planner remembers deleted models too.
+            return await in_daemon_thread(read)
 
     async def choose(self, name: str, *, any_name: bool = False, pictures: bool = False) -> Offer:
         """Return the model that a request names, as `Offers.find` does.
@@ -152,7 +164,7 @@ class Pool:
         for offer in self.offers.known:
             with suppress(BonsaiError):
                 if offer.makes_pictures == pictures and not (await self.facts(offer)).embedder:
-                    return offer
+                    return await self.offers.find(offer.name)
         return await self.offers.find(name)
 
     @asynccontextmanager
@@ -164,8 +176,8 @@ class Pool:
         `keep_alive` replaces the model's own until the model is unloaded.
         """
         if not self.is_ready(offer):
-            with self._limit.admit():
-                await self._until(lambda: not ((old := self.tenant(offer)) and old.is_leaving))
+            with self._limit.admit(), _listed(offer, self._wanted):
+                await self._until(lambda: self._takes_requests(offer))
         tenant = self.tenant(offer) or self._new_tenant(offer)
         tenant.holders += 1
         try:
@@ -175,7 +187,8 @@ class Pool:
                 with self._limit.admit():
                     await self._until(lambda: tenant.error or tenant.state is State.LOADED)
             if tenant.error:
-                raise tenant.error
+                with server_fault(offer.name, offer.path):
+                    raise tenant.error
             yield tenant.worker
         finally:
             tenant.holders -= 1
@@ -193,8 +206,23 @@ class Pool:
     async def delete(self, name: str) -> None:
         """Unload and delete a downloaded model, by its short name and the rules of `rm`."""
         self.offers.check_managed(name)
-        await self.unload(await self.offers.find(name))
-        await self.offers.delete(name)
+        offer = await self.offers.find(name)
+        tenants = [each for each in self._tenants.values() if _shares_files(offer, [each.offer])]
+        is_wanted = any(each.holders for each in tenants) or _shares_files(offer, self._wanted)
+        if is_wanted or _shares_files(offer, self._deleting):
+            message = f"{offer.name} is in use. Delete it once its requests have ended."
+            raise HTTPException(409, message, RETRY)
+        try:
+            with _listed(offer, self._deleting):
+                for tenant in tenants:
+                    await self.unload(tenant.offer)
+                await self.offers.delete(name)
+        finally:
+            self._announce()
+
+    def _takes_requests(self, offer: Offer) -> bool:
+        tenant = self.tenant(offer)
+        return not ((tenant and tenant.is_leaving) or _shares_files(offer, self._deleting))
 
     def _new_tenant(self, offer: Offer) -> Tenant:
         kind = ImageWorker if offer.makes_pictures else EngineWorker
@@ -270,3 +298,17 @@ class Pool:
     async def _until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self._changed.wait()
+
+
+def _shares_files(offer: Offer, others: Iterable[Offer]) -> bool:
+    """Whether the model is among the others. Its files may also be offered under another name."""
+    return any(other.name == offer.name or other.path == offer.path for other in others)
+
+
+@contextmanager
+def _listed(offer: Offer, offers: list[Offer]) -> Iterator[None]:
+    offers.append(offer)
+    try:
+        yield
+    finally:
+        offers.remove(offer)

@@ -154,6 +154,7 @@ async def _read_body(request: Request, limit: int, timeout: float) -> bytes:
                 data += chunk
                 if len(data) > limit:
                     raise HTTPException(413, f"The body is over the limit of {limit:,} bytes.")
+                request.state.count_body(len(chunk))
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, "The body did not arrive.") from None
     return bytes(data)

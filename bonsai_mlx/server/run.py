@@ -11,6 +11,7 @@ from starlette.applications import Starlette
 from bonsai_mlx.base import machine
 from bonsai_mlx.base.errors import BonsaiError
 from bonsai_mlx.server import logs
+from bonsai_mlx.server.faults import ServerFaultError
 from bonsai_mlx.server.guards.middleware import with_guards
 from bonsai_mlx.server.pool import Pool
 from bonsai_mlx.server.settings import Settings
@@ -66,7 +67,7 @@ async def _serve(server: uvicorn.Server, listener: socket.socket, pool: Pool) ->
         try:
             await pool.start()
         except Exception as error:
-            failures.append(error)
+            failures.append(error.error if isinstance(error, ServerFaultError) else error)
             server.should_exit = True
 
     start_request_threads()

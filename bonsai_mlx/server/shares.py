@@ -8,6 +8,7 @@ model, the flags and the budget. So a model has the same context whatever else i
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bonsai_mlx import image
@@ -48,6 +49,9 @@ class Facts(NamedTuple):
     embedder: bool = False  # Whether it was trained to embed, rather than to chat.
     sees: bool | None = None  # None if only the Hub could tell.
     limit: int | None = None  # For the weights and the KV cache. None leaves that to the engine.
+    chat_template: str | None = None
+    bos_token: str | None = None
+    eos_token: str | None = None
 
 
 class Plan(NamedTuple):
@@ -76,6 +80,10 @@ class Planner:
     def facts(self, offer: Offer) -> Facts:
         return self._known.get(offer) or self._read_facts(offer)
 
+    def open(self, offer: Offer) -> Checkpoint:
+        """Open a language model from the files that are on this machine."""
+        return startup.open_model(replace(self._load_settings(offer), model=offer.files()))
+
     def describe(self, offer: Offer, engine: Engine) -> Facts:
         """Return the facts of a loaded model, which knows its context and its template."""
         facts = self._known.get(offer)
@@ -92,7 +100,7 @@ class Planner:
         loading = self._load_settings(offer)
         if loading.context and facts.context:
             loading = replace(loading, context=facts.context)
-        return Plan(facts.share, partial(startup.load_engine, loading, facts.limit))
+        return Plan(facts.share, partial(self._load_engine, offer, loading, facts.limit))
 
     def _backend(self) -> BackendEntry:
         return startup.expected_backend(self._settings.load_options.get("backend", "auto"))
@@ -100,11 +108,15 @@ class Planner:
     def _load_settings(self, offer: Offer) -> LoadSettings:
         return LoadSettings.parse(offer.source, **self._settings.load_options)
 
+    def _load_engine(self, offer: Offer, loading: LoadSettings, limit: int | None) -> Engine:
+        startup.check_before_download(loading)
+        return startup.start_engine(self.open(offer), loading, limit)
+
     @blame("model")
     def _load_image_model(self, offer: Offer, limit: int | None) -> image.ImageModel:
         given = self._settings.load_options
         options = {name: given[name] for name in ("backend", "threads") if name in given}
-        model = image.load(offer.path, **options, exact=self._settings.exact, keep=True)
+        model = image.load(offer.files(), **options, exact=self._settings.exact, keep=True)
         pipeline.limit_memory(model, limit)
         return model
 
@@ -115,7 +127,7 @@ class Planner:
 
     def _language_model_facts(self, offer: Offer, checkpoint: Checkpoint | None = None) -> Facts:
         loading = self._load_settings(offer)
-        checkpoint = checkpoint or startup.open_model(loading)
+        checkpoint = checkpoint or self.open(offer)
         if loading.context and self._settings.has_several_models:
             loading = replace(loading, context=min(loading.context, checkpoint.config.context))
         sees, tower = _find_tower(checkpoint, loading)
@@ -126,6 +138,7 @@ class Planner:
             share, memory = self.budget, startup.expected_budget(checkpoint, loading)
         else:
             share, memory = limit + extras, replace(memory, limit=limit)
+        vocabulary = checkpoint.vocabulary
         return Facts(
             share,
             checkpoint.config.architecture,
@@ -135,6 +148,9 @@ class Planner:
             checkpoint.headless or checkpoint.pooling is not None,
             sees,
             limit,
+            vocabulary.chat_template,
+            None if vocabulary.bos_id is None else vocabulary.tokens[vocabulary.bos_id],
+            vocabulary.tokens[vocabulary.end_ids[0]] if vocabulary.end_ids else None,
         )
 
     def _limit(
@@ -157,7 +173,7 @@ class Planner:
         return max(least, min(left // _KV_DIVISOR, _CONTEXTS * memory.kv_size(context)))
 
     def _image_model_facts(self, offer: Offer) -> Facts:
-        pack = open_pack(offer.path)
+        pack = open_pack(Path(offer.files()))
         if self._is_alone:
             return Facts(self.budget, "flux2")
         if (least := pipeline.memory_needed(pack, 16, 16)) > self.budget:

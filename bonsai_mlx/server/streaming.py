@@ -3,8 +3,9 @@
 import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 from starlette.exceptions import HTTPException
@@ -109,6 +110,25 @@ def _is_short(replies: list[Reply]) -> bool:
     return tokens < 1000 and not any(reply.logprobs for reply in replies)
 
 
+class PromptResponse(QueuedResponse[EngineWorker]):
+    """Sends the JSON that `describe` makes of an API request's prompt."""
+
+    def __init__(
+        self,
+        request: ApiRequest,
+        describe: Callable[[], object],
+        worker: EngineWorker,
+        settings: Settings,
+    ) -> None:
+        super().__init__(worker, settings)
+        self._describe, self._has_images = describe, request.has_images()
+
+    async def _run(self, scope: Scope, send: Send) -> Response:
+        return await self._worker.build_prompts(
+            lambda: json_response(self._describe()), has_images=self._has_images
+        )
+
+
 class GenerationResponse(QueuedResponse[EngineWorker]):
     """Runs an API request's generations, and sends the replies whole or as a stream.
 
@@ -118,6 +138,7 @@ class GenerationResponse(QueuedResponse[EngineWorker]):
     def __init__(self, request: ApiRequest, worker: EngineWorker, settings: Settings) -> None:
         super().__init__(worker, settings)
         self._request, self._streaming, self._written_at = request, False, 0.0
+        self._has_images = request.has_images()
 
     async def _failed(self, scope: Scope, send: Send, error: Exception) -> Response | None:
         if not self._streaming:
@@ -136,7 +157,8 @@ class GenerationResponse(QueuedResponse[EngineWorker]):
     async def _run(self, scope: Scope, send: Send) -> Response | None:
         request, worker, defaults = self._request, self._worker, self._settings.defaults
         replies: dict[int, Reply] = {}
-        running = await asyncio.to_thread(generations, request, worker.model, defaults)
+        build = partial(generations, request, worker.model, defaults)
+        running = await worker.build_prompts(build, has_images=self._has_images)
         if request.stream:
             await start_stream(send, request.stream_type)
             self._streaming = True

@@ -28,6 +28,7 @@ from bonsai_mlx.server.threads import threadsafe_setter
 log = logging.getLogger(__name__)
 
 M = TypeVar("M")
+Result = TypeVar("Result")
 
 
 class RequestLimit:
@@ -141,6 +142,10 @@ class ImageWorker(Worker[ImageModel]):
 class EngineWorker(Worker[Engine]):
     """Steps a language model's engine core, and passes its results to the event loop."""
 
+    def __init__(self, name: str, limit: RequestLimit, metrics: ModelMetrics) -> None:
+        super().__init__(name, limit, metrics)
+        self._image_reader = ThreadPoolExecutor(1)
+
     @property
     def backend(self) -> str:
         return self.model.network.backend.name
@@ -151,6 +156,7 @@ class EngineWorker(Worker[Engine]):
         while True:
             self._wake.clear()
             if self._stopping:
+                self._image_reader.shutdown(wait=False, cancel_futures=True)
                 return engine.close()
             if self._step(engine):
                 self.note_progress()
@@ -164,6 +170,15 @@ class EngineWorker(Worker[Engine]):
             for request in engine.core.requests:
                 request.fail(error)
             return False
+
+    async def build_prompts(self, build: Callable[[], Result], *, has_images: bool) -> Result:
+        """Run `build` off the event loop.
+
+        A model decodes one image at a time, and the first may download its tower. So requests with
+        images queue for a thread of their own, and leave the shared threads to the others.
+        """
+        executor = self._image_reader if has_images else None
+        return await asyncio.get_running_loop().run_in_executor(executor, build)
 
     async def pieces(
         self, generations: list[Generation], timeout: float

@@ -262,7 +262,7 @@ def test_a_silent_stream_is_kept_alive_in_each_protocol_s_way():
 
 def test_health_is_not_ready_while_the_model_loads():
     stuck = "import time, bonsai_mlx.engine.loading.startup as startup\n"
-    stuck += "startup.load_engine = lambda *_: time.sleep(99)"
+    stuck += "startup.start_engine = lambda *_: time.sleep(99)"
     with Server(command=patched(stuck), ready=False) as running:
         assert (running.ask("/health")[0], running.ask(TEXT, ENDLESS)[0]) == (503, 503)
 

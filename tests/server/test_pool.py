@@ -224,6 +224,37 @@ def test_requests_that_wait_for_a_load_count_against_the_limit(run):
     run(scenario, max_requests=1)
 
 
+def test_a_model_is_deleted_only_while_no_request_has_it_and_none_starts_meanwhile(run):
+    async def scenario(pool, memory):
+        async def find(name):
+            return Offer(name, name, A.path, 0, 0, True)
+
+        async def remove(_):
+            seen.append(memory.alive.copy())
+            await removed.wait()
+
+        async def delete_twice():
+            await pool.delete("a")
+            with pytest.raises(HTTPException, match="409"):  # `later` waits, but holds nothing yet.
+                await pool.delete("a")
+
+        seen, removed = [], asyncio.Event()
+        pool.offers.check_managed, pool.offers.find, pool.offers.delete = str, find, remove
+        async with pool.hold(A):
+            for name in ("a", "another name for a"):
+                with pytest.raises(HTTPException, match="409"):
+                    await pool.delete(name)
+        deletion = asyncio.create_task(delete_twice())
+        await until(lambda: seen)
+        later = asyncio.create_task(use(pool, A))
+        await use(pool, B)
+        assert seen == [[]] and not pool.tenant(A) and not later.done()
+        removed.set()
+        await asyncio.gather(deletion, later)
+
+    run(scenario)
+
+
 def test_a_keep_alive_is_read_as_ollama_reads_it():
     seconds = {0: 0, "0": 0, 2.5: 2.5, "300": 300, "5m": 300, "1h30m": 5400, "1.5s": 1.5}
     seconds |= {"250ms": 0.25} | dict.fromkeys([-1, "-1", "-1m", 10**400], math.inf)

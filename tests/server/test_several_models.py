@@ -18,6 +18,7 @@ from scripts.load_test import load_pool
 from tests.checkpoints import ROOT
 from tests.cli.inline import call
 from tests.embedders import write_embedder
+from tests.helpers import engine_of
 from tests.hub.mock import Hub
 from tests.hub.stores import add_to_ollama
 from tests.image import packs
@@ -85,6 +86,18 @@ def test_ps_shows_what_is_loaded_and_stop_unloads_it(server):
     assert "There is no model 'oak'" in call("stop", "oak", "--port", server.port).stderr
     assert server.ask("/models/load", {"model": "demo"})[1] == {"success": True}
     assert "demo" in server.loaded()
+
+
+def test_no_get_loads_a_model(server, demo):
+    server.ask("/models/unload", {"model": "demo"})
+    routes = ("/props?model=demo", "/tokenizer_info?model=demo")
+    props, info = (server.ask(route)[1] for route in routes)
+    assert "demo" not in server.loaded()
+    engine = engine_of(demo)
+    assert props["default_generation_settings"]["n_ctx"] == engine.context
+    assert props["chat_template"] == info["chat_template"] == engine.prompts.template.source
+    server.ask("/models/load", {"model": "demo"})
+    assert [server.ask(route)[1] for route in routes] == [props, info]
 
 
 def test_a_bad_keep_alive_gets_a_400(server):
@@ -168,7 +181,7 @@ def test_an_image_model_takes_turns_with_a_language_model_and_a_damaged_one_harm
 def test_a_request_that_waits_for_a_load_ends_at_the_timeout_or_when_its_client_leaves():
     stuck = (
         "import threading, bonsai_mlx.engine.loading.startup as s\n"
-        "s.load_engine = lambda *_: threading.Event().wait()"
+        "s.start_engine = lambda *_: threading.Event().wait()"
     )
     with Server("--timeout", 2, model=["demo", HYBRID], command=patched(stuck)) as slow:
         connection = slow.send(CHAT, HELLO | {"model": "demo"})

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from cachetools import LRUCache
 
-from bonsai_mlx.base.errors import InputError, ModelError
+from bonsai_mlx.base.errors import BonsaiError, InputError
 from bonsai_mlx.engine.vision.placement import PromptImage
 from bonsai_mlx.formats.images import ImageFile
 from bonsai_mlx.models.loading.vision_checkpoint import VisionCheckpoint
@@ -48,6 +48,6 @@ class ImageReader:
             try:
                 tower = self._open_tower()
                 self._tower = tower, tower.digest() if self._lasting_keys else b""
-            except ModelError as error:  # The model is sound, and would answer without the image.
+            except BonsaiError as error:  # The model is sound, and can answer without the image.
                 raise InputError(str(error), options=["mmproj"]) from error
         return self._tower

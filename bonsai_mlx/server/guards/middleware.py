@@ -15,6 +15,7 @@ from bonsai_mlx.protocols.request import new_id
 from bonsai_mlx.server import logs
 from bonsai_mlx.server.errors import error_response
 from bonsai_mlx.server.guards.access import Access
+from bonsai_mlx.server.guards.bodies import BodyLimit
 from bonsai_mlx.server.metrics import Metrics
 from bonsai_mlx.server.page import routes as page
 from bonsai_mlx.server.settings import Settings
@@ -29,7 +30,7 @@ _QUIET = {*_KEYLESS, "/metrics", *page.FREQUENT}
 
 def with_guards(app: Starlette, metrics: Metrics, settings: Settings) -> ASGIApp:
     """Wrap an app in these layers, outermost first: id and log, Host and Origin, CORS, API key."""
-    access = Access(settings)
+    access, bodies = Access(settings), BodyLimit()
     with_cors = CORSMiddleware(  # Outside the key check, or a page could not read its 401.
         _require_key(app, settings.api_key) if settings.api_key else app,
         allow_origin_regex=access.origins,
@@ -57,7 +58,9 @@ def with_guards(app: Starlette, metrics: Metrics, settings: Settings) -> ASGIApp
 
         try:
             access.check(headers)
-            await with_cors(scope, receive, send_with_id)
+            with bodies.counter() as count:
+                scope["state"]["count_body"] = count  # For the route that reads the body.
+                await with_cors(scope, receive, send_with_id)
         except Exception as error:
             if fields["status"] == _CLIENT_LEFT:  # Nothing has been sent.
                 await error_response(scope, error)(scope, receive, send_with_id)

@@ -8,7 +8,9 @@ from starlette.responses import Response
 from bonsai_mlx.engine.scheduler import MAX_RUNNING
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.dispatch import COMPLETIONS
-from bonsai_mlx.protocols.request import ApiRequest, Json
+from bonsai_mlx.protocols.request import ApiRequest
+from bonsai_mlx.server.errors import json_response
+from bonsai_mlx.server.holding import Wanted, wanted_offer
 from bonsai_mlx.server.pool import Pool
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.settings import Settings
@@ -22,19 +24,17 @@ def add_routes(routes: Routes, pool: Pool, settings: Settings) -> None:
         return GenerationResponse(request, worker, settings)
 
     async def props(request: Request) -> Response:
-        offer = await pool.choose(request.query_params.get("model", ""), any_name=True)
-        sees = (await pool.facts(offer)).sees is not False
-
-        def describe(_: Body, worker: EngineWorker) -> Json:
-            return {
-                "chat_template": worker.model.prompts.template.source or "",
-                "default_generation_settings": {"n_ctx": worker.model.context},
+        offer = await wanted_offer(pool, Wanted(request.query_params.get("model", "")))
+        facts = await pool.facts(offer)  # Any web page can send a GET, so none may load a model.
+        return json_response(
+            {
+                "chat_template": facts.chat_template or "",
+                "default_generation_settings": {"n_ctx": facts.context},
                 "total_slots": MAX_RUNNING,
-                "model_alias": worker.name,
-                "modalities": {"vision": sees, "audio": False},
+                "model_alias": offer.name,
+                "modalities": {"vision": facts.sees is not False, "audio": False},
             }
-
-        return routes.with_model(Body({"model": offer.name}), describe)
+        )
 
     for path, protocol in COMPLETIONS.items():
         routes.post_to_model(path, partial(complete, protocol))

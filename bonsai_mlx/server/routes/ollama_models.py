@@ -11,17 +11,15 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from bonsai_mlx.base.errors import BonsaiError
-from bonsai_mlx.engine.loading.settings import LoadSettings
-from bonsai_mlx.engine.loading.startup import open_model
 from bonsai_mlx.models.loading.checkpoint import Checkpoint
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.ollama import NDJSON, line, timestamp
 from bonsai_mlx.protocols.request import Json
 from bonsai_mlx.server.errors import explain, json_response
+from bonsai_mlx.server.faults import server_fault
 from bonsai_mlx.server.offers import Offer
 from bonsai_mlx.server.pool import Pool, Tenant
 from bonsai_mlx.server.routing import Routes
-from bonsai_mlx.server.settings import Settings
 from bonsai_mlx.server.shares import Facts
 from bonsai_mlx.text import fim
 from bonsai_mlx.text.chat_template import ChatTemplate
@@ -33,7 +31,7 @@ _NEVER = 200 * 365 * 24 * 3600  # Seconds. For a model that never expires, Ollam
 _SUFFIX_NOTE = "{#- A prompt with a .Suffix is written in FIM tokens instead. -#}"
 
 
-def add_routes(routes: Routes, pool: Pool, settings: Settings) -> None:
+def add_routes(routes: Routes, pool: Pool) -> None:
     async def tags(_: Request) -> Response:
         models = []
         for offer in await pool.offers.scan():
@@ -54,8 +52,8 @@ def add_routes(routes: Routes, pool: Pool, settings: Settings) -> None:
         if offer.makes_pictures:
             architecture = {"general.architecture": facts.architecture}
             return common | {"model_info": architecture, "capabilities": ["image"]}
-        checkpoint = open_model(LoadSettings.parse(offer.source, **settings.load_options))
-        return common | _language_model(checkpoint, facts)
+        with server_fault(offer.name, offer.path):
+            return common | _language_model(pool.planner.open(offer), facts)
 
     async def show(body: Body) -> Json:
         offer = await pool.choose(_name_in(body), any_name=True)

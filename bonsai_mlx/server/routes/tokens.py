@@ -5,12 +5,15 @@ from starlette.responses import Response
 
 from bonsai_mlx.protocols.body import Body
 from bonsai_mlx.protocols.request import Json
+from bonsai_mlx.server.errors import json_response
+from bonsai_mlx.server.holding import Wanted, wanted_offer
+from bonsai_mlx.server.pool import Pool
 from bonsai_mlx.server.routing import Routes
 from bonsai_mlx.server.worker import EngineWorker
 from bonsai_mlx.text.tokenizer import Tokenizer
 
 
-def add_routes(routes: Routes) -> None:
+def add_routes(routes: Routes, pool: Pool) -> None:
     def tokenize(body: Body, worker: EngineWorker) -> Json:
         text = body.raw("content", body.raw("prompt"))
         markers = body.take("parse_special", bool, True)
@@ -29,14 +32,11 @@ def add_routes(routes: Routes) -> None:
         text = worker.model.tokenizer.decode(ids)
         return {"content": text, "prompt": text}
 
-    def describe(_: Body, worker: EngineWorker) -> Json:
-        vocabulary = worker.model.tokenizer.vocabulary
-        named = {"bos_token": vocabulary.bos_id, "eos_token": next(iter(vocabulary.end_ids), None)}
-        texts = {key: None if n is None else vocabulary.tokens[n] for key, n in named.items()}
-        return texts | {"chat_template": vocabulary.chat_template}
-
     async def tokenizer_info(request: Request) -> Response:
-        return routes.with_model(Body({"model": request.query_params.get("model")}), describe)
+        offer = await wanted_offer(pool, Wanted(request.query_params.get("model", "")))
+        facts = await pool.facts(offer)  # Any web page can send a GET, so none may load a model.
+        tokens = {"bos_token": facts.bos_token, "eos_token": facts.eos_token}
+        return json_response(tokens | {"chat_template": facts.chat_template})
 
     routes.post_to_model("/tokenize", tokenize)
     routes.post_to_model("/detokenize", detokenize)
