@@ -16,7 +16,7 @@ from tests.random_vision import random_tower
 SEEING = checkpoints.ROOT / "tests" / "toy_vision.gguf"
 CONFIG = VisionConfig(blocks=1, width=64, feed_forward=80, heads=2, output=128, table_side=3)
 KERNEL = "v.patch_embd.weight"
-_IN_FOLDER = {
+IN_FOLDER = {
     "v.blk.": "blocks.",
     ".ln": ".norm",
     "attn_qkv": "attn.qkv",
@@ -88,7 +88,7 @@ def write_folder(folder, tensors=None, *, mlx=False, edit=None, **vision):
     tower[KERNEL] = kernels.transpose(0, 2, 3, 4, 1) if mlx else kernels
     prefix, dtype = ("vision_tower.", np.float16) if mlx else ("model.visual.", np.float32)
     for name, values in tower.items():
-        for ours, theirs in _IN_FOLDER.items():
+        for ours, theirs in IN_FOLDER.items():
             name = name.replace(ours, theirs)
         stored[prefix + name] = values.astype(dtype, order="C")
 

@@ -11,6 +11,7 @@ from transformers import (
 )
 
 from tests.helpers import token_ids
+from tests.towers import IN_FOLDER
 
 LENGTH = 150
 # Dense weights differ only by the float16 cache; packed ones by int8 activations too.
@@ -63,21 +64,6 @@ def twin(checkpoint):
     return model
 
 
-VISION_NAMES = {
-    "v.blk.": "blocks.",
-    ".ln": ".norm",
-    "attn_qkv": "attn.qkv",
-    "attn_out": "attn.proj",
-    "ffn_up": "mlp.linear_fc1",
-    "ffn_down": "mlp.linear_fc2",
-    "v.patch_embd": "patch_embed.proj",
-    "v.position_embd": "pos_embed",
-    "v.post_ln": "merger.norm",
-    "mm.0": "merger.linear_fc1",
-    "mm.2": "merger.linear_fc2",
-}
-
-
 def seeing_twin(checkpoint, config, tower, pad):
     """As `twin`, with the tower whose tensors are given by their names in an mmproj."""
     text = twin(checkpoint)
@@ -95,7 +81,7 @@ def seeing_twin(checkpoint, config, tower, pad):
 
     weights = {}
     for name, matrix in tower.items():
-        for ours, theirs in VISION_NAMES.items():
+        for ours, theirs in IN_FOLDER.items():
             name = name.replace(ours, theirs)
         weights[name] = torch.tensor(matrix.floats())
     kernel = "patch_embed.proj.weight"
