@@ -59,11 +59,12 @@ def test_a_model_has_its_own_names_and_by_default_takes_no_token_ids(tmp_path):
         listed = running.ask("/v1/models")[1]["data"][0]["id"]
         for name in (listed, listed.upper(), str(path), "bonsai", "", None):
             assert running.ask(ROUTE, {"input": "oak", "model": name})[0] == 200
-        for name in ("bonsai", "text-embedding-ada-002"):
-            for ids in ([64, 65], [[64, 65]], ["oak", [64]]):
-                status, answer, _ = running.ask(ROUTE, {"input": ids, "model": name})
-                assert status == 400 and "--allow-token-ids" in answer["error"]["message"]
-                assert "check_embedding_ctx_length=False" in answer["error"]["message"]
+        for ids in ([64, 65], [[64, 65]], ["oak", [64]]):
+            status, answer, _ = running.ask(ROUTE, {"input": ids, "model": "bonsai"})
+            assert status == 400 and "--allow-token-ids" in answer["error"]["message"]
+            assert "check_embedding_ctx_length=False" in answer["error"]["message"]
+            # The name picks the model, so it is checked first.
+            assert running.ask(ROUTE, {"input": ids, "model": "text-embedding-ada-002"})[0] == 404
 
 
 @pytest.mark.parametrize(

@@ -200,7 +200,7 @@ def test_a_compiler_that_fuses_anyway_changes_nothing():
 @pytest.mark.parametrize(
     ("old", "new", "kernel"),
     [
-        ("floored(x[i]);", "x[i];", "rotate"),
+        ("x = floored(x);", "", "rotate"),
         ("16 >> n / 4", "4 << n / 4", "delta_net"),
         ("row < inputs.blank ? 0.0f : value", "value", "delta_net"),
         ("n + 1 == committed", "n + 1 == tokens", "delta_net"),
