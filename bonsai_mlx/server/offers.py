@@ -106,8 +106,10 @@ class Offers:
         self.check_open()
         if not self._settings.has_several_models and (any_name or name.lower() in ("", "bonsai")):
             return self.known[0]
-        if (offer := _called(name, self.known)) and await asyncio.to_thread(offer.exists):
-            return offer
+        if known := _called(name, self.known):
+            is_still_there = await asyncio.to_thread(known.exists)
+            if is_still_there:
+                return known
         if offer := _called(name, await self.scan()):
             return offer
         names = [repr(offer.name) for offer in self.known[:_MAX_NAMES_SHOWN]]
