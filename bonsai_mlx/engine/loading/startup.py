@@ -1,6 +1,6 @@
 """Start-up: from load settings to a running engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
 
@@ -26,7 +26,7 @@ from bonsai_mlx.models.loading.loader import Identity
 from bonsai_mlx.models.loading.opening import locate, open_checkpoint
 from bonsai_mlx.models.loading.vision import open_vision
 from bonsai_mlx.models.network import Network
-from bonsai_mlx.registry import BACKENDS, BackendEntry, Resources, expected_gpus, usable
+from bonsai_mlx.registry import BACKENDS, BackendEntry, GpuEntry, Resources, expected_gpus, usable
 from bonsai_mlx.text import sandbox
 
 _SNAPSHOT_ROOM = 15  # Snapshots that the prefix cache has room for by default, beside one context.
@@ -90,20 +90,23 @@ def budget_for(
 def expected_budget(checkpoint: Checkpoint, settings: LoadSettings) -> MemoryBudget:
     """Return the budget that `auto` will have: a GPU's if the model fits, or else the host's."""
     host = budget_for(checkpoint, settings)
-    for gpu in expected_gpus():
-        if not (gpu.why_not() or gpu.known_to_be_slow()):
-            budget = host.on_device(gpu.device.available_memory())
-            if budget.longest_context >= (settings.context or PAGE):
-                return budget
+    for gpu in _gpus_for_auto():
+        budget = host.on_device(gpu.device.available_memory())
+        if budget.longest_context >= (settings.context or PAGE):
+            return budget
     return host
+
+
+def _gpus_for_auto() -> Iterator[GpuEntry]:
+    return (gpu for gpu in expected_gpus() if not (gpu.why_not() or gpu.known_to_be_slow()))
 
 
 def expected_backend(name: str) -> BackendEntry:
     """Return the named backend, or for "auto" the one that most models would get."""
     if name != "auto":
         return usable(name)
-    entries = (*expected_gpus(), *(BACKENDS[name] for name in ("cpu", "mlx", "reference")))
-    return next(entry for entry in entries if not entry.why_not())
+    others = (BACKENDS[name] for name in ("cpu", "mlx", "reference"))
+    return next(_gpus_for_auto(), None) or next(entry for entry in others if not entry.why_not())
 
 
 def spare_memory(backend: BackendEntry) -> int:
