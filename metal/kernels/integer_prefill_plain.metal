@@ -2,18 +2,11 @@
 //
 // Method  The four lanes of a line pass their rows around, so that each sees the whole depth.
 #include "byte_floats.metal"
+#include "quad_lanes.metal"
 
 namespace bonsai {
 
 typedef float Dot;
-
-inline uint line_of(uint lane) {
-    return lane / 4;
-}
-
-inline uint place_of(uint lane) {
-    return lane % 4;
-}
 
 template <bool UNSIGNED>
 inline void add_products(const thread uint4 *rows, const threadgroup uint4 *queries, uint lane,

@@ -1,16 +1,10 @@
 // integer_prefill.metal on the int8 tensor cores. One instruction takes 8 queries and half the
 // depth.
+#include "quad_lanes.metal"
+
 namespace bonsai {
 
 typedef int Dot;
-
-inline uint line_of(uint lane) {
-    return lane / 4;
-}
-
-inline uint place_of(uint lane) {
-    return lane % 4;
-}
 
 template <bool UNSIGNED>
 inline void add_products(const uint4 *rows, const uint4 *queries, uint lane, Dot *sums) {

@@ -1,17 +1,11 @@
 // integer_prefill.metal with int8 dot products.
 //
 // Method  The four lanes of a line pass their rows around, so that each sees the whole depth.
+#include "quad_lanes.metal"
+
 namespace bonsai {
 
 typedef int Dot;
-
-inline uint line_of(uint lane) {
-    return lane / 4;
-}
-
-inline uint place_of(uint lane) {
-    return lane % 4;
-}
 
 template <bool UNSIGNED>
 inline void add_products(const uint4 *rows, const uint4 *queries, uint lane, Dot *sums) {
