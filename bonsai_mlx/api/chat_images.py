@@ -6,7 +6,7 @@ from typing import Any
 from bonsai_mlx.base.checks import check_depth
 from bonsai_mlx.base.errors import InputError
 from bonsai_mlx.text.image_parts import image_file
-from bonsai_mlx.text.messages import Message, new_question, note
+from bonsai_mlx.text.messages import Message, new_question, note, with_parts_first
 
 _NEXT_QUESTION = ({"role": "user"},)
 
@@ -36,10 +36,8 @@ def _with_images_as_parts(message: Mapping[str, Any]) -> Message:
         return copy
     if all(isinstance(image, str) for image in images):
         return copy | {"images": list(images)}
-    content = message.get("content") or []
-    own = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
     parts = [{"type": "image", "image": image} for image in copy.pop("images")]
-    return copy | {"content": [*parts, *own]}
+    return with_parts_first(copy, parts)
 
 
 def _copied_part(part: object, what: str, *, is_asked: bool) -> object:

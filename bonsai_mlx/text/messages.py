@@ -112,10 +112,14 @@ def with_images(messages: Sequence[Any], parts: Sequence[Message]) -> list[Any]:
     place = _last_question(_roles(messages))
     if place < 0:
         raise InputError("images go with a user's message, but there is none.", options=["images"])
-    content = messages[place].get("content") or []
+    return [*messages[:place], with_parts_first(messages[place], parts), *messages[place + 1 :]]
+
+
+def with_parts_first(message: Mapping[str, Any], parts: Sequence[Message]) -> Message:
+    """Copy a message, with these parts before its own content."""
+    content = message.get("content") or []
     own = content if isinstance(content, list | tuple) else [{"type": "text", "text": content}]
-    question = {**messages[place], "content": [*parts, *own]}
-    return [*messages[:place], question, *messages[place + 1 :]]
+    return {**message, "content": [*parts, *own]}
 
 
 def broken_off(message: Message) -> tuple[Message, bool]:
