@@ -67,7 +67,7 @@ def encoded(ops, tensors, pixels, config=CONFIG):
 def image_logits(engine, tensors, prompt, files):
     """Return a prompt's ids with each PAD expanded for its image, and all their logits."""
     tower = SimpleNamespace(config=CONFIG, read=tensors.__getitem__, size=0)
-    reader = ImageReader(lambda: tower, max_tokens=1024, lasting_keys=False)
+    reader = ImageReader(lambda: tower, max_tokens=1024, hash_weights=False)
     ids, placed = place(prompt, [reader.read(file) for file in files], PAD)
     logits = np.empty((len(ids), len(engine.tokenizer)), np.float32)
     request = _Scoring(ids, logits.__setitem__, 0)

@@ -9,7 +9,7 @@ from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.engine.cache.prefix_cache import Page
 from bonsai_mlx.engine.cache.snapshots import Slot
 from bonsai_mlx.engine.speculative.drafter import Drafter
-from bonsai_mlx.engine.vision.placement import PlacedImage, cache_keys
+from bonsai_mlx.engine.vision.placement import PlacedImage, keys_through_images
 
 
 class Request(ABC):
@@ -45,11 +45,12 @@ class Request(ABC):
         return False
 
     @property
-    def keys(self) -> list[int]:
-        """What the caches know the tokens by. Only an image's keys differ from its token ids."""
-        if not self._first_keys:
+    def cache_keys(self) -> list[int]:
+        """Each token's key in the caches: its id, or for an image's token a part of its hash."""
+        if not self._images:
             return self.tokens
-        return self._first_keys + self.tokens[len(self._first_keys) :]
+        self._cache_keys += self.tokens[len(self._cache_keys) :]
+        return self._cache_keys
 
     @property
     def uncomputed(self) -> int:
@@ -58,7 +59,8 @@ class Request(ABC):
 
     @property
     def decoding(self) -> bool:
-        return bool(self.pages) and self.uncomputed == 1 and self.computed >= len(self._first_keys)
+        images_end = self.image_tokens[-1].stop if self.image_tokens else 0
+        return bool(self.pages) and self.uncomputed == 1 and self.computed >= images_end
 
     @property
     def waits_for_fork(self) -> bool:
@@ -75,7 +77,7 @@ class Request(ABC):
 
     def set_images(self, images: Sequence[PlacedImage]) -> None:
         """Say which images the pad tokens stand for. Call before the request starts."""
-        self._images, self._first_keys = images, cache_keys(self.tokens, images)
+        self._images, self._cache_keys = images, keys_through_images(self.tokens, images)
         self.image_tokens: tuple[ImageTokens, ...] = tuple(image.tokens for image in images)
 
     def awaited_image(self, step_tokens: int) -> PlacedImage | None:

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bonsai_mlx.backends.state import PAGE
-from bonsai_mlx.backends.step import Span
+from bonsai_mlx.backends.step import ImageTokens, Span
 from bonsai_mlx.base.arrays import Floats
 from bonsai_mlx.base.errors import ModelError
 from bonsai_mlx.formats.fields import Fields
@@ -73,18 +73,25 @@ def multimodal_positions(span: Span) -> NDArray[np.int64]:
     """Return each token's position in time, in height and in width, [3, tokens].
 
     The three are equal for text. An image's tokens share one time, and add their row and their
-    column to it. So an image moves the text after it on only by the longer side of its grid.
+    column to that time. So an image advances the position only by the longer side of its grid.
     """
     indexes = np.arange(span.start, span.stop)
-    positions, saved = np.tile(indexes, (3, 1)), 0
+    shift = sum(_saving(image) for image in span.images if image.stop <= span.start)
+    positions = np.tile(indexes - shift, (3, 1))
     for image in span.images:
-        inside = (image.start <= indexes) & (indexes < image.stop)
-        rows, columns = np.divmod(indexes[inside] - image.start, image.columns)
-        positions[:, inside] = image.start - saved + np.stack([np.zeros_like(rows), rows, columns])
-        saving = image.rows * image.columns - max(image.rows, image.columns)
-        positions[:, indexes >= image.stop] -= saving
-        saved += saving
+        if image.start < span.stop and span.start < image.stop:
+            inside = (image.start <= indexes) & (indexes < image.stop)
+            rows, columns = np.divmod(indexes[inside] - image.start, image.columns)
+            offsets = np.stack([np.zeros_like(rows), rows, columns])
+            positions[:, inside] = image.start - shift + offsets
+            positions[:, indexes >= image.stop] -= _saving(image)
+            shift += _saving(image)
     return positions
+
+
+def _saving(image: ImageTokens) -> int:
+    """How many fewer positions than tokens an image takes."""
+    return image.rows * image.columns - max(image.rows, image.columns)
 
 
 def llama3_divisors(rope: Fields, base: float, dims: int, context: int) -> tuple[float, ...]:

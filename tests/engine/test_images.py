@@ -64,6 +64,9 @@ def test_an_image_takes_the_positions_of_its_grid_and_moves_the_text_by_its_long
     expected = {3: [3] * 3, 4: [4] * 3, 5: [4, 4, 5], 10: [4, 5, 4], 33: [4, 8, 9], 34: [10] * 3}
     expected |= {35: [11] * 3, 36: [12] * 3, 41: [12, 14, 13], 42: [15] * 3}
     assert {index: positions[index - 3] for index in expected} == expected
+    for index, position in expected.items():
+        alone = Span(index, index + 1, 0, (), images=images)
+        assert multimodal_positions(alone).T.tolist() == [position]
 
 
 def test_an_image_s_tokens_count_toward_usage_and_the_context(start):

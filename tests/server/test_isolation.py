@@ -173,7 +173,7 @@ def test_any_failure_to_open_a_tower_is_the_tower_s_and_so_never_becomes_a_note(
         raise InputError("Cannot write /secret.")
 
     with pytest.raises(InputError) as raised:
-        ImageReader(open_tower, 64, lasting_keys=False).read(ImageFile(png()))
+        ImageReader(open_tower, 64, hash_weights=False).read(ImageFile(png()))
     assert raised.value.options == ["mmproj"]
 
 

@@ -73,7 +73,7 @@ class PromptCache:
             return 0
         root = f"{VERSION} {_ENCODINGS[request.precision]} {self._identity.hex()}"
         chain = self._chains[request] = _KeyChain([_key(root, Label([]))])
-        tokens = request.keys[: request.next_output]
+        tokens = request.cache_keys[: request.next_output]
         self._files.index.refresh()
         chain.extend(tokens, len(tokens))
         pages, matched = _find_pages(self._files, chain, tokens)
@@ -99,7 +99,7 @@ class PromptCache:
         if not (chain := self._chains.get(request)):
             return
         whole, rest = divmod(request.computed, PAGE)
-        chain.extend(request.keys, request.computed)
+        chain.extend(request.cache_keys, request.computed)
         for page in range(chain.whole_pages, whole):
             self._save_page(request, chain, page, PAGE)
         chain.whole_pages = max(whole, chain.whole_pages)
@@ -128,7 +128,7 @@ class PromptCache:
             page = good // PAGE
             start, end = page * PAGE, min(stop, (page + 1) * PAGE)
             entry = self._files.read(names[page])
-            if not entry or entry.label.tokens[: end - start] != request.keys[start:end]:
+            if not entry or entry.label.tokens[: end - start] != request.cache_keys[start:end]:
                 break
             if not (contents := _page_contents(entry, self._state, request.precision)):
                 break
@@ -149,7 +149,7 @@ class PromptCache:
         return True
 
     def _save_page(self, request: Request, chain: _KeyChain, page: int, count: int) -> None:
-        label = Label(request.keys[page * PAGE : page * PAGE + count])
+        label = Label(request.cache_keys[page * PAGE : page * PAGE + count])
         name, mtime, stop = chain.name(page, label), chain.mtime(page), page * PAGE + count
         if not chain.broken and not self._renew_if_reused(request, stop, name, mtime):
             contents = self._network.acquire_store().read_page(
@@ -164,7 +164,7 @@ class PromptCache:
 
     def _save_slot(self, request: Request, slot: Slot, chain: _KeyChain) -> None:
         page, committed = divmod(slot.committed, PAGE)
-        label = Label(request.keys[page * PAGE : request.computed], committed)
+        label = Label(request.cache_keys[page * PAGE : request.computed], committed)
         name, mtime = chain.name(page, label, "state"), chain.mtime(page + _SNAPSHOT_PAGE_OFFSET)
         if request.computed not in request.anchors:
             mtime -= _GUESS_BACKDATING

@@ -34,13 +34,13 @@ class KVCacheManager:
 
     def admit(self, request: Request) -> bool:
         """Give a request pages and a slot, filled as far as is cached. Return whether they fit."""
-        found = self.pool.allocate(request.precision, request.keys, request.next_output)
+        found = self.pool.allocate(request.precision, request.cache_keys, request.next_output)
         if not found:
             return False
         request.pages, request.slot, request.computed, matched = found
         if self._disk:
             matched = max(matched, self._disk.restore(request))
-            self.pool.record(request.pages, request.keys, found.computed, request.computed)
+            self.pool.record(request.pages, request.cache_keys, found.computed, request.computed)
         if request.slot and not request.wants_states and (self.pool.keeps_snapshots or self._disk):
             end = request.next_output + 1
             if not self._disk:  # A snapshot is useless beyond the pages that memory can keep.
@@ -53,14 +53,14 @@ class KVCacheManager:
 
     def advance(self, request: Request, stop: int, committed: int) -> None:
         """Record a step that reached `stop`. Tokens after `committed` are pending in the slot."""
-        self.pool.record(request.pages, request.keys, request.computed, stop)
+        self.pool.record(request.pages, request.cache_keys, request.computed, stop)
         start, request.computed = request.computed, stop
         due = request.snapshots_due[:1] == [stop]
         if slot := request.slot:
             slot.committed, slot.dirty = committed, False
             if due or (request.anchors and self._passes_snapshot_token(request, start)):
                 request.snapshots_due = [at for at in request.snapshots_due if at > stop]
-                self.pool.snapshot(slot, request.keys[:stop], anchor=stop in request.anchors)
+                self.pool.snapshot(slot, request.cache_keys[:stop], anchor=stop in request.anchors)
         if self._disk:
             self._disk.save(request, with_tail=due)
 
@@ -70,7 +70,7 @@ class KVCacheManager:
             return
         if self._disk:
             self._disk.save(request, with_tail=True)
-        held = request.pages, request.slot, request.keys[: request.computed], request.anchors
+        held = request.pages, request.slot, request.cache_keys[: request.computed], request.anchors
         request.forget_state()
         self.pool.free(*held)
 

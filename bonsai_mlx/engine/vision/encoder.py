@@ -25,7 +25,7 @@ class _Job(NamedTuple):
 
 
 class ImageEncoder:
-    """Gives requests the rows of each image that their prefill is about to reach.
+    """Gives requests the embeddings, a row for each token, of images that prefill will soon reach.
 
     An image whose tokens the caches supplied is never reached, and so never encoded.
     """

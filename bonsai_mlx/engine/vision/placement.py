@@ -1,8 +1,8 @@
 """An image in a prompt, and the tokens and cache keys that stand for it.
 
 A template writes one pad token for an image, which becomes one for each cell of the image's grid.
-All images thus have the same token ids, so the caches go by *keys* instead. A text token's key is
-its id, and an image's keys are negative numbers from a hash of all that decides its rows.
+All images thus have the same token ids, so the caches go by *cache keys*. A text token's key is its
+id. An image's keys are negative numbers from a hash of its pixels, its grid and the tower.
 """
 
 import hashlib
@@ -35,7 +35,7 @@ class PlacedImage:
 
     image: PromptImage
     tokens: ImageTokens
-    rows: Floats | None = None  # The tower's result, which is held only while steps need it.
+    rows: Floats | None = None  # The image's embeddings, held only while steps need them.
 
 
 def place(
@@ -58,7 +58,7 @@ def place(
     return [*expanded, *ids[copied:]], placed
 
 
-def cache_keys(ids: Sequence[int], images: Sequence[PlacedImage]) -> list[int]:
+def keys_through_images(ids: Sequence[int], images: Sequence[PlacedImage]) -> list[int]:
     """Return the keys of the tokens up to the last image's end.
 
     A key has 31 bits, too few to tell two images apart for certain. So the marker before an image

@@ -19,11 +19,11 @@ class ImageReader:
     """Decodes and resizes images for one model. The first image opens the model's vision tower."""
 
     def __init__(
-        self, open_tower: Callable[[], VisionCheckpoint], max_tokens: int, lasting_keys: bool
+        self, open_tower: Callable[[], VisionCheckpoint], max_tokens: int, hash_weights: bool
     ) -> None:
-        """With `lasting_keys`, which a prompt cache needs, digests cover the tower's weights."""
+        """With `hash_weights`, which a prompt cache needs, digests cover the tower's weights."""
         self._open_tower, self._max_tokens = open_tower, max_tokens
-        self._lasting_keys = lasting_keys
+        self._hash_weights = hash_weights
         self._tower: tuple[VisionCheckpoint, bytes] | None = None
         self._recent = LRUCache[bytes, PromptImage](_KEPT_PIXELS, lambda kept: kept.pixels.nbytes)
         self._lock = threading.Lock()  # Also bounds memory, since one image is decoded at a time.
@@ -47,7 +47,7 @@ class ImageReader:
         if not self._tower:
             try:
                 tower = self._open_tower()
-                self._tower = tower, tower.digest() if self._lasting_keys else b""
+                self._tower = tower, tower.digest() if self._hash_weights else b""
             except BonsaiError as error:  # The model is sound, and can answer without the image.
                 raise InputError(str(error), options=["mmproj"]) from error
         return self._tower
